@@ -1,0 +1,3 @@
+from raybootstrap.cli.main import main
+
+main()

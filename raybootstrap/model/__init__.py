@@ -1,0 +1,1 @@
+"""Frozen types that every layer of the control side shares."""

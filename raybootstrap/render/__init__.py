@@ -1,0 +1,1 @@
+"""Events and results, for terminals and for scripts."""

@@ -1,0 +1,109 @@
+"""A site: a control machine and hosts on a slow management network, and a fast one for the hosts alone."""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import yaml
+
+from tests.bed.host import Host, make_key
+from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, SYSTEM_PATH, UID, Machine
+
+SMALL_RAY = {"num_cpus": 1, "object_store_memory": 200_000_000}
+CONTROL_ENV = {"PATH": f"{PYTHON_BIN}:{SYSTEM_PATH}", "AWS_EC2_METADATA_DISABLED": "true"}
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+class Site:
+    def __init__(self, count=0, **host_options):
+        self.root = Path(tempfile.mkdtemp(prefix="raybootstrap-bed-"))
+        self.shared = self.root / "shared"
+        self.shared.mkdir()
+        os.chown(self.shared, UID, UID)
+        self.hosts = []
+        self._ports = 0
+        self.switch = Machine("switch", self.root / "switch")
+        self.control = Machine("laptop", self.root / "laptop", sees_checkout=True)
+        self._login_key = make_key(self.root / "login_key")
+        self.control.write(".ssh/id_ed25519", (self.root / "login_key").read_text(), 0o600)
+        self.control.write(".ssh/known_hosts", "")
+        self.plug(self.control, "mgmt", "wlan0", "10.77.0.254/24")
+        for _ in range(count):
+            self.add_host(**host_options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for machine in [*self.hosts, self.control, self.switch]:
+            machine.cut_power()
+        shutil.rmtree(self.root)
+
+    def plug(self, machine, network, nic, address):
+        self._ports += 1
+        port = f"port{self._ports}"
+        # The switch's process table does not hold the machine, so the link is made from outside it.
+        outside = f"ip link add {port} netns {self.switch.pid} type veth peer name {nic} netns {machine.pid}"
+        assert os.system(f"PATH={SYSTEM_PATH} nsenter -t {self.switch.pid} -n {outside}") == 0
+        self.switch.sh(
+            f"[ -e /sys/class/net/{network} ] || ip link add {network} up type bridge\n"
+            f"ip link set {port} master {network} up"
+        )
+        machine.sh(f"ip addr add {address} dev {nic}; ip link set {nic} up")
+
+    def add_host(self, *, name=None, fast=True, speeds=(1000, 100_000), sshd=True, mounts=None, **options):
+        number = len(self.hosts) + 1
+        name = name or f"gpu{number:02}"
+        mounts = {"/opt/shared": self.shared, **(mounts or {})}
+        host = Host(name, self.root / name, mounts=mounts, **options)
+        self.hosts.append(host)
+        host.sh("ip link add docker0 up type bridge; ip addr add 172.17.0.1/16 dev docker0")
+        host.sh("ip link add veth0 up master docker0 type veth peer name veth1; ip link set veth1 up")
+        host.management_address = f"10.77.0.{number}"
+        self.plug(host, "mgmt", "eno1", f"{host.management_address}/24")
+        host.report_speed("eno1", speeds[0])
+        if fast:
+            host.fast_nic = "enp65s0f0" if number % 3 == 0 else "ens5"
+            host.fast_address = f"10.78.0.{number}"
+            self.plug(host, "fast", host.fast_nic, f"{host.fast_address}/24")
+            host.report_speed(host.fast_nic, speeds[1])
+        host.write(".ssh/authorized_keys", self._login_key, 0o600)
+        with (self.control.root / "etc/hosts").open("a") as names:
+            names.write(f"{host.management_address} {name}\n")
+        with (self.control.home / ".ssh/known_hosts").open("a") as known:
+            known.write(f"{name},{host.management_address} {host.public_key}")
+        if sshd:
+            host.start_sshd()
+        return host
+
+    def inventory(self, name="lab", **keys):
+        content = {"hosts": [host.name for host in self.hosts], "ray": SMALL_RAY, **keys}
+        return self.control.write(f"{name}.yaml", yaml.safe_dump(content))
+
+    def project(self, files):
+        """A fresh folder on the control machine that holds these files."""
+        folder = f"project{len(list(self.control.home.glob('project*')))}"
+        for name, text in files.items():
+            self.control.write(f"{folder}/{name}", text, 0o755 if text.startswith("#!") else 0o644)
+        return f"{HOME}/{folder}"
+
+    def cli(self, *arguments, expect=0, cwd=CHECKOUT, env=None):
+        done = self.control.run(["raybootstrap", *arguments], cwd=cwd, env=CONTROL_ENV | (env or {}))
+        assert expect in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def json(self, command, *arguments, **options):
+        return json.loads(self.cli(command, "--json", *arguments, **options).stdout)
+
+    def start_cli(self, *arguments, cwd=CHECKOUT):
+        return self.control.start(["raybootstrap", *arguments], cwd=cwd, env=CONTROL_ENV)
