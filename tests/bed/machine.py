@@ -108,9 +108,7 @@ class Machine:
         return [*enter, *map(str, argv)]
 
     def run(self, argv, *, timeout=300, stdin="", **how):
-        return subprocess.run(
-            self.command(argv, **how), capture_output=True, text=True, timeout=timeout, input=stdin
-        )
+        return subprocess.run(self.command(argv, **how), capture_output=True, text=True, timeout=timeout, input=stdin)
 
     def start(self, argv, **how):
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,0 +1,2 @@
+# This machine alone, without SSH. Everything listens on loopback only.
+hosts: [localhost]

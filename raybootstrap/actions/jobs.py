@@ -1,0 +1,99 @@
+"""`jobs`, `logs` and `stop`."""
+
+import time
+from collections.abc import Callable
+
+from raybootstrap.model.events import Emit, Note, Output
+from raybootstrap.model.findings import Failure, Finding, UsageFailure, error
+from raybootstrap.model.jobs import Job, LogLine
+from raybootstrap.model.results import JobResult, JobsResult
+from raybootstrap.transport.fleet import Fleet
+
+POLL_SECONDS = 5
+RECONNECT_SECONDS = 60
+# After the grace, the time it may take to kill what is left and say so.
+KILL_SECONDS = 40
+FORCED_GRACE_SECONDS = 10
+
+
+def list_jobs(fleet: Fleet) -> JobsResult:
+    return JobsResult(jobs=tuple(map(Job.model_validate, fleet.ask_head("job_store.list_jobs"))))
+
+
+def active(fleet: Fleet) -> list[Job]:
+    return [job for job in list_jobs(fleet).jobs if job.exit_status is None]
+
+
+def find(fleet: Fleet, job: str | None) -> Job:
+    if found := fleet.ask_head("job_store.find", job=job):
+        return Job.model_validate(found)
+    message = f"Cluster {fleet.inventory.name} has no job{f' {job}' if job else 's yet'}."
+    raise UsageFailure(error("job-not-found", [], message, "`raybootstrap jobs` lists them."))
+
+
+def read_log(fleet: Fleet, job: str, receive: Callable[[list[LogLine]], None], follow: bool) -> Job:
+    """Reads by offset, so a dropped connection loses and repeats nothing."""
+    offset, last_heard = 0, time.monotonic()
+    while True:
+        try:
+            news = fleet.ask_head("job_store.read_log", job=job, offset=offset, seconds=POLL_SECONDS * follow)
+        except Failure as failure:
+            if failure.findings[0].code != "host-unreachable" or time.monotonic() - last_heard > RECONNECT_SECONDS:
+                raise
+            time.sleep(1)
+            continue
+        offset, last_heard = news["offset"], time.monotonic()
+        receive([LogLine.model_validate(record) for record in news["records"]])
+        if news["complete"] or not (follow or news["more"]):
+            return Job.model_validate(news["job"])
+
+
+def attach(fleet: Fleet, submitted: JobResult, emit: Emit) -> JobResult:
+    job = read_log(fleet, submitted.job, lambda lines: emit(Output(lines)), follow=True)
+    return JobResult(job=job.id, details=job, attached=True, findings=(*submitted.findings, *verdict(job)))
+
+
+def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
+    if job.exit_status is None:
+        emit(Note(f"Stopping {job.id}. Its processes have {grace:g} s after SIGTERM."))
+        fleet.ask_head("job_store.request_stop", job=job.id, grace=grace)
+        job = _await_end(fleet, job, grace + KILL_SECONDS)
+    return JobResult(job=job.id, details=job)
+
+
+def clear_the_way(fleet: Fleet, what: str, force: bool) -> None:
+    """Before Ray is stopped: refuses while jobs run, or with `force` stops them first."""
+    running = active(fleet)
+    if running and not force:
+        message = f"{what} would kill {', '.join(job.id for job in running)}."
+        raise Failure(error("jobs-running", [], message, "Run `raybootstrap stop JOB` first, or pass --force."))
+    for job in running:
+        fleet.ask_head("job_store.request_stop", job=job.id, grace=FORCED_GRACE_SECONDS)
+    deadline = time.monotonic() + FORCED_GRACE_SECONDS + 5
+    while running and active(fleet) and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
+def verdict(job: Job) -> list[Finding]:
+    """Leads with the first failure."""
+    if job.exit_status in (0, None):
+        return []
+    if job.failure and job.state == "failed" and job.message == job.failure.summary:
+        failure = job.failure
+        lines = "".join(f"\n  {line}" for line in failure.last_lines)
+        message = f"{failure.summary}.{' Its last lines:' if lines else ''}{lines}"
+        only = "" if failure.rank is None else f" --rank {failure.rank}"
+        return [error("job-failed", [failure.host], message, f"Its log: raybootstrap logs {job.id}{only}")]
+    message = f"{job.id} {'failed' if job.state == 'failed' else f'is {job.state}'}: {job.message.rstrip('.')}."
+    code = "job-failed" if job.state in ("failed", "lost") else "job-stopped"
+    return [error(code, [], message, f"Its log: raybootstrap logs {job.id}")]
+
+
+def _await_end(fleet: Fleet, job: Job, seconds: float) -> Job:
+    deadline = time.monotonic() + seconds
+    while (job := find(fleet, job.id)).exit_status is None:
+        if time.monotonic() > deadline:
+            remedy = "`raybootstrap down --force` ends everything."
+            raise Failure(error("job-not-stopped", job.hosts, f"{job.id} still runs after {seconds:g} s.", remedy))
+        time.sleep(0.2)
+    return job

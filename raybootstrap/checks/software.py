@@ -1,0 +1,68 @@
+"""Python, Ray and torch on the hosts."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+
+from raybootstrap.checks.compare import grouped, odd_ones, table
+from raybootstrap.model.facts import HostFacts
+from raybootstrap.model.findings import Finding, error, warning
+from raybootstrap.model.inventory import Host
+
+FIRST_RAY_WITH_TOKENS = (2, 52)
+
+
+def shell_works(host: Host, facts: HostFacts) -> Iterator[Finding]:
+    if facts.shell.setup_failure:
+        message = f"The inventory's `setup` failed: {facts.shell.setup_failure}."
+        yield error("setup-failed", [host.name], message, "Log in and run those lines, to see which one fails.")
+    if facts.shell.login_failure:
+        message = f"A login shell did not come up ({facts.shell.login_failure}), so jobs won't get its variables."
+        remedy = "Make ~/.profile and ~/.bashrc return without a terminal, or put what jobs need in `setup`."
+        yield warning("login-shell-failed", [host.name], message, remedy)
+
+
+def has_ray(host: Host, facts: HostFacts) -> Iterator[Finding]:
+    python = facts.python
+    with_ray = [one.path for one in facts.pythons if one.ray]
+    if facts.shell.setup_failure:
+        return
+    if len(with_ray) > 1:
+        message = f"Several Pythons have Ray, and none is on PATH: {', '.join(with_ray)}."
+        yield error("python-ambiguous", [host.name], message, f"Choose one in the inventory: python: {with_ray[0]}")
+    elif host.python and not facts.pythons:
+        message = f"`python: {host.python}` is not a program there."
+        yield error("python-missing", [host.name], message, "Mend the path, or remove it to have Python found.")
+    elif not python:
+        tried = ", ".join(f"{one.path} ({one.failure or one.version})" for one in facts.pythons) or "none found"
+        install = _pip(facts.pythons[0].path if facts.pythons else "python3", "ray[default]")
+        remedy = f"Name the right one with `python:` or `setup:` in the inventory, or run: {install}"
+        yield error("ray-missing", [host.name], f"No Python has Ray. Tried: {tried}.", remedy)
+    elif python.missing_ray_extras:
+        message = f"Ray can't take jobs without {', '.join(python.missing_ray_extras)}."
+        yield error("ray-incomplete", [host.name], message, f"Run: {_pip(python.path, f'ray[default]=={python.ray}')}")
+    elif tuple(map(int, re.findall(r"\d+", python.ray or "")[:2])) < FIRST_RAY_WITH_TOKENS:
+        message = f"Ray {python.ray} has no token authentication: anyone who reaches its ports can run code."
+        yield warning("ray-without-token", [host.name], message, "Upgrade to Ray 2.52 or later.")
+
+
+def versions_agree(hosts: Mapping[str, HostFacts]) -> Iterator[Finding]:
+    pythons = {name: python for name, facts in hosts.items() if (python := facts.python)}
+    rays = {name: python.ray for name, python in pythons.items()}
+    if odd := odd_ones(rays):
+        remedy = f"On those hosts, run: {_pip(pythons[odd[0]].path, f'ray[default]=={next(iter(grouped(rays)))}')}"
+        yield error("ray-version-mismatch", odd, f"Ray's version differs, and Ray refuses that:{table(rays)}", remedy)
+    versions = {name: python.version for name, python in pythons.items()}
+    if odd := odd_ones(versions):
+        message = f"Python's version differs, and Ray refuses even another patch release:{table(versions)}"
+        yield error("python-version-mismatch", odd, message, f"Install Python {next(iter(grouped(versions)))} there.")
+    # Beside GPU hosts, one without GPUs runs no ranks, and may have a CPU build or none.
+    training = [name for name in pythons if hosts[name].gpu_report.parse()[0]] or list(pythons)
+    torches = {name: pythons[name].torch or "no torch" for name in training}
+    if odd := odd_ones(torches):
+        message = f"torch differs, so ranks may hang or disagree:{table(torches)}"
+        yield warning("torch-version-mismatch", odd, message, "Install the same torch on every host.")
+
+
+def _pip(python: str, requirement: str) -> str:
+    return shlex.join([python, "-m", "pip", "install", requirement])

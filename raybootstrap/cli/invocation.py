@@ -1,0 +1,87 @@
+"""One run of a command: its inventory, its screen, and how every ending becomes an exit status."""
+
+import contextlib
+import functools
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from raybootstrap.cli.options import Common
+from raybootstrap.model.findings import Failure, bad_usage, error
+from raybootstrap.model.inventory import Inventory
+from raybootstrap.model.results import Result
+from raybootstrap.render.screen import Screen
+from raybootstrap.sources import last_used
+from raybootstrap.sources.load import load_inventory
+from raybootstrap.transport.fleet import Fleet
+
+INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+
+
+class Interrupted(Failure):
+    exit_status = INTERRUPTED
+
+
+class Invocation(contextlib.ExitStack):
+    def __init__(self, common: Common, file: Path | None) -> None:
+        super().__init__()
+        self.common, self._file = common, file
+        self.screen = Screen(common.json)
+        self.emit = self.screen.emit
+
+    @functools.cached_property
+    def path(self) -> Path:
+        if self._file and self.common.inventory and self._file != self.common.inventory:
+            raise bad_usage(f"Two inventories were given: {self._file} and {self.common.inventory}.", "Give one.")
+        return self._file or self.common.inventory or last_used.recall()
+
+    @functools.cached_property
+    def inventory(self) -> Inventory:
+        return load_inventory(self.path)
+
+    @functools.cached_property
+    def fleet(self) -> Fleet:
+        return self.enter_context(Fleet(self.inventory, self.common.accept_new_host_keys))
+
+
+def run(handler: Callable[..., Result], common: Common, *arguments: Any, file: Path | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    with Invocation(common, file) as invocation:
+        try:
+            result, status = _outcome(lambda: handler(invocation, *arguments), common.verbose)
+            invocation.screen.finish(result)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return PIPE_CLOSED
+    return status
+
+
+def refuse(message: str, command: str, as_json: bool) -> int:
+    failure = bad_usage(message, f"See `{command} --help`.")
+    Screen(as_json).finish(Result(findings=failure.findings))
+    return failure.exit_status
+
+
+def _outcome(task: Callable[[], Result], verbose: bool) -> tuple[Result, int]:
+    try:
+        result = task()
+        return result, result.exit_status
+    except Failure as failure:
+        return Result(findings=failure.findings), failure.exit_status
+    except KeyboardInterrupt:
+        return Result(findings=(error("interrupted", [], "Interrupted.", ""),)), INTERRUPTED
+    except BrokenPipeError:
+        raise
+    except OSError as problem:
+        return Result(findings=(error("local-error", [], f"On this machine: {problem}.", "Mend that, and retry."),)), 1
+    except Exception as problem:
+        message = traceback.format_exc() if verbose else f"{type(problem).__name__}: {problem}"
+        remedy = "This is a bug in raybootstrap. Please report it, with the output of --verbose."
+        return Result(findings=(error("internal-error", [], message, remedy),)), 1

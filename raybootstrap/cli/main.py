@@ -1,0 +1,158 @@
+"""The commands and their options. What they do is in `handlers`, which is imported only when one runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from raybootstrap import __version__
+from raybootstrap.cli.options import Common, Deadlines, Env, File, Force, Hosts, JobId, JobOptions, with_groups
+
+app = typer.Typer(
+    help="Turn GPU machines into a Ray cluster that is proven able to train.",
+    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+Command = Annotated[list[str] | None, Argument(metavar="-- CMD...", help="What to run.", show_default=False)]
+Detach = Annotated[bool, Option("--detach", "-d", help="Return once Ray has accepted the job.")]
+OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
+
+
+def _run(handler: str, common: Common, *arguments: Any, **more: Any) -> int:
+    from raybootstrap.cli import handlers, invocation
+
+    return invocation.run(getattr(handlers, handler), common, *arguments, **more)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context, version: Annotated[bool, Option("--version", help="Print it.")] = False) -> None:
+    if version or not context.invoked_subcommand:
+        print(f"raybootstrap {__version__}" if version else context.get_help())
+        raise typer.Exit(0 if version else 2)
+
+
+@app.command()
+@with_groups
+def hosts(common: Common, file: File = None) -> int:
+    """Print the hosts that an inventory resolves to. No SSH."""
+    return _run("hosts", common, file=file)
+
+
+@app.command()
+@with_groups
+def plan(common: Common, file: File = None) -> int:
+    """Probe the hosts, and show what `up` would do."""
+    return _run("plan", common, file=file)
+
+
+@app.command()
+@with_groups
+def up(
+    context: typer.Context,
+    common: Common,
+    job: JobOptions,
+    deadlines: Deadlines,
+    file: File = None,
+    no_check: Annotated[bool, Option("--no-check", help="Skip the quick collective check.")] = False,
+    force: Force = False,
+    detach: Detach = False,
+) -> int:
+    """Start Ray and check the cluster. With `-- CMD`, then submit it."""
+    return _run("up", common, None if no_check else deadlines, force, job, context.obj, detach, file=file)
+
+
+@app.command()
+@with_groups
+def check_nccl(
+    common: Common,
+    deadlines: Deadlines,
+    hosts: Hosts = None,
+    env: Env = None,
+    max_bytes: Annotated[int, Option(min=4, help="The largest message.")] = 1 << 30,
+    budget: Annotated[float, Option(min=0, help="Seconds to spend climbing through the sizes.")] = 60,
+) -> int:
+    """Run five collectives on every GPU, and compare values."""
+    return _run("check_nccl", common, deadlines, hosts, env, max_bytes, budget)
+
+
+@app.command(context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def submit(common: Common, job: JobOptions, command: Command = None, detach: Detach = False) -> int:
+    """Run a job, and exit with its status."""
+    return _run("submit", common, job, command or [], detach)
+
+
+@app.command()
+@with_groups
+def jobs(common: Common) -> int:
+    """List the cluster's jobs."""
+    return _run("list_jobs", common)
+
+
+@app.command()
+@with_groups
+def logs(
+    common: Common,
+    job: JobId = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    rank: Annotated[int | None, Option(min=0, help="Only this rank's lines.")] = None,
+) -> int:
+    """Print a job's log."""
+    return _run("logs", common, job, follow, rank)
+
+
+@app.command()
+@with_groups
+def stop(
+    common: Common,
+    job: JobId = None,
+    grace: Annotated[float, Option(min=0, help="Seconds between SIGTERM and the kill.")] = 100,
+) -> int:
+    """Stop a job, giving it time for a checkpoint."""
+    return _run("stop", common, job, grace)
+
+
+@app.command()
+@with_groups
+def fetch(
+    common: Common,
+    job: Annotated[str, Argument(help="The job.")],
+    path: Annotated[str, Argument(help="A file or folder in the job's folder.")],
+    to: Annotated[Path, Option(help="The folder to put it in.")] = Path("."),
+    force: Annotated[bool, Option("--force", help="Overwrite files that differ.")] = False,
+) -> int:
+    """Bring a job's outputs back from its hosts."""
+    return _run("fetch", common, job, path, to, force)
+
+
+@app.command()
+@with_groups
+def status(common: Common, file: File = None) -> int:
+    """Show each host's state, and the running jobs."""
+    return _run("status", common, file=file)
+
+
+@app.command()
+@with_groups
+def down(common: Common, file: File = None, force: Force = False) -> int:
+    """Stop what `up` started, and verify that it is gone."""
+    return _run("down", common, force, file=file)
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    end = words.index("--") if "--" in words else len(words)
+    # After `up`, the parser could not tell CMD's first word from FILE.
+    words, command = (words[:end], words[end + 1 :]) if words[:1] == ["up"] else (words, [])
+    try:
+        status = app(words, prog_name="raybootstrap", standalone_mode=False, obj=command)
+    except typer.TyperException as problem:
+        from raybootstrap.cli.invocation import refuse
+
+        context = getattr(problem, "ctx", None)
+        name = context.command_path if context else "raybootstrap"
+        status = refuse(problem.format_message(), name, as_json="--json" in words[:end])
+    sys.exit(status)

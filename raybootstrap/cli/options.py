@@ -1,0 +1,87 @@
+"""Options that several commands share. Nothing heavy is imported here, so that --help is quick."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+File = Annotated[Path | None, Argument(help="The inventory; the same as -i.", show_default=False)]
+JobId = Annotated[str | None, Argument(help="The job. Default: the newest.", show_default=False)]
+Hosts = Annotated[str | None, Option(help="Only these hosts, like gpu[01-02],gpu05.")]
+Env = Annotated[
+    list[str] | None,
+    Option(metavar="K[=V]", help="Set a variable. K alone takes this shell's value, which suits secrets."),
+]
+Force = Annotated[bool, Option("--force", help="Stop running jobs that are in the way.")]
+
+
+class Launcher(str, Enum):
+    ray = "ray"
+    torch = "torch"
+    node = "node"
+    mpi = "mpi"
+
+
+class Backend(str, Enum):
+    nccl = "nccl"
+    gloo = "gloo"
+
+
+@dataclasses.dataclass
+class Common:
+    inventory: Annotated[
+        Path | None, Option("--inventory", "-i", help="The inventory. Default: that of the last `up`.")
+    ] = None
+    json: Annotated[bool, Option("--json", help="Print one JSON object on stdout.")] = False
+    accept_new_host_keys: Annotated[
+        bool, Option("--accept-new-host-keys", help="Trust, and record, hosts that are not in known_hosts.")
+    ] = False
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Show a traceback for an unexpected error.")] = False
+
+
+@dataclasses.dataclass
+class JobOptions:
+    launcher: Annotated[
+        Launcher, Option(help="ray: once, as a driver. torch, mpi: once per GPU. node: once per host.")
+    ] = Launcher.ray
+    nproc_per_node: Annotated[int | None, Option(min=1, help="Ranks on each host. Default: its GPUs, or 1.")] = None
+    nodes: Annotated[int | None, Option(min=1, help="Use only this many hosts: the first that are free.")] = None
+    hosts: Hosts = None
+    working_dir: Annotated[Path | None, Option(help="The folder to ship. Default: this one.")] = None
+    cwd: Annotated[str | None, Option(help="Run in a folder that is on the hosts, and ship nothing.")] = None
+    env: Env = None
+    env_file: Annotated[list[Path] | None, Option(help="Read variables from a file of K=V lines.")] = None
+    max_restarts: Annotated[int, Option(min=0, help="Restart all ranks this often after a failure.")] = 0
+    timeout: Annotated[float | None, Option(min=1, help="Stop the job after it has run this many seconds.")] = None
+
+
+@dataclasses.dataclass
+class Deadlines:
+    backend: Annotated[Backend | None, Option(help="gloo tests the network on CPUs. Default: nccl.")] = None
+    import_timeout: Annotated[float, Option(min=0.1, help="Seconds for a rank to import torch.")] = 300
+    init_timeout: Annotated[float, Option(min=0.1, help="Seconds for all ranks to connect.")] = 300
+    collective_timeout: Annotated[float, Option(min=0.1, help="Seconds for a collective at one size.")] = 120
+
+
+def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Shows typer each field of a dataclass parameter as an option of its own."""
+    own = inspect.signature(command).parameters.values()
+    groups: dict[str, Any] = {one.name: one.annotation for one in own if dataclasses.is_dataclass(one.annotation)}
+    flat = [one for one in own if one.name not in groups]
+    flat += [field for group in reversed(groups.values()) for field in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def regroup(**values: Any) -> Any:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        return command(**values)
+
+    signature = inspect.Signature([one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in flat])
+    regroup.__signature__ = signature  # type: ignore[attr-defined]
+    regroup.__annotations__ = {one.name: one.annotation for one in flat}
+    return regroup

@@ -1,0 +1,49 @@
+"""mpiexec across the cluster, from a driver."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from typing import Mapping, Sequence
+
+from raybootstrap.job.placement import reserve_hosts
+from raybootstrap.onhost import job_files, launchers, mpi_launcher
+from raybootstrap.onhost.attempt import Attempt
+from raybootstrap.onhost.job_log import labelled
+from raybootstrap.onhost.ranks import RENDEZVOUS_VARIABLE
+from raybootstrap.onhost.ray_crew import RayCrew
+from raybootstrap.onhost.session import Json
+
+
+class MpiFailed(RuntimeError):
+    def __init__(self, message: str, exit_status: int = 1, rank: int | None = None, host: str | None = None) -> None:
+        super().__init__(message)
+        self.exit_status, self.rank, self.host = exit_status, rank, host
+
+
+def mpirun(
+    command: str | Sequence[str],
+    *,
+    nproc_per_node: int | None = None,
+    nodes: int | None = None,
+    hosts: Sequence[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    use_gpus: bool = True,
+    wait: float | None = None,
+) -> None:
+    """Runs the command once per GPU, and prints its output. Raises MpiFailed for the first rank to fail."""
+    stage, argv = job_files.current(), shlex.split(command) if isinstance(command, str) else list(command)
+    variables = {**(env or {}), RENDEZVOUS_VARIABLE: os.environ[RENDEZVOUS_VARIABLE]}
+    crew = RayCrew(stage["job"], reserve_hosts(nproc_per_node, None if use_gpus else 0, nodes, hosts, wait))
+    try:
+        launch = launchers.Launch(stage["job"], argv, crew.reservation.slots, crew.open(), 0, 0, variables)
+        failure = Attempt(crew, _print, lambda: None).run(mpi_launcher.mpi(launch, stage["subnets"]))
+    finally:
+        crew.disband()
+    if failure:
+        message = "\n  ".join([failure["summary"], *failure["last_lines"]])
+        raise MpiFailed(message, failure["exit_status"], failure.get("rank"), failure["host"])
+
+
+def _print(records: list[Json]) -> None:
+    print("\n".join(map(labelled, records)), flush=True)

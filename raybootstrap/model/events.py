@@ -1,0 +1,29 @@
+"""What actions tell whoever is watching."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from raybootstrap.model.findings import Finding
+from raybootstrap.model.jobs import LogLine
+from raybootstrap.model.results import PlanResult
+
+
+class Progress(NamedTuple):
+    host: str
+    text: str
+    # None while the host is still at work.
+    succeeded: bool | None = None
+
+
+class Note(NamedTuple):
+    text: str
+    # Shown on a terminal until the next event, and left out of a pipe.
+    passing: bool = False
+
+
+class Output(NamedTuple):
+    lines: list[LogLine]
+
+
+Event = Progress | Note | Output | Finding | PlanResult
+Emit = Callable[[Event], None]

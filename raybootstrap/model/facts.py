@@ -1,0 +1,133 @@
+"""What was observed on the hosts, before anything is decided."""
+
+from typing import Literal, NamedTuple
+
+from raybootstrap.model.base import Frozen
+from raybootstrap.model.nvidia_smi import GpuReport
+from raybootstrap.model.plan import Member, Ports
+
+ARP_INFINIBAND, ARP_LOOPBACK, ARP_NONE = 32, 772, 65534
+TUNNELS = ("tun", "wireguard", "vxlan", "geneve")
+NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "weka", "panfs", "fuse", "9p")
+
+
+class Nic(Frozen):
+    name: str
+    # IPv4, as address/prefix.
+    addresses: tuple[str, ...] = ()
+    up: bool = True
+    speed_mbit: int | None = None
+    mtu: int | None = None
+    arp_type: int | None = 1
+    kind: str | None = None
+
+    @property
+    def is_loopback(self) -> bool:
+        return self.arp_type == ARP_LOOPBACK or self.name == "lo"
+
+    @property
+    def trusted_speed(self) -> int | None:
+        """A tunnel reports a made-up speed."""
+        return None if self.kind in TUNNELS or self.arp_type == ARP_NONE else self.speed_mbit
+
+
+class Python(Frozen):
+    path: str
+    on_path: bool = True
+    failure: str | None = None
+    version: str | None = None
+    ray: str | None = None
+    torch: str | None = None
+    torch_cuda: str | None = None
+    missing_ray_extras: tuple[str, ...] = ()
+
+
+class Software(Frozen):
+    gpu_report: GpuReport = GpuReport()
+    pythons: tuple[Python, ...] = ()
+
+    @property
+    def python(self) -> Python | None:
+        """The one that has Ray. Among several that are not on PATH, the user must choose."""
+        with_ray = [python for python in self.pythons if python.ray]
+        return with_ray[0] if len(with_ray) == 1 else None
+
+
+class Folder(Frozen):
+    path: str
+    filesystem: str
+    source: str = ""
+    device: int = 0
+    inode: int = 0
+    writable: bool = True
+    free_bytes: int = 0
+
+    @property
+    def is_remote(self) -> bool:
+        return self.filesystem.startswith(NETWORK_FILESYSTEMS) and "overlay" not in self.filesystem
+
+
+class RdmaPort(Frozen):
+    device: str
+    port: str
+    state: str
+
+
+class Shell(Frozen):
+    login_failure: str | None = None
+    setup_failure: str | None = None
+
+
+class Listener(Frozen):
+    port: int
+    ticket: str
+    nonce: str
+
+
+class Node(Frozen):
+    """A Ray node of this cluster that an earlier `up` started."""
+
+    instance: str
+    fingerprint: str
+    is_head: bool
+    running: bool
+    # How many processes of ours live there, whether Ray works or not.
+    processes: int
+    address: str
+    temp_dir: str
+    ports: Ports
+    # Kept on the head alone.
+    members: tuple[Member, ...]
+
+
+class HostFacts(Software):
+    hostname: str
+    boot_id: str = ""
+    shell: Shell = Shell()
+    env: dict[str, str] = {}
+    nccl_files: dict[str, str] = {}
+    nics: tuple[Nic, ...] = ()
+    rdma_ports: tuple[RdmaPort, ...] = ()
+    used_ports: frozenset[int] = frozenset()
+    temp_folders: tuple[Folder, ...] = ()
+    folders: tuple[Folder, ...] = ()
+    node: Node | None = None
+    listener: Listener | None = None
+
+
+class Route(NamedTuple):
+    source: str
+    target: str
+    address: str
+
+
+class Dial(NamedTuple):
+    outcome: Literal["ok", "refused", "dropped", "unroutable", "stranger", "translated"]
+    # The address that the dialling host's kernel sent from.
+    source: str | None = None
+
+
+class Survey(NamedTuple):
+    hosts: dict[str, HostFacts]
+    dials: dict[Route, Dial]
+    measured_mbit: dict[Route, float]

@@ -1,0 +1,67 @@
+"""`gpu[01-04,07]` and back. The usual libraries sort and drop duplicates; here order picks the head."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable
+
+MOST_HOSTS = 16_384
+BRACKETS = re.compile(r"\[([^\[\]]*)\]")
+NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.ASCII)
+
+
+def split_list(text: str) -> list[str]:
+    """Splits at commas and spaces outside brackets."""
+    return re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text)
+
+
+def expand(pattern: str) -> list[str]:
+    """Reads Slurm's `[01-04,07]`, and Ansible's `[01:04]`, `[1:9:2]` and `[a:f]`."""
+    parts = BRACKETS.split(pattern)
+    if any(bracket in text for text in parts[::2] for bracket in "[]"):
+        raise ValueError(f"{pattern!r} has an unmatched bracket. Write a range like gpu[01-04].")
+    choices, total = [], 1
+    for index, part in enumerate(parts):
+        choices.append(_values(part, MOST_HOSTS // total) if index % 2 else [part])
+        total = math.prod(map(len, choices))
+    return ["".join(pieces) for pieces in itertools.product(*choices)]
+
+
+def fold(names: Iterable[str]) -> str:
+    """Keeps the order, so that `expand` gives the same list back."""
+    folded = []
+    for (prefix, suffix), group in itertools.groupby(map(_split_number, names), lambda parts: parts[::2]):
+        runs: list[list[str]] = []
+        for _, digits, _ in group:
+            if runs and digits and digits == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])):
+                runs[-1].append(digits)
+            else:
+                runs.append([digits])
+        inside = ",".join(run[0] if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+        alone = len(runs) == len(runs[0]) == 1
+        folded.append(f"{prefix}{inside}{suffix}" if alone else f"{prefix}[{inside}]{suffix}")
+    return ",".join(folded)
+
+
+def _split_number(name: str) -> tuple[str, str, str]:
+    match = None if ":" in name else NUMBERED.fullmatch(name)
+    return (match[1], match[2], match[3]) if match else (name, "", "")
+
+
+def _values(inside: str, room: int) -> list[str]:
+    values: list[str] = []
+    for item in inside.replace(" ", "").split(","):
+        if letters := re.fullmatch(r"([a-z])[-:]([a-z])|([A-Z])[-:]([A-Z])", item):
+            first, last = (ord(letter) for letter in letters.groups() if letter)
+            span, width = range(first, last + 1), None
+        elif numbers := re.fullmatch(r"(\d{1,18}|(?=:))(?:[-:](\d{1,18})(?::([1-9]\d{0,9}))?)?", item, re.ASCII):
+            first, last = int(numbers[1] or 0), int(numbers[2] or numbers[1])
+            span, width = range(first, last + 1, int(numbers[3] or 1)), len(numbers[1])
+        else:
+            raise ValueError(f"[{inside}] is not a range. Write it like gpu[01-04,07].")
+        if not span:
+            raise ValueError(f"the range [{item}] runs backwards. Put the lower bound first.")
+        if len(values) + len(span) > room:
+            raise ValueError(f"the range [{inside[:40]}] makes more than {MOST_HOSTS:,} hosts. Check its bounds.")
+        values += [chr(number) if width is None else str(number).zfill(width) for number in span]
+    return values

@@ -1,0 +1,40 @@
+"""An inventory once it is resolved: every host with all its settings."""
+
+from ipaddress import IPv4Network
+
+from raybootstrap.model.base import Frozen
+from raybootstrap.model.inventory_file import RaySettings
+
+LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
+
+
+class Host(Frozen):
+    name: str
+    hostname: str
+    user: str | None = None
+    port: int | None = None
+    key: str | None = None
+    jump: str | None = None
+    proxy_command: str | None = None
+    python: str | None = None
+    setup: str | None = None
+    gpus: int | None = None
+    interface: str | None = None
+    env: dict[str, str] = {}
+
+    @property
+    def is_local(self) -> bool:
+        ssh_settings = (self.user, self.port, self.key, self.jump, self.proxy_command)
+        return self.hostname in LOCAL_NAMES and not any(ssh_settings)
+
+
+class Inventory(Frozen):
+    name: str
+    hosts: tuple[Host, ...]
+    head: str
+    networks: tuple[IPv4Network, ...] = ()
+    ray: RaySettings = RaySettings()
+
+    @property
+    def names(self) -> list[str]:
+        return [host.name for host in self.hosts]

@@ -1,0 +1,122 @@
+"""An inventory as it is written. Each validator's message ends with the remedy."""
+
+import re
+from ipaddress import IPv4Network
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+
+from raybootstrap.model.base import Frozen
+
+VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+USER_NAME = r"[A-Za-z0-9_][\w.@\\+-]*"
+CLUSTER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
+JUMP = rf"(?:{USER_NAME}@)?(?:\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::\d+)?"
+
+
+def _shaped(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {what}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _joined(separator: str) -> BeforeValidator:
+    def join(value: Any) -> Any:
+        is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        return separator.join(value) if is_list else value
+
+    return BeforeValidator(join)
+
+
+def _subnet(text: Any) -> IPv4Network:
+    try:
+        if "/" in text:
+            return IPv4Network(text, strict=False)
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(f"{text!r} is not an IPv4 subnet. Write it like 10.78.0.0/24; a NIC goes in `interface`.")
+
+
+def _byte_count(value: Any) -> Any:
+    match = isinstance(value, str) and re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?(?:([KMGT])(i?)B?)?", value)
+    if not match:
+        return value
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+Text = Annotated[str, _shaped(r"[^\x00]*", "text. Remove the NUL character.")]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Count = Annotated[int, Field(ge=0)]
+User = Annotated[str, _shaped(USER_NAME, "a user name. Use letters, digits and . _ - @")]
+Jump = Annotated[str, _joined(","), _shaped(rf"{JUMP}(?:, ?{JUMP})*", "a jump host. Write [user@]host[:port].")]
+Name = Annotated[str, _shaped(CLUSTER_NAME, "a usable name. Use up to 63 letters, digits and . _ -")]
+Variable = Annotated[str, _shaped(VARIABLE_NAME, "a variable's name. Use letters, digits and _")]
+Lines = Annotated[Text, _joined("\n")]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Subnets = Annotated[tuple[Annotated[IPv4Network, BeforeValidator(_subnet)], ...], BeforeValidator(_listed)]
+
+
+class Section(Frozen):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_unset(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+
+class SshSettings(Section):
+    user: User | None = Field(None, description="The login. Default: what `ssh HOST` would use.")
+    port: Port | None = Field(None, description="The SSH port.")
+    key: Text | None = Field(None, description="A private key file, relative to the inventory.")
+    jump: Jump | None = Field(None, description="Jump hosts, as for `ssh -J`.")
+
+
+class HostSettings(Section):
+    python: Text | None = Field(None, description="The Python that has Ray. Default: found.")
+    setup: Lines | None = Field(None, description="Shell lines whose environment Ray and jobs inherit.")
+    gpus: Count | None = Field(None, description="GPUs expected on each host; 0 for a CPU cluster.")
+    interface: Text | None = Field(None, description="The NIC to use. Default: chosen by test.")
+    env: dict[Variable, Text] = Field({}, description="Variables for Ray and every job.")
+
+
+class HostEntry(SshSettings, HostSettings):
+    host: str = Field(description="A name, address or range such as gpu[01-04]; or user@host:port.")
+    name: Name | None = Field(None, description="What to call it. Default: the host.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_is_the_host(cls, value: Any) -> Any:
+        return {"host": value} if isinstance(value, str) else value
+
+
+class RaySettings(Section):
+    port: Port | None = Field(None, description="The head's port. Default: 6379, or the next free one.")
+    dashboard_port: Port | None = Field(None, description="Default: 8265, or the next free one.")
+    dashboard_host: Text = Field("127.0.0.1", description="The address that the dashboard listens on.")
+    num_cpus: Count | None = Field(None, description="CPUs that Ray may schedule on each host.")
+    object_store_memory: Annotated[int, Field(ge=80_000_000), BeforeValidator(_byte_count)] | None = Field(
+        None, description="Bytes on each host."
+    )
+    temp_dir: Annotated[str, _shaped(r"[/~][^\x00]*", "an absolute path. Write it like /scratch/ray.")] | None = Field(
+        None, description="A local folder under which Ray gets a private one."
+    )
+    args: Texts = Field((), description="More arguments for `ray start` on every host.")
+
+
+class InventoryFile(HostSettings):
+    name: Name | None = Field(None, description="The cluster's name. Default: the file's stem.")
+    hosts: Annotated[tuple[HostEntry, ...], BeforeValidator(_listed)] = Field((), description="The machines.")
+    head: str | None = Field(None, description="The host that runs Ray's head. Default: the first.")
+    ssh: SshSettings = Field(SshSettings(), description="How to log in to every host.")
+    network: Subnets = Field((), description="The subnet or subnets to use. Default: chosen by test.")
+    ray: RaySettings = Field(RaySettings(), description="Settings of `ray start`.")

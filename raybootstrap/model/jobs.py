@@ -1,0 +1,67 @@
+"""Jobs: what is asked for, and what became of it."""
+
+from pathlib import Path
+from typing import Literal
+
+from raybootstrap.model.base import Frozen
+
+Launcher = Literal["ray", "torch", "node", "mpi"]
+
+
+class JobRequest(Frozen):
+    command: tuple[str, ...]
+    launcher: Launcher = "ray"
+    nproc_per_node: int | None = None
+    nodes: int | None = None
+    hosts: tuple[str, ...] = ()
+    # Shipped. With neither this nor `cwd`, the job gets an empty folder.
+    working_dir: Path | None = None
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    max_restarts: int = 0
+    timeout: float | None = None
+    grace: float = 100
+    may_wait: bool = True
+
+
+class Slot(Frozen):
+    """What a job takes on one host."""
+
+    host: str
+    address: str
+    processes: int
+    gpus: int
+
+
+class JobFailure(Frozen):
+    summary: str
+    host: str
+    rank: int | None = None
+    exit_status: int
+    signal: str | None = None
+    last_lines: tuple[str, ...]
+
+
+class Job(Frozen):
+    id: str
+    launcher: Launcher
+    command: tuple[str, ...]
+    state: Literal["pending", "waiting", "running", "succeeded", "failed", "stopped", "timed-out", "lost", "busy"]
+    submitted: float
+    ended: float | None = None
+    # None until it has ended.
+    exit_status: int | None = None
+    attempt: int = 0
+    hosts: tuple[str, ...] = ()
+    folders: dict[str, str] = {}
+    cwd: str | None = None
+    message: str = ""
+    failure: JobFailure | None = None
+
+
+class LogLine(Frozen):
+    time: float
+    source: str
+    rank: int | None = None
+    host: str | None = None
+    text: str

@@ -1,0 +1,84 @@
+"""What `plan` prints and `up` carries out."""
+
+import re
+from typing import Literal
+
+from pydantic import Field, field_serializer
+
+from raybootstrap.model.base import Frozen
+from raybootstrap.model.nvidia_smi import Gpu
+
+SECRET_NAME = re.compile(r"TOKEN(?!_PATH|IZER)|SECRET|PASSW|CREDENTIAL|(?<![A-Z])KEY|APIKEY", re.IGNORECASE)
+SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def redacted(env: dict[str, str]) -> dict[str, str]:
+    return {
+        name: "(hidden)" if SECRET_NAME.search(name) else SECRET_IN_URL.sub("(hidden)@", value)
+        for name, value in env.items()
+    }
+
+
+class Ports(Frozen):
+    gcs: int
+    dashboard: int
+    node_manager: int
+    object_manager: int
+    runtime_env_agent: int
+    agent_http: int
+    agent_grpc: int
+    metrics: int
+    dashboard_metrics: int
+    autoscaler_metrics: int
+    client: int
+    first_master: int
+    last_master: int
+    first_worker: int
+    last_worker: int
+
+
+class Member(Frozen):
+    """A host's place in the cluster."""
+
+    name: str
+    interface: str
+    address: str
+    subnet: str
+    gpus: tuple[Gpu, ...]
+
+
+class HostPlan(Member):
+    is_head: bool
+    action: Literal["start", "restart", "keep"]
+    python: str
+    temp_dir: str
+    command: tuple[str, ...]
+    env: dict[str, str]
+    unset: tuple[str, ...]
+    was_running: bool = Field(exclude=True)
+    fingerprint: str = Field(exclude=True)
+
+    @field_serializer("env")
+    def _hide_secrets(self, env: dict[str, str]) -> dict[str, str]:
+        return redacted(env)
+
+
+class NetworkChoice(Frozen):
+    subnets: tuple[str, ...]
+    reason: str
+    # The other networks, each with why it lost.
+    passed_over: tuple[str, ...] = ()
+
+
+class Plan(Frozen):
+    # Tells one run of a cluster from the next.
+    instance: str
+    hosts: tuple[HostPlan, ...]
+    network: NetworkChoice
+    ports: Ports
+    dashboard_host: str
+    shared_folders: tuple[str, ...]
+
+    @property
+    def head(self) -> HostPlan:
+        return next(host for host in self.hosts if host.is_head)

@@ -1,0 +1,146 @@
+"""What each command returns. `--json` prints these as they are."""
+
+from typing import Any, Literal
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+
+from raybootstrap.model.base import Frozen
+from raybootstrap.model.facts import HostFacts
+from raybootstrap.model.findings import Finding, has_errors
+from raybootstrap.model.jobs import Job, LogLine
+from raybootstrap.model.nvidia_smi import Gpu
+from raybootstrap.model.plan import Member, Plan
+
+Backend = Literal["nccl", "gloo"]
+
+
+class Result(Frozen):
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def exit_status(self) -> int:
+        return int(has_errors(self.findings))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": self.exit_status == 0, "hosts": [], **self.model_dump(mode="json")}
+
+
+class Address(Frozen):
+    name: str
+    hostname: str
+    user: str | None
+    port: int | None
+
+
+class HostsResult(Result):
+    head: str
+    hosts: tuple[Address, ...]
+
+
+class PlanResult(Result):
+    cluster: str
+    # None if errors kept one from being made.
+    plan: Plan | None = Field(exclude=True)
+    facts: dict[str, HostFacts] = Field(exclude=True)
+
+    @model_serializer(mode="wrap")
+    def _flatten(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        plan = self.plan.model_dump(mode="json") if self.plan else {}
+        planned = {host["name"]: host for host in plan.get("hosts", [])}
+        hosts = [{**_observed(name, facts), **planned.get(name, {})} for name, facts in self.facts.items()]
+        return {**handler(self), **plan, "hosts": hosts}
+
+
+def _observed(name: str, facts: HostFacts) -> dict[str, Any]:
+    python = facts.python
+    return {
+        "name": name,
+        "interface": None,
+        "address": None,
+        "env": {},
+        "gpus": [gpu.model_dump() for gpu in facts.gpu_report.parse()[0]],
+        "nics": [nic.model_dump(mode="json") for nic in facts.nics if nic.addresses],
+        "versions": python and {"python": python.version, "ray": python.ray, "torch": python.torch},
+    }
+
+
+class Measurement(Frozen):
+    collective: str
+    bytes: int
+    seconds: float
+    algbw: float
+    busbw: float
+
+
+class CheckedHost(Member):
+    # From NCCL's own log; empty for gloo.
+    nccl_interfaces: tuple[str, ...] = ()
+    nccl_transports: tuple[str, ...] = ()
+
+
+class CheckResult(Result):
+    backend: Backend
+    hosts: tuple[CheckedHost, ...] = ()
+    world_size: int = 0
+    # Every rank finished, with the right values.
+    passed: bool = False
+    nccl_verified: bool = False
+    results: tuple[Measurement, ...] = ()
+    job: str | None = None
+
+
+class JobResult(Result):
+    job: str
+    details: Job
+    lines: tuple[LogLine, ...] = ()
+    # Whether the command's exit status is the job's.
+    attached: bool = Field(False, exclude=True)
+    # Of the `up` that this job followed.
+    earlier: Result | None = Field(None, exclude=True)
+
+    def as_json(self) -> dict[str, Any]:
+        before = self.earlier.as_json() if self.earlier else {}
+        return {**before, **super().as_json(), "hosts": before.get("hosts", [])}
+
+    @property
+    def exit_status(self) -> int:
+        return (self.details.exit_status or 0) if self.attached else super().exit_status
+
+
+class UpResult(PlanResult):
+    check: CheckResult | None = None
+
+
+class JobsResult(Result):
+    jobs: tuple[Job, ...]
+
+
+class HostStatus(Frozen):
+    name: str
+    state: Literal["alive", "dead", "stopped", "unreachable", "unknown"]
+    is_head: bool
+    interface: str | None = None
+    address: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+
+
+class StatusResult(Result):
+    cluster: str
+    hosts: tuple[HostStatus, ...]
+    jobs: tuple[Job, ...] = ()
+
+
+class StoppedHost(Frozen):
+    name: str
+    processes_stopped: int
+
+
+class DownResult(Result):
+    cluster: str
+    hosts: tuple[StoppedHost, ...]
+
+
+class FetchResult(Result):
+    job: str
+    files: tuple[str, ...]
+    bytes: int

@@ -1,0 +1,204 @@
+"""The collective test. One process is one rank; it needs only torch and torchrun's variables.
+
+By hand: torchrun --nproc-per-node 2 collective.py --backend nccl
+Every report is one line: the mark, then JSON.
+"""
+
+from __future__ import annotations
+
+import argparse
+import faulthandler
+import json
+import os
+import re
+import tempfile
+import time
+from datetime import timedelta
+from typing import Any, Callable, Tuple
+
+MARK = "raybootstrap-check "
+ELEMENT_BYTES = 4
+SMALLEST_BYTES, GROWTH = 4 << 10, 8
+# Values stay below this, so that float32 sums over 65,000 ranks are exact in any order.
+PERIOD = 251
+# Input, output and expected values, with room for the backend's own copies.
+BUFFERS = 8
+TIMING_SECONDS, MOST_REPEATS = 0.1, 20
+NCCL_NEWS = re.compile(r"NCCL version|Bootstrap ?: Using|NET/\w+ ?: Using|Using network| via | WARN |provider is")
+
+# Runs the collective once; the tensor that then holds its result; what that should be.
+Trial = Tuple[Callable[[], object], Any, Any]
+
+
+def report(event: str, **details: Any) -> None:
+    # One write, so that another rank's line can't land inside it.
+    os.write(1, (MARK + json.dumps({"event": event, **details}) + "\n").encode())
+
+
+def enter(phase: str, seconds: float) -> None:
+    """The deadline is kept by a thread in C, which works even while Python is stuck."""
+    report("phase", phase=phase, seconds=seconds)
+    faulthandler.dump_traceback_later(seconds, exit=True)
+
+
+class Tester:
+    def __init__(self, backend: str, init_seconds: float) -> None:
+        import torch
+        import torch.distributed as dist
+
+        self.torch, self.dist = torch, dist
+        self.on_gpu = backend == "nccl"
+        self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if self.on_gpu else torch.device("cpu")
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)
+        # Longer than our own deadlines, so that those are the ones reported.
+        dist.init_process_group(backend, timeout=timedelta(seconds=init_seconds + 3600))
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+
+    def free_bytes(self) -> float:
+        if self.on_gpu:
+            return float(self.torch.cuda.mem_get_info()[0])
+        with open("/proc/meminfo") as file:
+            kilobytes = next(int(line.split()[1]) for line in file if line.startswith("MemAvailable"))
+        return kilobytes * 1024 / 4 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+    def largest(self, value: float) -> float:
+        """The largest of all ranks' values, so that all take the same decision. Also a barrier."""
+        shared = self.torch.tensor([value], dtype=self.torch.float64, device=self.device)
+        self.dist.all_reduce(shared, op=self.dist.ReduceOp.MAX)
+        return float(shared.item())
+
+    def pattern(self, count: int, seed: int) -> Any:
+        """Differs by position and by seed, so that misplaced data is caught too."""
+        cycle = ((self.torch.arange(PERIOD, device=self.device) * 7 + seed * 13) % PERIOD).float()
+        return cycle.repeat(count // PERIOD + 1)[:count]
+
+    def summed(self, count: int) -> Any:
+        cycle = self.torch.stack([self.pattern(PERIOD, rank) for rank in range(self.size)]).sum(0)
+        return cycle.repeat(count // PERIOD + 1)[:count]
+
+    def all_reduce(self, count: int) -> Trial:
+        data = self.pattern(count, self.rank)
+        return lambda: self.dist.all_reduce(data), data, self.summed(count)
+
+    def all_gather(self, count: int) -> Trial:
+        part = count // self.size
+        mine, output = self.pattern(part, self.rank), self.pattern(count, 0).fill_(-1)
+        expected = self.torch.cat([self.pattern(part, rank) for rank in range(self.size)])
+        gather = getattr(self.dist, "all_gather_single", None) or self.dist.all_gather_into_tensor
+        return lambda: gather(output, mine), output, expected
+
+    def reduce_scatter(self, count: int) -> Trial:
+        mine, output = self.pattern(count, self.rank), self.pattern(count // self.size, 0).fill_(-1)
+        scatter = getattr(self.dist, "reduce_scatter_single", None) or self.dist.reduce_scatter_tensor
+        return lambda: scatter(output, mine), output, self.summed(count).chunk(self.size)[self.rank]
+
+    def broadcast(self, count: int) -> Trial:
+        data = self.pattern(count, self.rank)
+        return lambda: self.dist.broadcast(data, 0), data, self.pattern(count, 0)
+
+    def all_to_all(self, count: int) -> Trial:
+        part, peers = count // self.size, range(self.size)
+        mine = self.torch.cat([self.pattern(part, self.rank * 3 + peer) for peer in peers])
+        expected = self.torch.cat([self.pattern(part, peer * 3 + self.rank) for peer in peers])
+        output = self.pattern(count, 0).fill_(-1)
+        return lambda: self.dist.all_to_all_single(output, mine), output, expected
+
+    def timed(self, run: Callable[[], object], repeats: int) -> float:
+        """Seconds for one run, on the slowest rank."""
+        self.largest(0)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        if self.on_gpu:
+            self.torch.cuda.synchronize()
+        return self.largest((time.perf_counter() - start) / repeats)
+
+    def test(self, collective: str, size: int) -> None:
+        count = max(1, size // ELEMENT_BYTES // self.size) * self.size
+        run, output, expected = getattr(self, collective)(count)
+        # The first run is compared, and warms up; the later ones are timed.
+        first = self.timed(run, 1)
+        wrong = int((output != expected).sum())
+        if wrong:
+            report("wrong", collective=collective, bytes=count * ELEMENT_BYTES, values=wrong)
+        seconds = self.timed(run, max(1, min(MOST_REPEATS, int(TIMING_SECONDS / first))))
+        if self.rank == 0:
+            report("result", collective=collective, bytes=count * ELEMENT_BYTES, seconds=seconds)
+
+
+def sweep(tester: Tester, options: argparse.Namespace) -> None:
+    """Climbs through the sizes while memory and the time budget allow."""
+    room = -tester.largest(-tester.free_bytes()) / BUFFERS
+    start, size = time.monotonic(), min(SMALLEST_BYTES, options.max_bytes)
+    while True:
+        began = time.monotonic()
+        for collective in options.collectives:
+            enter(f"{collective} of {size} bytes", options.collective_timeout)
+            tester.test(collective, size)
+        following = min(size * GROWTH, options.max_bytes)
+        # At small sizes the time goes on repeats, which do not grow.
+        growing = max(0, time.monotonic() - began - TIMING_SECONDS * len(options.collectives))
+        forecast = tester.largest(time.monotonic() - start + growing * following / size)
+        if following == size:
+            return
+        if following > room or forecast > options.budget:
+            report("limited", by="memory" if following > room else "the time budget", bytes=size)
+            return
+        size = following
+
+
+def capture_nccl_log() -> str:
+    descriptor, path = tempfile.mkstemp(prefix="nccl-", suffix=".log", dir=os.environ.get("RAYBOOTSTRAP_NODE_DIR"))
+    os.close(descriptor)
+    # Without BOOTSTRAP, NCCL 2.24 and later hide the line that names the interface.
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,BOOTSTRAP,ENV,NET,P2P,SHM", NCCL_DEBUG_FILE=path)
+    return path
+
+
+def report_nccl_log(path: str) -> None:
+    with open(path, errors="replace") as file:
+        lines = [line.strip() for line in file if NCCL_NEWS.search(line)]
+    os.unlink(path)
+    # Channel lines come by the hundred; one for each transport is enough.
+    report("nccl-log", lines=list({line.rpartition(" via ")[2]: line for line in lines}.values())[:200])
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=["nccl", "gloo"], default="nccl")
+    everything = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"]
+    parser.add_argument("--collectives", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--max-bytes", type=int, default=1 << 30)
+    parser.add_argument("--budget", type=float, default=60)
+    parser.add_argument("--import-timeout", type=float, default=300)
+    parser.add_argument("--init-timeout", type=float, default=300)
+    parser.add_argument("--collective-timeout", type=float, default=120)
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    nccl_log = capture_nccl_log() if options.backend == "nccl" else None
+    try:
+        enter("import", options.import_timeout)
+        import torch.distributed
+
+        enter("initialisation", options.init_timeout)
+        tester = Tester(options.backend, options.init_timeout)
+        # NCCL connects at the first collective.
+        tester.largest(0)
+        sweep(tester, options)
+        enter("shutdown", options.collective_timeout)
+        tester.largest(0)
+        torch.distributed.destroy_process_group()
+        report("done", backend=options.backend, world_size=tester.size)
+    finally:
+        if nccl_log:
+            report_nccl_log(nccl_log)
+    # gloo's threads sometimes abort an interpreter that is shutting down.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

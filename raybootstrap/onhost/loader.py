@@ -1,0 +1,39 @@
+"""The first code to run on a host: makes the sources that follow on stdin importable, in memory."""
+
+from __future__ import annotations
+
+import json
+import sys
+import zlib
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+class MemoryImporter:
+    def __init__(self, sources: dict[str, str]) -> None:
+        self.sources = sources
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        stem = name.replace(".", "/")
+        for file, is_package in ((f"{stem}.py", False), (f"{stem}/__init__.py", True)):
+            if file in self.sources:
+                return ModuleSpec(name, self, origin=file, is_package=is_package)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ and module.__spec__.origin
+        file = module.__spec__.origin
+        exec(compile(self.sources[file], file, "exec"), module.__dict__)
+
+
+if __name__ == "__main__":
+    size = int(sys.stdin.buffer.readline())
+    sources = json.loads(zlib.decompress(sys.stdin.buffer.read(size)))
+    sys.meta_path.insert(0, MemoryImporter(sources))
+
+    from raybootstrap.onhost.agent import serve
+
+    serve(sources)

@@ -1,0 +1,102 @@
+"""Starts and stops this host's Ray node."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+from raybootstrap.onhost import code_cache, node_state, processes
+from raybootstrap.onhost.files import NODE_DIR_VARIABLE, read_record, read_text, write_private, write_record
+from raybootstrap.onhost.ranks import HOST_VARIABLE
+from raybootstrap.onhost.session import Json, Session
+
+STOP_SECONDS = 15
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+TROUBLE = re.compile(r"error|fail|exception|refused|in use|denied| [CEF] \d+ \d+\]", re.IGNORECASE)
+
+
+def start(session: Session, node: Json, env: dict[str, str], unset: list[str], token: str) -> None:
+    folder = Path(node["temp_dir"])
+    code = code_cache.install(session.sources)
+    node = {**node, "name": session.host, "cluster": session.cluster}
+    record = node_state.record_path(session.cluster, session.host)
+    # Recorded before anything is made, so that `down` finds it whenever we are interrupted.
+    write_record(record, node)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700)
+    inherited = {name: value for name, value in session.login_env.items() if name not in unset}
+    marker = {NODE_DIR_VARIABLE: str(folder)}
+    write_private(folder / "token", token)
+    write_record(folder / "env.json", {"env": {**inherited, **env, **marker, HOST_VARIABLE: session.host}})
+    write_record(folder / "node.json", node)
+    with open(folder / "start.log", "wb") as log:
+        keeper = subprocess.Popen(
+            code_cache.light_command("keeper", str(folder), code=code),
+            env={**os.environ, **marker},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            start_new_session=True,
+        )
+    write_record(record, {**node, "keeper_pid": keeper.pid})
+
+
+def await_start(session: Session, seconds: float) -> int | None:
+    """The exit status of `ray start`, or None while it runs."""
+    node = node_state.find(session)
+    assert node
+    deadline = time.monotonic() + seconds
+    while True:
+        alive = node_state.keeper(node)
+        outcome = read_record(Path(node["temp_dir"], "started.json"))
+        if outcome or not alive:
+            return int(outcome["status"]) if outcome else 1
+        if time.monotonic() > deadline:
+            return None
+        time.sleep(0.05)
+
+
+def explain_failure(session: Session) -> str:
+    """The telling lines of Ray's logs."""
+    node = node_state.find(session)
+    assert node
+    folder = Path(node["temp_dir"])
+    logs = folder / "ray/session_latest/logs"
+    lines = [f"ray start: {line}" for line in _lines(folder / "start.log")[-3:]]
+    for name in ("gcs_server.err", "raylet.err", "dashboard.err", "dashboard.log", "dashboard_agent.log"):
+        lines += [f"{name}: {line}" for line in _lines(logs / name) if TROUBLE.search(line)][-2:]
+    return "\n".join(line[:400] for line in lines)
+
+
+def read_token(session: Session) -> str:
+    return read_text(Path(node_state.require(session)["temp_dir"], "token"))
+
+
+def set_members(session: Session, members: list[Json]) -> None:
+    node = node_state.require(session)
+    write_record(node_state.record_path(session.cluster, node["name"]), {**node, "members": members})
+
+
+def stop(session: Session) -> Json:
+    node = node_state.find(session)
+    if not node:
+        return {"stopped": 0, "left": []}
+    count = len(node_state.members(node))
+    # The keeper goes last, so that orphans of the others are still found below it.
+    left = processes.kill_all(lambda: node_state.members(node), STOP_SECONDS)
+    left = left or processes.kill_all(lambda: [*filter(None, [node_state.keeper(node)])], STOP_SECONDS)
+    if not left:
+        if os.path.exists(node["temp_dir"]):
+            shutil.rmtree(node["temp_dir"])
+        node_state.record_path(session.cluster, node["name"]).unlink()
+    return {"stopped": count, "left": [f"{process.name} (pid {process.pid})" for process in left]}
+
+
+def _lines(path: Path) -> list[str]:
+    lines = (line.strip() for line in COLOUR.sub("", read_text(path)).splitlines())
+    return [line for line in lines if line.strip("-^~ ")]

@@ -1,0 +1,60 @@
+"""Gathers raw facts about a host, and decides nothing. Needs only Python 3.8's standard library."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from raybootstrap.onhost import node_state
+from raybootstrap.onhost.bounded import in_parallel
+from raybootstrap.onhost.files import read_text
+from raybootstrap.onhost.probe import gpus, network, pythons, shell, storage
+from raybootstrap.onhost.session import Json, Refusal, Session
+
+SOFTWARE_SECONDS = gpus.SECONDS + 2
+
+
+def gather(
+    session: Session,
+    python: str | None = None,
+    setup: str | None = None,
+    temp_dir: str | None = None,
+    own_python: str | None = None,
+    listen: bool = False,
+) -> Json:
+    """`own_python` is set where we run in the user's own shell, so that no login is needed."""
+    if sys.platform != "linux":
+        raise Refusal(f"hosts must run Linux, and this one runs {sys.platform}")
+    session.login_env, shell_facts = shell.capture(setup, log_in=own_python is None)
+    env = session.login_env
+    facts = {
+        "hostname": os.uname().nodename,
+        "boot_id": read_text("/proc/sys/kernel/random/boot_id"),
+        "shell": shell_facts,
+        "env": shell.relevant(env),
+        "nccl_files": shell.nccl_files(env),
+        "nics": network.nics(),
+        "rdma_ports": network.rdma_ports(),
+        "used_ports": network.listening_ports(),
+        "node": node_state.describe(session),
+        **storage.survey(temp_dir, env),
+        **_software(env, python, own_python),
+    }
+    if listen:
+        from raybootstrap.onhost.listener import open_listener
+
+        facts["listener"] = open_listener(session)
+    return facts
+
+
+def readiness(session: Session) -> Json:
+    """GPUs and torch as a job would find them now."""
+    node = node_state.require(session)
+    return _software(node_state.environment(node), node["python"], None)
+
+
+def _software(env: dict[str, str], python: str | None, own_python: str | None) -> Json:
+    found_gpus, found_pythons = in_parallel(
+        [lambda: gpus.query(env), lambda: pythons.search(env, python, own_python)], SOFTWARE_SECONDS
+    )
+    return {"gpu_report": found_gpus or gpus.UNANSWERED, **(found_pythons or {"pythons": []})}

@@ -1,0 +1,80 @@
+"""Finds the host's Pythons, and what each has installed."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+from functools import partial
+
+from raybootstrap.onhost import bounded
+from raybootstrap.onhost.session import Json
+
+SECONDS = 8
+MOST_OFF_PATH = 24
+USUAL_PLACES = (
+    "~/.venv",
+    "~/venv",
+    "/opt/venv",
+    "/opt/pytorch",
+    "/opt/conda",
+    "/opt/conda/envs/*",
+    "~/.conda/envs/*",
+    "~/*conda*",
+    "~/*conda*/envs/*",
+    "~/m*forge*",
+    "~/m*forge*/envs/*",
+)
+# Reads version files, because importing torch from a cold NFS share can take a minute.
+INSPECT = r"""
+import sys
+sys.path = [entry for entry in sys.path if entry]
+import os
+def find(name):
+    return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
+def read(package, file, *keys):
+    spec, values = find(package), {}
+    if spec and spec.origin:
+        try:
+            exec(open(os.path.join(os.path.dirname(spec.origin), file)).read(), values)
+        except Exception:
+            values = vars(__import__(package))
+    return [next((str(values[k]) for k in key.split() if values.get(k)), None) for key in keys]
+ray, = read("ray", "_version.py", "version __version__")
+torch, cuda = read("torch", "version.py", "__version__", "cuda")
+extras = [name for name in ("aiohttp", "aiohttp_cors", "grpc", "opencensus") if ray and not find(name)]
+import json
+print("\n" + json.dumps({"path": sys.executable, "version": sys.version.split()[0], "ray": ray,
+                         "torch": torch, "torch_cuda": cuda, "missing_ray_extras": extras}))
+"""
+
+
+def search(env: dict[str, str], wanted: str | None, own_python: str | None) -> Json:
+    """Stops at the first Python on PATH that has Ray; failing that, reports all the usual places."""
+    names = [os.path.expanduser(wanted)] if wanted else ["python", "python3"]
+    found: list[Json] = []
+    candidates = [which(name, env) for name in names] + ([] if wanted else [own_python])
+    for path in dict.fromkeys(filter(None, candidates)):
+        found.append(_inspect(path, env))
+        if found[-1].get("ray"):
+            return {"pythons": found}
+    if not wanted:
+        patterns = [os.path.expanduser(f"{place}/bin/python") for place in USUAL_PLACES]
+        paths = sorted({path for pattern in patterns for path in glob.glob(pattern)})[:MOST_OFF_PATH]
+        answers = bounded.in_parallel([partial(_inspect, path, env) for path in paths], SECONDS)
+        found += [{**python, "on_path": False} for python in answers if python]
+    return {"pythons": found}
+
+
+def which(name: str, env: dict[str, str]) -> str | None:
+    folders = [""] if "/" in name else env.get("PATH", os.defpath).split(":")
+    paths = (os.path.join(folder, name) for folder in folders)
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def _inspect(path: str, env: dict[str, str]) -> Json:
+    outcome = bounded.run([path, "-c", INSPECT], env, SECONDS)
+    if outcome["status"] == 0:
+        return dict(json.loads(outcome["stdout"].splitlines()[-1]))
+    last_words = outcome["stderr"].strip().splitlines()[-1:] or [f"no answer in {SECONDS} s"]
+    return {"path": path, "failure": last_words[0]}

@@ -1,0 +1,51 @@
+"""Folders that could hold Ray's temporary files, and ones that hosts may share. Writes nothing."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import partial
+
+from raybootstrap.onhost.bounded import in_parallel
+from raybootstrap.onhost.files import list_dir, read_text
+from raybootstrap.onhost.session import Json
+
+SECONDS = 2
+MOST_FOLDERS = 64
+SYSTEM = re.compile(r"/$|/(proc|sys|dev|run|boot|snap|etc|usr|var/lib)(/|$)")
+
+
+def survey(temp_dir: str | None, env: dict[str, str]) -> Json:
+    temp = [temp_dir] if temp_dir else ["/tmp", "/var/tmp", env.get("TMPDIR"), "/scratch", "/dev/shm"]
+    temp_paths = [os.path.expanduser(path) for path in temp if path]
+    # An NFS server sees its exports as plain local folders.
+    exports = ["/etc/exports", *(f"/etc/exports.d/{name}" for name in list_dir("/etc/exports.d"))]
+    exported = [path for file in exports for path in re.findall(r"(?m)^/\S+", read_text(file))]
+    mounted = [point for point, kind, _ in _mounts() if kind != "autofs" and not SYSTEM.match(point)]
+    paths = list(dict.fromkeys([os.path.expanduser("~"), *exported, *mounted]))[:MOST_FOLDERS]
+    folders = in_parallel([partial(_describe, path) for path in temp_paths + paths], SECONDS)
+    count = len(temp_paths)
+    return {"temp_folders": [*filter(None, folders[:count])], "folders": [*filter(None, folders[count:])]}
+
+
+def _mounts() -> list[tuple[str, str, str]]:
+    rows = [line.split() for line in read_text("/proc/self/mounts").splitlines()]
+    return [(row[1].replace("\\040", " "), row[2], row[0]) for row in rows]
+
+
+def _describe(path: str) -> Json:
+    existing = os.path.realpath(path)
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    holders = [mount for mount in _mounts() if f"{existing}/".startswith(mount[0].rstrip("/") + "/")]
+    _, filesystem, source = max(reversed(holders), key=lambda mount: len(mount[0]), default=("", "", ""))
+    status, space = os.stat(existing), os.statvfs(existing)
+    return {
+        "path": path,
+        "filesystem": filesystem,
+        "source": source,
+        "device": status.st_dev,
+        "inode": status.st_ino,
+        "writable": os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK),
+        "free_bytes": space.f_bavail * space.f_frsize,
+    }

@@ -1,0 +1,77 @@
+"""Reserves GPUs in Ray on several hosts, all at once or not at all."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable, NamedTuple
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raybootstrap.onhost.session import Json
+
+# A sliver of the resource that Ray gives each node for its address pins a bundle to that node.
+PIN = 0.001
+# Free GPUs are seen a moment late, and another job may get them first.
+COMMIT_SECONDS = 3
+# A job that has just ended gives its GPUs back within this time.
+SETTLE_SECONDS = 1
+
+
+class NeverFits(Exception):
+    pass
+
+
+class Slot(NamedTuple):
+    """What is wanted on one host."""
+
+    host: str
+    address: str
+    processes: int
+    gpus: float
+
+
+class Reservation:
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        bundles = [{f"node:{slot.address}": PIN, "GPU": slot.gpus} for slot in slots]
+        self.group = placement_group([{k: v for k, v in bundle.items() if v} for bundle in bundles])
+
+    def actor_options(self, index: int, gpus: float) -> Json:
+        return {
+            "num_cpus": 0,
+            "num_gpus": gpus,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, index),
+        }
+
+    def release(self) -> None:
+        remove_placement_group(self.group)
+
+
+def alive_nodes() -> dict[str, Any]:
+    return {node["NodeName"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) -> Reservation:
+    """Takes the first `count` candidates that are free. `on_wait` may raise to give up."""
+    start = time.monotonic()
+    while True:
+        nodes = alive_nodes()
+        alive = [slot for slot in candidates if slot.host in nodes]
+        if len(alive) < count:
+            gone = ", ".join(slot.host for slot in candidates if slot not in alive)
+            raise NeverFits(f"{count} hosts are needed, and {len(alive)} are alive in Ray; not {gone}")
+        spare = available_resources_per_node() if any(slot.gpus for slot in alive) else {}
+        free = {slot: spare.get(nodes[slot.host]["NodeID"], {}).get("GPU", 0) for slot in alive}
+        ready = [slot for slot in alive if free[slot] >= slot.gpus]
+        if len(ready) >= count:
+            reservation = Reservation(ready[:count])
+            if reservation.group.wait(COMMIT_SECONDS):
+                return reservation
+            reservation.release()
+        if time.monotonic() - start > SETTLE_SECONDS:
+            short = [f"{s.gpus:g} on {s.host} ({free[s]:g} free)" for s in alive if s not in ready]
+            on_wait("GPUs that other work holds in Ray" + (f": {', '.join(short)}" if short else ""))
+        time.sleep(0.25)

@@ -1,0 +1,172 @@
+"""The entry point of every Ray job that we submit. It runs on the head, attached or not."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import time
+import traceback
+from typing import TYPE_CHECKING
+
+from raybootstrap.onhost import failures, job_files, launchers, mpi_launcher, node_state, ranks
+from raybootstrap.onhost.attempt import Attempt, Interruption
+from raybootstrap.onhost.crew import Crew, HostLost, LocalCrew
+from raybootstrap.onhost.files import read_record
+from raybootstrap.onhost.job_log import JobLog
+from raybootstrap.onhost.rendezvous import Rendezvous, secret_of
+from raybootstrap.onhost.session import Json
+
+if TYPE_CHECKING:
+    from raybootstrap.onhost.ray_crew import RayCrew
+
+EXIT_STATUS = {"stopped": 143, "timed-out": 124}
+# `ray job stop` kills three seconds after its SIGTERM.
+RAY_STOP_GRACE_SECONDS = 1
+
+
+class Ended(Exception):
+    """The job is over without a failure of its own processes."""
+
+    def __init__(self, state: str, message: str) -> None:
+        super().__init__(message)
+        self.state = state
+
+
+class Runner:
+    def __init__(self, job: str) -> None:
+        self._node = node_state.current()
+        self._folder = job_files.job_dir(self._node["cluster"], job)
+        self._spec = read_record(self._folder / "job.json")
+        self._log = JobLog(self._folder)
+        self._crew: RayCrew | None = None
+        self._hosts: list[str] = []
+        self._started: float | None = None
+        self._signalled = False
+        self._waiting_for = ""
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def run(self) -> int:
+        self._log.update(state="pending")
+        try:
+            failure = self._run_attempts()
+            outcome: Json = {"state": "succeeded", "exit_status": 0, "message": ""}
+            if failure:
+                outcome.update(state="failed", failure=failure, message=failure["summary"])
+                outcome["exit_status"] = failure["exit_status"]
+        except Ended as end:
+            outcome = {"state": end.state, "exit_status": EXIT_STATUS.get(end.state, 1), "message": str(end)}
+        except Exception:
+            outcome = {"state": "failed", "exit_status": 1, "message": traceback.format_exc()}
+        self._disband()
+        if outcome["message"]:
+            self._log.note(f"{outcome['state']}: {outcome['message']}")
+        self._log.update(**outcome, ended=time.time())
+        if outcome["state"] == "stopped" and not self._signalled:
+            self._have_ray_record_the_stop()
+        return int(outcome["exit_status"])
+
+    def _run_attempts(self) -> Json | None:
+        rendezvous = Rendezvous(self._node["address"], secret_of(self._node["temp_dir"]))
+        for number in range(self._spec["max_restarts"] + 1):
+            env = {ranks.RENDEZVOUS_VARIABLE: rendezvous.at, ranks.ATTEMPT_VARIABLE: str(number)}
+            try:
+                failure = self._attempt(number, env)
+            except HostLost as lost:
+                failure = failures.of_host(lost.host, str(lost))
+                self._disband()
+            if not failure or number == self._spec["max_restarts"]:
+                break
+            self._log.update(failure=failure)
+            self._log.note(f"{failure['summary']}; restart {number + 1} of {self._spec['max_restarts']}")
+        return failure
+
+    def _attempt(self, number: int, env: dict[str, str]) -> Json | None:
+        spec = self._spec
+        self._end_if_interrupted()
+        crew: Crew = LocalCrew(spec["id"], self._node["name"]) if spec["launcher"] == "ray" else self._muster()
+        slots = self._crew.reservation.slots if self._crew else []
+        launch = launchers.Launch(spec["id"], spec["command"], slots, crew.open(), number, spec["max_restarts"], env)
+        self._hosts, self._started = crew.hosts, self._started or time.monotonic()
+        self._log.update(state="running", attempt=number, hosts=crew.hosts, message="")
+        attempt = Attempt(crew, self._log.write, self._interruption)
+        failure = attempt.run(self._orders(launch))
+        if attempt.interrupted:
+            raise Ended(attempt.interrupted.state, attempt.interrupted.message)
+        if attempt.lost_hosts:
+            self._disband()
+        return failure
+
+    def _orders(self, launch: launchers.Launch) -> launchers.Orders:
+        name = self._spec["launcher"]
+        if name == "ray":
+            return launchers.driver(launch, self._node["name"])
+        if name == "mpi":
+            return mpi_launcher.mpi(launch, job_files.staged(self._node, launch.job)["subnets"])
+        return launchers.torch(launch) if name == "torch" else launchers.node(launch)
+
+    def _muster(self) -> RayCrew:
+        """Keeps the GPUs between attempts, so that a waiting job can't slip in."""
+        if self._crew:
+            return self._crew
+        import ray
+
+        from raybootstrap.onhost.ray_crew import RayCrew
+        from raybootstrap.onhost.reservation import NeverFits, Slot, reserve
+
+        if not ray.is_initialized():
+            ray.init(self._node["head_address"], logging_level="ERROR", log_to_driver=False)
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+        # Hosts of the last attempt come first, since its checkpoints are there.
+        slots = sorted((Slot(**slot) for slot in self._spec["slots"]), key=lambda slot: slot.host not in self._hosts)
+        try:
+            self._crew = RayCrew(self._spec["id"], reserve(slots, self._spec["nodes"], self._on_wait))
+        except NeverFits as error:
+            raise Ended("failed", str(error)) from None
+        return self._crew
+
+    def _disband(self) -> None:
+        if self._crew:
+            self._crew.disband()
+        self._crew, self._waiting_for = None, ""
+
+    def _on_wait(self, what: str) -> None:
+        self._end_if_interrupted()
+        if not self._spec["may_wait"]:
+            raise Ended("busy", f"it needs {what}")
+        if what != self._waiting_for:
+            self._waiting_for = what
+            self._log.update(state="waiting", message=f"waiting for {what}")
+            self._log.note(f"waiting for {what}")
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._signalled = True
+
+    def _interruption(self) -> Interruption | None:
+        if self._signalled:
+            return Interruption("stopped", "Ray stopped the job", RAY_STOP_GRACE_SECONDS)
+        request = read_record(self._folder / "stop.json")
+        if request:
+            return Interruption("stopped", "`raybootstrap stop` was run", request["grace"])
+        limit = self._spec["timeout"]
+        if limit and self._started and time.monotonic() - self._started > limit:
+            return Interruption("timed-out", f"it ran for more than {limit:g} s", self._spec["grace"])
+        return None
+
+    def _end_if_interrupted(self) -> None:
+        interruption = self._interruption()
+        if interruption:
+            raise Ended(interruption.state, interruption.message)
+
+    def _have_ray_record_the_stop(self) -> None:
+        from raybootstrap.onhost import ray_api
+
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        ray_api.request(self._node, "POST", f"/api/jobs/{self._spec['id']}/stop")
+        time.sleep(5)
+
+
+def main() -> None:
+    status = Runner(sys.argv[1]).run()
+    # Ray's orderly exit takes half a second, and the job is not over for Ray until we are gone.
+    os._exit(status)

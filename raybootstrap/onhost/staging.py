@@ -1,0 +1,103 @@
+"""Makes a host ready for a job: its folder, its variables and our code."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import os
+import shlex
+import shutil
+import tarfile
+from pathlib import Path
+
+from raybootstrap.onhost import code_cache, dial, job_files, node_state
+from raybootstrap.onhost.files import make_private_dir, write_private, write_record
+from raybootstrap.onhost.listener import open_listener
+from raybootstrap.onhost.probe import network, shell
+from raybootstrap.onhost.session import Json, Refusal, Session
+
+
+def stage(
+    session: Session,
+    job: str,
+    env: dict[str, str],
+    is_driver: bool,
+    subnets: dict[str, str],
+    cwd: str | None = None,
+    archive: str | None = None,
+    source: Json | None = None,
+    share: bool = False,
+) -> Json:
+    """`subnets` has the job's hosts, in order.
+
+    The head gets the `archive` and shares it; the rest fetch it from that `source`, on the fast network.
+    """
+    node = node_state.require(session)
+    reply: Json = {}
+    if cwd:
+        folder = Path.home() / os.path.expanduser(cwd)
+        if session.host in subnets and not folder.is_dir():
+            raise Refusal(f"--cwd {cwd} is not a folder here")
+    else:
+        folder = make_private_dir(job_files.job_dir(session.cluster, job)) / "work"
+        content = _fetch(source) if source else base64.b64decode(archive or "")
+        _unpack(content, folder)
+        if share:
+            offer = open_listener(session, node["address"], content)
+            reply["source"] = {**offer, "address": node["address"], "sha256": _digest(content)}
+    code = str(code_cache.install(session.sources))
+    python_path = [code, str(folder)] if is_driver else [code]
+    record = {"folder": str(folder), "env": env, "code": code, "python_path": python_path, "subnets": subnets}
+    write_record(job_files.private_dir(node, job) / "staged.json", record)
+    if is_driver:
+        write_private(job_files.private_dir(node, job) / "worker.sh", _worker_script(node, job, record))
+    seen = shell.relevant(job_files.job_environment(node, job))
+    return {**reply, "folder": str(folder), "env": seen, "nics": network.nics()}
+
+
+def _worker_script(node: Json, job: str, stage: Json) -> str:
+    """Starts a driver's Ray workers in the job's folder, with its variables.
+
+    Ray's own `env_vars` would show secrets in command lines and in job metadata. Whatever the driver's
+    runtime_env has already changed is left as it is.
+    """
+    inherited, quote = node_state.environment(node), shlex.quote
+    lines = [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage["folder"])}']
+    for name, value in {**stage["env"], job_files.JOB_VARIABLE: job}.items():
+        lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')
+    code, folder = map(quote, stage["python_path"])
+    lines.append(f'export PYTHONPATH={code}:"${{PYTHONPATH:+$PYTHONPATH:}}"{folder}')
+    return "\n".join([*lines, f'exec {quote(node["python"])} "$@"', ""])
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _fetch(source: Json) -> bytes:
+    try:
+        content = dial.download(source)
+    except OSError as error:
+        raise Refusal(f"could not fetch the job's files from the head at {source['address']}: {error}") from None
+    if _digest(content) != source["sha256"]:
+        raise Refusal("the job's files arrived damaged from the head")
+    return content
+
+
+def _unpack(content: bytes, folder: Path) -> None:
+    if folder.exists():  # The head unpacked it into a shared home.
+        return
+    draft = make_private_dir(folder.with_name(f".work.{os.urandom(4).hex()}"))
+    try:
+        if content:
+            with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+                # We packed it ourselves, and links to data outside the folder must stay links.
+                archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
+                archive.extractall(draft)
+        draft.rename(folder)
+    except OSError:
+        if not folder.exists():
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,116 @@
+"""From an inventory and a survey of its hosts to a plan, or to the reasons why there is none."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+
+from raybootstrap.checks.gpus import usable_gpus
+from raybootstrap.checks.hosts import check_hosts
+from raybootstrap.checks.variables import interface_overrides
+from raybootstrap.model import ifname
+from raybootstrap.model.facts import Survey
+from raybootstrap.model.findings import Failure, Finding, has_errors, info, merged, warning
+from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.plan import HostPlan, Member, Plan
+from raybootstrap.model.results import PlanResult
+from raybootstrap.planning import environment, network_findings, storage
+from raybootstrap.planning.candidates import Candidate, Site
+from raybootstrap.planning.network import Chooser
+from raybootstrap.planning.ports import plan_ports
+from raybootstrap.planning.ray_command import ray_start
+
+
+def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new_instance: str) -> PlanResult:
+    """`troubles` are those met while surveying. `new_instance` names the run if the head is to be started."""
+    findings, plan = [*troubles, *check_hosts(inventory, survey.hosts)], None
+    if not troubles and not any(finding.code == "duplicate-host" for finding in findings):
+        try:
+            chooser, chosen, reason = _choose_network(inventory, survey)
+            findings += network_findings.costs(chooser, chosen)
+            if not has_errors(findings):
+                planner = _Planner(chooser, chosen)
+                plan = planner.plan(reason, new_instance)
+                findings += planner.remarks()
+        except Failure as failure:
+            findings += failure.findings
+    return PlanResult(cluster=inventory.name, plan=plan, facts=survey.hosts, findings=merged(findings))
+
+
+def _choose_network(inventory: Inventory, survey: Survey) -> tuple[Chooser, Candidate, str]:
+    site = Site(inventory, survey.hosts)
+    if missing := list(network_findings.missing_endpoints(site)):
+        raise Failure(*missing)
+    chooser = Chooser(site, survey)
+    if not (choice := chooser.choose()):
+        raise Failure(network_findings.nothing_works(chooser))
+    return chooser, *choice
+
+
+class _Planner:
+    def __init__(self, chooser: Chooser, chosen: Candidate) -> None:
+        self._chooser, self._chosen = chooser, chosen
+        self._inventory, self._facts = chooser.site.inventory, chooser.site.hosts
+        self._ports = plan_ports(self._inventory, self._facts)
+        self._common_ifname = environment.common_ifname(chosen.endpoints, self._facts)
+        self._members = {host.name: self._member(host) for host in self._inventory.hosts}
+
+    def plan(self, reason: str, new_instance: str) -> Plan:
+        head = next(host for host in self._inventory.hosts if host.name == self._inventory.head)
+        running = self._facts[head.name].node
+        keeps_head = running and self._host_plan(head, running.instance).action == "keep"
+        instance = running.instance if running and keeps_head else new_instance
+        return Plan(
+            instance=instance,
+            hosts=tuple(self._host_plan(host, instance) for host in self._inventory.hosts),
+            network=self._chooser.describe(self._chosen, reason),
+            ports=self._ports,
+            dashboard_host=self._inventory.ray.dashboard_host,
+            shared_folders=storage.shared_folders(self._facts),
+        )
+
+    def remarks(self) -> Iterator[Finding]:
+        if not self._common_ifname:
+            message = f"No one {ifname.VARIABLE} selects just the chosen NIC on every host, so each gets its own."
+            remedy = "vLLM and DeepSpeed's launcher copy one host's value to the rest; with those, rename the NICs."
+            yield info("per-host-interface", [], message, remedy)
+        for host in self._inventory.hosts if self._chooser.site.workers else ():
+            member = self._members[host.name]
+            yield from interface_overrides(host.name, host.env, self._facts[host.name].nics, member.interface)
+        node = self._facts[self._inventory.head].node
+        if node and (dropped := [member.name for member in node.members if member.name not in self._members]):
+            message = "It is not in the inventory any more, but Ray may still run there."
+            yield warning("host-left-running", dropped, message, "List it again, and run `raybootstrap down`.")
+
+    def _member(self, host: Host) -> Member:
+        endpoint, gpus = self._chosen.endpoints[host.name], usable_gpus(host, self._facts[host.name])
+        place = {"interface": endpoint.nic.name, "address": endpoint.address, "subnet": endpoint.subnet}
+        return Member(name=host.name, gpus=tuple(gpus), **place)
+
+    def _host_plan(self, host: Host, instance: str) -> HostPlan:
+        facts, member, endpoint = (self._facts[host.name], self._members[host.name], self._chosen.endpoints[host.name])
+        python, head = facts.python, self._members[self._inventory.head]
+        assert python
+        temp_dir = storage.temp_dir(host.name, facts, instance)
+        inherited = facts.env | host.env
+        env = environment.network_variables(endpoint, self._common_ifname)
+        env |= environment.ray_variables(facts, endpoint, self._ports, temp_dir) | host.env
+        env |= environment.path_variables(python.path, inherited)
+        env |= environment.proxy_variables(inherited, [other.address for other in self._members.values()])
+        command = (python.path, *ray_start(member, head, self._inventory.ray, self._ports, temp_dir))
+        # A login's PATH may differ from one session to the next, and that is no reason to restart.
+        settings = [command, {**env, "PATH": host.env.get("PATH")}, host.setup, python.version, python.ray]
+        fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
+        node = facts.node
+        unchanged = node and node.running and node.fingerprint == fingerprint
+        return HostPlan(
+            **dict(member),
+            is_head=host.name == head.name,
+            action="keep" if unchanged else "restart" if node else "start",
+            python=python.path,
+            temp_dir=temp_dir,
+            command=command,
+            env=env,
+            unset=environment.UNSET,
+            was_running=bool(node and node.running),
+            fingerprint=fingerprint,
+        )

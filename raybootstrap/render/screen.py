@@ -1,0 +1,125 @@
+"""Everything that is shown. Results go to stdout, and progress to stderr."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterable
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from raybootstrap.checks.compare import grouped
+from raybootstrap.model.events import Event, Note, Output, Progress
+from raybootstrap.model.findings import Finding
+from raybootstrap.model.host_ranges import fold
+from raybootstrap.model.results import Result
+from raybootstrap.onhost.job_log import labelled
+from raybootstrap.render.plan_view import plan_view
+from raybootstrap.render.views import view
+from raybootstrap.render.words import finding_text, plain
+
+# With more hosts than this, those in the same state share a row.
+ROW_EACH_UP_TO = 16
+SEVERITIES = ("info", "warning", "error")
+
+
+class Screen:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self._err = _console(stderr=True)
+        self._out = self._err if as_json else _console(stderr=False)
+        self._lock = threading.RLock()
+        self._hosts: dict[str, Progress] = {}
+        self._live: Live | None = None
+        self._shown: set[Finding] = set()
+
+    def emit(self, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, Progress):
+                self._progress(event)
+            elif isinstance(event, Note) and event.passing:
+                self._show_live(Spinner("dots", plain(event.text.strip())))
+            else:
+                self.settle()
+                self._print_event(event)
+
+    def finish(self, result: Result) -> None:
+        self.show(result)
+        if self.as_json:
+            print(json.dumps(result.as_json()), flush=True)
+
+    def show(self, result: Result) -> None:
+        self.settle()
+        if not self.as_json:
+            _print(self._out, view(result))
+        self._findings(result.findings)
+
+    def settle(self) -> None:
+        """Ends the live rows, and leaves their last state on the screen."""
+        with self._lock:
+            if self._live:
+                self._live.stop()
+                states = {name: progress[1:] for name, progress in sorted(self._hosts.items())}
+                _print(
+                    self._err, (self._row(Progress(fold(names), *state)) for state, names in grouped(states).items())
+                )
+            self._live, self._hosts = None, {}
+
+    def _print_event(self, event: Event) -> None:
+        if isinstance(event, Output):
+            stream = sys.stderr if self.as_json else sys.stdout
+            stream.write("".join(labelled(dict(line)) + "\n" for line in event.lines))
+            stream.flush()
+        elif isinstance(event, Note):
+            _print(self._err, [plain(event.text)])
+        elif isinstance(event, Finding):
+            self._findings([event])
+        elif not isinstance(event, Progress):
+            _print(self._out, plan_view(event, in_full=False))
+            self._findings(event.findings)
+
+    def _findings(self, findings: Iterable[Finding]) -> None:
+        """Errors come last, where the eye lands."""
+        new = sorted(
+            (one for one in findings if one not in self._shown), key=lambda one: SEVERITIES.index(one.severity)
+        )
+        self._shown.update(new)
+        _print(self._err, map(finding_text, new))
+
+    def _progress(self, event: Progress) -> None:
+        if not self._err.is_interactive:
+            _print(self._err, [plain(f"{event.host}: {event.text}")])
+            return
+        self._hosts[event.host] = event
+        rows = list(self._hosts.values())
+        if len(rows) > ROW_EACH_UP_TO:
+            states = grouped({row.host: row[1:] for row in sorted(rows)})
+            rows = [Progress(fold(names), *state) for state, names in states.items()]
+        self._show_live(Group(*map(self._row, rows)))
+
+    def _show_live(self, content: RenderableType) -> None:
+        if self._err.is_interactive:
+            if not self._live:
+                self._live = Live(console=self._err, transient=True, redirect_stdout=False, redirect_stderr=False)
+                self._live.start()
+            self._live.update(content)
+
+    def _row(self, progress: Progress) -> RenderableType:
+        text = plain(f"{progress.host}: {progress.text}")
+        if progress.succeeded is None:
+            return Spinner("dots", text)
+        return Text.assemble(("✓ ", "green") if progress.succeeded else ("✗ ", "red"), text)
+
+
+def _console(stderr: bool) -> Console:
+    stream = sys.stderr if stderr else sys.stdout
+    # A pipe has no width, and a table wrapped in one is hard to grep.
+    return Console(stderr=stderr, highlight=False, markup=False, width=None if stream.isatty() else 200)
+
+
+def _print(console: Console, parts: Iterable[RenderableType]) -> None:
+    for part in parts:
+        # Left to the terminal to wrap, so that a remedy can be copied in one piece.
+        console.print(part, soft_wrap=isinstance(part, Text))

@@ -1,0 +1,22 @@
+"""Remembers the inventory of the last `up` on this machine."""
+
+import contextlib
+from pathlib import Path
+
+from raybootstrap.model.findings import bad_usage
+from raybootstrap.onhost.files import read_record, state_root, write_record
+
+RECORD = "last-inventory.json"
+
+
+def remember(path: Path) -> None:
+    # A read-only home costs only the shortcut.
+    with contextlib.suppress(OSError):
+        write_record(state_root() / RECORD, {"path": str(path.resolve())})
+
+
+def recall() -> Path:
+    with contextlib.suppress(OSError):
+        if record := read_record(state_root() / RECORD):
+            return Path(record["path"])
+    raise bad_usage("No inventory was given, and `up` has not been run here.", "Name one with -i FILE.")

@@ -1,0 +1,54 @@
+"""Collects what is wrong with an inventory, so that all of it is reported at once."""
+
+import difflib
+from collections.abc import Iterable
+
+from raybootstrap.model.findings import UsageFailure, error
+
+KeyPath = tuple[str | int, ...]
+MOST_SHOWN = 50
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str | None:
+    close = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f"Did you mean `{close[0]}`?" if close else None
+
+
+class Mistakes:
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.lines: dict[KeyPath, int] = {}
+        self._found: list[tuple[int, str, str]] = []
+
+    def add(self, where: KeyPath | int, text: str, remedy: str | None = None) -> None:
+        """`where` is a key's path or a line. Without a remedy, the text's last sentence is the remedy."""
+        if remedy is None:
+            text, _, remedy = text.rpartition(". ")
+        if isinstance(where, tuple):
+            key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in where).lstrip(".")
+            text = f"{key}: {text}" if key else text
+        self._found.append((self.line_of(where), text.rstrip(".") + ".", remedy))
+
+    def line_of(self, where: KeyPath | int) -> int:
+        if isinstance(where, int):
+            return where
+        return next((self.lines[where[:n]] for n in range(len(where), 0, -1) if where[:n] in self.lines), 0)
+
+    def fatal(self, where: KeyPath | int, text: str, remedy: str | None = None) -> UsageFailure:
+        self.add(where, text, remedy)
+        return self._failure()
+
+    def raise_any(self) -> None:
+        if self._found:
+            raise self._failure()
+
+    def _failure(self) -> UsageFailure:
+        found = sorted(dict.fromkeys(self._found), key=lambda mistake: mistake[0])
+        if len(found) > MOST_SHOWN:
+            found[MOST_SHOWN:] = [(0, f"{len(found) - MOST_SHOWN} more mistakes.", "Mend those above first.")]
+        return UsageFailure(
+            *(
+                error("inventory-invalid", [], f"{self.file}{f':{line}' if line else ''}: {text}", remedy)
+                for line, text, remedy in found
+            )
+        )

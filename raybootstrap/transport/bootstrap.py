@@ -1,0 +1,34 @@
+"""The bytes that turn a plain `sh` on a host into our agent."""
+
+import functools
+import json
+import shlex
+import zlib
+from pathlib import Path
+
+from raybootstrap.model.inventory import Host
+
+# Any login shell, tcsh and fish too, reads this alike. `read` takes one line and leaves the rest.
+SHELL_SCRIPT = 'IFS= read -r line; eval "$line"'
+SHELL_COMMAND = ["/bin/sh", "-c", SHELL_SCRIPT]
+PROGRAM = "import sys; sys.version_info < (3, 8) and sys.exit(99); exec(sys.stdin.buffer.read({size}))"
+
+
+def greeting(cluster: str, host: Host, python: str | None) -> bytes:
+    loader, packed = _payload()
+    values = {"program": PROGRAM.format(size=len(loader)), "python": python or "", "setup": host.setup or ""}
+    script = "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
+    script += Path(__file__).with_name("bootstrap.sh").read_text()
+    one_line = shlex.quote(script.replace("\\", "\\\\").replace("\n", "\\n"))
+    identity = json.dumps({"cluster": cluster, "host": host.name})
+    parts = [f'eval "$(printf %b {one_line})"\n'.encode(), loader, b"%d\n" % len(packed), packed]
+    return b"".join([*parts, identity.encode(), b"\n"])
+
+
+@functools.cache
+def _payload() -> tuple[bytes, bytes]:
+    package = Path(__file__).parents[1]
+    files = sorted(file for name in ("onhost", "job") for file in (package / name).rglob("*.py"))
+    sources = {file.relative_to(package.parent).as_posix(): file.read_text(encoding="utf-8") for file in files}
+    sources["raybootstrap/__init__.py"] = ""
+    return sources["raybootstrap/onhost/loader.py"].encode(), zlib.compress(json.dumps(sources).encode())

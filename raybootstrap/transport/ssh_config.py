@@ -1,0 +1,91 @@
+"""What `ssh HOST` would use. OpenSSH is asked, since Paramiko misreads Include, Match and jump chains."""
+
+import getpass
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from typing import NamedTuple
+
+from raybootstrap.model.inventory import Host
+
+SECONDS = 8
+DEFAULT_KEYS = ["~/.ssh/id_ed25519", "~/.ssh/id_ecdsa", "~/.ssh/id_rsa"]
+
+
+class SshTarget(NamedTuple):
+    hostname: str
+    port: int
+    user: str
+    keys: list[str]
+    proxy: list[str] | None
+    # The name under which known_hosts lists it.
+    key_name: str
+    known_hosts: list[str]
+    accepts_new_keys: bool
+
+
+def ssh_words(host: Host) -> list[str]:
+    """The command by which a person would log in."""
+    options = {"-l": host.user, "-p": host.port, "-i": host.key, "-J": host.jump and host.jump.replace(" ", "")}
+    words = [word for flag, value in options.items() if value for word in (flag, str(value))]
+    proxy = ["-o", f"ProxyCommand={host.proxy_command}"] if host.proxy_command else []
+    return ["ssh", *words, *proxy, host.hostname]
+
+
+def look_up(host: Host) -> SshTarget:
+    config = _ask_ssh(host)
+
+    def first(key: str, default: object = "") -> str:
+        value = config.get(key, ["none"])[0]
+        return str(default) if value == "none" else value
+
+    hostname, port = first("hostname", host.hostname), int(first("port", host.port or 22))
+    user = first("user") or host.user or getpass.getuser()
+    tokens = {"h": hostname, "p": str(port), "r": user, "n": host.hostname, "d": os.path.expanduser("~"), "%": "%"}
+
+    def fill(text: str) -> str:
+        return re.sub(r"%(.)", lambda match: tokens.get(match[1], match[0]), text)
+
+    keys = config.get("identityfile") or ([host.key] if host.key else DEFAULT_KEYS)
+    known_hosts = f"{first('userknownhostsfile', '~/.ssh/known_hosts')} {first('globalknownhostsfile')}".split()
+    proxy = None
+    if jumps := first("proxyjump", host.jump or ""):
+        proxy = _through_jumps(jumps, f"[{hostname}]:{port}", host.key)
+    elif command := first("proxycommand", host.proxy_command or ""):
+        proxy = ["/bin/sh", "-c", f"exec {fill(command)}"]
+    return SshTarget(
+        hostname=hostname,
+        port=port,
+        user=user,
+        keys=[path for key in keys if os.path.isfile(path := os.path.expanduser(fill(key)))],
+        proxy=proxy,
+        key_name=first("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}").lower(),
+        known_hosts=[os.path.expanduser(fill(path)) for path in known_hosts],
+        accepts_new_keys=first("stricthostkeychecking") in ("false", "no", "off", "accept-new"),
+    )
+
+
+def _ask_ssh(host: Host) -> dict[str, list[str]]:
+    if not shutil.which("ssh"):
+        return {}
+    program, *words = ssh_words(host)
+    try:
+        done = subprocess.run(
+            [program, "-G", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=SECONDS
+        )
+    except subprocess.TimeoutExpired as timeout:
+        raise OSError(f"`{shlex.join(timeout.cmd)}` did not end") from None
+    if done.returncode:
+        raise OSError(f"ssh rejects its configuration: {done.stderr.strip()}")
+    config: dict[str, list[str]] = {}
+    for key, _, value in (line.partition(" ") for line in done.stdout.splitlines()):
+        config.setdefault(key, []).append(value)
+    return config
+
+
+def _through_jumps(jumps: str, destination: str, key: str | None) -> list[str]:
+    *earlier, last = jumps.split(",")
+    options = [*(["-J", ",".join(earlier)] if earlier else []), *(["-i", key] if key else [])]
+    return ["ssh", "-o", "BatchMode=yes", *options, "-W", destination, f"ssh://{last.removeprefix('ssh://')}"]

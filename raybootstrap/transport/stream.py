@@ -1,0 +1,58 @@
+"""A two-way byte stream to a shell on a host."""
+
+import contextlib
+import socket
+import subprocess
+import tempfile
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from raybootstrap.transport.bootstrap import SHELL_COMMAND
+
+
+class Channel(Protocol):
+    def sendall(self, data: bytes, /) -> object: ...
+
+    def recv(self, size: int, /) -> bytes: ...
+
+
+class Stream(NamedTuple):
+    channel: Channel
+    close: Callable[[], None]
+    # What the other end wrote to stderr.
+    complaints: Callable[[], str]
+
+
+class Program:
+    """A local process whose stdin and stdout are one socket."""
+
+    def __init__(self, argv: list[str]) -> None:
+        self.socket, theirs = socket.socketpair()
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            # In its own session, so that it is still there to clean up after Ctrl-C.
+            self.process = subprocess.Popen(
+                argv, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._errors, start_new_session=True
+            )
+
+    def complaints(self) -> str:
+        self._errors.seek(0)
+        return self._errors.read().decode(errors="replace").strip()
+
+    def close(self) -> None:
+        hang_up(self.socket)
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Unlike a bare close, this also wakes a thread that is reading."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
+def open_local() -> Stream:
+    shell = Program(SHELL_COMMAND)
+    return Stream(shell.socket, shell.close, shell.complaints)
