@@ -17,13 +17,6 @@ def mpi(launch: Launch, subnets: dict[str, str]) -> Orders:
         orders[rank.host].append({**order, "do": "prepare"})
     hosts = ",".join(f"{slot.address}:{slot.processes}" for slot in launch.slots)
     network = ",".join(dict.fromkeys(subnets[slot.host] for slot in launch.slots))
-    # Open MPI 4's names, then 5's. Subnets, because mpiexec gives one value to all hosts.
-    defaults = {
-        "OMPI_MCA_btl_tcp_if_include": network,
-        "OMPI_MCA_oob_tcp_if_include": network,
-        "PRTE_MCA_oob_tcp_if_include": network,
-        "PRTE_MCA_prte_if_include": network,
-    }
-    mpiexec = helper("mpiexec", ["mpi_relay", "mpiexec", hosts], awaited=True, is_module=True, defaults=defaults)
+    mpiexec = helper("mpiexec", ["mpi_relay", "mpiexec", hosts, network], awaited=True, is_module=True)
     orders[launch.slots[0].host].append(mpiexec)
     return orders

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
@@ -107,3 +109,33 @@ class Site:
 
     def start_cli(self, *arguments, cwd=CHECKOUT):
         return self.control.start(["raybootstrap", *arguments], cwd=cwd, env=CONTROL_ENV)
+
+    def submit(self, script, *options, expect=0, env=None):
+        """Runs Python source as a job."""
+        folder = self.project({"job.py": textwrap.dedent(script)})
+        return self.cli("submit", *options, "--", "python", "job.py", expect=expect, cwd=folder, env=env)
+
+    def detach(self, script, *options):
+        folder = self.project({"job.py": textwrap.dedent(script)})
+        return self.json("submit", "--detach", *options, "--", "python", "job.py", cwd=folder)["job"]
+
+    def await_log(self, job, text, count=1):
+        eventually(lambda: self.cli("logs", job).stdout.count(text) >= count, 120)
+
+    def processes(self, word=""):
+        return [f"{host.name}: {command}" for host in self.hosts for command in host.processes() if word in command]
+
+
+def blame(report):
+    """The hosts of each error and warning in a command's JSON."""
+    blamed = {}
+    for finding in report["findings"]:
+        if finding["severity"] != "info":
+            blamed.setdefault(finding["code"], []).extend(finding["hosts"])
+    return blamed
+
+
+def printed(output):
+    """The JSON objects that ranks printed, in rank order."""
+    found = re.findall(r"^\[rank (\d+) \S+\] (\{.*\})$", output, re.MULTILINE)
+    return [json.loads(text) for _, text in sorted(found, key=lambda pair: int(pair[0]))]

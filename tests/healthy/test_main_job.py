@@ -1,0 +1,110 @@
+"""up, check-nccl, submit: the path of the README. `down` is in the fixture."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.bed.machine import HOME, UID
+from tests.bed.site import blame
+
+FAULT = """
+import os, time, torch.distributed as dist
+real = dist.broadcast
+def faulty(tensor, source):
+    real(tensor, source)
+    time.sleep(600) if os.environ["FAULT"] == "hang" else tensor[3:5].add_(1)
+dist.broadcast = faulty
+"""
+
+
+def test_up_ends_with_a_check_that_owns_to_being_gloo(lab):
+    check = lab.up_report["check"]
+    assert (check["backend"], check["world_size"], check["passed"], check["nccl_verified"]) == ("gloo", 4, True, False)
+    assert [finding["code"] for finding in lab.up_report["findings"]] == ["nccl-not-tested"]
+    assert [(host["state"], host["address"]) for host in lab.json("status")["hosts"]] == [
+        ("alive", f"10.78.0.{number}") for number in (1, 2, 3, 4)
+    ]
+
+
+def test_check_runs_five_collectives_on_the_fast_network(lab):
+    def sent(nic):
+        return int(lab.hosts[1].sh(f"cat /sys/class/net/{nic}/statistics/tx_bytes"))
+
+    slow, fast = sent("eno1"), sent("ens5")
+    report = lab.json("check-nccl", "--backend", "gloo", "--max-bytes", str(2 << 20))
+
+    assert (report["ok"], report["world_size"], report["nccl_verified"]) == (True, 4, False)
+    factors = {"all_reduce": 1.5, "all_gather": 0.75, "reduce_scatter": 0.75, "broadcast": 1, "all_to_all": 0.75}
+    sizes = (4 << 10, 32 << 10, 256 << 10, 2 << 20)
+    assert [(one["bytes"], one["collective"]) for one in report["results"]] == [(s, c) for s in sizes for c in factors]
+    for one in report["results"]:
+        assert one["algbw"] == pytest.approx(one["bytes"] / one["seconds"] / 1e9)
+        assert one["busbw"] == pytest.approx(one["algbw"] * factors[one["collective"]])
+    assert sent("ens5") - fast > 10 << 20 and sent("eno1") - slow < 1 << 20
+
+
+def test_without_gpus_nccl_is_not_claimed(lab):
+    report = lab.json("check-nccl", expect=1)
+    assert list(blame(report)) == ["no-gpus"] and not report["nccl_verified"]
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "options", "code", "words"),
+    [
+        ("torch.py", "import time; time.sleep(600)", ["--import-timeout", "20"], "collective-timeout", "in import"),
+        (
+            "sitecustomize.py",
+            FAULT,
+            ["--env", "FAULT=hang", "--collective-timeout", "4"],
+            "collective-timeout",
+            "in broadcast",
+        ),
+        ("sitecustomize.py", FAULT, ["--env", "FAULT=wrong"], "collective-wrong-values", "2 on rank 1"),
+    ],
+    ids=["import hangs", "collective hangs", "wrong values"],
+)
+def test_a_faulty_rank_fails_the_check_and_is_named(lab, file, source, options, code, words):
+    folder = lab.hosts[1].write(f"fault-{file}/{file}".replace(".py/", "/"), source).rpartition("/")[0]
+    faulty = ["--hosts", "gpu01,gpu02", "--env", f"PYTHONPATH={folder}", *options]
+
+    report = lab.json("check-nccl", "--backend", "gloo", "--max-bytes", "4096", *faulty, expect=1)
+
+    assert blame(report) == {code: ["gpu02"]}
+    assert words in report["findings"][0]["message"]
+    assert not lab.processes("onhost.collective")
+
+
+def test_the_ddp_example_learns(lab):
+    done = lab.cli("submit", "--launcher", "torch", "--", "python", "examples/ddp/train.py")
+
+    losses = [float(loss) for loss in re.findall(r"^\[rank 0 gpu01\] step \d+ loss (\S+)", done.stdout, re.MULTILINE)]
+    assert "4 ranks on gloo" in done.stdout and losses[-1] < losses[0] / 10
+    [folder] = re.findall(r"It runs in (\S+) on gpu\[01-04\]", done.stderr)
+    assert (lab.hosts[0].home / folder.removeprefix(f"{HOME}/") / "checkpoint.pt").exists()
+
+
+def test_every_listening_port_was_planned(lab):
+    ports = lab.up_report["ports"]
+    for host in lab.hosts:
+        listening = {int(line.split()[3].rpartition(":")[2]) for line in host.sh("ss -Hltn").splitlines()}
+        unplanned = listening - {22, *ports.values()} - set(range(ports["first_worker"], ports["last_worker"]))
+        assert not unplanned
+
+
+def test_the_token_keeps_strangers_out_and_stays_private(lab):
+    head, stranger = lab.hosts[0], lab.hosts[1]
+    [token_file] = head.root.glob("tmp/rb-*/token")
+    token = token_file.read_text()
+    assert (token_file.stat().st_mode & 0o777, token_file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+    assert token_file.stat().st_uid == UID
+    assert token not in json.dumps(lab.up_report) and not lab.processes(token)
+
+    post = (
+        "import http.client, sys; c = http.client.HTTPConnection(sys.argv[1]);"
+        "c.request('POST', sys.argv[2], '{\"entrypoint\": \"true\"}'); print(c.getresponse().status)"
+    )
+    assert head.run([sys.executable, "-c", post, "127.0.0.1:8265", "/api/jobs/"]).stdout == "401\n"
+    agent = f"10.78.0.1:{lab.up_report['ports']['agent_http']}"
+    assert stranger.run([sys.executable, "-c", post, agent, "/api/job_agent/jobs/"]).stdout == "401\n"

@@ -1,0 +1,114 @@
+"""`up`, `status` and `down`, on clusters that these tests may harm."""
+
+import sys
+
+from tests.bed.machine import HOME
+from tests.bed.site import SMALL_RAY, blame, eventually
+
+SLEEPER = "import time; print('started'); time.sleep(600)"
+
+
+def states(site, expect):
+    return [host["state"] for host in site.json("status", expect=expect)["hosts"]]
+
+
+def without_torch(host):
+    host.write("hide/torch/__init__.py", "")
+    host.add_to_login(f"export PYTHONPATH={HOME}/hide")
+
+
+def test_up_converges_and_down_ends_only_its_own(site):
+    head, worker = site.add_host(), site.add_host()
+    for host in site.hosts:
+        without_torch(host)
+        host.add_to_login("export http_proxy=http://127.0.0.1:9 RAY_ADDRESS=127.0.0.1:1 RAY_AUTH_TOKEN=stale")
+        host.sh("mkdir -m 700 /tmp/ray; cp /bin/sleep /tmp/raylet")
+    listen = "import socket, time; kept = [socket.create_server(('', p)) for p in (6379, 20003)]; time.sleep(600)"
+    strangers = [head.start([sys.executable, "-c", listen]), worker.start(["/tmp/raylet", "600"])]
+    eventually(lambda: "20003" in head.sh("ss -ltn"))
+    theirs = site.processes()
+
+    report = site.json("up", site.inventory())
+    assert blame(report) == {"check-skipped": ["gpu01", "gpu02"]}
+    assert "nothing was verified" in report["findings"][0]["message"]
+    assert (report["ports"]["gcs"], report["ports"]["node_manager"]) == (6380, 22000)
+    assert states(site, 0) == ["alive", "alive"]
+
+    script = "import os, time; print(os.environ['http_proxy'], os.environ['no_proxy']); time.sleep(600)"
+    job = site.detach(script, "--launcher", "node")
+    site.await_log(job, "http://127.0.0.1:9 localhost,127.0.0.1,10.78.0.1,10.78.0.2", 2)
+    again = site.json("up", "--no-check")
+    assert [host["action"] for host in again["hosts"]] == ["keep", "keep"]
+    assert "jobs-running" in blame(site.json("up", "--no-check", site.inventory(env={"NEW": "1"}), expect=1))
+    assert "jobs-running" in blame(site.json("down", expect=1))
+    assert len(site.processes("job.py")) == 2
+
+    worker.sh("pkill -9 -f ' keeper /tmp/rb-[0-9a-f]*$'")
+    assert site.json("down", "--force")["ok"]
+    eventually(lambda: site.processes() == theirs)
+    assert all(stranger.poll() is None for stranger in strangers)
+    assert not [path for host in site.hosts for path in host.root.glob("tmp/rb-*")]
+    assert states(site, 1) == ["stopped", "stopped"]
+    assert "http://127.0.0.1:9" in site.cli("logs", job).stdout
+    assert (worker.home / f".raybootstrap/clusters/lab/jobs/{job}/work/job.py").exists()
+    assert blame(site.json("submit", "--", "true", expect=1)) == {"cluster-down": ["gpu01"]}
+
+
+def test_a_host_whose_ray_fails_is_explained_and_the_rest_undone(site):
+    site.add_host(), site.add_host()
+    entries = ["gpu01", {"host": "gpu02", "env": {"RAY_START_HOOK": "no_such_hook.start"}}]
+
+    report = site.json("up", site.inventory(hosts=entries), expect=1)
+
+    assert blame(report) == {"ray-start-failed": ["gpu02"]}
+    assert "No module named 'no_such_hook'" in report["findings"][0]["message"]
+    eventually(lambda: not site.processes())
+
+
+def test_ctrl_c_during_up_undoes_it(site):
+    site.add_host(), site.add_host()
+    up = site.start_cli("up", site.inventory())
+    eventually(lambda: site.processes("gcs_server"))
+    site.control.sh("pkill -INT -f 'raybootstra[p] up'")
+    assert up.wait(60) == 130
+    eventually(lambda: not site.processes())
+
+
+def test_lost_hosts_are_named_and_the_rest_cleaned(site):
+    _, starved, doomed = (site.add_host() for _ in range(3))
+    no_room = {"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"}
+    site.cli("up", "--no-check", site.inventory(hosts=["gpu01", {"host": "gpu02", "env": no_room}, "gpu03"]))
+
+    killed = site.submit(SLEEPER, "--launcher", "node", "--hosts", starved.name, expect=1)
+    assert "gpu02 was lost: Ray's memory monitor" in killed.stderr
+
+    job = site.detach(SLEEPER, "--launcher", "torch", "--hosts", "gpu01,gpu03")
+    site.await_log(job, "started", 2)
+    doomed.cut_power()
+    details = site.json("logs", "-f", job)["details"]
+    assert (details["state"], details["failure"]["host"]) == ("failed", "gpu03")
+    assert states(site, 1) == ["alive", "alive", "unreachable"]
+    assert blame(site.json("down", expect=1)) == {"host-unreachable": ["gpu03"]}
+    site.hosts.remove(doomed)
+    eventually(lambda: not site.processes())
+
+
+def test_localhost_needs_no_ssh_and_listens_on_loopback_alone(site):
+    script = """
+import subprocess, torch.distributed as dist
+dist.init_process_group("gloo")
+print(subprocess.run(["ss", "-Hltn"], capture_output=True, text=True).stdout)
+dist.barrier(); dist.destroy_process_group()
+"""
+    folder = site.project({"job.py": script})
+    inventory = site.inventory(hosts=["localhost"], gpus=0, ray=SMALL_RAY)
+    job = ["--launcher", "torch", "--nproc-per-node", "2", "--", "python", "job.py"]
+
+    output = site.cli("up", "--no-check", inventory, *job, cwd=folder).stdout
+
+    listening = {line.split()[6].rpartition(":")[0] for line in output.splitlines() if " LISTEN " in line}
+    assert listening and listening <= {"127.0.0.1", "[::ffff:127.0.0.1]", "[::1]"}
+    report = site.json("check-nccl", "--max-bytes", "4096")
+    assert (report["backend"], report["passed"], report["nccl_verified"]) == ("gloo", True, False)
+    site.cli("down")
+    eventually(lambda: not site.control.processes())
