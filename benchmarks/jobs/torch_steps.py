@@ -1,0 +1,21 @@
+import torch
+import torch.distributed as dist
+from steps import median_step
+
+# Test hosts share their cores.
+torch.set_num_threads(1)
+dist.init_process_group("gloo")
+weights, inputs = torch.randn(256, 256, requires_grad=True), torch.randn(2048, 256)
+
+
+def step():
+    (gradient,) = torch.autograd.grad((inputs @ weights).tanh().square().mean(), weights)
+    dist.all_reduce(gradient)
+    weights.data -= 0.01 * gradient
+
+
+seconds = median_step(step)
+if dist.get_rank() == 0:
+    print("step", seconds)
+dist.barrier()
+dist.destroy_process_group()

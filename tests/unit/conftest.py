@@ -1,0 +1,47 @@
+import json
+import sys
+
+import pytest
+
+from raybootstrap.cli.main import main
+from raybootstrap.model.findings import Failure
+from raybootstrap.sources.load import load_inventory
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load_text(content, name="lab.yaml", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_inventory(path, **options)
+
+    return load_text
+
+
+@pytest.fixture
+def mistakes(load, tmp_path):
+    """Each mistake in a file, as `line: message remedy`."""
+
+    def find(content, name="lab.yaml", **options):
+        with pytest.raises(Failure) as caught:
+            load(content, name, **options)
+        assert caught.value.exit_status == 2
+        return [f"{one.message} {one.remedy}".removeprefix(f"{tmp_path / name}:") for one in caught.value.findings]
+
+    return find
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process. Returns its status, stdout (parsed under --json) and stderr."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["raybootstrap", *map(str, words)])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        out, err = capsys.readouterr()
+        return caught.value.code, json.loads(out) if "--json" in words else out, err
+
+    return run

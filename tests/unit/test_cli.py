@@ -1,0 +1,72 @@
+import re
+import shlex
+
+import pytest
+import typer
+
+from raybootstrap.cli.main import app
+from raybootstrap.model.findings import error
+from raybootstrap.render.words import finding_text
+from tests.bed.machine import CHECKOUT
+
+DOCS = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+
+
+def test_hosts_as_json(cli, tmp_path):
+    (tmp_path / "lab.yaml").write_text("hosts: [a, me@b:2222]")
+    status, report, _ = cli("hosts", "--json", "-i", "lab.yaml")
+    assert (status, report["ok"], report["findings"]) == (0, True, [])
+    assert report["hosts"] == [
+        {"name": "a", "hostname": "a", "user": None, "port": None},
+        {"name": "b", "hostname": "b", "user": "me", "port": 2222},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("hosts missing.yaml", "can't be read"),
+        ("status", "No inventory"),
+        ("plan --frobnicate", "No such option"),
+        ("submit --launcher slurm -- true", "slurm"),
+        ("submit", "No command"),
+        ("submit --nodes 2 -- true", "Ray driver"),
+        ("submit --cwd /a --working-dir . -- true", "--working-dir ships"),
+        ("up --launcher torch", "no command"),
+    ],
+)
+def test_bad_usage_exits_2_in_words_and_in_json(cli, words, message):
+    command, *rest = words.split()
+    status, out, err = cli(command, *rest)
+    assert (status, out) == (2, "") and message in err and "Traceback" not in err
+    status, report, _ = cli(command, "--json", *rest)
+    assert (status, report["ok"]) == (2, False) and message in report["findings"][0]["message"]
+
+
+def test_text_from_hosts_is_neither_markup_nor_terminal_codes():
+    text = finding_text(error("code", ["gpu1", "gpu2"], "[bold]a\x1b[2Jb\x07", "Mend it."))
+    assert text.plain == "✗ gpu[1-2]: [bold]ab\n  Mend it. [code]"
+
+
+def test_every_finding_code_is_documented():
+    source = "".join(file.read_text() for file in (CHECKOUT / "raybootstrap").rglob("*.py"))
+    codes = set(re.findall(r'\b(?:error|warning|info|_failed)\)?\(\s*"([a-z0-9]+(?:-[a-z0-9]+)*)",', source))
+    documented = set(re.findall(r"^\| `([a-z0-9-]+)`", (CHECKOUT / "docs/findings.md").read_text(), re.MULTILINE))
+    assert codes <= documented and all(f'"{code}"' in source for code in documented)
+
+
+def test_the_commands_in_docs_and_examples_parse():
+    commands = typer.main.get_command(app).commands
+    texts = [file.read_text() for file in [*DOCS, *(CHECKOUT / "examples").rglob("*.py")]]
+    lines = [line for text in texts for line in re.findall(r"(?m)^ *raybootstrap ([a-z-]+(?: .*)?)$", text)]
+    lines = [shlex.split(line, comments=True) for line in lines if line.split()[0] in commands]
+    assert len(lines) > 15
+    for name, *words in lines:
+        commands[name].make_context(name, words[: words.index("--")] if "--" in words else words)
+
+
+def test_the_inventories_in_docs_load(load):
+    blocks = [
+        block for file in DOCS for block in re.findall(r"```yaml\n(hosts:.*?|name:.*?)```", file.read_text(), re.S)
+    ]
+    assert blocks and all(load(block).hosts for block in blocks)

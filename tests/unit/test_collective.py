@@ -1,0 +1,87 @@
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+
+from raybootstrap.checks import collective, nccl_log
+from raybootstrap.model.jobs import Job, JobFailure, LogLine
+from raybootstrap.model.plan import Member
+from raybootstrap.onhost.collective import MARK
+
+MEMBERS = [Member(name=name, interface="ens5", address="", subnet="", gpus=()) for name in ("a", "b")]
+BOOTSTRAP = "a:1:1 [0] NCCL INFO Bootstrap: Using {}:10.0.0.1<0>"
+
+
+def said(rank, event, **details):
+    text = MARK + json.dumps({"event": event, **details})
+    return LogLine(time=0, source="rank", rank=rank, host="ab"[rank], text=text)
+
+
+def judge(lines, backend="nccl", failure=None):
+    state = "failed" if failure else "succeeded"
+    job = Job(id="check-1", launcher="torch", command=(), state=state, submitted=0, failure=failure)
+    return collective.judge(backend, MEMBERS, job, collective.Transcript(["a", "b"], lines))
+
+
+def healthy(second_nic="ens5"):
+    logs = [
+        said(0, "nccl-log", lines=[BOOTSTRAP.format("ens5")]),
+        said(1, "nccl-log", lines=[BOOTSTRAP.format(second_nic)]),
+    ]
+    return [said(0, "done"), said(1, "done"), *logs]
+
+
+def test_nccl_is_verified_only_by_nccl_on_every_rank_and_the_planned_nic():
+    assert judge(healthy()).nccl_verified and not judge(healthy()).findings
+    assert not judge(healthy(), "gloo").nccl_verified
+    assert not judge(healthy()[1:]).nccl_verified
+    astray = judge(healthy("docker0"))
+    assert not astray.nccl_verified
+    assert [(one.code, one.hosts) for one in astray.findings] == [("nccl-wrong-interface", ("b",))]
+
+
+def test_when_all_ranks_wait_in_one_place_no_host_is_blamed():
+    lines = [said(rank, "phase", phase=phase) for rank in (0, 1) for phase in ("import", "initialisation")]
+    lines.append(LogLine(time=0, source="rank", rank=0, host="a", text="Timeout (0:05:00)!"))
+    [finding] = judge(lines, failure=JobFailure(summary="", host="a", rank=0, exit_status=1, last_lines=())).findings
+    assert (finding.code, finding.hosts) == ("collective-timeout", ()) and "initialisation" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "busbw"),
+    [("all_reduce", 8, 3.5), ("all_gather", 8, 1.75), ("broadcast", 8, 2), ("all_reduce", 1, 0), ("broadcast", 1, 2)],
+)
+def test_bandwidth_formulas(name, ranks, busbw):
+    result = collective.measurement(name, 10**9, 0.5, ranks)
+    assert (result.algbw, result.busbw) == (2, busbw)
+
+
+def test_reading_nccls_log():
+    used = nccl_log.read(
+        [
+            "h:1:1 [0] NCCL INFO Bootstrap : Using eth0:10.0.0.1<0>",
+            "h:1:1 [0] NCCL INFO NET/Socket : Using [0]eth0:10.0.0.1<0> [1]eth1:10.0.1.1<0>",
+            "h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 8[0] [send] via NET/AWS Libfabric/0(1)/GDRDMA/Shared",
+            "h:1:1 [0] NCCL INFO Channel 00/0 : 8[0] -> 0[0] [receive] via NET/Socket/0",
+            "h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/direct pointer",
+            "h:1:1 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct",
+            "h:1:1 [0] misc/socket.cc:50 NCCL WARN Connection closed by remote peer",
+        ]
+    )
+    assert used.interfaces == ("eth0", "eth1")
+    assert used.transports == ("NET/AWS Libfabric/GDRDMA", "NET/Socket", "P2P", "SHM")
+    assert used.warnings == ("Connection closed by remote peer",)
+
+
+def test_the_tests_own_log_settings_make_the_real_nccl_name_its_interface(tmp_path):
+    [folder] = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
+    script = (
+        "import ctypes; from raybootstrap.onhost import collective as c; log = c.capture_nccl_log();"
+        f"ctypes.CDLL('{folder}/lib/libnccl.so.2').ncclGetUniqueId(ctypes.create_string_buffer(128));"
+        "c.report_nccl_log(log)"
+    )
+    env = {"NCCL_SOCKET_IFNAME": "=lo", "TMPDIR": str(tmp_path)}
+    output = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True).stdout
+    assert nccl_log.read(json.loads(output.rpartition(MARK)[2])["lines"]).interfaces == ("lo",)

@@ -1,0 +1,87 @@
+import ast
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raybootstrap.onhost import files, machine_limits, processes
+from raybootstrap.onhost.output import Output
+from tests.bed.machine import CHECKOUT
+
+
+def test_the_hosts_side_is_python_3_8():
+    sources = [file for folder in ("onhost", "job") for file in (CHECKOUT / "raybootstrap" / folder).rglob("*.py")]
+    assert len(sources) > 20
+    for file in sources:
+        ast.parse(file.read_text(), str(file), feature_version=(3, 8))
+
+
+def test_the_probe_runs_by_hand_on_the_standard_library_alone():
+    done = subprocess.run([sys.executable, "-S", "-m", "raybootstrap.onhost.probe"], cwd=CHECKOUT, capture_output=True)
+    assert b'"127.0.0.1/8"' in done.stdout, done.stderr
+
+
+@given(
+    st.lists(st.text(st.characters(exclude_characters="\r\n", codec="utf-8"))),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(1, 9),
+)
+def test_lines_survive_any_split_of_the_bytes(lines, line_end, step):
+    reader, writer = os.pipe()
+    output, content, seen = Output(reader), "".join(line + line_end for line in lines).encode(), []
+    for start in range(0, len(content), step):
+        os.write(writer, content[start : start + step])
+        seen += output.read()
+    os.close(writer)
+    seen += output.read(to_the_end=True)
+    os.close(reader)
+    assert seen == lines
+
+
+@pytest.mark.parametrize(
+    ("limits", "share"),
+    [
+        ({}, 8),
+        (
+            {
+                "proc/self/cgroup": "0::/pod/job",
+                "sys/fs/cgroup/pod/cpu.max": "600000 100000",
+                "sys/fs/cgroup/pod/job/cpu.max": "max 100000",
+            },
+            3,
+        ),
+        (
+            {
+                "proc/self/cgroup": "3:cpu,cpuacct:/docker/1",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            1,
+        ),
+    ],
+)
+def test_a_ranks_share_is_of_physical_cores_within_the_quota(tmp_path, limits, share):
+    siblings = {
+        f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 16},{n % 16 + 16}" for n in range(32)
+    }
+    for name, text in {**siblings, **limits}.items():
+        files.write_private(tmp_path / name, text)
+    assert machine_limits.thread_share(2, tmp_path, set(range(32))) == share
+
+
+def test_a_recycled_pid_is_not_signalled():
+    with subprocess.Popen(["sleep", "60"]) as sleeper:
+        process = processes.look_up(sleeper.pid)
+        processes.send(process._replace(started=process.started - 1), signal.SIGKILL)
+        processes.send(process, signal.SIGTERM)
+    assert sleeper.returncode == -signal.SIGTERM
+
+
+def test_a_record_from_a_newer_release_is_not_misread(tmp_path):
+    (tmp_path / "node.json").write_text('{"format": 2}')
+    with pytest.raises(OSError, match="newer raybootstrap"):
+        files.read_record(tmp_path / "node.json")
