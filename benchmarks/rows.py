@@ -41,7 +41,7 @@ def reported(output, name):
 
 def over_ssh(site, commands):
     """Runs one shell command on each host, side by side, from the control machine."""
-    starts = [f"ssh -n {host.name} {shlex.quote(command)} & all=\"$all $!\"" for host, command in commands.items()]
+    starts = [f'ssh -n {host.name} {shlex.quote(command)} & all="$all $!"' for host, command in commands.items()]
     return site.control.sh("\n".join([*starts, "for one in $all; do wait $one; done"]), root=False)
 
 
@@ -102,7 +102,9 @@ def mpiexec(site, script):
     hosts = ",".join(host.fast_address for host in site.hosts[:STEP_HOSTS])
     network = "--prtemca prte_if_include 10.78.0.0/24 --mca btl_tcp_if_include 10.78.0.0/24"
     # Test hosts share their cores, so binding would put every rank on the same one.
-    return over_ssh(site, {head: f"{PYTHON_BIN}/mpiexec --host {hosts} {network} --bind-to none {sys.executable} {script}"})
+    return over_ssh(
+        site, {head: f"{PYTHON_BIN}/mpiexec --host {hosts} {network} --bind-to none {sys.executable} {script}"}
+    )
 
 
 def barriers(site):

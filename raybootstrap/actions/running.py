@@ -22,6 +22,18 @@ def look(fleet: Fleet) -> Running:
     return Running(members, {alive["name"] for alive in view["alive"]})
 
 
+def find_head(fleet: Fleet) -> None:
+    """Where hosts come and go, keeps the head that the cluster already has."""
+    inventory = fleet.inventory
+    for asked in ([inventory.head], inventory.names):
+        answers = fleet.each(asked, lambda name: fleet.call(name, "node_state.known_head")).values.values()
+        known = [answer for answer in answers if answer and answer["head"] in fleet.hosts]
+        if best := max(known, key=lambda answer: (answer["is_live"], answer["since"]), default=None):
+            fleet.inventory = inventory.model_copy(update={"head": best["head"]})
+            if best["is_live"]:
+                return
+
+
 def not_up(fleet: Fleet) -> Finding:
     message = f"Ray's head for cluster {fleet.inventory.name} is not running there."
     return error("cluster-down", [fleet.inventory.head], message, "Run `raybootstrap up`.")

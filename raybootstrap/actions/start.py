@@ -64,6 +64,7 @@ class Start:
             **host.model_dump(include={"is_head", "address", "python", "temp_dir", "command"}),
             "fingerprint": host.fingerprint,
             "instance": plan.instance,
+            "head": plan.head.name,
             "ports": plan.ports.model_dump(),
             "head_address": f"{plan.head.address}:{plan.ports.gcs}",
             "dashboard_host": "127.0.0.1" if plan.dashboard_host == "0.0.0.0" else plan.dashboard_host,

@@ -1,5 +1,6 @@
 """Joins each command to its action."""
 
+import dataclasses
 import os
 import shlex
 from pathlib import Path
@@ -16,20 +17,28 @@ from raybootstrap.cli.invocation import Interrupted, Invocation
 from raybootstrap.cli.options import Deadlines, JobOptions
 from raybootstrap.model import results
 from raybootstrap.model.events import Event, Note, Output
-from raybootstrap.model.findings import Failure, bad_usage, error
+from raybootstrap.model.findings import Failure, bad_usage, error, merged
+from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest, LogLine
 from raybootstrap.model.results import Result
 from raybootstrap.sources import last_used
 from raybootstrap.sources.variables import collect_variables
+from raybootstrap.sources.writing import write_inventory
+from raybootstrap.transport.fleet import Fleet
 
 
 def hosts(run: Invocation) -> Result:
-    addresses = tuple(results.Address.model_validate(dict(host)) for host in run.inventory.hosts)
-    return results.HostsResult(head=run.inventory.head, hosts=addresses)
+    return _listing(run.load(advise=True))
+
+
+def init(run: Invocation, sources: list[str], output: Path) -> Result:
+    result = _listing(write_inventory(sources, run.common.group, output))
+    run.emit(Note(f"Wrote {output}. Next: raybootstrap plan {shlex.quote(str(output))}"))
+    return result
 
 
 def plan(run: Invocation) -> Result:
-    return plan_action.plan(run.fleet, run.emit)
+    return plan_action.plan(run.connect(advise=True), run.emit)
 
 
 def up(
@@ -42,15 +51,16 @@ def up(
     def emit(event: Event) -> None:
         # From the moment that something may be started, a bare `down` must find it.
         if isinstance(event, results.PlanResult) and not event.exit_status:
-            last_used.remember(run.path)
+            last_used.remember(*run.source)
         run.emit(event)
 
-    result = up_action.up(run.fleet, emit, requests.check_options(deadlines) if deadlines else None, force)
+    fleet = run.connect(advise=True)
+    result = up_action.up(fleet, emit, requests.check_options(deadlines) if deadlines else None, force)
     if not request or result.exit_status:
         return result
     run.screen.show(result)
     try:
-        job = _run_job(run, request, detach)
+        job = _run_job(run, fleet, request, detach)
     except Failure as failure:
         raise type(failure)(*result.findings, *failure.findings) from None
     return job.model_copy(update={"earlier": result, "findings": (*result.findings, *job.findings)})
@@ -62,15 +72,29 @@ def check_nccl(
     variables = collect_variables([], env or [], os.environ)
     options = requests.check_options(deadlines)
     options = options._replace(hosts=requests.host_names(hosts), env=variables, max_bytes=max_bytes, budget=budget)
-    return check.check(run.fleet, options, run.emit)
+    return check.check(run.connect(), options, run.emit)
 
 
 def submit(run: Invocation, options: JobOptions, command: list[str], detach: bool) -> Result:
-    return _run_job(run, requests.job_request(options, command), detach)
+    request = requests.job_request(options, command)
+    return _run_job(run, run.connect(), request, detach)
+
+
+def sagemaker(
+    run: Invocation, options: JobOptions, deadlines: Deadlines | None, command: list[str], wait: float, port: int
+) -> Result:
+    from raybootstrap.actions.sagemaker import container
+
+    def request() -> JobRequest:
+        in_place = options if options.working_dir else dataclasses.replace(options, cwd=options.cwd or os.getcwd())
+        return requests.job_request(in_place, command)
+
+    quick_check = requests.check_options(deadlines) if deadlines else None
+    return container.run(request, container.Options(quick_check, wait, port), run.emit)
 
 
 def list_jobs(run: Invocation) -> Result:
-    return jobs.list_jobs(run.fleet)
+    return jobs.list_jobs(run.connect())
 
 
 def logs(run: Invocation, job: str | None, follow: bool, rank: int | None) -> Result:
@@ -83,35 +107,43 @@ def logs(run: Invocation, job: str | None, follow: bool, rank: int | None) -> Re
         else:
             run.emit(Output(wanted))
 
-    details = jobs.read_log(run.fleet, jobs.find(run.fleet, job).id, receive, follow)
+    fleet = run.connect()
+    details = jobs.read_log(fleet, jobs.find(fleet, job).id, receive, follow)
     if details.state == "lost":
         run.emit(Note(f"{details.id} is lost: {details.message}"))
     return results.JobResult(job=details.id, details=details, lines=tuple(kept))
 
 
 def stop(run: Invocation, job: str | None, grace: float) -> Result:
-    result = jobs.stop(run.fleet, jobs.find(run.fleet, job), grace, run.emit)
+    fleet = run.connect()
+    result = jobs.stop(fleet, jobs.find(fleet, job), grace, run.emit)
     state = result.details.state
     run.emit(Note(f"{result.job} is stopped." if state == "stopped" else f"{result.job} had ended: {state}."))
     return result
 
 
 def fetch(run: Invocation, job: str, path: str, destination: Path, force: bool) -> Result:
-    return fetch_action.fetch(run.fleet, jobs.find(run.fleet, job), path, destination, force)
+    fleet = run.connect()
+    return fetch_action.fetch(fleet, jobs.find(fleet, job), path, destination, force)
 
 
 def status(run: Invocation) -> Result:
-    return status_action.status(run.fleet)
+    return status_action.status(run.connect())
 
 
 def down(run: Invocation, force: bool) -> Result:
-    return down_action.down(run.fleet, run.emit, force)
+    return down_action.down(run.connect(), run.emit, force)
 
 
-def _run_job(run: Invocation, request: JobRequest, detach: bool) -> results.JobResult:
-    submitted = submit_action.submit(run.fleet, request, run.emit)
+def _listing(inventory: Inventory) -> Result:
+    addresses = tuple(results.Address.model_validate(dict(host)) for host in inventory.hosts)
+    return results.HostsResult(head=inventory.head, hosts=addresses, findings=merged(inventory.findings))
+
+
+def _run_job(run: Invocation, fleet: Fleet, request: JobRequest, detach: bool) -> results.JobResult:
+    submitted = submit_action.submit(fleet, request, run.emit)
     inventory = f" -i {shlex.quote(str(run.common.inventory))}" if run.common.inventory else ""
-    job = f"{submitted.job}{inventory}"
+    job = submitted.job + inventory + (f" --group {shlex.quote(run.common.group)}" if run.common.group else "")
     advice = f"Follow it: raybootstrap logs -f {job}\n  Stop it: raybootstrap stop {job}"
     if detach:
         if not run.common.json:
@@ -119,6 +151,6 @@ def _run_job(run: Invocation, request: JobRequest, detach: bool) -> results.JobR
         run.emit(Note(f"  {advice}"))
         return submitted
     try:
-        return jobs.attach(run.fleet, submitted, run.emit)
+        return jobs.attach(fleet, submitted, run.emit)
     except KeyboardInterrupt:
         raise Interrupted(error("interrupted", [], f"Detached. {submitted.job} is still running.", advice)) from None

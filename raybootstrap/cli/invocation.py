@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from raybootstrap.actions.running import find_head
 from raybootstrap.cli.options import Common
 from raybootstrap.model.findings import Failure, bad_usage, error
 from raybootstrap.model.inventory import Inventory
@@ -35,18 +36,22 @@ class Invocation(contextlib.ExitStack):
         self.emit = self.screen.emit
 
     @functools.cached_property
-    def path(self) -> Path:
+    def source(self) -> tuple[Path, str | None]:
+        """The inventory's path, and the group to take from it."""
         if self._file and self.common.inventory and self._file != self.common.inventory:
             raise bad_usage(f"Two inventories were given: {self._file} and {self.common.inventory}.", "Give one.")
-        return self._file or self.common.inventory or last_used.recall()
+        given = self._file or self.common.inventory
+        path, group = (given, None) if given else last_used.recall()
+        return path, self.common.group or group
 
-    @functools.cached_property
-    def inventory(self) -> Inventory:
-        return load_inventory(self.path)
+    def load(self, advise: bool = False) -> Inventory:
+        return load_inventory(*self.source, advise)
 
-    @functools.cached_property
-    def fleet(self) -> Fleet:
-        return self.enter_context(Fleet(self.inventory, self.common.accept_new_host_keys))
+    def connect(self, advise: bool = False) -> Fleet:
+        fleet = self.enter_context(Fleet(self.load(advise), self.common.accept_new_host_keys))
+        if fleet.inventory.head_may_move:
+            find_head(fleet)
+        return fleet
 
 
 def run(handler: Callable[..., Result], common: Common, *arguments: Any, file: Path | None = None) -> int:

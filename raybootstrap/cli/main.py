@@ -8,7 +8,19 @@ import typer
 from typer import Argument, Option
 
 from raybootstrap import __version__
-from raybootstrap.cli.options import Common, Deadlines, Env, File, Force, Hosts, JobId, JobOptions, with_groups
+from raybootstrap.cli.options import (
+    AsJson,
+    Common,
+    Deadlines,
+    Env,
+    File,
+    Force,
+    Group,
+    Hosts,
+    JobId,
+    JobOptions,
+    with_groups,
+)
 
 app = typer.Typer(
     help="Turn GPU machines into a Ray cluster that is proven able to train.",
@@ -18,6 +30,7 @@ app = typer.Typer(
 )
 Command = Annotated[list[str] | None, Argument(metavar="-- CMD...", help="What to run.", show_default=False)]
 Detach = Annotated[bool, Option("--detach", "-d", help="Return once Ray has accepted the job.")]
+NoCheck = Annotated[bool, Option("--no-check", help="Skip the quick collective check.")]
 OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
 
 
@@ -32,6 +45,28 @@ def _root(context: typer.Context, version: Annotated[bool, Option("--version", h
     if version or not context.invoked_subcommand:
         print(f"raybootstrap {__version__}" if version else context.get_help())
         raise typer.Exit(0 if version else 2)
+
+
+@app.command()
+def init(
+    sources: Annotated[list[str], Argument(metavar="HOSTS|FILE", help="Like 'gpu[01-04]', or a host list you have.")],
+    output: Annotated[Path, Option("--output", "-o", help="Never overwritten.")] = Path("inventory.yaml"),
+    group: Group = None,
+    json: AsJson = False,
+) -> int:
+    """Write a short, commented inventory."""
+    return _run("init", Common(group=group, json=json), sources, output)
+
+
+@app.command()
+def schema() -> int:
+    """Print the inventory's JSON Schema, for editors."""
+    import json
+
+    from raybootstrap.sources.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+    return 0
 
 
 @app.command()
@@ -56,7 +91,7 @@ def up(
     job: JobOptions,
     deadlines: Deadlines,
     file: File = None,
-    no_check: Annotated[bool, Option("--no-check", help="Skip the quick collective check.")] = False,
+    no_check: NoCheck = False,
     force: Force = False,
     detach: Detach = False,
 ) -> int:
@@ -140,6 +175,21 @@ def status(common: Common, file: File = None) -> int:
 def down(common: Common, file: File = None, force: Force = False) -> int:
     """Stop what `up` started, and verify that it is gone."""
     return _run("down", common, force, file=file)
+
+
+@app.command(context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def sagemaker(
+    job: JobOptions,
+    deadlines: Deadlines,
+    command: Command = None,
+    wait: Annotated[float, Option(min=0, help="Seconds to wait for the job's other containers.")] = 1200,
+    port: Annotated[int, Option(min=1, max=65535, help="The port on which workers wait for the head.")] = 6378,
+    no_check: NoCheck = False,
+    json: AsJson = False,
+) -> int:
+    """The entry point of every container of a SageMaker training job."""
+    return _run("sagemaker", Common(json=json), job, None if no_check else deadlines, command or [], wait, port)
 
 
 def main() -> None:

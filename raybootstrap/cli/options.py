@@ -17,6 +17,8 @@ Env = Annotated[
     list[str] | None,
     Option(metavar="K[=V]", help="Set a variable. K alone takes this shell's value, which suits secrets."),
 ]
+Group = Annotated[str | None, Option(help="The group to take from an Ansible inventory.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Force = Annotated[bool, Option("--force", help="Stop running jobs that are in the way.")]
 
 
@@ -37,7 +39,8 @@ class Common:
     inventory: Annotated[
         Path | None, Option("--inventory", "-i", help="The inventory. Default: that of the last `up`.")
     ] = None
-    json: Annotated[bool, Option("--json", help="Print one JSON object on stdout.")] = False
+    group: Group = None
+    json: AsJson = False
     accept_new_host_keys: Annotated[
         bool, Option("--accept-new-host-keys", help="Trust, and record, hosts that are not in known_hosts.")
     ] = False

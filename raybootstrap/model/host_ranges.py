@@ -30,7 +30,7 @@ def expand(pattern: str) -> list[str]:
 def fold(names: Iterable[str]) -> str:
     """Keeps the order, so that `expand` gives the same list back."""
     folded = []
-    for (prefix, suffix), group in itertools.groupby(map(_split_number, names), lambda parts: parts[::2]):
+    for (prefix, _, suffix), group in itertools.groupby(map(_split_number, names), _family):
         runs: list[list[str]] = []
         for _, digits, _ in group:
             if runs and digits and digits == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])):
@@ -43,8 +43,12 @@ def fold(names: Iterable[str]) -> str:
     return ",".join(folded)
 
 
+def _family(parts: tuple[str, str, str]) -> tuple[str, bool, str]:
+    return parts[0], bool(parts[1]), parts[2]
+
+
 def _split_number(name: str) -> tuple[str, str, str]:
-    match = None if ":" in name else NUMBERED.fullmatch(name)
+    match = None if ":" in name or name.startswith("i-") else NUMBERED.fullmatch(name)
     return (match[1], match[2], match[3]) if match else (name, "", "")
 
 

@@ -3,6 +3,7 @@
 from ipaddress import IPv4Network
 
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.findings import Finding
 from raybootstrap.model.inventory_file import RaySettings
 
 LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -34,6 +35,10 @@ class Inventory(Frozen):
     head: str
     networks: tuple[IPv4Network, ...] = ()
     ray: RaySettings = RaySettings()
+    # What its source had to say of the hosts.
+    findings: tuple[Finding, ...] = ()
+    # Set where the hosts are discovered: the head is then wherever it already runs.
+    head_may_move: bool = False
 
     @property
     def names(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from ipaddress import IPv4Network
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -10,6 +10,7 @@ from raybootstrap.model.base import Frozen
 
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 USER_NAME = r"[A-Za-z0-9_][\w.@\\+-]*"
+HOST_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 CLUSTER_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}"
 JUMP = rf"(?:{USER_NAME}@)?(?:\w[\w.-]*|\[[0-9a-fA-F:]+\])(?::\d+)?"
 
@@ -27,12 +28,15 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+ONE_OR_MORE = BeforeValidator(_listed, json_schema_input_type=str | list[str])
+
+
 def _joined(separator: str) -> BeforeValidator:
     def join(value: Any) -> Any:
         is_list = isinstance(value, list) and all(isinstance(item, str) for item in value)
         return separator.join(value) if is_list else value
 
-    return BeforeValidator(join)
+    return BeforeValidator(join, json_schema_input_type=str | list[str])
 
 
 def _subnet(text: Any) -> IPv4Network:
@@ -57,10 +61,11 @@ Count = Annotated[int, Field(ge=0)]
 User = Annotated[str, _shaped(USER_NAME, "a user name. Use letters, digits and . _ - @")]
 Jump = Annotated[str, _joined(","), _shaped(rf"{JUMP}(?:, ?{JUMP})*", "a jump host. Write [user@]host[:port].")]
 Name = Annotated[str, _shaped(CLUSTER_NAME, "a usable name. Use up to 63 letters, digits and . _ -")]
+Alias = Annotated[str, _shaped(HOST_NAME, "a usable name. Use letters, digits and . _ -")]
 Variable = Annotated[str, _shaped(VARIABLE_NAME, "a variable's name. Use letters, digits and _")]
 Lines = Annotated[Text, _joined("\n")]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
-Subnets = Annotated[tuple[Annotated[IPv4Network, BeforeValidator(_subnet)], ...], BeforeValidator(_listed)]
+Texts = Annotated[tuple[Text, ...], ONE_OR_MORE]
+Subnets = Annotated[tuple[Annotated[IPv4Network, BeforeValidator(_subnet)], ...], ONE_OR_MORE]
 
 
 class Section(Frozen):
@@ -91,7 +96,7 @@ class HostSettings(Section):
 
 class HostEntry(SshSettings, HostSettings):
     host: str = Field(description="A name, address or range such as gpu[01-04]; or user@host:port.")
-    name: Name | None = Field(None, description="What to call it. Default: the host.")
+    name: Alias | None = Field(None, description="What to call it. Default: the host.")
 
     @model_validator(mode="before")
     @classmethod
@@ -104,18 +109,44 @@ class RaySettings(Section):
     dashboard_port: Port | None = Field(None, description="Default: 8265, or the next free one.")
     dashboard_host: Text = Field("127.0.0.1", description="The address that the dashboard listens on.")
     num_cpus: Count | None = Field(None, description="CPUs that Ray may schedule on each host.")
-    object_store_memory: Annotated[int, Field(ge=80_000_000), BeforeValidator(_byte_count)] | None = Field(
-        None, description="Bytes on each host."
-    )
+    object_store_memory: (
+        Annotated[int, Field(ge=80_000_000), BeforeValidator(_byte_count, json_schema_input_type=str)] | None
+    ) = Field(None, description="Bytes on each host.")
     temp_dir: Annotated[str, _shaped(r"[/~][^\x00]*", "an absolute path. Write it like /scratch/ray.")] | None = Field(
         None, description="A local folder under which Ray gets a private one."
     )
     args: Texts = Field((), description="More arguments for `ray start` on every host.")
 
 
+class AwsSettings(Section):
+    region: Text | None = Field(None, description="Default: that of your AWS configuration.")
+    profile: Text | None = Field(None, description="A profile of your AWS configuration.")
+    ssm: bool = Field(False, description="Reach the hosts through Systems Manager.")
+
+
+class Ec2Settings(AwsSettings):
+    tags: dict[Text, Texts] = Field({}, description="Tags that an instance must all have.")
+    ids: Texts = Field((), description="Instance ids.")
+    placement_group: Text | None = Field(None, description="A placement group's name.")
+    address: Literal["private", "public"] = Field("private", description="The address that SSH dials.")
+
+    @model_validator(mode="after")
+    def _selects_something(self) -> "Ec2Settings":
+        if not (self.tags or self.ids or self.placement_group):
+            raise ValueError("this would take every instance in the region. Add `tags`, `ids` or `placement_group`.")
+        return self
+
+
+class HyperPodSettings(AwsSettings):
+    cluster: Text = Field(description="The cluster's name or ARN.")
+    groups: Texts = Field((), description="Instance groups. Default: all.")
+
+
 class InventoryFile(HostSettings):
     name: Name | None = Field(None, description="The cluster's name. Default: the file's stem.")
-    hosts: Annotated[tuple[HostEntry, ...], BeforeValidator(_listed)] = Field((), description="The machines.")
+    hosts: Annotated[tuple[HostEntry, ...], ONE_OR_MORE] = Field((), description="The machines.")
+    ec2: Ec2Settings | None = Field(None, description="Instead of `hosts`: running EC2 instances.")
+    hyperpod: HyperPodSettings | None = Field(None, description="Instead of `hosts`: a HyperPod cluster's nodes.")
     head: str | None = Field(None, description="The host that runs Ray's head. Default: the first.")
     ssh: SshSettings = Field(SshSettings(), description="How to log in to every host.")
     network: Subnets = Field((), description="The subnet or subnets to use. Default: chosen by test.")

@@ -26,6 +26,7 @@ def start(session: Session, node: Json, env: dict[str, str], unset: list[str], t
     record = node_state.record_path(session.cluster, session.host)
     # Recorded before anything is made, so that `down` finds it whenever we are interrupted.
     write_record(record, node)
+    write_record(node_state.last_head_path(session), {"head": node["head"], "since": time.time()})
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder.mkdir(mode=0o700)
     inherited = {name: value for name, value in session.login_env.items() if name not in unset}

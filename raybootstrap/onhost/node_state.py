@@ -15,6 +15,16 @@ def record_path(cluster: str, host: str) -> Path:
     return cluster_dir(cluster) / "nodes" / f"{quote(host, safe='')}.json"
 
 
+def last_head_path(session: Session) -> Path:
+    return cluster_dir(session.cluster) / "last-head.json"
+
+
+def known_head(session: Session) -> Json | None:
+    """The head that this host last joined. It outlasts `down`, since the job logs are there."""
+    record, node = read_record(last_head_path(session)), find(session)
+    return {**record, "is_live": bool(node and keeper(node))} if record else None
+
+
 def find(session: Session) -> Json | None:
     path = record_path(session.cluster, session.host)
     # The home may be shared by all hosts, and the inventory may now call this one by another name.

@@ -22,7 +22,7 @@ from raybootstrap.planning.ray_command import ray_start
 
 def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new_instance: str) -> PlanResult:
     """`troubles` are those met while surveying. `new_instance` names the run if the head is to be started."""
-    findings, plan = [*troubles, *check_hosts(inventory, survey.hosts)], None
+    findings, plan = [*inventory.findings, *troubles, *check_hosts(inventory, survey.hosts)], None
     if not troubles and not any(finding.code == "duplicate-host" for finding in findings):
         try:
             chooser, chosen, reason = _choose_network(inventory, survey)

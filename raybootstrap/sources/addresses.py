@@ -5,9 +5,8 @@ from ipaddress import IPv6Address
 from typing import NamedTuple
 
 from raybootstrap.model import host_ranges
-from raybootstrap.model.inventory_file import USER_NAME
+from raybootstrap.model.inventory_file import HOST_NAME, USER_NAME
 
-HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 # In MPICH's `host:N`, N counts processes. No SSH port is this low, but for 22 and 222.
 MOST_SLOTS = 384
 
@@ -58,6 +57,6 @@ def _parse_one(word: str, colon_is_port: bool) -> list[Address]:
             f"For slots, leave it out, since GPUs are detected; for a port, write USER@{word}."
         )
     names = host_ranges.expand(pattern)
-    if bad := next((name for name in names if not HOST_NAME.fullmatch(name)), None) or not pattern:
+    if bad := next((name for name in names if not re.fullmatch(HOST_NAME, name)), None) or not pattern:
         raise ValueError(f"{str(bad)[:80]!r} is not a host name. Use letters, digits and . _ - and no leading dash.")
     return [Address(user or None, name, port) for name in names]

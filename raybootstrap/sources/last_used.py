@@ -9,14 +9,14 @@ from raybootstrap.onhost.files import read_record, state_root, write_record
 RECORD = "last-inventory.json"
 
 
-def remember(path: Path) -> None:
+def remember(path: Path, group: str | None) -> None:
     # A read-only home costs only the shortcut.
     with contextlib.suppress(OSError):
-        write_record(state_root() / RECORD, {"path": str(path.resolve())})
+        write_record(state_root() / RECORD, {"path": str(path.absolute()), "group": group})
 
 
-def recall() -> Path:
+def recall() -> tuple[Path, str | None]:
     with contextlib.suppress(OSError):
         if record := read_record(state_root() / RECORD):
-            return Path(record["path"])
+            return Path(record["path"]), record["group"]
     raise bad_usage("No inventory was given, and `up` has not been run here.", "Name one with -i FILE.")

@@ -2,11 +2,13 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 from raybootstrap.model.findings import UsageFailure, error
+from raybootstrap.model.host_ranges import MOST_HOSTS
 
 KeyPath = tuple[str | int, ...]
-MOST_SHOWN = 50
+MOST_SHOWN, MOST_NOTED = 50, 20_000
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str | None:
@@ -19,15 +21,19 @@ class Mistakes:
         self.file = file
         self.lines: dict[KeyPath, int] = {}
         self._found: list[tuple[int, str, str]] = []
+        self._shows_keys = True
 
     def add(self, where: KeyPath | int, text: str, remedy: str | None = None) -> None:
         """`where` is a key's path or a line. Without a remedy, the text's last sentence is the remedy."""
         if remedy is None:
             text, _, remedy = text.rpartition(". ")
         if isinstance(where, tuple):
-            key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in where).lstrip(".")
+            shown = where if self._shows_keys else where[2:] if where[0] == "hosts" else where
+            key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in shown).lstrip(".")
             text = f"{key}: {text}" if key else text
         self._found.append((self.line_of(where), text.rstrip(".") + ".", remedy))
+        if len(self._found) > MOST_NOTED:
+            raise self._failure()
 
     def line_of(self, where: KeyPath | int) -> int:
         if isinstance(where, int):
@@ -38,6 +44,16 @@ class Mistakes:
         self.add(where, text, remedy)
         return self._failure()
 
+    def listed(self, entries: list[tuple[int, Any]]) -> dict[str, Any]:
+        """Our own inventory's data for host entries from another format, each with its line."""
+        self.lines |= {("hosts", index): line for index, (line, _) in enumerate(entries)}
+        self._shows_keys = False
+        return {"hosts": [entry for _, entry in entries]}
+
+    def limit_hosts(self, count: int, where: KeyPath | int) -> None:
+        if count > MOST_HOSTS:
+            raise self.fatal(where, f"this makes more than {MOST_HOSTS:,} hosts", "Check the file and its ranges.")
+
     def raise_any(self) -> None:
         if self._found:
             raise self._failure()
@@ -45,7 +61,7 @@ class Mistakes:
     def _failure(self) -> UsageFailure:
         found = sorted(dict.fromkeys(self._found), key=lambda mistake: mistake[0])
         if len(found) > MOST_SHOWN:
-            found[MOST_SHOWN:] = [(0, f"{len(found) - MOST_SHOWN} more mistakes.", "Mend those above first.")]
+            found[MOST_SHOWN:] = [(0, "There are more mistakes.", "Mend those above first.")]
         return UsageFailure(
             *(
                 error("inventory-invalid", [], f"{self.file}{f':{line}' if line else ''}: {text}", remedy)

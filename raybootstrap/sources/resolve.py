@@ -4,8 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from raybootstrap.model.host_ranges import MOST_HOSTS, fold
+from raybootstrap.model.findings import Finding
+from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import HostEntry, InventoryFile
 from raybootstrap.sources import addresses
@@ -15,39 +17,59 @@ from raybootstrap.sources.validation import UNREADABLE_HOST
 SHARED_KEYS = {"python", "setup", "gpus", "interface"}
 
 
-def resolve(written: InventoryFile, path: Path, mistakes: Mistakes) -> Inventory:
-    placed = list(_hosts(written, path, mistakes))
-    hosts = _named_apart(placed, mistakes)
+def cluster_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("_.-")[:63] or "cluster"
+
+
+def resolve(written: InventoryFile, folder: Path, mistakes: Mistakes) -> Inventory:
+    """`folder` is where relative key paths start."""
+    return _assemble(written, _named_apart(list(_hosts(written, folder, mistakes)), mistakes), mistakes)
+
+
+def resolve_on_aws(
+    written: InventoryFile, found: list[dict[str, Any]], findings: list[Finding], folder: Path, mistakes: Mistakes
+) -> Inventory:
+    settings = _settings(written, HostEntry(host=""), folder)
+    inventory = _assemble(written, [Host(**settings, **host) for host in found], mistakes)
+    return inventory.model_copy(update={"findings": tuple(findings), "head_may_move": not written.head})
+
+
+def _assemble(written: InventoryFile, hosts: list[Host], mistakes: Mistakes) -> Inventory:
     head = _head(written, hosts, mistakes)
     if written.ray.port and written.ray.port == written.ray.dashboard_port:
         mistakes.add(("ray", "dashboard_port"), "it is the same as ray.port", "Give each its own port.")
     mistakes.raise_any()
     if not hosts:
         raise mistakes.fatal(("hosts",), "no hosts are listed", "List them, like `hosts: [gpu01, gpu02]`.")
-    name = written.name or re.sub(r"[^A-Za-z0-9_.-]+", "-", path.stem).strip("_.-")[:63] or "cluster"
-    return Inventory(name=name, hosts=tuple(hosts), head=head, networks=written.network, ray=written.ray)
+    assert written.name
+    return Inventory(name=written.name, hosts=tuple(hosts), head=head, networks=written.network, ray=written.ray)
 
 
-def _hosts(written: InventoryFile, path: Path, mistakes: Mistakes) -> Iterator[tuple[KeyPath, Host]]:
-    shared = written.ssh.model_dump() | written.model_dump(include=SHARED_KEYS)
-    count = 0
+def _hosts(written: InventoryFile, folder: Path, mistakes: Mistakes) -> Iterator[tuple[KeyPath, Host]]:
+    """Counts them all first, so that too many are refused at once."""
+    parsed, count = [], 0
     for index, entry in enumerate(written.hosts):
-        where: KeyPath = ("hosts", index)
         try:
             found = addresses.parse(entry.host)
             _check_entry(entry, found)
         except ValueError as problem:
-            mistakes.add(where, str(problem))
+            mistakes.add(("hosts", index), str(problem))
             continue
-        if (count := count + len(found)) > MOST_HOSTS:
-            raise mistakes.fatal(where, f"this makes more than {MOST_HOSTS:,} hosts", "Check the ranges.")
-        settings = shared | entry.model_dump(exclude={"host", "name"}, exclude_none=True)
-        settings["env"] = written.env | entry.env
-        if settings["key"] and not settings["key"].startswith("~"):
-            settings["key"] = str(path.absolute().parent / settings["key"])
+        mistakes.limit_hosts(count := count + len(found), ("hosts", index))
+        parsed.append((index, entry, found))
+    for index, entry, found in parsed:
+        settings = _settings(written, entry, folder)
         for address in found:
             own = {key: value for key, value in address._asdict().items() if value}
-            yield where, Host(**(settings | own), name=entry.name or address.hostname)
+            yield ("hosts", index), Host(**(settings | own), name=entry.name or address.hostname)
+
+
+def _settings(written: InventoryFile, entry: HostEntry, folder: Path) -> dict[str, Any]:
+    settings = dict(written.ssh) | {key: getattr(written, key) for key in SHARED_KEYS}
+    settings |= {key: value for key, value in entry if key in settings and value is not None}
+    if settings["key"] and not settings["key"].startswith("~"):
+        settings["key"] = str(folder / settings["key"])
+    return settings | {"env": written.env | entry.env}
 
 
 def _check_entry(entry: HostEntry, found: list[addresses.Address]) -> None:

@@ -4,6 +4,8 @@ import codecs
 import re
 from pathlib import Path
 
+from raybootstrap.sources.mistakes import Mistakes
+
 MOST_BYTES = 10_000_000
 MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -11,6 +13,13 @@ MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def read_or_refuse(path: Path, mistakes: Mistakes) -> str:
+    try:
+        return read(path)
+    except ValueError as problem:
+        raise mistakes.fatal(0, str(problem)) from None
 
 
 def read(path: Path) -> str:

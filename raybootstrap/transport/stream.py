@@ -26,13 +26,18 @@ class Stream(NamedTuple):
 class Program:
     """A local process whose stdin and stdout are one socket."""
 
-    def __init__(self, argv: list[str]) -> None:
+    def __init__(self, argv: list[str], env: dict[str, str] | None = None) -> None:
         self.socket, theirs = socket.socketpair()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             # In its own session, so that it is still there to clean up after Ctrl-C.
             self.process = subprocess.Popen(
-                argv, stdin=theirs.fileno(), stdout=theirs.fileno(), stderr=self._errors, start_new_session=True
+                argv,
+                env=env,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=self._errors,
+                start_new_session=True,
             )
 
     def complaints(self) -> str:
@@ -53,6 +58,6 @@ def hang_up(connection: socket.socket) -> None:
     connection.close()
 
 
-def open_local() -> Stream:
-    shell = Program(SHELL_COMMAND)
+def open_local(env: dict[str, str] | None = None) -> Stream:
+    shell = Program(SHELL_COMMAND, env)
     return Stream(shell.socket, shell.close, shell.complaints)

@@ -129,7 +129,7 @@ def test_anchors_and_merges(load):
         ("hosts: ['a[1-9000]', 'b[1-9000]']", "more than 16,384 hosts"),
         ("#" * 10_000_001, "over 10 MB"),
         ("a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 60)), "too many"),
-        ("hosts: " + "[" * 5000, "too deeply"),
+        ("hosts: " + "[" * 50 + "]" * 50, "too deeply"),
     ],
     ids=range(6),
 )

@@ -52,7 +52,11 @@ def nics() -> list[Json]:
 def rdma_ports() -> list[Json]:
     root = "/sys/class/infiniband"
     return [
-        {"device": device, "port": port, "state": read_text(f"{root}/{device}/ports/{port}/state")}
+        {
+            "device": device,
+            "port": port,
+            **{key: read_text(f"{root}/{device}/ports/{port}/{key}") for key in ("state", "link_layer")},
+        }
         for device in list_dir(root)
         for port in list_dir(f"{root}/{device}/ports")
     ]

@@ -1,0 +1,72 @@
+"""What every container does, head or worker."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from typing import NamedTuple
+
+from raybootstrap.actions.check import CheckOptions
+from raybootstrap.actions.down import stop_nodes
+from raybootstrap.actions.sagemaker.head import Head
+from raybootstrap.actions.sagemaker.verdict import Verdict
+from raybootstrap.actions.sagemaker.worker import Worker
+from raybootstrap.model.events import Emit
+from raybootstrap.model.jobs import JobRequest
+from raybootstrap.model.nvidia_smi import GpuReport
+from raybootstrap.model.results import Result
+from raybootstrap.onhost.probe import gpus, network
+from raybootstrap.sources import sagemaker
+from raybootstrap.sources.sagemaker_env import Hardware, container_environment
+from raybootstrap.transport.peers import PeerFleet, Peers
+
+
+class Options(NamedTuple):
+    quick_check: CheckOptions | None
+    wait: float
+    port: int
+
+
+def run(make_request: Callable[[], JobRequest], options: Options, emit: Emit) -> Result:
+    """The request is made here, so that a mistake in it reaches the failure file too."""
+    try:
+        return _run(sagemaker.read_job(), make_request(), options, emit)
+    except Exception as problem:
+        _record(Verdict.of_exception(problem))
+        raise
+
+
+def _run(job: sagemaker.TrainingJob, request: JobRequest, options: Options, emit: Emit) -> Result:
+    own_name = job.resources.current_host
+    identity = os.environ.get("TRAINING_JOB_ARN") or os.environ.get("TRAINING_JOB_NAME", "")
+    peers = Peers(job.inventory, options.port, identity, container_environment(job, os.environ, _hardware()))
+    request = request.model_copy(update={"command": (*request.command, *job.arguments)})
+    is_head = own_name == job.inventory.head
+    role = Head(peers, request, options.quick_check, emit) if is_head else Worker(peers, own_name, emit)
+    signal.signal(signal.SIGTERM, lambda *_: role.terminate())
+    try:
+        result = role.run(options.wait)
+        verdict = Verdict.of(result)
+        # Before anyone exits: SageMaker may end every container at the first failure.
+        _record(verdict)
+        role.announce(verdict)
+    finally:
+        with PeerFleet(peers, own_name) as fleet:
+            stop_nodes(fleet, [own_name], lambda event: None)
+    return result
+
+
+def _hardware() -> Hardware:
+    cards = GpuReport.model_validate(gpus.query(dict(os.environ))).parse()[0]
+    ports = network.rdma_ports()
+    infiniband = any("ACTIVE" in port["state"] and port["link_layer"] == "InfiniBand" for port in ports)
+    return Hardware(len(os.sched_getaffinity(0)), len(cards), infiniband)
+
+
+def _record(verdict: Verdict) -> None:
+    if verdict.status:
+        with contextlib.suppress(OSError):
+            path = sagemaker.ROOT / "output/failure"
+            # The training script may have left its own reason, which then follows ours.
+            earlier = path.read_text(errors="replace") if path.exists() else ""
+            path.write_text(f"{verdict.reason}\n{earlier}", encoding="utf-8", errors="replace")

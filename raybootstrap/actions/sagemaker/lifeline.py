@@ -1,0 +1,60 @@
+"""The head's standing connection to one worker, by which each knows that the other lives."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, SILENCE_SECONDS, Verdict
+from raybootstrap.model.findings import Finding, error
+from raybootstrap.transport.peers import LIFELINE, Peers, receive, send
+
+
+class Lifeline:
+    def __init__(self, peers: Peers, worker: str) -> None:
+        self._peers, self.worker = peers, worker
+        self._connection: socket.socket | None = None
+        self._sending = threading.Lock()
+        self.obstacle = "its name is still being looked up"
+        self.last_heard = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
+
+    def hold(self, on_terminating: Callable[[], None], on_lost: Callable[[Finding], None]) -> None:
+        connection = self._connection = self._connect()
+        connection.settimeout(SILENCE_SECONDS)
+        try:
+            while True:
+                with self._sending:
+                    send(connection)
+                if receive(connection)["terminating"]:
+                    on_terminating()
+                self.last_heard = time.monotonic()
+                time.sleep(HEARTBEAT_SECONDS)
+        except OSError as problem:
+            on_lost(
+                self.lost(
+                    f"it was silent for {SILENCE_SECONDS} s" if isinstance(problem, TimeoutError) else str(problem)
+                )
+            )
+
+    def lost(self, cause: str) -> Finding:
+        return error("host-lost", [self.worker], f"The container {self.worker} died: {cause}.", "See its log.")
+
+    def announce(self, verdict: Verdict) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            if self._connection:
+                send(self._connection, **verdict._asdict())
+
+    def _connect(self) -> socket.socket:
+        while True:
+            try:
+                return self._peers.dial(self.worker, LIFELINE)
+            except socket.gaierror:
+                self.obstacle = "its name does not resolve"
+            except OSError as problem:
+                self.obstacle = f"port {self._peers.port} there: {problem.strerror or problem}"
+            time.sleep(0.5)

@@ -1,0 +1,22 @@
+"""What AWS says of a cluster's instances."""
+
+from raybootstrap.model.base import Frozen
+
+
+class Instance(Frozen):
+    id: str
+    type: str
+    zone: str | None
+    address: str | None
+    launched: float
+    ssm_target: str
+    has_efa: bool
+    # Those of its EFA interfaces.
+    security_groups: frozenset[str]
+
+
+class SecurityGroup(Frozen):
+    id: str
+    # The groups that a rule for all traffic names.
+    open_from: frozenset[str]
+    open_to: frozenset[str]

@@ -1,0 +1,79 @@
+"""Clients for an AWS account, and AWS's errors in the user's terms."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+
+from raybootstrap.model.findings import Failure, UsageFailure, error
+from raybootstrap.model.inventory_file import AwsSettings
+
+# The standard mode backs off exponentially when throttled.
+CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 6}, connect_timeout=5, read_timeout=20)
+DENIED = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
+REJECTED = ("AuthFailure", "ExpiredToken", "RequestExpired", "InvalidClientTokenId", "UnrecognizedClient", "InvalidSig")
+THROTTLED = ("RequestLimitExceeded", "Throttling")
+LOG_IN = "Run `aws configure` or `aws sso login`, or name a `profile` in the inventory."
+NO_CREDENTIALS = (
+    exceptions.NoCredentialsError,
+    exceptions.PartialCredentialsError,
+    exceptions.CredentialRetrievalError,
+    exceptions.TokenRetrievalError,
+    exceptions.SSOError,
+)
+
+
+class Account:
+    def __init__(self, settings: AwsSettings) -> None:
+        self._settings = settings
+        self._clients: dict[str, Any] = {}
+
+    def client(self, service: str) -> Any:
+        if service not in self._clients:
+            session = boto3.Session(profile_name=self._settings.profile, region_name=self._settings.region)
+            self._clients[service] = session.client(service, config=CONFIG)
+        return self._clients[service]
+
+    def call(self, service: str, operation: str, **arguments: Any) -> Any:
+        with _explained(service):
+            return getattr(self.client(service), operation)(**arguments)
+
+    def list_all(self, service: str, operation: str, items: str, **arguments: Any) -> list[Any]:
+        """`items` is a JMESPath into each page."""
+        with _explained(service):
+            return [*filter(None, self.client(service).get_paginator(operation).paginate(**arguments).search(items))]
+
+    def region(self, service: str) -> str:
+        return str(self.client(service).meta.region_name)
+
+
+@contextlib.contextmanager
+def _explained(service: str) -> Iterator[None]:
+    try:
+        yield
+    except NO_CREDENTIALS as problem:
+        raise Failure(error("aws-no-credentials", [], f"There are no AWS credentials: {problem}.", LOG_IN)) from None
+    except (exceptions.NoRegionError, exceptions.ProfileNotFound, exceptions.InvalidRegionError) as problem:
+        raise UsageFailure(error("inventory-invalid", [], str(problem), "Check `region` and `profile`.")) from None
+    except exceptions.ClientError as problem:
+        raise _refusal(f"{service}:{problem.operation_name}", problem.response["Error"]) from None
+    except exceptions.BotoCoreError as problem:
+        raise Failure(
+            error("aws-error", [], f"AWS did not answer: {problem}.", "Check `region`, and the network.")
+        ) from None
+
+
+def _refusal(action: str, details: dict[str, str]) -> Failure:
+    code, said = details.get("Code", ""), details.get("Message", "")
+    if code in DENIED:
+        remedy = "Add it to your IAM policy; docs/aws.md has the whole policy."
+        return Failure(error("aws-no-permission", [], f"Your AWS identity may not call {action}.", remedy))
+    if code.startswith(REJECTED):
+        return Failure(error("aws-no-credentials", [], f"AWS rejects your credentials: {said}", LOG_IN))
+    if code == "ResourceNotFound":
+        return Failure(error("aws-no-matches", [], f"AWS says: {said}", "Check `cluster` and `region`."))
+    remedy = "It stayed busy through several retries. Try again later." if code.startswith(THROTTLED) else "Mend that."
+    return Failure(error("aws-error", [], f"{action} failed with {code}: {said}", remedy))

@@ -1,0 +1,36 @@
+"""The YAML of Ray's cluster launcher, for its local provider."""
+
+from typing import Any
+
+from raybootstrap.sources.formats import ssh_options
+from raybootstrap.sources.mistakes import Mistakes
+
+
+def is_one(data: dict[str, Any]) -> bool:
+    return isinstance(data.get("provider"), dict)
+
+
+def read(data: dict[str, Any], mistakes: Mistakes) -> dict[str, Any]:
+    provider, auth, docker = (
+        value if isinstance(value := data.get(key), dict) else {} for key in ("provider", "auth", "docker")
+    )
+    if provider.get("type") != "local" or not isinstance(provider.get("head_ip"), str):
+        text = "only Ray's local provider, with head_ip and worker_ips, lists machines"
+        raise mistakes.fatal(("provider",), text, "List the hosts, or use `ec2:` for running instances.")
+    if any(docker.get(key) for key in ("image", "head_image", "worker_image")):
+        remedy = "Remove it to run on the hosts themselves, which then need Ray."
+        mistakes.add(("docker",), "raybootstrap starts no containers", remedy)
+    workers = provider.get("worker_ips") or []
+    workers = workers if isinstance(workers, list) else [workers]
+    if str(most := data.get("max_workers")).isdecimal():
+        workers = workers[: int(str(most))]
+    ssh = {"user": auth.get("ssh_user"), "key": auth.get("ssh_private_key")}
+    if proxy := auth.get("ssh_proxy_command"):
+        ssh["jump"] = ssh_options.jump_of_proxy(str(proxy), ("auth", "ssh_proxy_command"), mistakes)
+    head = {"host": provider["head_ip"]}
+    if provider.get("external_head_ip"):
+        head = {"host": provider["external_head_ip"], "name": provider["head_ip"]}
+    entries = [(mistakes.line_of(("provider", "head_ip")), head)]
+    entries += [(mistakes.line_of(("provider", "worker_ips", at)), {"host": one}) for at, one in enumerate(workers)]
+    mistakes.lines |= {("ssh",): mistakes.line_of(("auth",)), ("name",): mistakes.line_of(("cluster_name",))}
+    return {**mistakes.listed(entries), "ssh": ssh, "name": data.get("cluster_name")}

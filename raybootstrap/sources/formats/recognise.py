@@ -1,0 +1,41 @@
+"""Tells a file's format by its content."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from raybootstrap.sources import yaml_tree
+from raybootstrap.sources.formats import ansible_ini, ansible_yaml, host_lines, ray_launcher
+from raybootstrap.sources.formats.ansible import AnsibleInventory
+from raybootstrap.sources.mistakes import Mistakes
+
+# A key, a list item, a document's start, or JSON.
+YAML_LINE = re.compile(
+    r"""^[^\S\n]*(["']?[\w.-]+["']?[^\S\n]*:(\s|$)|- |---\s*$|\{|\[\s*["']|\[[\w.-]+, )""", re.MULTILINE
+)
+
+
+def read(text: str, group: str | None, folder: Path, mistakes: Mistakes) -> dict[str, Any]:
+    """Returns the data of our own inventory."""
+    content = _read(text, mistakes)
+    if isinstance(content, AnsibleInventory):
+        return content.as_ours(group, folder)
+    if group:
+        raise mistakes.fatal(0, "--group picks from an Ansible inventory, and this is not one", "Leave it out.")
+    return content
+
+
+def _read(text: str, mistakes: Mistakes) -> dict[str, Any] | AnsibleInventory:
+    yaml_sign, ini_sign = YAML_LINE.search(text), ansible_ini.SIGN.search(text)
+    if ini_sign and not (yaml_sign and yaml_sign.start() <= ini_sign.start()):
+        return ansible_ini.read(text, mistakes)
+    if not yaml_sign:
+        return host_lines.read(text, mistakes)
+    data = yaml_tree.load(text, mistakes) or {}
+    if isinstance(data, list):
+        return mistakes.listed([(mistakes.line_of((index,)), entry) for index, entry in enumerate(data)])
+    if not isinstance(data, dict):
+        raise mistakes.fatal(1, "an inventory is `key: value` lines", "Begin it with `hosts:`.")
+    if ray_launcher.is_one(data):
+        return ray_launcher.read(data, mistakes)
+    return ansible_yaml.read(data, mistakes) if ansible_yaml.is_one(data) else data
