@@ -24,5 +24,5 @@ class EmbeddingShard:
 
 
 if __name__ == "__main__":
-    with WorkerGroup(EmbeddingShard, workers_per_host=1, gpus_per_worker=0) as group:
+    with WorkerGroup(EmbeddingShard, use_gpus=False) as group:
         print("\n".join(group.call("exchange")))

@@ -66,7 +66,7 @@ def _skipped_if_harmless(finding: Finding) -> Finding:
 def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) -> CheckResult:
     backend: Backend = options.backend or "nccl"
     try:
-        fleet.connect_all()
+        fleet.connect_early(options.hosts)
         cluster = running.look(fleet)
         slots = place(options.request(backend), cluster.members, cluster.alive).slots
         by_name = {member.name: member for member in cluster.members}

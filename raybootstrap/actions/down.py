@@ -10,7 +10,7 @@ from raybootstrap.transport.fleet import Fleet, Outcomes
 
 
 def down(fleet: Fleet, emit: Emit, force: bool = False) -> DownResult:
-    fleet.connect_all()
+    fleet.connect_early()
     try:
         jobs.clear_the_way(fleet, "`down`", force)
     except Failure as failure:

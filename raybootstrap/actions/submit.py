@@ -24,7 +24,7 @@ SLOWEST_UPLOAD_BYTES_A_SECOND = 100_000
 
 def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
     check_request(request)
-    fleet.connect_all()
+    fleet.connect_early(request.hosts)
     archive = b""
     if request.working_dir:
         from raybootstrap.actions.shipping import pack

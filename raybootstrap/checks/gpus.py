@@ -43,6 +43,9 @@ def driver_findings(name: str, report: GpuReport) -> Iterator[Finding]:
 def count_is_expected(host: Host, facts: HostFacts) -> Iterator[Finding]:
     found = len(facts.gpu_report.parse()[0])
     usable = len(usable_gpus(host, facts))
+    # Without its setup, nvidia-smi may not be on PATH.
+    if facts.shell.setup_failure:
+        return
     if host.gpus and host.gpus not in (found, usable) and not any(driver_findings(host.name, facts.gpu_report)):
         message = f"It has {found} GPUs; the inventory expects {host.gpus}."
         remedy = "Compare `nvidia-smi -L` with `lspci | grep NVIDIA` there, or give the host its own `gpus:`."

@@ -34,7 +34,7 @@ def mpirun(
     """Runs the command once per GPU, and prints its output. Raises MpiFailed for the first rank to fail."""
     stage, argv = job_files.current(), shlex.split(command) if isinstance(command, str) else list(command)
     variables = {**(env or {}), RENDEZVOUS_VARIABLE: os.environ[RENDEZVOUS_VARIABLE]}
-    crew = RayCrew(stage["job"], reserve_hosts(nproc_per_node, None if use_gpus else 0, nodes, hosts, wait))
+    crew = RayCrew(stage["job"], reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
     try:
         launch = launchers.Launch(stage["job"], argv, crew.reservation.slots, crew.open(), 0, 0, variables)
         failure = Attempt(crew, _print, lambda: None).run(mpi_launcher.mpi(launch, stage["subnets"]))

@@ -12,6 +12,7 @@ from ray import cloudpickle
 from raybootstrap.job.placement import reserve_hosts
 from raybootstrap.job.worker import Worker
 from raybootstrap.onhost import failures, ranks
+from raybootstrap.onhost.reservation import Reservation
 
 # A rank that only lost its peer is a victim; the culprit's error may be this far behind.
 CULPRIT_SECONDS = 3
@@ -26,7 +27,7 @@ class WorkerFailed(RuntimeError):
 class WorkerGroup:
     """Each instance has torchrun's variables, and sees the group's GPUs on its host, before it is constructed.
 
-    `gpus_per_worker=0.5` lets two groups share the same GPUs. `wait` bounds the wait for GPUs, in seconds.
+    With `share_gpus_with`, each rank joins the same rank of that group on its GPU. `wait` bounds the wait for GPUs, in seconds.
     """
 
     def __init__(
@@ -36,7 +37,8 @@ class WorkerGroup:
         kwargs: Mapping[str, Any] | None = None,
         *,
         workers_per_host: int | None = None,
-        gpus_per_worker: float | None = None,
+        use_gpus: bool = True,
+        share_gpus_with: WorkerGroup | None = None,
         nodes: int | None = None,
         hosts: Sequence[str] | None = None,
         env: Mapping[str, str] | None = None,
@@ -46,7 +48,16 @@ class WorkerGroup:
             raise TypeError("WorkerGroup takes a plain class. Remove its @ray.remote.")
         self._class = worker_class
         self._actors: list[Any] = []
-        self._reservation = reserve_hosts(workers_per_host, gpus_per_worker, nodes, hosts, wait)
+        if share_gpus_with and (workers_per_host or nodes or hosts or not use_gpus):
+            raise ValueError("share_gpus_with already says where the workers go.")
+        # Ray packs fractions of GPUs onto one, so a group that shares takes none, and is told the other's.
+        self._gpus: list[list[str]] = share_gpus_with._gpus if share_gpus_with else []
+        self._reservation: Reservation = (
+            share_gpus_with._reservation.share()
+            if share_gpus_with
+            else reserve_hosts(workers_per_host, use_gpus, nodes, hosts, wait)
+        )
+        self._is_open = True
         self.hosts = [slot.host for slot in self._reservation.slots for _ in range(slot.processes)]
         self.world_size = len(self.hosts)
         try:
@@ -80,23 +91,23 @@ class WorkerGroup:
         return [actor.call.remote(method, *args, **kwargs) for actor in self._actors]
 
     def shutdown(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
-        self._actors = []
-        self._reservation.release()
+        if self._is_open:
+            self._is_open = False
+            for actor in self._actors:
+                ray.kill(actor)
+            self._reservation.release()
 
     def _check(self, method: str) -> None:
-        if not self._actors:
+        if not self._is_open:
             raise RuntimeError("This WorkerGroup has been shut down.")
         if not hasattr(self._class, method):
             raise AttributeError(f"{self._class.__name__} has no method {method!r}.")
 
     def _place(self, env: dict[str, str]) -> None:
-        """Ray picks each actor's GPU, and ranks follow the order in which it starts them."""
         actor_class = ray.remote(Worker)
         more = {"runtime_env": {"env_vars": env}} if env else {}
         for index, slot in enumerate(self._reservation.slots):
-            options = self._reservation.actor_options(index, slot.gpus / slot.processes)
+            options = self._reservation.actor_options(index, 0 if self._gpus else min(1, slot.gpus))
             for _ in range(slot.processes):
                 label = f"{self._class.__name__} rank {len(self._actors)} {slot.host}"
                 self._actors.append(actor_class.options(**options, **more).remote(label))
@@ -105,13 +116,14 @@ class WorkerGroup:
         slots = self._reservation.slots
         port = self._actors[0].claim_port.remote()
         gpus = self._gather("its start", {rank: actor.gpu_ids.remote() for rank, actor in enumerate(self._actors)})
+        self._gpus = self._gpus or gpus
         counts = [(slot.host, slot.processes) for slot in slots]
         assigned = ranks.assign(counts, slots[0].address, ray.get(port), os.urandom(8).hex())
         # In rank order, so that LOCAL_RANK indexes the list. NCCL needs to see a rank's neighbours.
         visible: dict[str, list[str]] = {}
         for rank in assigned:
-            visible.setdefault(rank.host, []).extend(gpus[rank.number])
-        return [{**rank.env, "CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(visible[rank.host]))} for rank in assigned]
+            visible.setdefault(rank.host, []).extend(self._gpus[rank.number])
+        return [{**rank.env, "CUDA_VISIBLE_DEVICES": ",".join(visible[rank.host])} for rank in assigned]
 
     def _gather(self, what: str, calls: dict[int, Any]) -> list[Any]:
         pending = {call: rank for rank, call in calls.items()}

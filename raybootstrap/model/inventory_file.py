@@ -104,6 +104,9 @@ class HostEntry(SshSettings, HostSettings):
         return {"host": value} if isinstance(value, str) else value
 
 
+ONE_OR_MORE_HOSTS = BeforeValidator(_listed, json_schema_input_type=str | list[str | HostEntry])
+
+
 class RaySettings(Section):
     port: Port | None = Field(None, description="The head's port. Default: 6379, or the next free one.")
     dashboard_port: Port | None = Field(None, description="Default: 8265, or the next free one.")
@@ -144,7 +147,7 @@ class HyperPodSettings(AwsSettings):
 
 class InventoryFile(HostSettings):
     name: Name | None = Field(None, description="The cluster's name. Default: the file's stem.")
-    hosts: Annotated[tuple[HostEntry, ...], ONE_OR_MORE] = Field((), description="The machines.")
+    hosts: Annotated[tuple[HostEntry, ...], ONE_OR_MORE_HOSTS] = Field((), description="The machines.")
     ec2: Ec2Settings | None = Field(None, description="Instead of `hosts`: running EC2 instances.")
     hyperpod: HyperPodSettings | None = Field(None, description="Instead of `hosts`: a HyperPod cluster's nodes.")
     head: str | None = Field(None, description="The host that runs Ray's head. Default: the first.")

@@ -30,24 +30,32 @@ class Slot(NamedTuple):
     host: str
     address: str
     processes: int
-    gpus: float
+    gpus: int
 
 
 class Reservation:
     def __init__(self, slots: list[Slot]) -> None:
         self.slots = slots
+        self._holders = 1
         bundles = [{f"node:{slot.address}": PIN, "GPU": slot.gpus} for slot in slots]
         self.group = placement_group([{k: v for k, v in bundle.items() if v} for bundle in bundles])
 
-    def actor_options(self, index: int, gpus: float) -> Json:
+    def actor_options(self, index: int, gpus: int) -> Json:
         return {
             "num_cpus": 0,
             "num_gpus": gpus,
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, index),
         }
 
+    def share(self) -> Reservation:
+        """It then lasts until this holder too has released it."""
+        self._holders += 1
+        return self
+
     def release(self) -> None:
-        remove_placement_group(self.group)
+        self._holders -= 1
+        if not self._holders:
+            remove_placement_group(self.group)
 
 
 def alive_nodes() -> dict[str, Any]:
@@ -72,6 +80,6 @@ def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) 
                 return reservation
             reservation.release()
         if time.monotonic() - start > SETTLE_SECONDS:
-            short = [f"{s.gpus:g} on {s.host} ({free[s]:g} free)" for s in alive if s not in ready]
+            short = [f"{s.gpus} on {s.host} ({free[s]:g} free)" for s in alive if s not in ready]
             on_wait("GPUs that other work holds in Ray" + (f": {', '.join(short)}" if short else ""))
         time.sleep(0.25)

@@ -9,10 +9,6 @@ SCALAR = {"type": ["string", "number", "boolean"]}
 
 def json_schema() -> dict[str, Any]:
     schema = _as_typed(InventoryFile.model_json_schema())
-    schema["properties"]["hosts"]["anyOf"] = [
-        SCALAR,
-        {"type": "array", "items": {"anyOf": [SCALAR, {"$ref": "#/$defs/HostEntry"}]}},
-    ]
     sources = [{"required": [key]} for key in ("hosts", "ec2", "hyperpod")]
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from functools import partial
@@ -15,7 +15,7 @@ from raybootstrap.transport.agent import Agent, in_background
 from raybootstrap.transport.stream import Stream, open_local
 
 T = TypeVar("T")
-LOGIN_SECONDS = 11
+LOGIN_SECONDS = 10
 # Handshakes share this machine's processor, so a large fleet gets longer.
 SECONDS_A_HOST, HOSTS_FOR_FREE = 0.1, 32
 CALL_SECONDS = 40
@@ -71,10 +71,11 @@ class Fleet:
         """Runs the task for all hosts side by side. One's failure does not hide another's."""
         return Outcomes({host: in_background(partial(task, host)) for host in hosts})
 
-    def connect_all(self) -> None:
-        """Gets the handshakes going while other work is done."""
+    def connect_early(self, only: Collection[str] = ()) -> None:
+        """Gets the handshakes going while other work is done. The head is always among them."""
         for host in self.hosts:
-            self.connect(host)
+            if not only or host in only or host == self.inventory.head:
+                self.connect(host)
 
     def connect(self, host: str) -> Future[Agent]:
         """Returns at once. A connection that failed or dropped is made anew."""

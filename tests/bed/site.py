@@ -22,7 +22,7 @@ def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.1)
+        time.sleep(0.2)
     return value
 
 
@@ -120,7 +120,9 @@ class Site:
         return self.json("submit", "--detach", *options, "--", "python", "job.py", cwd=folder)["job"]
 
     def await_log(self, job, text, count=1):
-        eventually(lambda: self.cli("logs", job).stdout.count(text) >= count, 120)
+        """Reads the head's disk, since a `logs` command in a loop would take a core from the job."""
+        logs = f".raybootstrap/clusters/*/jobs/{job}/log.jsonl"
+        eventually(lambda: sum(log.read_text().count(text) for log in self.hosts[0].home.glob(logs)) >= count, 120)
 
     def processes(self, word=""):
         return [f"{host.name}: {command}" for host in self.hosts for command in host.processes() if word in command]

@@ -67,7 +67,7 @@ def test_the_ddp_example_resumes_after_a_rank_is_killed(lab):
 def test_deepspeed_zero3_under_torch_and_in_actors(lab):
     shipped = ["--working-dir", "examples/deepspeed", "--env", "TORCH_EXTENSIONS_DIR=/opt/shared/extensions"]
     assert_sharded(example(lab, *shipped, "--launcher", "torch", *TWO, "--", "python", "zero3.py"), 2)
-    assert_sharded(example(lab, *shipped, "--", "python", "in_actors.py"), 4)
+    assert_sharded(example(lab, *shipped, "--", "python", "in_actors.py", "--nodes", "2"), 2)
 
 
 def test_mpi_exchange_without_ssh_between_hosts(lab):
@@ -139,7 +139,8 @@ def test_a_barrier_in_ray_train_workers(lab):
                     open("/opt/shared/barrier", "w").write(repr([hosts, timeout.missing]))
 
         scaling = ray.train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
-        DataParallelTrainer(work, scaling_config=scaling, run_config=ray.train.RunConfig(storage_path="/opt/shared/b")).fit()
+        storage = ray.train.RunConfig(storage_path="/opt/shared/b")
+        DataParallelTrainer(work, scaling_config=scaling, run_config=storage).fit()
     """
     lab.submit(script)
     hosts, missing = ast.literal_eval((lab.shared / "barrier").read_text())

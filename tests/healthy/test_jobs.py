@@ -70,14 +70,15 @@ def test_torch_ranks_get_what_torchrun_gives_and_no_handicaps(lab):
                 pass
         ignored = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_IGN]
         handicaps = [os.nice(0), len(signal.pthread_sigmask(0, [])), len(ignored), strays]
-        print(json.dumps({**os.environ, "handicaps": handicaps, "cli": bool(importlib.util.find_spec("raybootstrap.cli"))}))
+        installed = bool(importlib.util.find_spec("raybootstrap.cli"))
+        print(json.dumps({**os.environ, "handicaps": handicaps, "cli": installed}))
     """
     ranks = printed(lab.submit(script, "--launcher", "torch", "--nproc-per-node", "2", *TWO).stdout)
 
     dump = lab.control.write("dump.py", "import json, os; print(json.dumps(dict(os.environ)))")
     torchrun = ["torchrun", "--master-addr=127.0.0.1", "--nproc-per-node=1", dump]
     theirs = json.loads(lab.control.run(torchrun, env=CONTROL_ENV).stdout)
-    assert set(theirs) - set(ranks[0]) - set(CONTROL_ENV) <= {"TORCHELASTIC_SIGNALS_TO_HANDLE"}
+    assert set(theirs) - set(ranks[0]) - {*CONTROL_ENV, "LANG"} <= {"TORCHELASTIC_SIGNALS_TO_HANDLE"}
     names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS", "MASTER_ADDR")
     assert [[rank[name] for name in names] for rank in ranks] == [
         [str(number), str(number % 2), str(number // 2), "4", "2", "1", "10.78.0.1"] for number in range(4)
@@ -165,9 +166,9 @@ def test_restarts_and_time_outs_run_unattached(lab):
         sys.exit(3) if os.environ["RANK"] == "1" and attempt != "2" else time.sleep(600)
     """
     job = lab.detach(script, "--launcher", "torch", "--max-restarts", "5", "--timeout", "8", *TWO)
-    eventually(lambda: lab.json("jobs")["jobs"][-1]["exit_status"], 90)
+    lab.await_log(job, "timed-out")
 
-    report = lab.json("logs", job)
+    report = lab.json("logs", "-f", job)
     assert (report["details"]["state"], report["details"]["exit_status"]) == ("timed-out", 124)
     assert [line["text"] for line in report["lines"] if line["rank"] == 0] == ["00", "0011", "001122"]
 

@@ -50,30 +50,32 @@ def test_without_gpus_nccl_is_not_claimed(lab):
     assert list(blame(report)) == ["no-gpus"] and not report["nccl_verified"]
 
 
-@pytest.mark.parametrize(
-    ("file", "source", "options", "code", "words"),
-    [
-        ("torch.py", "import time; time.sleep(600)", ["--import-timeout", "20"], "collective-timeout", "in import"),
-        (
-            "sitecustomize.py",
-            FAULT,
-            ["--env", "FAULT=hang", "--collective-timeout", "4"],
-            "collective-timeout",
-            "in broadcast",
-        ),
-        ("sitecustomize.py", FAULT, ["--env", "FAULT=wrong"], "collective-wrong-values", "2 on rank 1"),
-    ],
-    ids=["import hangs", "collective hangs", "wrong values"],
-)
-def test_a_faulty_rank_fails_the_check_and_is_named(lab, file, source, options, code, words):
-    folder = lab.hosts[1].write(f"fault-{file}/{file}".replace(".py/", "/"), source).rpartition("/")[0]
-    faulty = ["--hosts", "gpu01,gpu02", "--env", f"PYTHONPATH={folder}", *options]
-
-    report = lab.json("check-nccl", "--backend", "gloo", "--max-bytes", "4096", *faulty, expect=1)
-
-    assert blame(report) == {code: ["gpu02"]}
-    assert words in report["findings"][0]["message"]
+def check_with_fault(lab, file, source, *options):
+    folder = lab.hosts[1].write(f"{file.removesuffix('.py')}-fault/{file}", source).rpartition("/")[0]
+    small = ["--backend", "gloo", "--max-bytes", "4096"]
+    [finding] = lab.json("check-nccl", *small, "--env", f"PYTHONPATH={folder}", *options, expect=1)["findings"]
     assert not lab.processes("onhost.collective")
+    return finding["code"], finding["hosts"], finding["message"]
+
+
+def test_a_hung_import_meets_its_deadline(lab):
+    found = check_with_fault(lab, "torch.py", "import time; time.sleep(600)", "--hosts=gpu02", "--import-timeout=1")
+    assert found == (
+        "collective-timeout",
+        ["gpu02"],
+        "The collective test ran out of time, with rank 0 still in import.",
+    )
+
+
+def test_a_hung_collective_meets_its_deadline(lab):
+    options = ["--hosts=gpu01,gpu02", "--env=FAULT=hang", "--collective-timeout=4"]
+    code, _, message = check_with_fault(lab, "sitecustomize.py", FAULT, *options)
+    assert code == "collective-timeout" and "in broadcast of 4096 bytes" in message
+
+
+def test_wrong_values_fail_the_check(lab):
+    code, hosts, message = check_with_fault(lab, "sitecustomize.py", FAULT, "--hosts=gpu01,gpu02", "--env=FAULT=wrong")
+    assert (code, hosts) == ("collective-wrong-values", ["gpu02"]) and "2 on rank 1" in message
 
 
 def test_the_ddp_example_learns(lab):

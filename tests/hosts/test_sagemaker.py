@@ -182,11 +182,11 @@ def test_the_example_on_one_host_whose_image_has_no_ray(site, bundle):
     job = Job(site, 1)
     [host] = job.hosts
     shutil.copytree(bundle, host.root / "opt/ml/code", dirs_exist_ok=True)
-    (host.root / "opt/ml/code/train.py").write_text("import os, yaml; print('on', os.environ['SM_HOSTS'], yaml.own)")
-    host.sh(
-        f"{sys.executable} -m venv /opt/image; cd /opt/image/lib/*/site-packages; cp -r {sys.prefix}/lib/*/site-packages/yaml ."
+    (host.root / "opt/ml/code/train.py").write_text(
+        "import os, distlib; print('on', os.environ['SM_HOSTS'], distlib.own)"
     )
-    host.sh("echo 'own = True' >> $(echo /opt/image/lib/*/site-packages/yaml/__init__.py)")
+    # The bundle has a distlib too, and the image's must win.
+    host.sh(f"{sys.executable} -m venv /opt/image; cd /opt/image/lib/*/site-packages; echo 'own = True' > distlib.py")
     image = sorted((host.root / "opt/image").rglob("*"))
 
     job.start(host, ["python", f"{CODE}/entrypoint.py"], python_bin="/opt/image/bin")

@@ -22,7 +22,8 @@ with moto.mock_aws():
 """
 # Stands in for `aws ssm start-session`, which joins its stdin and stdout to a port of the instance.
 AWS = """#!/bin/bash
-[ "$*" = "ssm start-session --region us-east-1 --target $6 --document-name AWS-StartSSHSession --parameters portNumber=22" ] || exit 252
+document="--document-name AWS-StartSSHSession --parameters portNumber=22"
+[ "$*" = "ssm start-session --region us-east-1 --target $6 $document" ] || exit 252
 exec 3<>"/dev/tcp/${6#i-}/22"
 cat <&3 &
 exec cat >&3

@@ -49,6 +49,17 @@ def test_when_all_ranks_wait_in_one_place_no_host_is_blamed():
     assert (finding.code, finding.hosts) == ("collective-timeout", ()) and "initialisation" in finding.message
 
 
+def test_the_rank_that_the_rest_wait_for_is_blamed_whoever_runs_out_first():
+    lines = [
+        said(0, "phase", phase="import"),
+        said(1, "phase", phase="import"),
+        said(0, "phase", phase="initialisation"),
+    ]
+    lines.append(LogLine(time=0, source="rank", rank=0, host="a", text="Timeout (0:05:00)!"))
+    [finding] = judge(lines, failure=JobFailure(summary="", host="a", rank=0, exit_status=1, last_lines=())).findings
+    assert finding.hosts == ("b",) and "rank 1 still in import" in finding.message
+
+
 @pytest.mark.parametrize(
     ("name", "ranks", "busbw"),
     [("all_reduce", 8, 3.5), ("all_gather", 8, 1.75), ("broadcast", 8, 2), ("all_reduce", 1, 0), ("broadcast", 1, 2)],

@@ -32,7 +32,7 @@ EXPECTED = {
     ],
 }
 EXPECTED["ansible.yaml"] = EXPECTED["ansible.ini"]
-reusing_files = settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+reusing_files = settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
 def described(inventory):

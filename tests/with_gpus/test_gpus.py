@@ -87,7 +87,7 @@ def test_two_worker_groups_side_by_side(lab):
 
             def describe(self):
                 import ray
-                return {**self.env, "own": str(ray.get_gpu_ids()[0]), "peers": all_gather(self.env["role"])}
+                return {**self.env, "own": ",".join(map(str, ray.get_gpu_ids())), "peers": all_gather(self.env["role"])}
 
             def rank(self):
                 return int(self.env["RANK"])
@@ -96,15 +96,18 @@ def test_two_worker_groups_side_by_side(lab):
                 print("stumbling")
                 1 / (self.rank() - 2) and time.sleep(600)
 
-        policy = WorkerGroup(Model, ["policy"], workers_per_host=2, gpus_per_worker=0.5)
+        policy = WorkerGroup(Model, ["policy"], workers_per_host=2)
+        twin = WorkerGroup(Model, ["twin"], share_gpus_with=policy)
         critic = WorkerGroup(Model, kwargs={"role": "critic"}, hosts=["gpu02"], workers_per_host=2)
-        seen = {"policy": policy.call("describe"), "critic": critic.call("describe"), "one": policy.call_rank(3, "rank")}
+        seen = {"policy": policy.call("describe"), "critic": critic.call("describe"), "twin": twin.call("describe")}
+        policy.shutdown()
+        seen["one"] = twin.call_rank(3, "rank")
         try:
             WorkerGroup(Model, ["giant"], workers_per_host=3)
         except NeverFits as refusal:
             seen["refusal"] = str(refusal)
         try:
-            policy.call("stumble")
+            twin.call("stumble")
         except WorkerFailed as failure:
             seen["failure"] = str(failure)
         time.sleep(1)
@@ -120,7 +123,10 @@ def test_two_worker_groups_side_by_side(lab):
     for rank in policy + critic:
         assert rank["CUDA_VISIBLE_DEVICES"].split(",")[int(rank["LOCAL_RANK"])] == rank["own"]
         assert rank["peers"] == [rank["role"]] * int(rank["WORLD_SIZE"])
-    assert policy[0]["MASTER_PORT"] != critic[0]["MASTER_PORT"] and seen["one"] == 3
+    assert {rank["own"] for rank in policy[:2] + critic} == {"0", "1", "2", "3"}
+    place = ("RAYBOOTSTRAP_HOST", "CUDA_VISIBLE_DEVICES", "LOCAL_RANK")
+    assert columns(seen["twin"], *place) == columns(policy, *place)
+    assert len({seen[role][0]["MASTER_PORT"] for role in ("policy", "critic", "twin")}) == 3 and seen["one"] == 3
     assert "gpu03 has 2 GPUs of the 3 needed" in seen["refusal"]
     assert seen["failure"] == "rank 2 on gpu03 failed in stumble(): ZeroDivisionError: division by zero"
     assert "Model rank 2 gpu03" in output
