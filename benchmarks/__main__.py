@@ -2,7 +2,7 @@ import argparse
 import compileall
 import statistics
 
-from benchmarks.rows import COLD, WARM, start_ours
+from benchmarks.rows import COLD, LARGE, WARM, start_ours
 from tests.bed.machine import CHECKOUT
 from tests.bed.site import Site
 
@@ -24,12 +24,15 @@ def spread(seconds):
 
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
-parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(COLD | WARM)}")
+parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(COLD | WARM | LARGE)}")
 parser.add_argument("--repeats", type=int, default=5)
+parser.add_argument("--hosts", type=int, default=128, help="for the plan row")
 options = parser.parse_args()
-if unknown := set(options.rows) - set(COLD | WARM):
+if unknown := set(options.rows) - set(COLD | WARM | LARGE):
     parser.error(f"no such row: {', '.join(unknown)}")
-cold, warm = ({name: row for name, row in rows.items() if name in (options.rows or rows)} for rows in (COLD, WARM))
+cold, warm, large = (
+    {name: row for name, row in rows.items() if name in (options.rows or rows)} for rows in (COLD, WARM, LARGE)
+)
 
 compileall.compile_dir(CHECKOUT / "raybootstrap", quiet=1)
 print(f"{'row':12} {'ours, s: median (range)':28} {'peer, s':28} {'ratio':>6} target")
@@ -39,4 +42,7 @@ with Site(4) as site:
     if warm:
         start_ours(site)
     for name, row in warm.items():
+        compare(name, row, site, options.repeats)
+for name, row in large.items():
+    with Site(options.hosts) as site:
         compare(name, row, site, options.repeats)

@@ -9,11 +9,17 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
-from tests.bed.site import SMALL_RAY, eventually
+from tests.bed.site import CONTROL_ENV, SMALL_RAY, eventually
 
 JOBS = CHECKOUT / "benchmarks/jobs"
 PORTS = itertools.count(29500)
 STEP_HOSTS = 2
+PLAN_AND_MEMORY = """
+import atexit, resource
+atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10))
+from raybootstrap.cli.main import main
+main()
+"""
 
 
 class Row(NamedTuple):
@@ -112,6 +118,24 @@ def barriers(site):
     return reported(output, "ours"), reported(output, "gloo")
 
 
+def our_plan(site):
+    inventory = site.inventory()
+    start = time.perf_counter()
+    done = site.control.run([PYTHON_BIN / "python", "-c", PLAN_AND_MEMORY, "plan", inventory], env=CONTROL_ENV)
+    seconds = time.perf_counter() - start
+    assert done.returncode == 0, done.stderr
+    *lines, megabytes = done.stdout.splitlines()
+    print(f"  plan: {megabytes} MB at most, {len(lines) + len(done.stderr.splitlines())} lines of output")
+    eventually(lambda: not site.hosts[-1].processes())
+    return seconds
+
+
+def pdsh(site):
+    hosts = ",".join(host.name for host in site.hosts)
+    return timed(lambda: site.control.sh(f"pdsh -S -R ssh -w {hosts} \"python3 -c 'print(1)'\"", root=False))
+
+
+LARGE = {"plan": Row(our_plan, pdsh, 2)}
 COLD = {"up": Row(our_up, ssh_ray_start, 1.25)}
 WARM = {
     "submit": Row(

@@ -93,7 +93,7 @@ def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) ->
         message = f"The collective test would disturb a job: {job.message}."
         busy = error("gpus-in-use", [], message, "Run `raybootstrap check-nccl` once they are free.")
         return CheckResult(backend=backend, findings=(busy,))
-    result = collective.judge(backend, members, job, collective.Transcript(rank_hosts, lines))
+    result = collective.judge(backend, members, job, collective.Transcript(rank_hosts, lines), options.env or {})
     return result.model_copy(update={"findings": merged([*submitted.findings, *result.findings])})
 
 
@@ -108,6 +108,6 @@ def _follow(fleet: Fleet, job: str, emit: Emit) -> list[LogLine]:
     try:
         jobs.read_log(fleet, job, receive, follow=True)
     except KeyboardInterrupt:
-        fleet.ask_head("job_store.request_stop", job=job, grace=0)
+        fleet.ask_head("job_store.request_stop", job=job, grace=0, reason="it was interrupted")
         raise
     return lines

@@ -56,7 +56,7 @@ def attach(fleet: Fleet, submitted: JobResult, emit: Emit) -> JobResult:
 def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
     if job.exit_status is None:
         emit(Note(f"Stopping {job.id}. Its processes have {grace:g} s after SIGTERM."))
-        fleet.ask_head("job_store.request_stop", job=job.id, grace=grace)
+        fleet.ask_head("job_store.request_stop", job=job.id, grace=grace, reason="`raybootstrap stop` was run")
         job = _await_end(fleet, job, grace + KILL_SECONDS)
     return JobResult(job=job.id, details=job)
 
@@ -68,7 +68,7 @@ def clear_the_way(fleet: Fleet, what: str, force: bool) -> None:
         message = f"{what} would kill {', '.join(job.id for job in running)}."
         raise Failure(error("jobs-running", [], message, "Run `raybootstrap stop JOB` first, or pass --force."))
     for job in running:
-        fleet.ask_head("job_store.request_stop", job=job.id, grace=FORCED_GRACE_SECONDS)
+        fleet.ask_head("job_store.request_stop", job=job.id, grace=FORCED_GRACE_SECONDS, reason=f"{what} was forced")
     deadline = time.monotonic() + FORCED_GRACE_SECONDS + 5
     while running and active(fleet) and time.monotonic() < deadline:
         time.sleep(0.2)

@@ -3,10 +3,11 @@
 import contextlib
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from raybootstrap.checks import nccl_log
+from raybootstrap.model.fabric import is_turned_off
 from raybootstrap.model.findings import Finding, error, has_errors, info, merged, warning
 from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job, LogLine
@@ -59,7 +60,10 @@ class Transcript:
         return entered
 
 
-def judge(backend: Backend, members: Sequence[Member], job: Job, transcript: Transcript) -> CheckResult:
+def judge(
+    backend: Backend, members: Sequence[Member], job: Job, transcript: Transcript, env: Mapping[str, str]
+) -> CheckResult:
+    """`env` has the variables that were set for this run alone."""
     size = len(transcript.hosts)
     logged: dict[str, list[str]] = defaultdict(list)
     for event in transcript.events["nccl-log"]:
@@ -68,6 +72,7 @@ def judge(backend: Backend, members: Sequence[Member], job: Job, transcript: Tra
     findings = [*_wrong_values(transcript), *_unfinished(job, transcript, used)]
     if backend == "nccl":
         findings += _interfaces(members, used, finished=not findings)
+        findings += _fabric_was_used(members, used, env)
     passed = not has_errors(findings)
     if passed:
         findings += _limits(backend, members, transcript)
@@ -144,6 +149,18 @@ def _interfaces(members: Sequence[Member], used: dict[str, nccl_log.NcclUse], fi
         elif finished and not interfaces:
             message = "NCCL's log does not name its interface, so that was not confirmed."
             yield warning("nccl-log-unread", [member.name], message, "Run a job with --env NCCL_DEBUG=INFO to see.")
+
+
+def _fabric_was_used(
+    members: Sequence[Member], used: dict[str, nccl_log.NcclUse], env: Mapping[str, str]
+) -> Iterator[Finding]:
+    if len(members) > 1 and all(member.fabric and not is_turned_off(member.fabric, env) for member in members):
+        for member in (member for member in members if "NET/Socket" in used[member.name].transports):
+            needs = (
+                "the aws-ofi-nccl plugin and libfabric load" if member.fabric == "EFA" else "libibverbs is installed"
+            )
+            remedy = f"Check that {needs}, and that /dev/infiniband can be opened. To accept TCP, set NCCL_NET: Socket."
+            yield error("nccl-on-sockets", [member.name], f"NCCL used TCP, beside a working {member.fabric}.", remedy)
 
 
 def _limits(backend: Backend, members: Sequence[Member], transcript: Transcript) -> Iterator[Finding]:

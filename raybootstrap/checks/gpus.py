@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from raybootstrap.checks.cluster import usable_gpus
 from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.inventory import Host
-from raybootstrap.model.nvidia_smi import Gpu, GpuReport
+from raybootstrap.model.nvidia_smi import GpuReport
 
 # In a container, nvidia-smi lists no processes. An idle GPU holds less than this.
 IDLE_MIB = 1024
@@ -27,8 +28,8 @@ def driver_findings(name: str, report: GpuReport) -> Iterator[Finding]:
     gpus, strange = report.parse()
     lost = [line for line in strange if not line.startswith("WARNING")]
     if not report.gpus:
-        if report.pci_devices:
-            message = f"It has {len(report.pci_devices)} NVIDIA GPUs on its PCI bus, but no nvidia-smi on PATH."
+        if report.pci_paths:
+            message = f"It has {len(report.pci_paths)} NVIDIA GPUs on its PCI bus, but no nvidia-smi on PATH."
             yield error("gpu-driver-broken", [name], message, f"Install NVIDIA's driver. {WITHOUT_GPUS}")
     elif report.gpus.status is None:
         remedy = "A GPU or its driver is stuck. Look for Xid in `dmesg`, and reboot the host."
@@ -60,21 +61,6 @@ def mig_is_off(host: Host, facts: HostFacts) -> Iterator[Finding]:
     if split := [str(gpu.index) for gpu in usable_gpus(host, facts) if gpu.mig]:
         message = f"MIG is on for GPU {', '.join(split)}, and NCCL does not run across MIG slices."
         yield warning("gpu-mig-enabled", [host.name], message, f"Run: sudo nvidia-smi -i {','.join(split)} -mig 0")
-
-
-def usable_gpus(host: Host, facts: HostFacts) -> list[Gpu]:
-    """As CUDA would count them: it stops at the first entry of its list that it does not know."""
-    gpus = facts.gpu_report.parse()[0] if host.gpus != 0 else []
-    mask = (facts.env | host.env).get("CUDA_VISIBLE_DEVICES")
-    if mask is None or mask == "all":
-        return gpus
-    visible: list[Gpu] = []
-    for entry in (entry.strip() for entry in mask.split(",")):
-        named = (gpu for gpu in gpus if entry == str(gpu.index) or (entry[4:] and gpu.uuid.startswith(entry)))
-        if not (gpu := next(named, None)) or gpu in visible:
-            break
-        visible.append(gpu)
-    return visible
 
 
 def occupants(report: GpuReport, uuids: set[str]) -> list[str]:

@@ -1,17 +1,16 @@
-"""Runs every check on the facts of a set of hosts."""
+"""Runs every check that needs no plan. To add one, write a function and list it here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from raybootstrap.checks import gpus, software, variables
+from raybootstrap.checks import gpu_health, gpus, nccl, rdma, software, system, variables
+from raybootstrap.checks.cluster import Cluster
 from raybootstrap.checks.compare import grouped
-from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.findings import Finding, error
-from raybootstrap.model.inventory import Inventory
 
 
-def machines_are_distinct(hosts: Mapping[str, HostFacts]) -> Iterator[Finding]:
+def machines_are_distinct(cluster: Cluster) -> Iterator[Finding]:
     # Containers on one machine share a boot id, and clones a hostname; neither shares its addresses too.
-    identities = {name: (facts.boot_id, facts.hostname, facts.nics) for name, facts in hosts.items()}
+    identities = {name: (facts.boot_id, facts.hostname, facts.nics) for name, facts in cluster.facts.items()}
     for first, *others in grouped(identities).values():
         if others:
             yield error("duplicate-host", others, f"It is the same machine as {first}.", "List it only once.")
@@ -24,14 +23,34 @@ EACH_HOST = (
     gpus.count_is_expected,
     gpus.mig_is_off,
     variables.host_variables,
+    system.limits_suffice,
+    system.shared_memory_suffices,
+    system.disks_have_room,
+    system.mounts_answer,
+    system.work_survives_logout,
 )
-ACROSS_HOSTS = (machines_are_distinct, software.versions_agree)
+ACROSS_HOSTS = (
+    machines_are_distinct,
+    software.versions_agree,
+    gpu_health.fabric_manager_runs,
+    gpu_health.gpus_are_fit,
+    gpu_health.gpus_are_free,
+    gpu_health.drivers_agree,
+    gpu_health.driver_suits_torch,
+    gpu_health.counts_agree,
+    nccl.versions_agree,
+    nccl.settings_agree,
+    rdma.every_host_has_the_fabric,
+    rdma.ports_are_alike,
+    rdma.settings_fit_the_ports,
+    rdma.memory_can_be_locked,
+    rdma.efa_has_its_plugin,
+)
 
 
-def check_hosts(inventory: Inventory, hosts: Mapping[str, HostFacts]) -> Iterator[Finding]:
+def check_hosts(cluster: Cluster) -> Iterator[Finding]:
     for check in EACH_HOST:
-        for host in inventory.hosts:
-            if host.name in hosts:
-                yield from check(host, hosts[host.name])
+        for name, host in cluster.hosts.items():
+            yield from check(host, cluster.facts[name])
     for comparison in ACROSS_HOSTS:
-        yield from comparison(hosts)
+        yield from comparison(cluster)

@@ -2,8 +2,9 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
+from raybootstrap.checks.cluster import Cluster
 from raybootstrap.checks.compare import grouped, odd_ones, table
 from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.findings import Finding, error, warning
@@ -46,8 +47,8 @@ def has_ray(host: Host, facts: HostFacts) -> Iterator[Finding]:
         yield warning("ray-without-token", [host.name], message, "Upgrade to Ray 2.52 or later.")
 
 
-def versions_agree(hosts: Mapping[str, HostFacts]) -> Iterator[Finding]:
-    pythons = {name: python for name, facts in hosts.items() if (python := facts.python)}
+def versions_agree(cluster: Cluster) -> Iterator[Finding]:
+    pythons = {name: python for name, facts in cluster.facts.items() if (python := facts.python)}
     rays = {name: python.ray for name, python in pythons.items()}
     if odd := odd_ones(rays):
         remedy = f"On those hosts, run: {_pip(pythons[odd[0]].path, f'ray[default]=={next(iter(grouped(rays)))}')}"
@@ -56,9 +57,7 @@ def versions_agree(hosts: Mapping[str, HostFacts]) -> Iterator[Finding]:
     if odd := odd_ones(versions):
         message = f"Python's version differs, and Ray refuses even another patch release:{table(versions)}"
         yield error("python-version-mismatch", odd, message, f"Install Python {next(iter(grouped(versions)))} there.")
-    # Beside GPU hosts, one without GPUs runs no ranks, and may have a CPU build or none.
-    training = [name for name in pythons if hosts[name].gpu_report.parse()[0]] or list(pythons)
-    torches = {name: pythons[name].torch or "no torch" for name in training}
+    torches = {name: pythons[name].torch or "no torch" for name in cluster.training if name in pythons}
     if odd := odd_ones(torches):
         message = f"torch differs, so ranks may hang or disagree:{table(torches)}"
         yield warning("torch-version-mismatch", odd, message, "Install the same torch on every host.")

@@ -5,7 +5,7 @@ import os
 import shlex
 from pathlib import Path
 
-from raybootstrap.actions import check, jobs
+from raybootstrap.actions import check, jobs, survey
 from raybootstrap.actions import down as down_action
 from raybootstrap.actions import fetch as fetch_action
 from raybootstrap.actions import plan as plan_action
@@ -13,15 +13,16 @@ from raybootstrap.actions import status as status_action
 from raybootstrap.actions import submit as submit_action
 from raybootstrap.actions import up as up_action
 from raybootstrap.cli import requests
-from raybootstrap.cli.invocation import Interrupted, Invocation
+from raybootstrap.cli.invocation import Interrupted, Invocation, ignoring
 from raybootstrap.cli.options import Deadlines, JobOptions
 from raybootstrap.model import results
+from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.events import Event, Note, Output
 from raybootstrap.model.findings import Failure, bad_usage, error, merged
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest, LogLine
 from raybootstrap.model.results import Result
-from raybootstrap.sources import last_used
+from raybootstrap.sources import last_used, saved_facts
 from raybootstrap.sources.variables import collect_variables
 from raybootstrap.sources.writing import write_inventory
 from raybootstrap.transport.fleet import Fleet
@@ -37,12 +38,26 @@ def init(run: Invocation, sources: list[str], output: Path) -> Result:
     return result
 
 
-def plan(run: Invocation) -> Result:
-    return plan_action.plan(run.connect(advise=True), run.emit)
+def plan(run: Invocation, ignore: list[str] | None, save: Path | None, replay: Path | None) -> Result:
+    if replay:
+        observation = saved_facts.replay(replay)
+        observation = observation._replace(inventory=ignoring(observation.inventory, ignore))
+    else:
+        observation = survey.observe(run.connect(advise=True, ignore=ignore), run.emit)
+    if save:
+        saved_facts.save(observation, save)
+        run.emit(Note(f"Saved the facts in {save}."))
+    return plan_action.decide(observation)
 
 
 def up(
-    run: Invocation, deadlines: Deadlines | None, force: bool, options: JobOptions, command: list[str], detach: bool
+    run: Invocation,
+    deadlines: Deadlines | None,
+    force: bool,
+    ignore: list[str] | None,
+    options: JobOptions,
+    command: list[str],
+    detach: bool,
 ) -> Result:
     if not command and (options != JobOptions() or detach):
         raise bad_usage("Options for a job were given, but no command.", "Put it last, after `--`.")
@@ -54,7 +69,7 @@ def up(
             last_used.remember(*run.source)
         run.emit(event)
 
-    fleet = run.connect(advise=True)
+    fleet = run.connect(advise=True, ignore=ignore)
     result = up_action.up(fleet, emit, requests.check_options(deadlines) if deadlines else None, force)
     if not request or result.exit_status:
         return result
@@ -81,7 +96,13 @@ def submit(run: Invocation, options: JobOptions, command: list[str], detach: boo
 
 
 def sagemaker(
-    run: Invocation, options: JobOptions, deadlines: Deadlines | None, command: list[str], wait: float, port: int
+    run: Invocation,
+    options: JobOptions,
+    deadlines: Deadlines | None,
+    command: list[str],
+    wait: float,
+    port: int,
+    ignore: list[str] | None,
 ) -> Result:
     from raybootstrap.actions.sagemaker import container
 
@@ -90,7 +111,9 @@ def sagemaker(
         return requests.job_request(in_place, command)
 
     quick_check = requests.check_options(deadlines) if deadlines else None
-    return container.run(request, container.Options(quick_check, wait, port), run.emit)
+    return container.run(
+        request, container.Options(quick_check, wait, port, lambda inventory: ignoring(inventory, ignore)), run.emit
+    )
 
 
 def list_jobs(run: Invocation) -> Result:
@@ -137,7 +160,9 @@ def down(run: Invocation, force: bool) -> Result:
 
 def _listing(inventory: Inventory) -> Result:
     addresses = tuple(results.Address.model_validate(dict(host)) for host in inventory.hosts)
-    return results.HostsResult(head=inventory.head, hosts=addresses, findings=merged(inventory.findings))
+    return results.HostsResult(
+        head=inventory.head, hosts=addresses, findings=merged(overridden(inventory.findings, inventory.ignore))
+    )
 
 
 def _run_job(run: Invocation, fleet: Fleet, request: JobRequest, detach: bool) -> results.JobResult:

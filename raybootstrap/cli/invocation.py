@@ -15,8 +15,9 @@ from raybootstrap.actions.running import find_head
 from raybootstrap.cli.options import Common
 from raybootstrap.model.findings import Failure, bad_usage, error
 from raybootstrap.model.inventory import Inventory
+from raybootstrap.model.inventory_file import ignorable
 from raybootstrap.model.results import Result
-from raybootstrap.render.screen import Screen
+from raybootstrap.render.screen import ROW_EACH_UP_TO, Screen
 from raybootstrap.sources import last_used
 from raybootstrap.sources.load import load_inventory
 from raybootstrap.transport.fleet import Fleet
@@ -47,11 +48,22 @@ class Invocation(contextlib.ExitStack):
     def load(self, advise: bool = False) -> Inventory:
         return load_inventory(*self.source, advise)
 
-    def connect(self, advise: bool = False) -> Fleet:
-        fleet = self.enter_context(Fleet(self.load(advise), self.common.accept_new_host_keys))
+    def connect(self, advise: bool = False, ignore: list[str] | None = None) -> Fleet:
+        inventory = ignoring(self.load(advise), ignore)
+        self.screen.is_crowded = len(inventory.hosts) > ROW_EACH_UP_TO
+        fleet = self.enter_context(Fleet(inventory, self.common.accept_new_host_keys))
         if fleet.inventory.head_may_move:
             find_head(fleet)
         return fleet
+
+
+def ignoring(inventory: Inventory, codes: list[str] | None) -> Inventory:
+    try:
+        more = [ignorable(code) for text in codes or [] for code in text.split(",")]
+    except ValueError as problem:
+        message, _, remedy = str(problem).rpartition(". ")
+        raise bad_usage(f"--ignore: {message}.", remedy) from None
+    return inventory.model_copy(update={"ignore": (*inventory.ignore, *more)})
 
 
 def run(handler: Callable[..., Result], common: Common, *arguments: Any, file: Path | None = None) -> int:

@@ -30,6 +30,7 @@ app = typer.Typer(
 )
 Command = Annotated[list[str] | None, Argument(metavar="-- CMD...", help="What to run.", show_default=False)]
 Detach = Annotated[bool, Option("--detach", "-d", help="Return once Ray has accepted the job.")]
+Ignore = Annotated[list[str] | None, Option(metavar="CODE", help="Go on in spite of this finding.")]
 NoCheck = Annotated[bool, Option("--no-check", help="Skip the quick collective check.")]
 OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
 
@@ -59,6 +60,15 @@ def init(
 
 
 @app.command()
+def findings() -> int:
+    """List every finding's code, cause and remedy."""
+    from raybootstrap.model.catalogue import as_markdown
+
+    print(as_markdown())
+    return 0
+
+
+@app.command()
 def schema() -> int:
     """Print the inventory's JSON Schema, for editors."""
     import json
@@ -78,9 +88,15 @@ def hosts(common: Common, file: File = None) -> int:
 
 @app.command()
 @with_groups
-def plan(common: Common, file: File = None) -> int:
+def plan(
+    common: Common,
+    file: File = None,
+    ignore: Ignore = None,
+    save: Annotated[Path | None, Option(help="Record the raw facts in this file, without secrets.")] = None,
+    replay: Annotated[Path | None, Option("--from", help="Plan from such a file, with no cluster.")] = None,
+) -> int:
     """Probe the hosts, and show what `up` would do."""
-    return _run("plan", common, file=file)
+    return _run("plan", common, ignore, save, replay, file=file)
 
 
 @app.command()
@@ -93,10 +109,11 @@ def up(
     file: File = None,
     no_check: NoCheck = False,
     force: Force = False,
+    ignore: Ignore = None,
     detach: Detach = False,
 ) -> int:
     """Start Ray and check the cluster. With `-- CMD`, then submit it."""
-    return _run("up", common, None if no_check else deadlines, force, job, context.obj, detach, file=file)
+    return _run("up", common, None if no_check else deadlines, force, ignore, job, context.obj, detach, file=file)
 
 
 @app.command()
@@ -186,10 +203,11 @@ def sagemaker(
     wait: Annotated[float, Option(min=0, help="Seconds to wait for the job's other containers.")] = 1200,
     port: Annotated[int, Option(min=1, max=65535, help="The port on which workers wait for the head.")] = 6378,
     no_check: NoCheck = False,
+    ignore: Ignore = None,
     json: AsJson = False,
 ) -> int:
     """The entry point of every container of a SageMaker training job."""
-    return _run("sagemaker", Common(json=json), job, None if no_check else deadlines, command or [], wait, port)
+    return _run("sagemaker", Common(json=json), job, None if no_check else deadlines, command or [], wait, port, ignore)
 
 
 def main() -> None:

@@ -27,7 +27,8 @@ class WorkerFailed(RuntimeError):
 class WorkerGroup:
     """Each instance has torchrun's variables, and sees the group's GPUs on its host, before it is constructed.
 
-    With `share_gpus_with`, each rank joins the same rank of that group on its GPU. `wait` bounds the wait for GPUs, in seconds.
+    With `share_gpus_with`, each rank joins the same rank of that group on its GPU.
+    `wait` bounds the wait for GPUs, in seconds.
     """
 
     def __init__(

@@ -3,8 +3,9 @@
 from typing import Literal, NamedTuple
 
 from raybootstrap.model.base import Frozen
-from raybootstrap.model.nvidia_smi import GpuReport
+from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from raybootstrap.model.plan import Member, Ports
+from raybootstrap.model.rdma import EfaLibraries, RdmaPort
 
 ARP_INFINIBAND, ARP_LOOPBACK, ARP_NONE = 32, 772, 65534
 TUNNELS = ("tun", "wireguard", "vxlan", "geneve")
@@ -39,6 +40,7 @@ class Python(Frozen):
     ray: str | None = None
     torch: str | None = None
     torch_cuda: str | None = None
+    nccl_library: str | None = None
     missing_ray_extras: tuple[str, ...] = ()
 
 
@@ -67,10 +69,18 @@ class Folder(Frozen):
         return self.filesystem.startswith(NETWORK_FILESYSTEMS) and "overlay" not in self.filesystem
 
 
-class RdmaPort(Frozen):
-    device: str
-    port: str
-    state: str
+class Limits(Frozen):
+    # The hard limits; None is no limit.
+    open_files: int | None = None
+    processes: int | None = None
+    locked_bytes: int | None = None
+
+
+class Logind(Frozen):
+    user: str
+    uid: int
+    lingers: bool
+    lines: tuple[str, ...]
 
 
 class Shell(Frozen):
@@ -108,6 +118,13 @@ class HostFacts(Software):
     nccl_files: dict[str, str] = {}
     nics: tuple[Nic, ...] = ()
     rdma_ports: tuple[RdmaPort, ...] = ()
+    efa_libraries: EfaLibraries = EfaLibraries()
+    limits: Limits = Limits()
+    logind: Logind | None = None
+    home: Folder | None = None
+    shared_memory: Folder | None = None
+    hung_folders: tuple[str, ...] = ()
+    ephemeral_ports: tuple[int, int] = (32768, 60999)
     used_ports: frozenset[int] = frozenset()
     temp_folders: tuple[Folder, ...] = ()
     folders: tuple[Folder, ...] = ()
@@ -119,15 +136,22 @@ class Route(NamedTuple):
     source: str
     target: str
     address: str
+    # One of Ray's planned ports, or 0 for an ephemeral one.
+    port: int = 0
 
 
 class Dial(NamedTuple):
     outcome: Literal["ok", "refused", "dropped", "unroutable", "stranger", "translated"]
     # The address that the dialling host's kernel sent from.
     source: str | None = None
+    # The greeting passed, and the large transfer after it did not.
+    stalled: bool = False
+    clock_ahead: float = 0
 
 
 class Survey(NamedTuple):
     hosts: dict[str, HostFacts]
     dials: dict[Route, Dial]
     measured_mbit: dict[Route, float]
+    # What each host's NCCL library printed under the planned environment.
+    nccl: dict[str, CommandResult]

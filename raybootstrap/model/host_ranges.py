@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MOST_HOSTS = 16_384
 BRACKETS = re.compile(r"\[([^\[\]]*)\]")
@@ -41,6 +41,12 @@ def fold(names: Iterable[str]) -> str:
         alone = len(runs) == len(runs[0]) == 1
         folded.append(f"{prefix}{inside}{suffix}" if alone else f"{prefix}[{inside}]{suffix}")
     return ",".join(folded)
+
+
+def brief(names: Sequence[str], width: int = 60) -> str:
+    """For a screen: cut short, with the count, where folding leaves it long."""
+    text = fold(names)
+    return text if len(text) <= width else f"{text[: width - 16].rpartition(',')[0]},... ({len(names)} hosts)"
 
 
 def _family(parts: tuple[str, str, str]) -> tuple[str, bool, str]:

@@ -22,12 +22,15 @@ def selected(setting: str, nics: Iterable[Nic]) -> list[Nic]:
     return [nic for nic in nics if nic.up and selects(setting, nic.name)]
 
 
-def site_settings(facts: HostFacts) -> dict[str, tuple[str, str]]:
-    """Each variable that the host already sets, with its value and where that comes from."""
-    settings = {name: (value, "the login shell") for name, value in facts.env.items()}
+def inherited(facts: HostFacts) -> list[tuple[str, str, str]]:
+    """Each variable that the host already sets, its value and where that comes from; the strongest first."""
+    found = [(name, value, "the login shell") for name, value in facts.env.items()]
     for path, text in facts.nccl_files.items():
-        for line in text.split("\n"):
-            name, equals, value = line.partition("=")
-            if equals and not name.startswith("#"):
-                settings.setdefault(name, (value, path))
-    return settings
+        lines = (line.partition("=") for line in text.split("\n") if not line.startswith("#"))
+        found += [(name, value, path) for name, equals, value in lines if equals]
+    return found
+
+
+def site_settings(facts: HostFacts) -> dict[str, tuple[str, str]]:
+    """Those that win, each with its value and origin."""
+    return {name: (value, origin) for name, value, origin in reversed(inherited(facts))}

@@ -1,5 +1,6 @@
 """An inventory once it is resolved: every host with all its settings."""
 
+from collections.abc import Container
 from ipaddress import IPv4Network
 
 from raybootstrap.model.base import Frozen
@@ -35,6 +36,7 @@ class Inventory(Frozen):
     head: str
     networks: tuple[IPv4Network, ...] = ()
     ray: RaySettings = RaySettings()
+    ignore: tuple[str, ...] = ()
     # What its source had to say of the hosts.
     findings: tuple[Finding, ...] = ()
     # Set where the hosts are discovered: the head is then wherever it already runs.
@@ -43,3 +45,9 @@ class Inventory(Frozen):
     @property
     def names(self) -> list[str]:
         return [host.name for host in self.hosts]
+
+    def only(self, names: Container[str]) -> "Inventory | None":
+        """The part of it that has these hosts, under a stand-in head if need be."""
+        if not (hosts := tuple(host for host in self.hosts if host.name in names)):
+            return None
+        return self.model_copy(update={"hosts": hosts, "head": self.head if self.head in names else hosts[0].name})

@@ -1,5 +1,6 @@
 """An inventory as it is written. Each validator's message ends with the remedy."""
 
+import difflib
 import re
 from ipaddress import IPv4Network
 from typing import Annotated, Any, Literal
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.catalogue import IGNORABLE_CODES
 
 VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 USER_NAME = r"[A-Za-z0-9_][\w.@\\+-]*"
@@ -53,6 +55,14 @@ def _byte_count(value: Any) -> Any:
     if not match:
         return value
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+def ignorable(code: str) -> str:
+    if code not in IGNORABLE_CODES:
+        close = difflib.get_close_matches(code, IGNORABLE_CODES, n=1, cutoff=0.8)
+        remedy = f"Did you mean `{close[0]}`?" if close else "`raybootstrap findings` lists those that can."
+        raise ValueError(f"{code!r} is not a finding that can be ignored. {remedy}")
+    return code
 
 
 Text = Annotated[str, _shaped(r"[^\x00]*", "text. Remove the NUL character.")]
@@ -153,4 +163,7 @@ class InventoryFile(HostSettings):
     head: str | None = Field(None, description="The host that runs Ray's head. Default: the first.")
     ssh: SshSettings = Field(SshSettings(), description="How to log in to every host.")
     network: Subnets = Field((), description="The subnet or subnets to use. Default: chosen by test.")
+    ignore: Annotated[tuple[Annotated[str, AfterValidator(ignorable)], ...], ONE_OR_MORE] = Field(
+        (), description="Codes of findings that should not stop `up`."
+    )
     ray: RaySettings = Field(RaySettings(), description="Settings of `ray start`.")

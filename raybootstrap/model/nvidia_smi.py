@@ -27,7 +27,19 @@ class GpuReport(Frozen):
     # None where there is no nvidia-smi.
     gpus: CommandResult | None = None
     apps: CommandResult | None = None
-    pci_devices: tuple[str, ...] = ()
+    health: CommandResult | None = None
+    fabric: CommandResult | None = None
+    fabric_manager_runs: bool | None = None
+    # Of NVIDIA's devices on the PCI bus, by address.
+    pci_paths: dict[str, tuple[str, ...]] = {}
+
+    @staticmethod
+    def rows(answer: CommandResult | None) -> dict[int, list[str]]:
+        """The values of a further query, by GPU. Empty if the driver does not know its fields."""
+        rows = (
+            [line.strip().split(", ") for line in answer.stdout.splitlines()] if answer and answer.status == 0 else []
+        )
+        return {int(index): values for index, *values in rows if index.isdigit() and values}
 
     def parse(self) -> tuple[list[Gpu], list[str]]:
         """The GPUs, and every other line: a lost GPU is reported beside healthy ones, with status 0."""

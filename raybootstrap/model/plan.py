@@ -45,6 +45,15 @@ class Member(Frozen):
     address: str
     subnet: str
     gpus: tuple[Gpu, ...]
+    # The kind of RDMA that NCCL should use there.
+    fabric: str | None = None
+
+
+class NcclSetting(Frozen):
+    name: str
+    value: str
+    origin: str
+    wins: bool
 
 
 class HostPlan(Member):
@@ -54,6 +63,7 @@ class HostPlan(Member):
     temp_dir: str
     command: tuple[str, ...]
     env: dict[str, str]
+    nccl_settings: tuple[NcclSetting, ...]
     unset: tuple[str, ...]
     was_running: bool = Field(exclude=True)
     fingerprint: str = Field(exclude=True)
@@ -76,6 +86,7 @@ class Plan(Frozen):
     hosts: tuple[HostPlan, ...]
     network: NetworkChoice
     ports: Ports
+    firewall: str | None
     dashboard_host: str
     shared_folders: tuple[str, ...]
 

@@ -42,16 +42,20 @@ class PlanResult(Result):
     # None if errors kept one from being made.
     plan: Plan | None = Field(exclude=True)
     facts: dict[str, HostFacts] = Field(exclude=True)
+    nccl_versions: dict[str, str] = Field(exclude=True)
 
     @model_serializer(mode="wrap")
     def _flatten(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
         plan = self.plan.model_dump(mode="json") if self.plan else {}
         planned = {host["name"]: host for host in plan.get("hosts", [])}
-        hosts = [{**_observed(name, facts), **planned.get(name, {})} for name, facts in self.facts.items()]
+        hosts = [
+            {**_observed(name, facts, self.nccl_versions.get(name)), **planned.get(name, {})}
+            for name, facts in self.facts.items()
+        ]
         return {**handler(self), **plan, "hosts": hosts}
 
 
-def _observed(name: str, facts: HostFacts) -> dict[str, Any]:
+def _observed(name: str, facts: HostFacts, nccl: str | None) -> dict[str, Any]:
     python = facts.python
     return {
         "name": name,
@@ -60,7 +64,8 @@ def _observed(name: str, facts: HostFacts) -> dict[str, Any]:
         "env": {},
         "gpus": [gpu.model_dump() for gpu in facts.gpu_report.parse()[0]],
         "nics": [nic.model_dump(mode="json") for nic in facts.nics if nic.addresses],
-        "versions": python and {"python": python.version, "ray": python.ray, "torch": python.torch},
+        "versions": python and {"python": python.version, "ray": python.ray, "torch": python.torch, "nccl": nccl},
+        "rdma": [{**port.model_dump(mode="json"), "kind": port.kind} for port in facts.rdma_ports],
     }
 
 

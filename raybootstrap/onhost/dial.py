@@ -2,71 +2,117 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
+import select
 import socket
+import struct
 import time
-from functools import partial
-from typing import BinaryIO, Iterator
+from typing import BinaryIO, Generator
 
-from raybootstrap.onhost.bounded import in_parallel
+from raybootstrap.onhost.listener import BULK
 from raybootstrap.onhost.session import Json, Session
 
 # Long enough for one lost SYN to be sent again.
 SECONDS = 2.5
-AT_ONCE = 256
+# A peer that has accepted may be slow to answer, when every other host is dialling it too.
+ANSWER_SECONDS = 4
+AT_ONCE = 512
 WARM_UP_SECONDS, MEASURE_SECONDS = 0.05, 0.2
 OUTCOMES = {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "unroutable", errno.EHOSTUNREACH: "unroutable"}
-
-
-class WrongPeer(OSError):
-    pass
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def greet(session: Session, targets: list[Json]) -> list[Json]:
-    answers: list[Json | None] = []
-    for start in range(0, len(targets), AT_ONCE):
-        batch = targets[start : start + AT_ONCE]
-        answers += in_parallel([partial(_greet, target) for target in batch], 3 * SECONDS)
-    return [answer or {"outcome": "dropped"} for answer in answers]
+    return [answer for at in range(0, len(targets), AT_ONCE) for answer in _greet_all(targets[at : at + AT_ONCE])]
 
 
 def measure(session: Session, target: Json) -> float:
     """Mbit/s from the target to here; 0 if the transfer stalls."""
-    buffer = bytearray(1 << 16)
     try:
-        with _connect(target, "flood", SECONDS) as (stream, _, _):
+        with _request(target, "flood", SECONDS) as stream:
             for seconds in (WARM_UP_SECONDS, MEASURE_SECONDS):
                 start, received = time.monotonic(), 0
                 while time.monotonic() - start < seconds:
-                    received += stream.readinto(buffer)  # type: ignore[attr-defined]
+                    received += len(stream.read(1 << 16))
             return received * 8e-6 / (time.monotonic() - start)
     except OSError:
         return 0.0
 
 
 def download(target: Json) -> bytes:
-    with _connect(target, "download", 30) as (stream, _, _):
+    with _request(target, "download", 30) as stream:
         return stream.read()
 
 
-def _greet(target: Json) -> Json:
-    try:
-        with _connect(target, "greet", SECONDS) as (_, source, seen_as):
-            return {"outcome": "ok" if source == seen_as else "translated", "source": source}
-    except WrongPeer:
-        return {"outcome": "stranger"}
-    except OSError as error:
-        return {"outcome": OUTCOMES.get(error.errno or 0, "dropped")}
-
-
-@contextlib.contextmanager
-def _connect(target: Json, verb: str, seconds: float) -> Iterator[tuple[BinaryIO, str, str]]:
-    with socket.socket() as connection, connection.makefile("rb") as stream:
+def _request(target: Json, verb: str, seconds: float) -> BinaryIO:
+    with socket.socket() as connection:
         connection.settimeout(seconds)
         connection.connect((target["address"], target["port"]))
         connection.sendall(f"{target['ticket']} {verb}\n".encode())
-        nonce, _, seen_as = stream.readline(128).decode(errors="replace").strip().partition(" ")
-        if nonce != target["nonce"]:
-            raise WrongPeer(f"another machine answered at {target['address']}")
-        yield stream, connection.getsockname()[0], seen_as
+        stream = connection.makefile("rb")
+        if not stream.readline(128).startswith(target["nonce"].encode()):
+            raise OSError(f"another machine answered at {target['address']}")
+        if verb == "flood":
+            connection.sendall(b"!")
+        return stream
+
+
+def _greet_all(targets: list[Json]) -> list[Json]:
+    """All at once, on one thread. It gives up when nothing at all has moved for a while."""
+    answers: list[Json] = [{"outcome": "dropped"} for _ in targets]
+    poller = select.poll()
+    talks: dict[int, tuple[Generator[int, None, None], Json]] = {}
+
+    def advance(descriptor: int) -> None:
+        try:
+            poller.register(descriptor, next(talks[descriptor][0]))
+        except (OSError, StopIteration) as end:
+            answer = talks.pop(descriptor)[1]
+            poller.unregister(descriptor)
+            if isinstance(end, OSError) and answer["outcome"] == "dropped":
+                answer["outcome"] = OUTCOMES.get(end.errno or 0, "dropped")
+
+    for target, answer in zip(targets, answers):
+        connection = socket.socket()
+        talks[connection.fileno()] = (_talk(connection, target, answer), answer)
+        poller.register(connection)
+        advance(connection.fileno())
+    while talks:
+        accepted = any("source" in answer for _, answer in talks.values())
+        if not (ready := poller.poll(1000 * (ANSWER_SECONDS if accepted else SECONDS))):
+            break
+        for descriptor, _ in ready:
+            advance(descriptor)
+    for talk, _ in talks.values():
+        talk.close()
+    return answers
+
+
+def _talk(connection: socket.socket, target: Json, answer: Json) -> Generator[int, None, None]:
+    """Yields what it waits for, and leaves in `answer` how far it got."""
+    with connection:
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
+        if (problem := connection.connect_ex((target["address"], target["port"]))) == errno.EINPROGRESS:
+            yield select.POLLOUT
+            problem = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if problem:
+            raise OSError(problem, "")
+        answer["source"], asked = connection.getsockname()[0], time.time()
+        connection.send(f"{target['ticket']} greet\n".encode())
+        yield select.POLLIN
+        nonce, seen_as, clock, *_ = (*connection.recv(128).decode(errors="replace").split(), "", "", "")
+        if nonce != target["nonce"] or seen_as != answer["source"]:
+            answer["outcome"] = "translated" if nonce == target["nonce"] else "stranger"
+            return
+        # Only the part of the difference that the time in flight can't explain.
+        ahead = float(clock) - min(max(float(clock), asked), time.time())
+        answer.update(outcome="ok", stalled=True, clock_ahead=round(ahead, 1))
+        connection.send(b"!")
+        received = 0
+        while received < len(BULK):
+            yield select.POLLIN
+            if not (data := connection.recv(len(BULK))):
+                return
+            received += len(data)
+        answer["stalled"] = False

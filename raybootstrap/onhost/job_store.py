@@ -59,8 +59,8 @@ def read_log(session: Session, job: str, offset: int, seconds: float) -> Json:
         time.sleep(0.05)
 
 
-def request_stop(session: Session, job: str, grace: float) -> None:
-    write_record(job_files.job_dir(session.cluster, job) / "stop.json", {"grace": grace})
+def request_stop(session: Session, job: str, grace: float, reason: str) -> None:
+    write_record(job_files.job_dir(session.cluster, job) / "stop.json", {"grace": grace, "reason": reason})
 
 
 def _ids(session: Session) -> list[str]:

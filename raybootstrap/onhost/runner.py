@@ -147,7 +147,7 @@ class Runner:
             return Interruption("stopped", "Ray stopped the job", RAY_STOP_GRACE_SECONDS)
         request = read_record(self._folder / "stop.json")
         if request:
-            return Interruption("stopped", "`raybootstrap stop` was run", request["grace"])
+            return Interruption("stopped", request["reason"], request["grace"])
         limit = self._spec["timeout"]
         if limit and self._started and time.monotonic() - self._started > limit:
             return Interruption("timed-out", f"it ran for more than {limit:g} s", self._spec["grace"])

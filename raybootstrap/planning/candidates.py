@@ -5,8 +5,7 @@ sends from to get there, if the head's kernel answers the same way. So hosts nee
 among several NICs on one subnet the one that really carries the traffic is taken.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Interface
 from typing import NamedTuple
@@ -14,16 +13,10 @@ from typing import NamedTuple
 from raybootstrap.model import ifname
 from raybootstrap.model.facts import Dial, HostFacts, Nic, Route
 from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.planning.blame import account, blame
 
 # Beyond this many hosts, each dials only a sample of the rest.
 ALL_PAIRS_UP_TO = 256
-WHY = {
-    "refused": "was refused",
-    "dropped": "got no answer",
-    "unroutable": "found no route",
-    "stranger": "reached another machine",
-    "translated": "went through a NAT",
-}
 
 
 class Endpoint(NamedTuple):
@@ -34,10 +27,19 @@ class Endpoint(NamedTuple):
 
 @dataclass
 class Candidate:
-    # Only the hosts for which it works.
+    # The hosts that are on it, whether or not it works for them.
     endpoints: dict[str, Endpoint]
     # The hosts to blame, each with why.
     faults: dict[str, str] = field(default_factory=dict)
+
+    def routes_among(self, routes: Iterable[Route]) -> list[Route]:
+        """Those on an ephemeral port of this network."""
+        addresses = {name: endpoint.address for name, endpoint in self.endpoints.items()}
+        return [
+            one
+            for one in routes
+            if addresses.get(one.target) == one.address and one.source in addresses and not one.port
+        ]
 
     @property
     def subnets(self) -> tuple[str, ...]:
@@ -77,10 +79,15 @@ class Site:
             if endpoint.address not in own[source]
         ]
 
-    def mesh(self, candidate: Candidate) -> list[Route]:
-        count = len(self.workers)
-        steps = range(1, count) if count < ALL_PAIRS_UP_TO else [2**power for power in range(8)]
-        pairs = ((self.workers[i], self.workers[(i + step) % count]) for i in range(count) for step in steps)
+    @staticmethod
+    def mesh(candidate: Candidate) -> list[Route]:
+        """Every pair, both ways. Beyond ALL_PAIRS_UP_TO, each host's neighbours at doubling distances."""
+        names = list(candidate.endpoints)
+        count = len(names)
+        steps = (
+            range(1, count) if count <= ALL_PAIRS_UP_TO else [sign * 2**power for power in range(8) for sign in (1, -1)]
+        )
+        pairs = ((names[at], names[(at + step) % count]) for step in steps for at in range(count))
         return [Route(source, target, candidate.endpoints[target].address) for source, target in pairs]
 
     def candidates(self, dials: Mapping[Route, Dial]) -> list[Candidate]:
@@ -93,29 +100,35 @@ class Site:
                     candidate.endpoints[worker] = joined
                 else:
                     candidate.faults[worker] = joined
-            if not candidate.faults:
-                failed = [route for route in self.mesh(candidate) if dials.get(route, Dial("ok")).outcome != "ok"]
-                candidate.faults = _blame(failed, dials)
+            tried = candidate.routes_among(dials)
+            if failed := [route for route in tried if dials[route].outcome != "ok"]:
+                candidate.faults |= blame(failed, tried, dials)
             found.append(candidate)
         return found
 
     def _join(self, worker: str, anchor: Endpoint, dials: Mapping[Route, Dial]) -> Endpoint | str:
-        inward = dials.get(Route(worker, self.head, anchor.address))
+        """The worker's end of the anchor's network, or why it has none."""
+        inward = dials.get(route := Route(worker, self.head, anchor.address))
         if not inward:
             return f"{worker} has the address {anchor.address} too"
+        outward = {
+            one: dial for one in self.allowed[worker] if (dial := dials.get(Route(self.head, worker, one.address)))
+        }
+        routed = [one for one in outward if one.address == inward.source]
+        answered = [one for one, dial in outward.items() if dial.source == anchor.address]
+        beside = [one for one in outward if one.subnet == anchor.subnet]
         if inward.outcome != "ok":
-            return f"dialling {self.head} at {anchor.address} from {worker} {WHY[inward.outcome]}"
-        routed = [endpoint for endpoint in self.allowed[worker] if endpoint.address == inward.source]
+            return next(iter(beside or answered), None) or account(route, inward)
         # The user may pin a NIC that the kernel does not route by.
-        beside = [endpoint for endpoint in self.allowed[worker] if endpoint.subnet == anchor.subnet]
-        fault = f"{worker} reaches {anchor.address} only from {inward.source}, on another network"
         for endpoint in routed or beside:
-            outward = dials.get(Route(self.head, worker, endpoint.address), Dial("stranger"))
-            if outward.outcome != "ok":
-                fault = f"dialling {worker} at {endpoint.address} from {self.head} {WHY[outward.outcome]}"
-            elif outward.source == anchor.address or (self.pins[self.head] and endpoint in beside):
+            if endpoint in answered or (endpoint in beside and self.pins[self.head]):
                 return endpoint
-        return fault
+            if outward[endpoint].outcome != "ok" and (endpoint in beside or not self._has_subnet(endpoint.subnet)):
+                return endpoint
+        return f"{worker} reaches {anchor.address} only from {inward.source}, on another network"
+
+    def _has_subnet(self, subnet: str) -> bool:
+        return any(endpoint.subnet == subnet for endpoint in self.all[self.head])
 
 
 def _endpoints(facts: HostFacts) -> Iterator[Endpoint]:
@@ -138,16 +151,3 @@ def _is_allowed(inventory: Inventory, host: Host, endpoint: Endpoint) -> bool:
     if inventory.networks:
         return any(IPv4Interface(endpoint.address).ip in network for network in inventory.networks)
     return ifname.selects(host.env.get(ifname.VARIABLE, ""), endpoint.nic.name)
-
-
-def _blame(failed: list[Route], dials: Mapping[Route, Dial]) -> dict[str, str]:
-    """A host that fails with several peers is blamed alone; one bad pair is blamed as a pair."""
-    pairs = {frozenset(route[:2]): route for route in failed}
-    faults: dict[str, str] = {}
-    while pairs:
-        worst, count = Counter(host for route in pairs.values() for host in route[:2]).most_common(1)[0]
-        pair, route = next((pair, route) for pair, route in pairs.items() if worst in pair)
-        why = f"dialling {route.target} at {route.address} from {route.source} {WHY[dials[route].outcome]}"
-        faults.update(dict.fromkeys([worst] if count > 1 else sorted(pair), why))
-        pairs = {pair: route for pair, route in pairs.items() if worst not in pair}
-    return faults

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from raybootstrap.model import ifname
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.plan import Ports
+from raybootstrap.model.inventory import Host
+from raybootstrap.model.plan import NcclSetting, Ports, redacted
 from raybootstrap.planning.candidates import Endpoint
 
 # Left in a login shell, each would point Ray at another cluster or token.
@@ -72,3 +73,14 @@ def proxy_variables(inherited: Mapping[str, str], addresses: list[str]) -> dict[
     earlier = [entry for name in ("no_proxy", "NO_PROXY") for entry in inherited.get(name, "").split(",") if entry]
     exempt = "*" if "*" in earlier else ",".join(dict.fromkeys([*earlier, "localhost", "127.0.0.1", *addresses]))
     return {"no_proxy": exempt, "NO_PROXY": exempt}
+
+
+def nccl_settings(host: Host, facts: HostFacts, planned: Mapping[str, str]) -> tuple[NcclSetting, ...]:
+    """Every value that each NCCL variable is given, the strongest first."""
+    ours = [(name, value, "the inventory" if name in host.env else "raybootstrap") for name, value in planned.items()]
+    settings: list[NcclSetting] = []
+    for name, value, origin in ours + ifname.inherited(facts):
+        if name.startswith("NCCL_"):
+            wins = all(earlier.name != name for earlier in settings)
+            settings.append(NcclSetting(name=name, value=redacted({name: value})[name], origin=origin, wins=wins))
+    return tuple(settings)

@@ -1,5 +1,6 @@
 """Chooses among the networks that work, and says why."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -37,6 +38,18 @@ class Chooser:
         if len(rivals) < 2 or all(_reported(candidate) for candidate in rivals):
             return []
         return [route for candidate in rivals for route in self._sample(candidate)]
+
+    def routes_to_dial(self) -> list[Route]:
+        """All pairs on the network that leads, and on those whose faults are still to be placed."""
+        choice = self.choose()
+        wanted = [
+            one
+            for one in self.candidates
+            if (choice and one is choice[0]) or not one.faults.keys().isdisjoint(one.endpoints)
+        ]
+        return list(
+            dict.fromkeys(route for one in wanted for route in self.site.mesh(one) if route not in self.survey.dials)
+        )
 
     def speed(self, candidate: Candidate) -> Speed | None:
         samples = [self.survey.measured_mbit.get(route) for route in self._sample(candidate)]
@@ -86,7 +99,7 @@ class Chooser:
 
     def _spares_the_fabric(self, candidate: Candidate) -> bool:
         """An Ethernet does, unless there is no RDMA, when IPoIB is a network like any other."""
-        has_rdma = all(any("ACTIVE" in port.state for port in facts.rdma_ports) for facts in self.site.hosts.values())
+        has_rdma = all(any(port.is_active for port in facts.rdma_ports) for facts in self.site.hosts.values())
         return not has_rdma or all(one.nic.arp_type != ARP_INFINIBAND for one in candidate.endpoints.values())
 
     def _tie_break(self, candidate: Candidate) -> tuple[bool, int, int]:
@@ -97,7 +110,11 @@ class Chooser:
 
     def _sample(self, candidate: Candidate) -> list[Route]:
         head, *workers = candidate.endpoints
-        return [Route(worker, head, candidate.endpoints[head].address) for worker in workers[:MOST_MEASURED_WORKERS]]
+        routes = (Route(worker, head, candidate.endpoints[head].address) for worker in workers)
+        passable = (
+            route for route in routes if route in self.survey.dials and self.survey.dials[route].outcome == "ok"
+        )
+        return list(itertools.islice(passable, MOST_MEASURED_WORKERS))
 
     def _verdict(self, candidate: Candidate) -> str:
         if candidate.faults:

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from raybootstrap.model import ifname
 from raybootstrap.model.facts import Route
 from raybootstrap.model.findings import Finding, error, warning
+from raybootstrap.model.plan import Ports
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
+from raybootstrap.planning.paths import firewall_rule
 
 
 def missing_endpoints(site: Site) -> Iterator[Finding]:
@@ -19,20 +21,18 @@ def missing_endpoints(site: Site) -> Iterator[Finding]:
             yield error("network-missing", [name], message, "Bring the link up, or mend the inventory.")
 
 
-def nothing_works(chooser: Chooser) -> Finding:
-    nearest = min(chooser.candidates, key=lambda one: (len(one.faults), not _near_miss(chooser.site, one)))
-    nearest = _near_miss(chooser.site, nearest) or nearest
+def nothing_works(chooser: Chooser, ports: Ports) -> Finding:
+    nearest = max(chooser.candidates, key=lambda one: (len(one.endpoints), -len(one.faults), chooser.speed(one) or ()))
     reasons = "".join(f"\n  {why}" for why in list(dict.fromkeys(nearest.faults.values()))[:8])
     message = f"No network joins every host. The nearest is {nearest.label}:{reasons}"
-    subnets = ", ".join(nearest.subnets)
-    remedy = f"Check the link and routes, and let the firewall pass all TCP ports between the hosts on {subnets}."
-    return error("network-unreachable", nearest.faults, message, remedy)
+    rule = firewall_rule(chooser.site.hosts.values(), ports, nearest.subnets)
+    return error("network-unreachable", nearest.faults, message, f"Check the link and routes. {rule}")
 
 
-def costs(chooser: Chooser, chosen: Candidate) -> Iterator[Finding]:
+def costs(chooser: Chooser, chosen: Candidate, ports: Ports) -> Iterator[Finding]:
     if not chooser.site.workers:
         return
-    yield from _faster_but_broken(chooser, chosen)
+    yield from _faster_but_broken(chooser, chosen, ports)
     yield from _carried_by_another_nic(chooser, chosen)
     for name, value, origin in chooser.site_objections(chosen):
         if not chooser.site.pins[name]:
@@ -40,9 +40,9 @@ def costs(chooser: Chooser, chosen: Candidate) -> Iterator[Finding]:
             yield warning("site-interface-overridden", [name], message, f"Remove it from {origin}.")
 
 
-def _faster_but_broken(chooser: Chooser, chosen: Candidate) -> Iterator[Finding]:
+def _faster_but_broken(chooser: Chooser, chosen: Candidate, ports: Ports) -> Iterator[Finding]:
     site, speed = chooser.site, chooser.speed(chosen)
-    misses = [*filter(None, (_near_miss(site, one) for one in chooser.candidates if one.faults)), *_headless(site)]
+    misses = [*(one for one in chooser.candidates if one.faults and len(one.endpoints) > 1), *_headless(site)]
     rated = [(faster, miss) for miss in misses if miss.subnets != chosen.subnets and (faster := chooser.speed(miss))]
     if speed and rated and chooser.suits_the_site((best := max(rated, key=lambda pair: pair[0]))[1]):
         faster, miss = best
@@ -52,26 +52,9 @@ def _faster_but_broken(chooser: Chooser, chosen: Candidate) -> Iterator[Finding]
                 f"which is used instead, has {speed}. The cause: {next(iter(miss.faults.values()))}."
             )
             remedy = f"Mend that link or leave the host out. To accept it, set `network: {chosen.subnets[0]}`."
+            if not miss.faults.keys().isdisjoint(miss.endpoints):
+                remedy += f" {firewall_rule(site.hosts.values(), ports, miss.subnets)}"
             yield warning("slower-network", miss.faults, message, remedy)
-
-
-def _near_miss(site: Site, candidate: Candidate) -> Candidate | None:
-    """The candidate with the blame put right, or None if it never was a network of these hosts."""
-    if len(candidate.endpoints) > 1:
-        return candidate
-    anchor = candidate.endpoints[site.head]
-    neighbours = {
-        name: endpoint
-        for name in site.workers
-        for endpoint in site.allowed[name]
-        if endpoint.subnet == anchor.subnet and endpoint.address != anchor.address
-    }
-    if not neighbours:
-        return None
-    # No worker gets through, so it is the head; with one worker, it could be either.
-    why = candidate.faults[next(iter(neighbours))]
-    blamed = [site.head] if len(site.workers) > 1 else [site.head, *site.workers]
-    return Candidate({site.head: anchor, **neighbours}, dict.fromkeys(blamed, why))
 
 
 def _headless(site: Site) -> Iterator[Candidate]:

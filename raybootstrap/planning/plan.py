@@ -4,57 +4,61 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-from raybootstrap.checks.gpus import usable_gpus
+from raybootstrap.checks import nccl
+from raybootstrap.checks.cluster import Cluster
 from raybootstrap.checks.hosts import check_hosts
 from raybootstrap.checks.variables import interface_overrides
 from raybootstrap.model import ifname
+from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.facts import Survey
 from raybootstrap.model.findings import Failure, Finding, has_errors, info, merged, warning
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import HostPlan, Member, Plan
 from raybootstrap.model.results import PlanResult
-from raybootstrap.planning import environment, network_findings, storage
-from raybootstrap.planning.candidates import Candidate, Site
+from raybootstrap.planning import environment, network_findings, paths, storage
+from raybootstrap.planning.candidates import Site
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.ports import plan_ports
 from raybootstrap.planning.ray_command import ray_start
+from raybootstrap.planning.rdma import rdma_variables
 
 
 def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new_instance: str) -> PlanResult:
     """`troubles` are those met while surveying. `new_instance` names the run if the head is to be started."""
-    findings, plan = [*inventory.findings, *troubles, *check_hosts(inventory, survey.hosts)], None
-    if not troubles and not any(finding.code == "duplicate-host" for finding in findings):
+    cluster, plan = Cluster(inventory, survey), None
+    findings = [*inventory.findings, *troubles, *check_hosts(cluster)]
+    # A host that dropped out midway leaves the dials incomplete, and one that is listed twice can't dial itself.
+    dials_are_whole = not any(finding.hosts[0] in survey.hosts for finding in troubles if finding.hosts)
+    reached = inventory.only(survey.hosts)
+    if reached and dials_are_whole and not any(finding.code == "duplicate-host" for finding in findings):
         try:
-            chooser, chosen, reason = _choose_network(inventory, survey)
-            findings += network_findings.costs(chooser, chosen)
-            if not has_errors(findings):
-                planner = _Planner(chooser, chosen)
-                plan = planner.plan(reason, new_instance)
-                findings += planner.remarks()
+            planner = _Planner(cluster, Site(reached, survey.hosts))
+            findings += planner.findings()
+            if not has_errors(overridden(findings, inventory.ignore)):
+                plan = planner.plan(new_instance)
         except Failure as failure:
             findings += failure.findings
-    return PlanResult(cluster=inventory.name, plan=plan, facts=survey.hosts, findings=merged(findings))
-
-
-def _choose_network(inventory: Inventory, survey: Survey) -> tuple[Chooser, Candidate, str]:
-    site = Site(inventory, survey.hosts)
-    if missing := list(network_findings.missing_endpoints(site)):
-        raise Failure(*missing)
-    chooser = Chooser(site, survey)
-    if not (choice := chooser.choose()):
-        raise Failure(network_findings.nothing_works(chooser))
-    return chooser, *choice
+    versions = {name: ".".join(map(str, found)) for name in survey.hosts if (found := cluster.nccl_version(name))}
+    shown = merged(overridden(findings, inventory.ignore))
+    return PlanResult(cluster=inventory.name, plan=plan, facts=survey.hosts, nccl_versions=versions, findings=shown)
 
 
 class _Planner:
-    def __init__(self, chooser: Chooser, chosen: Candidate) -> None:
-        self._chooser, self._chosen = chooser, chosen
-        self._inventory, self._facts = chooser.site.inventory, chooser.site.hosts
+    def __init__(self, cluster: Cluster, site: Site) -> None:
+        self._cluster, self._inventory, self._facts = cluster, site.inventory, site.hosts
+        if missing := list(network_findings.missing_endpoints(site)):
+            raise Failure(*missing)
         self._ports = plan_ports(self._inventory, self._facts)
-        self._common_ifname = environment.common_ifname(chosen.endpoints, self._facts)
+        self._chooser = Chooser(site, cluster.survey)
+        if not (choice := self._chooser.choose()):
+            raise Failure(network_findings.nothing_works(self._chooser, self._ports))
+        self._chosen, self._reason = choice
+        self._firewall = paths.firewall_rule(self._facts.values(), self._ports, self._chosen.subnets)
+        self._common_ifname = environment.common_ifname(self._chosen.endpoints, self._facts)
         self._members = {host.name: self._member(host) for host in self._inventory.hosts}
+        self._addresses = [member.address for member in self._members.values()]
 
-    def plan(self, reason: str, new_instance: str) -> Plan:
+    def plan(self, new_instance: str) -> Plan:
         head = next(host for host in self._inventory.hosts if host.name == self._inventory.head)
         running = self._facts[head.name].node
         keeps_head = running and self._host_plan(head, running.instance).action == "keep"
@@ -62,13 +66,23 @@ class _Planner:
         return Plan(
             instance=instance,
             hosts=tuple(self._host_plan(host, instance) for host in self._inventory.hosts),
-            network=self._chooser.describe(self._chosen, reason),
+            network=self._chooser.describe(self._chosen, self._reason),
+            firewall=self._firewall if len(self._members) > 1 else None,
             ports=self._ports,
             dashboard_host=self._inventory.ray.dashboard_host,
             shared_folders=storage.shared_folders(self._facts),
         )
 
-    def remarks(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[Finding]:
+        chooser, chosen = self._chooser, self._chosen
+        yield from network_findings.costs(chooser, chosen, self._ports)
+        yield from paths.planned_ports_are_open(chooser, self._firewall)
+        yield from paths.large_packets_pass(chooser, chosen)
+        yield from paths.links_are_alike(chosen, self._cluster.training)
+        yield from paths.clocks_agree(chooser)
+        yield from nccl.picks_the_planned_nic(
+            self._cluster, {name: one.interface for name, one in self._members.items()}
+        )
         if not self._common_ifname:
             message = f"No one {ifname.VARIABLE} selects just the chosen NIC on every host, so each gets its own."
             remedy = "vLLM and DeepSpeed's launcher copy one host's value to the rest; with those, rename the NICs."
@@ -77,14 +91,15 @@ class _Planner:
             member = self._members[host.name]
             yield from interface_overrides(host.name, host.env, self._facts[host.name].nics, member.interface)
         node = self._facts[self._inventory.head].node
-        if node and (dropped := [member.name for member in node.members if member.name not in self._members]):
+        if node and (dropped := [member.name for member in node.members if member.name not in self._cluster.listed]):
             message = "It is not in the inventory any more, but Ray may still run there."
             yield warning("host-left-running", dropped, message, "List it again, and run `raybootstrap down`.")
 
     def _member(self, host: Host) -> Member:
-        endpoint, gpus = self._chosen.endpoints[host.name], usable_gpus(host, self._facts[host.name])
+        endpoint, gpus = self._chosen.endpoints[host.name], self._cluster.gpus.get(host.name, [])
         place = {"interface": endpoint.nic.name, "address": endpoint.address, "subnet": endpoint.subnet}
-        return Member(name=host.name, gpus=tuple(gpus), **place)
+        fabric = self._cluster.fabrics.get(host.name)
+        return Member(name=host.name, gpus=tuple(gpus), fabric=fabric.kind if fabric else None, **place)
 
     def _host_plan(self, host: Host, instance: str) -> HostPlan:
         facts, member, endpoint = (self._facts[host.name], self._members[host.name], self._chosen.endpoints[host.name])
@@ -95,7 +110,8 @@ class _Planner:
         env = environment.network_variables(endpoint, self._common_ifname)
         env |= environment.ray_variables(facts, endpoint, self._ports, temp_dir) | host.env
         env |= environment.path_variables(python.path, inherited)
-        env |= environment.proxy_variables(inherited, [other.address for other in self._members.values()])
+        env |= environment.proxy_variables(inherited, self._addresses)
+        env |= rdma_variables(self._cluster, host.name)
         command = (python.path, *ray_start(member, head, self._inventory.ray, self._ports, temp_dir))
         # A login's PATH may differ from one session to the next, and that is no reason to restart.
         settings = [command, {**env, "PATH": host.env.get("PATH")}, host.setup, python.version, python.ray]
@@ -110,6 +126,7 @@ class _Planner:
             temp_dir=temp_dir,
             command=command,
             env=env,
+            nccl_settings=environment.nccl_settings(host, facts, env),
             unset=environment.UNSET,
             was_running=bool(node and node.running),
             fingerprint=fingerprint,

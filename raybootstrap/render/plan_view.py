@@ -1,14 +1,16 @@
 """A plan, with equal hosts folded into one row."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from rich.console import RenderableType
 
 from raybootstrap.checks.compare import grouped
 from raybootstrap.model.facts import HostFacts, Nic
-from raybootstrap.model.host_ranges import fold
-from raybootstrap.model.plan import HostPlan, Plan, redacted
+from raybootstrap.model.host_ranges import brief
+from raybootstrap.model.plan import HostPlan, NcclSetting, Plan, redacted
 from raybootstrap.model.results import PlanResult
+from raybootstrap.planning.environment import ALWAYS, UNLESS_SET
 from raybootstrap.render import words
 from raybootstrap.render.words import plain
 
@@ -18,25 +20,28 @@ MOST_PASSED_OVER = 4
 def plan_view(result: PlanResult, in_full: bool) -> Iterator[RenderableType]:
     if not result.facts:
         return
-    rows = grouped({name: _hardware(facts) for name, facts in result.facts.items()})
-    yield words.table(["Hosts", "GPUs", "NICs", "Software"], [(fold(names), *row) for row, names in rows.items()])
+    rows = grouped({name: _hardware(facts, result.nccl_versions.get(name)) for name, facts in result.facts.items()})
+    yield words.table(["Hosts", "GPUs", "NICs", "Software"], [(brief(names, 36), *row) for row, names in rows.items()])
     if plan := result.plan:
         yield ""
         yield from _network(plan)
         yield from _environment(plan, in_full)
+        yield from _nccl_settings(plan)
         yield from _layout(plan)
     yield ""
 
 
-def _hardware(facts: HostFacts) -> tuple[str, str, str]:
+def _hardware(facts: HostFacts, nccl: str | None) -> tuple[str, str, str]:
     cards, python = facts.gpu_report.parse()[0], facts.python
-    gpus = words.gpus(cards) if cards or not (facts.gpu_report.gpus or facts.gpu_report.pci_devices) else "unknown"
+    gpus = words.gpus(cards) if cards or not (facts.gpu_report.gpus or facts.gpu_report.pci_paths) else "unknown"
     if cards:
         gpus += f"\n{f'{cards[0].memory_mib} MiB, ' if cards[0].memory_mib else ''}driver {cards[0].driver}"
     nics = [_nic(nic) for nic in facts.nics if nic.addresses and not nic.is_loopback]
     nics[6:] = [f"and {len(nics) - 6} more"] if nics[6:] else []
     software = f"Python {python.version}\nRay {python.ray}\ntorch {python.torch or 'missing'}" if python else "no Ray"
-    return gpus, "\n".join(nics) or "lo", software
+    rdma = Counter(f"{port.kind} {port.gbit:g}G" for port in facts.rdma_ports if port.is_active and port.kind)
+    nics += [f"{count} x {kind}" for kind, count in rdma.items()]
+    return gpus, "\n".join(nics) or "lo", software + (f"\nNCCL {nccl}" if nccl else "")
 
 
 def _nic(nic: Nic) -> str:
@@ -52,19 +57,37 @@ def _network(plan: Plan) -> Iterator[RenderableType]:
     for host in plan.hosts:
         by_interface.setdefault(host.interface, []).append(host)
     for interface, hosts in by_interface.items():
-        yield plain(f"  {fold(host.name for host in hosts)}: {interface}, {fold(host.address for host in hosts)}")
+        yield plain(
+            f"  {brief([host.name for host in hosts], 36)}: {interface}, {brief([host.address for host in hosts], 36)}"
+        )
 
 
 def _environment(plan: Plan, in_full: bool) -> Iterator[RenderableType]:
     yield "Environment:"
     envs = {host.name: redacted(host.env) for host in plan.hosts}
+    housekeeping = {*ALWAYS, *UNLESS_SET, "RAY_AUTH_TOKEN_PATH", "DASHBOARD_METRIC_PORT", "AUTOSCALER_METRIC_PORT"}
     names = dict.fromkeys(name for env in envs.values() for name in env)
-    for name in names if in_full else ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+    for name in (name for name in names if name not in housekeeping and (in_full or "NCCL" in name or "GLOO" in name)):
         if all(host.env.get(name) == host.address for host in plan.hosts):
             yield plain(f"  {name}: each host's own address")
             continue
         for value, hosts in grouped({host: env[name] for host, env in envs.items() if name in env}).items():
-            yield plain(f"  {name}={value}{'' if len(hosts) == len(envs) else f'  on {fold(hosts)}'}")
+            yield plain(f"  {name}={value}{'' if len(hosts) == len(envs) else f'  on {brief(hosts, 36)}'}")
+
+
+def _nccl_settings(plan: Plan) -> Iterator[RenderableType]:
+    hosts: dict[NcclSetting, list[str]] = {}
+    for host in plan.hosts:
+        inherited = {one.name for one in host.nccl_settings if one.origin != "raybootstrap"}
+        for setting in (one for one in host.nccl_settings if one.name in inherited):
+            hosts.setdefault(setting, []).append(host.name)
+    if hosts:
+        yield "NCCL's settings, and where they come from:"
+    for setting in sorted(hosts, key=lambda one: (one.name, not one.wins)):
+        where = "" if len(hosts[setting]) == len(plan.hosts) else f" on {brief(hosts[setting], 36)}"
+        yield plain(
+            f"  {setting.name}={setting.value}  {setting.origin}{where}: {'wins' if setting.wins else 'overridden'}"
+        )
 
 
 def _layout(plan: Plan) -> Iterator[RenderableType]:
@@ -73,7 +96,7 @@ def _layout(plan: Plan) -> Iterator[RenderableType]:
     yield plain(f"Ray: head {head}; ports {ports.node_manager}-{ports.last_worker}")
     actions = grouped({host.name: host.action for host in plan.hosts})
     if list(actions) != ["start"]:
-        yield plain(f"  {'; '.join(f'{action} {fold(hosts)}' for action, hosts in actions.items())}")
+        yield plain(f"  {'; '.join(f'{action} {brief(hosts, 36)}' for action, hosts in actions.items())}")
     if len(plan.hosts) > 1:
         none = "none. Ray Train and sharded checkpoints need one, or S3."
         yield plain(f"Shared folders: {', '.join(plan.shared_folders) or none}")

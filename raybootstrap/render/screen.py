@@ -14,7 +14,7 @@ from raybootstrap.checks.compare import grouped
 from raybootstrap.model.events import Event, Note, Output, Progress
 from raybootstrap.model.findings import Finding
 from raybootstrap.model.host_ranges import fold
-from raybootstrap.model.results import Result
+from raybootstrap.model.results import Result, UpResult
 from raybootstrap.onhost.job_log import labelled
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.views import view
@@ -33,6 +33,8 @@ class Screen:
         self._lock = threading.RLock()
         self._hosts: dict[str, Progress] = {}
         self._live: Live | None = None
+        # Set for a large cluster: a pipe then gets one line for all hosts in a state, at the end of each step.
+        self.is_crowded = False
         self._shown: set[Finding] = set()
 
     def emit(self, event: Event) -> None:
@@ -61,6 +63,7 @@ class Screen:
         with self._lock:
             if self._live:
                 self._live.stop()
+            if self._live or self.is_crowded:
                 states = {name: progress[1:] for name, progress in sorted(self._hosts.items())}
                 _print(
                     self._err, (self._row(Progress(fold(names), *state)) for state, names in grouped(states).items())
@@ -76,6 +79,8 @@ class Screen:
             _print(self._err, [plain(event.text)])
         elif isinstance(event, Finding):
             self._findings([event])
+        elif isinstance(event, UpResult):
+            self.show(event)
         elif not isinstance(event, Progress):
             _print(self._out, plan_view(event, in_full=False))
             self._findings(event.findings)
@@ -90,7 +95,9 @@ class Screen:
 
     def _progress(self, event: Progress) -> None:
         if not self._err.is_interactive:
-            _print(self._err, [plain(f"{event.host}: {event.text}")])
+            self._hosts[event.host] = event
+            if not self.is_crowded:
+                _print(self._err, [plain(f"{event.host}: {event.text}")])
             return
         self._hosts[event.host] = event
         rows = list(self._hosts.values())

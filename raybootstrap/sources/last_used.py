@@ -18,5 +18,5 @@ def remember(path: Path, group: str | None) -> None:
 def recall() -> tuple[Path, str | None]:
     with contextlib.suppress(OSError):
         if record := read_record(state_root() / RECORD):
-            return Path(record["path"]), record["group"]
+            return Path(record["path"]), record.get("group")
     raise bad_usage("No inventory was given, and `up` has not been run here.", "Name one with -i FILE.")

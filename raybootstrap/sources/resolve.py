@@ -42,7 +42,14 @@ def _assemble(written: InventoryFile, hosts: list[Host], mistakes: Mistakes) -> 
     if not hosts:
         raise mistakes.fatal(("hosts",), "no hosts are listed", "List them, like `hosts: [gpu01, gpu02]`.")
     assert written.name
-    return Inventory(name=written.name, hosts=tuple(hosts), head=head, networks=written.network, ray=written.ray)
+    return Inventory(
+        name=written.name,
+        hosts=tuple(hosts),
+        head=head,
+        networks=written.network,
+        ray=written.ray,
+        ignore=written.ignore,
+    )
 
 
 def _hosts(written: InventoryFile, folder: Path, mistakes: Mistakes) -> Iterator[tuple[KeyPath, Host]]:

@@ -46,6 +46,7 @@ def receive(connection: socket.socket) -> dict[str, Any]:
 class Peers:
     def __init__(self, inventory: Inventory, port: int, job_identity: str, env: dict[str, str]) -> None:
         self.inventory, self.port, self.env = inventory, port, env
+        self._shells: list[socket.socket] = []
         self._key = f"{job_identity} {' '.join(inventory.names)}".encode()
 
     def dial(self, worker: str, purpose: str) -> socket.socket:
@@ -76,6 +77,11 @@ class Peers:
 
         in_background(accept)
 
+    def close(self) -> None:
+        """An agent would wait for ever on a head that died in silence."""
+        for connection in self._shells:
+            hang_up(connection)
+
     def _answer(
         self, connection: socket.socket, address: str, own_name: str, on_lifeline: Callable[[socket.socket], None]
     ) -> None:
@@ -93,6 +99,7 @@ class Peers:
             if request["purpose"] == LIFELINE:
                 on_lifeline(connection)
             else:
+                self._shells.append(connection)
                 ends = connection.fileno()
                 subprocess.run(SHELL_COMMAND, stdin=ends, stdout=ends, env=self.env, start_new_session=True)
 

@@ -56,7 +56,16 @@ class Host(Machine):
     def mend_links(self):
         self.sh("nft flush ruleset")
 
-    def give_gpus(self, count, *, name="NVIDIA H100 80GB HBM3", memory=81559, apps=(), failure=None):
+    def give_gpus(
+        self,
+        count,
+        *,
+        name="NVIDIA H100 80GB HBM3",
+        memory=81559,
+        apps=(),
+        failure=None,
+        fabric=("Completed", "Success"),
+    ):
         gpus = [
             {
                 "index": index,
@@ -68,6 +77,9 @@ class Host(Machine):
                 "memory.used": "0 MiB",
                 "compute_mode": "Default",
                 "mig.mode.current": "Disabled",
+                "ecc.errors.uncorrected.volatile.total": 0,
+                "fabric.state": fabric[0],
+                "fabric.status": fabric[1],
             }
             for index in range(count)
         ]

@@ -33,7 +33,7 @@ class Site:
         self.shared.mkdir()
         os.chown(self.shared, UID, UID)
         self.hosts = []
-        self._ports = 0
+        self._ports, self._digits = 0, max(2, len(str(count)))
         self.switch = Machine("switch", self.root / "switch")
         self.control = Machine("laptop", self.root / "laptop", sees_checkout=True)
         self._login_key = make_key(self.root / "login_key")
@@ -65,7 +65,7 @@ class Site:
 
     def add_host(self, *, name=None, fast=True, speeds=(1000, 100_000), sshd=True, mounts=None, **options):
         number = len(self.hosts) + 1
-        name = name or f"gpu{number:02}"
+        name = name or f"gpu{number:0{self._digits}}"
         mounts = {"/opt/shared": self.shared, **(mounts or {})}
         host = Host(name, self.root / name, mounts=mounts, **options)
         self.hosts.append(host)

@@ -59,7 +59,7 @@ def test_a_drivers_actors_get_its_folder_variables_and_network(lab):
 
 def test_torch_ranks_get_what_torchrun_gives_and_no_handicaps(lab):
     script = """
-        import json, os, signal, socket, importlib.util
+        import json, os, resource, signal, socket, importlib.util
         strays = 0
         if os.environ["RANK"] == "0":
             server = socket.create_server(("", int(os.environ["MASTER_PORT"])))
@@ -69,7 +69,8 @@ def test_torch_ranks_get_what_torchrun_gives_and_no_handicaps(lab):
             except TimeoutError:
                 pass
         ignored = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_IGN]
-        handicaps = [os.nice(0), len(signal.pthread_sigmask(0, [])), len(ignored), strays]
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        handicaps = [os.nice(0) + hard - soft, len(signal.pthread_sigmask(0, [])), len(ignored), strays]
         installed = bool(importlib.util.find_spec("raybootstrap.cli"))
         print(json.dumps({**os.environ, "handicaps": handicaps, "cli": installed}))
     """

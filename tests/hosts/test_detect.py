@@ -1,5 +1,6 @@
 """`plan` against real sshds: what it finds on hosts, and how it fails."""
 
+import importlib.metadata
 import sys
 import time
 
@@ -33,6 +34,7 @@ def test_a_healthy_site_is_described_and_left_as_it_was(site):
         assert host["env"]["VLLM_HOST_IP"] == host["address"]
         assert host["env"]["HF_TOKEN"] == "(hidden)"
         assert host["python"].startswith(sys.prefix)
+        assert host["versions"]["nccl"] == importlib.metadata.version("nvidia-nccl-cu12")
         assert host["versions"]["python"] == sys.version.split()[0]
         assert [(gpu["index"], gpu["name"], gpu["memory_mib"], gpu["driver"]) for gpu in host["gpus"]] == [
             (index, "NVIDIA H100 80GB HBM3", 81559, "590.48.01") for index in (0, 1)

@@ -14,10 +14,10 @@ from raybootstrap.cli.main import main
 
 with moto.mock_aws():
     for day, name in enumerate(os.environ["INSTANCES"].split(), 1):
-        tags = [{"ResourceType": "instance", "Tags": [{"Key": "cluster", "Value": "lab"}]}]
-        boto3.client("ec2", "us-east-1").run_instances(ImageId="ami-1", MinCount=1, MaxCount=1, TagSpecifications=tags)
+        boto3.client("ec2", "us-east-1").run_instances(ImageId="ami-1", MinCount=1, MaxCount=1)
         instance = ec2_backends["123456789012"]["us-east-1"].all_instances()[-1]
         instance.id, instance.launch_time = f"i-{name}", f"2026-01-0{day}T00:00:00Z"
+        instance.add_tag("cluster", "lab")
     main()
 """
 # Stands in for `aws ssm start-session`, which joins its stdin and stdout to a port of the instance.

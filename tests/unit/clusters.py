@@ -4,7 +4,9 @@ from ipaddress import IPv4Interface
 
 from raybootstrap.model.facts import Dial, Folder, HostFacts, Nic, Python, Survey
 from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from raybootstrap.planning.candidates import Site
+from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.plan import make_plan
 
 LOOPBACK = Nic(name="lo", addresses=("127.0.0.1/8",), arp_type=772)
@@ -26,7 +28,7 @@ def facts(number, *nics, **more):
     return HostFacts(**(usual | more))
 
 
-def plan_of(hosts, measured=None, blocked=lambda route: False, host_keys=None, **keys):
+def plan_of(hosts, measured=None, blocked=lambda route: False, host_keys=None, nccl=None, clocks=None, **keys):
     """Hosts reach each other wherever they share a subnet."""
     by_name = {host.hostname: host for host in hosts}
     entries = tuple(Host(name=name, hostname=name, **(host_keys or {})) for name in by_name)
@@ -35,15 +37,34 @@ def plan_of(hosts, measured=None, blocked=lambda route: False, host_keys=None, *
     def dial(route):
         own = [IPv4Interface(address) for one in by_name[route.source].nics for address in one.addresses]
         source = next((str(one.ip) for one in own if IPv4Interface(route.address).ip in one.network), None)
-        return Dial("dropped") if blocked(route) else Dial("ok", source) if source else Dial("unroutable")
+        if blocked(route) or not source:
+            return Dial("dropped" if source else "unroutable")
+        return Dial("ok", source, clock_ahead=(clocks or {}).get(route.target, 0) - (clocks or {}).get(route.source, 0))
 
     site = Site(inventory, by_name)
-    dials = {route: dial(route) for route in site.star()}
-    for candidate in site.candidates(dials):
-        dials |= {} if candidate.faults else {route: dial(route) for route in site.mesh(candidate)}
-    speeds = {route: measured[route.address] for route in dials if route.address in (measured or {})}
-    return make_plan(inventory, Survey(by_name, dials, speeds), [], "0123abcd")
+    survey = Survey(by_name, {route: dial(route) for route in site.star()}, {}, nccl or {})
+    survey.measured_mbit.update(
+        {route: measured[route.address] for route in Chooser(site, survey).routes_to_measure() if measured}
+    )
+    while routes := Chooser(site, survey).routes_to_dial():
+        survey.dials.update({route: dial(route) for route in routes})
+    return make_plan(inventory, survey, [], "0123abcd")
 
 
 def blamed(result):
     return {finding.code: list(finding.hosts) for finding in result.findings if finding.severity != "info"}
+
+
+def eight_gpus(count=8, name="NVIDIA H100 80GB HBM3", driver="590.48.01", **answers):
+    """`answers` are the report's other fields; text stands for what a query printed."""
+    rows = [f"{n}, GPU-{n}, {name}, 00000000:{0x1A + n:02X}:00.0, {driver}, 81559, 0, Disabled" for n in range(count)]
+    answers = {"gpus": "\n".join(rows), **answers}
+    return GpuReport(
+        **{key: CommandResult(status=0, stdout=v) if isinstance(v, str) else v for key, v in answers.items()}
+    )
+
+
+def nccl_saying(*versions, nic="ens5"):
+    line = f"h:1:1 [0] NCCL INFO Bootstrap: Using {nic}:10.78.0.1<0>"
+    answers = (CommandResult(status=0, stdout=f"version code {version}\n", stderr=line) for version in versions)
+    return {f"gpu{number:02}": answer for number, answer in enumerate(answers, 1)}

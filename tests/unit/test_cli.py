@@ -5,6 +5,7 @@ import pytest
 import typer
 
 from raybootstrap.cli.main import app
+from raybootstrap.model import catalogue
 from raybootstrap.model.findings import error
 from raybootstrap.render.words import finding_text
 from tests.bed.machine import CHECKOUT
@@ -30,6 +31,7 @@ def test_hosts_as_json(cli, tmp_path):
         ("plan --frobnicate", "No such option"),
         ("submit --launcher slurm -- true", "slurm"),
         ("submit", "No command"),
+        ("plan --from missing.json", "can't be read"),
         ("submit --nodes 2 -- true", "Ray driver"),
         ("submit --cwd /a --working-dir . -- true", "--working-dir ships"),
         ("up --launcher torch", "no command"),
@@ -48,11 +50,14 @@ def test_text_from_hosts_is_neither_markup_nor_terminal_codes():
     assert text.plain == "✗ gpu[1-2]: [bold]ab\n  Mend it. [code]"
 
 
-def test_every_finding_code_is_documented():
-    source = "".join(file.read_text() for file in (CHECKOUT / "raybootstrap").rglob("*.py"))
+def test_the_catalogue_has_every_code_and_the_docs_have_the_catalogue():
+    files = [file for file in (CHECKOUT / "raybootstrap").rglob("*.py") if file.name != "catalogue.py"]
+    source = "".join(file.read_text() for file in files)
     codes = set(re.findall(r'\b(?:error|warning|info|_failed)\)?\(\s*"([a-z0-9]+(?:-[a-z0-9]+)*)",', source))
-    documented = set(re.findall(r"^\| `([a-z0-9-]+)`", (CHECKOUT / "docs/findings.md").read_text(), re.MULTILINE))
-    assert codes <= documented and all(f'"{code}"' in source for code in documented)
+    listed = {code for section in (catalogue.FIRM | catalogue.IGNORABLE).values() for code in section}
+    assert codes <= listed and all(f'"{code}"' in source for code in listed)
+    published = (CHECKOUT / "docs/findings.md").read_text()
+    assert published == catalogue.as_markdown() + "\n", "Run: raybootstrap findings > docs/findings.md"
 
 
 def test_the_commands_in_docs_and_examples_parse():

@@ -19,10 +19,10 @@ def said(rank, event, **details):
     return LogLine(time=0, source="rank", rank=rank, host="ab"[rank], text=text)
 
 
-def judge(lines, backend="nccl", failure=None):
+def judge(lines, backend="nccl", failure=None, members=MEMBERS, env=None):
     state = "failed" if failure else "succeeded"
     job = Job(id="check-1", launcher="torch", command=(), state=state, submitted=0, failure=failure)
-    return collective.judge(backend, MEMBERS, job, collective.Transcript(["a", "b"], lines))
+    return collective.judge(backend, members, job, collective.Transcript(["a", "b"], lines), env or {})
 
 
 def healthy(second_nic="ens5"):
@@ -40,6 +40,22 @@ def test_nccl_is_verified_only_by_nccl_on_every_rank_and_the_planned_nic():
     astray = judge(healthy("docker0"))
     assert not astray.nccl_verified
     assert [(one.code, one.hosts) for one in astray.findings] == [("nccl-wrong-interface", ("b",))]
+
+
+def test_sockets_beside_a_working_fabric_fail_unless_rdma_was_turned_off():
+    def via(transport):
+        return healthy() + [
+            said(rank, "nccl-log", lines=[f"Channel 00/0 : 0[0] -> 1[0] [send] via {transport}/0"]) for rank in (0, 1)
+        ]
+
+    with_fabric = [member.model_copy(update={"fabric": "InfiniBand"}) for member in MEMBERS]
+    on_tcp = judge(via("NET/Socket"), members=with_fabric)
+    assert not on_tcp.nccl_verified and [(one.code, one.hosts) for one in on_tcp.findings] == [
+        ("nccl-on-sockets", ("a", "b"))
+    ]
+    assert judge(via("NET/IB"), members=with_fabric).nccl_verified
+    assert judge(via("NET/Socket"), members=with_fabric, env={"NCCL_IB_DISABLE": "1"}).nccl_verified
+    assert judge(via("NET/Socket"), members=[with_fabric[0], MEMBERS[1]]).nccl_verified
 
 
 def test_when_all_ranks_wait_in_one_place_no_host_is_blamed():

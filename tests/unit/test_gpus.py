@@ -1,6 +1,7 @@
 import pytest
 
 from raybootstrap.checks import gpus
+from raybootstrap.checks.cluster import usable_gpus
 from raybootstrap.model.inventory import Host
 from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from tests.unit.clusters import blamed, facts, plan_of
@@ -36,7 +37,7 @@ def test_values_that_a_gpu_does_not_report():
         (report(H100.format(0) + "Unable to determine the device handle for GPU1: 0000:0A:00.0: Unknown Error"), "bus"),
         (report("", None), "stuck"),
         (report(""), "Run nvidia-smi"),
-        (GpuReport(pci_devices=("0000:1a:00.0",)), "Install"),
+        (GpuReport(pci_paths={"0000:1a:00.0": ()}), "Install"),
     ],
 )
 def test_a_broken_driver_is_never_no_gpus(broken, remedy):
@@ -49,7 +50,7 @@ def test_a_broken_driver_is_never_no_gpus(broken, remedy):
 def test_a_mask_in_the_login_shell_is_obeyed_and_reported(mask, indices):
     host = facts(1, gpu_report=report("".join(map(H100.format, range(3)))), env={"CUDA_VISIBLE_DEVICES": mask})
     result = plan_of([host])
-    assert [gpu.index for gpu in gpus.usable_gpus(Host(name="a", hostname="a"), host)] == indices
+    assert [gpu.index for gpu in usable_gpus(Host(name="a", hostname="a"), host)] == indices
     assert f"--num-gpus={len(indices)}" in result.plan.head.command and list(blamed(result)) == ["gpus-hidden"]
 
 

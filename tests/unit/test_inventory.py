@@ -82,6 +82,8 @@ gpus: -1
         ("hosts: [a]\nnetwork: ens5", "a NIC goes in `interface`"),
         ("hosts: [a]\nenv: {A B: 1}", "env.A B: 'A B' is not a variable's name"),
         ("hosts: [a]\nenv: {A: }", "env.A: expected a single value, found nothing"),
+        ("hosts: [a]\nignore: [mtu-mismach]", "Did you mean `mtu-mismatch`?"),
+        ("hosts: [a]\nignore: ray-missing", "not a finding that can be ignored"),
         ("hosts: [a]\nname: ../x", "not a usable name"),
         ("hosts: [{user: me}]", "hosts[0].host: this key is missing"),
         ("hosts: ['gpu01:8']", "8 could be a slot count or an SSH port"),

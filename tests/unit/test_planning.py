@@ -1,8 +1,9 @@
 import pytest
 
 from raybootstrap.model import ifname
-from raybootstrap.model.facts import Folder, Node, Python, RdmaPort
+from raybootstrap.model.facts import Folder, Node, Python
 from raybootstrap.model.inventory_file import RaySettings
+from raybootstrap.model.rdma import RdmaPort
 from raybootstrap.planning.storage import shared_folders
 from tests.unit.clusters import PYTHON, blamed, facts, nic, plan_of
 

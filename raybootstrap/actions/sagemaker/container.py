@@ -12,10 +12,12 @@ from raybootstrap.actions.sagemaker.head import Head
 from raybootstrap.actions.sagemaker.verdict import Verdict
 from raybootstrap.actions.sagemaker.worker import Worker
 from raybootstrap.model.events import Emit
+from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.nvidia_smi import GpuReport
+from raybootstrap.model.rdma import RdmaPort
 from raybootstrap.model.results import Result
-from raybootstrap.onhost.probe import gpus, network
+from raybootstrap.onhost.probe import gpus, rdma
 from raybootstrap.sources import sagemaker
 from raybootstrap.sources.sagemaker_env import Hardware, container_environment
 from raybootstrap.transport.peers import PeerFleet, Peers
@@ -25,6 +27,7 @@ class Options(NamedTuple):
     quick_check: CheckOptions | None
     wait: float
     port: int
+    adjust: Callable[[Inventory], Inventory]
 
 
 def run(make_request: Callable[[], JobRequest], options: Options, emit: Emit) -> Result:
@@ -39,7 +42,9 @@ def run(make_request: Callable[[], JobRequest], options: Options, emit: Emit) ->
 def _run(job: sagemaker.TrainingJob, request: JobRequest, options: Options, emit: Emit) -> Result:
     own_name = job.resources.current_host
     identity = os.environ.get("TRAINING_JOB_ARN") or os.environ.get("TRAINING_JOB_NAME", "")
-    peers = Peers(job.inventory, options.port, identity, container_environment(job, os.environ, _hardware()))
+    peers = Peers(
+        options.adjust(job.inventory), options.port, identity, container_environment(job, os.environ, _hardware())
+    )
     request = request.model_copy(update={"command": (*request.command, *job.arguments)})
     is_head = own_name == job.inventory.head
     role = Head(peers, request, options.quick_check, emit) if is_head else Worker(peers, own_name, emit)
@@ -51,6 +56,7 @@ def _run(job: sagemaker.TrainingJob, request: JobRequest, options: Options, emit
         _record(verdict)
         role.announce(verdict)
     finally:
+        peers.close()
         with PeerFleet(peers, own_name) as fleet:
             stop_nodes(fleet, [own_name], lambda event: None)
     return result
@@ -58,8 +64,9 @@ def _run(job: sagemaker.TrainingJob, request: JobRequest, options: Options, emit
 
 def _hardware() -> Hardware:
     cards = GpuReport.model_validate(gpus.query(dict(os.environ))).parse()[0]
-    ports = network.rdma_ports()
-    infiniband = any("ACTIVE" in port["state"] and port["link_layer"] == "InfiniBand" for port in ports)
+    infiniband = any(
+        port.is_active and port.kind == "InfiniBand" for port in map(RdmaPort.model_validate, rdma.ports())
+    )
     return Hardware(len(os.sched_getaffinity(0)), len(cards), infiniband)
 
 

@@ -71,8 +71,7 @@ class Head:
         started = up(self._fleet, self._emit, self._quick_check)
         if started.exit_status:
             return started
-        for finding in started.findings:
-            self._emit(finding)
+        self._emit(started)
         submitted = submit(self._fleet, self._request, self._emit)
         self._job = submitted.job
         return jobs.attach(self._fleet, submitted, self._emit).model_copy(update={"earlier": started})
@@ -85,12 +84,12 @@ class Head:
                 next_look = time.monotonic() + RAY_WATCH_SECONDS
                 self._look_at_ray()
             if self._job and not self._losses.empty():
-                self._stop_job(LOSS_GRACE_SECONDS)
+                self._stop_job(LOSS_GRACE_SECONDS, "a host was lost")
                 concurrent.futures.wait([training], LOSS_GRACE_SECONDS + 2)
             elif self._job and self._terminating and not stopping:
                 stopping = True
                 self._emit(Note(f"SIGTERM: the job has {TERMINATION_GRACE_SECONDS} s for a checkpoint."))
-                self._stop_job(TERMINATION_GRACE_SECONDS)
+                self._stop_job(TERMINATION_GRACE_SECONDS, "a container got SIGTERM")
             self._raise_if_interrupted()
         try:
             result = training.result()
@@ -106,9 +105,9 @@ class Head:
         if self._terminating and not self._job:
             raise Failure(error("job-stopped", [], "SIGTERM came before the job began.", ""))
 
-    def _stop_job(self, grace: float) -> None:
+    def _stop_job(self, grace: float, reason: str) -> None:
         with contextlib.suppress(Failure):
-            self._watcher.ask_head("job_store.request_stop", job=self._job, grace=grace)
+            self._watcher.ask_head("job_store.request_stop", job=self._job, grace=grace, reason=reason)
 
     def _look_at_ray(self) -> None:
         """A driver would go on with the hosts that are left. A slow answer alone is no loss."""

@@ -7,8 +7,8 @@ import sys
 
 from raybootstrap.onhost import node_state
 from raybootstrap.onhost.bounded import in_parallel
-from raybootstrap.onhost.files import read_text
-from raybootstrap.onhost.probe import gpus, network, pythons, shell, storage
+from raybootstrap.onhost.files import cluster_dir, read_text
+from raybootstrap.onhost.probe import gpus, network, pythons, rdma, shell, storage, system
 from raybootstrap.onhost.session import Json, Refusal, Session
 
 SOFTWARE_SECONDS = gpus.SECONDS + 2
@@ -27,18 +27,36 @@ def gather(
         raise Refusal(f"hosts must run Linux, and this one runs {sys.platform}")
     session.login_env, shell_facts = shell.capture(setup, log_in=own_python is None)
     env = session.login_env
+    # Each of these reads files that may be on a dead mount.
+    software, disks, nccl_files, node = in_parallel(
+        [
+            lambda: _software(env, python, own_python),
+            lambda: storage.survey(temp_dir, env),
+            lambda: shell.nccl_files(env),
+            lambda: {"node": node_state.describe(session)},
+        ],
+        SOFTWARE_SECONDS + 1,
+    )
+    if not node:
+        raise Refusal(f"{cluster_dir(session.cluster)} can't be read. Its mount may hang, or a file in it be damaged")
+    rdma_ports = rdma.ports()
+    has_efa = any(port["vendor"] == rdma.AMAZON for port in rdma_ports)
     facts = {
         "hostname": os.uname().nodename,
         "boot_id": read_text("/proc/sys/kernel/random/boot_id"),
         "shell": shell_facts,
         "env": shell.relevant(env),
-        "nccl_files": shell.nccl_files(env),
+        "nccl_files": nccl_files or {},
         "nics": network.nics(),
-        "rdma_ports": network.rdma_ports(),
+        "rdma_ports": rdma_ports,
+        "efa_libraries": rdma.efa_libraries(env) if has_efa else {},
         "used_ports": network.listening_ports(),
-        "node": node_state.describe(session),
-        **storage.survey(temp_dir, env),
-        **_software(env, python, own_python),
+        "ephemeral_ports": system.ephemeral_ports(),
+        "limits": system.limits(),
+        "logind": system.logind(env),
+        **node,
+        **(disks or {}),
+        **(software or {}),
     }
     if listen:
         from raybootstrap.onhost.listener import open_listener

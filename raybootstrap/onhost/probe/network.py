@@ -1,4 +1,4 @@
-"""NICs, RDMA ports and listening ports."""
+"""NICs and listening ports."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import os
 import socket
 
-from raybootstrap.onhost.files import list_dir, read_text
+from raybootstrap.onhost.files import read_text
 from raybootstrap.onhost.session import Json
 
 IFF_UP, IFF_RUNNING = 0x1, 0x40
@@ -47,19 +47,6 @@ def nics() -> list[Json]:
             found[name]["addresses"].append(f"{socket.inet_ntoa(address)}/{prefix}")
     libc.freeifaddrs(first)
     return list(found.values())
-
-
-def rdma_ports() -> list[Json]:
-    root = "/sys/class/infiniband"
-    return [
-        {
-            "device": device,
-            "port": port,
-            **{key: read_text(f"{root}/{device}/ports/{port}/{key}") for key in ("state", "link_layer")},
-        }
-        for device in list_dir(root)
-        for port in list_dir(f"{root}/{device}/ports")
-    ]
 
 
 def listening_ports() -> list[int]:

@@ -43,9 +43,11 @@ def read(package, file, *keys):
 ray, = read("ray", "_version.py", "version __version__")
 torch, cuda = read("torch", "version.py", "__version__", "cuda")
 extras = [name for name in ("aiohttp", "aiohttp_cors", "grpc", "opencensus") if ray and not find(name)]
+places = [entry + lib for entry in sys.path for lib in ("/nvidia/nccl/lib", "/torch/lib")] + [sys.prefix + "/lib"]
+nccl = next(filter(os.path.isfile, (place + "/libnccl.so.2" for place in places)), None)
 import json
 print("\n" + json.dumps({"path": sys.executable, "version": sys.version.split()[0], "ray": ray,
-                         "torch": torch, "torch_cuda": cuda, "missing_ray_extras": extras}))
+                         "torch": torch, "torch_cuda": cuda, "missing_ray_extras": extras, "nccl_library": nccl}))
 """
 
 

@@ -10,22 +10,29 @@ from raybootstrap.onhost.bounded import in_parallel
 from raybootstrap.onhost.files import list_dir, read_text
 from raybootstrap.onhost.session import Json
 
-SECONDS = 2
+SECONDS = 5
 MOST_FOLDERS = 64
 SYSTEM = re.compile(r"/$|/(proc|sys|dev|run|boot|snap|etc|usr|var/lib)(/|$)")
 
 
 def survey(temp_dir: str | None, env: dict[str, str]) -> Json:
-    temp = [temp_dir] if temp_dir else ["/tmp", "/var/tmp", env.get("TMPDIR"), "/scratch", "/dev/shm"]
+    temp = [temp_dir] if temp_dir else ["/tmp", "/var/tmp", env.get("TMPDIR"), "/scratch"]
     temp_paths = [os.path.expanduser(path) for path in temp if path]
     # An NFS server sees its exports as plain local folders.
     exports = ["/etc/exports", *(f"/etc/exports.d/{name}" for name in list_dir("/etc/exports.d"))]
     exported = [path for file in exports for path in re.findall(r"(?m)^/\S+", read_text(file))]
     mounted = [point for point, kind, _ in _mounts() if kind != "autofs" and not SYSTEM.match(point)]
-    paths = list(dict.fromkeys([os.path.expanduser("~"), *exported, *mounted]))[:MOST_FOLDERS]
-    folders = in_parallel([partial(_describe, path) for path in temp_paths + paths], SECONDS)
-    count = len(temp_paths)
-    return {"temp_folders": [*filter(None, folders[:count])], "folders": [*filter(None, folders[count:])]}
+    home = os.path.expanduser("~")
+    paths = list(dict.fromkeys([home, *exported, *mounted]))[:MOST_FOLDERS]
+    wanted, mounts = list(dict.fromkeys([*temp_paths, *paths, "/dev/shm"])), _mounts()
+    found = dict(zip(wanted, in_parallel([partial(_describe, path, mounts) for path in wanted], SECONDS)))
+    return {
+        "temp_folders": [found[path] for path in temp_paths if found[path]],
+        "folders": [found[path] for path in paths if found[path]],
+        "home": found[home] or None,
+        "shared_memory": found["/dev/shm"] or None,
+        "hung_folders": [path for path in wanted if found[path] is None],
+    }
 
 
 def _mounts() -> list[tuple[str, str, str]]:
@@ -33,11 +40,19 @@ def _mounts() -> list[tuple[str, str, str]]:
     return [(row[1].replace("\\040", " "), row[2], row[0]) for row in rows]
 
 
-def _describe(path: str) -> Json:
+def _describe(path: str, mounts: list[tuple[str, str, str]]) -> Json:
+    """Empty for one that may not be looked at."""
+    try:
+        return _look_at(path, mounts)
+    except OSError:
+        return {}
+
+
+def _look_at(path: str, mounts: list[tuple[str, str, str]]) -> Json:
     existing = os.path.realpath(path)
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)
-    holders = [mount for mount in _mounts() if f"{existing}/".startswith(mount[0].rstrip("/") + "/")]
+    holders = [mount for mount in mounts if f"{existing}/".startswith(mount[0].rstrip("/") + "/")]
     _, filesystem, source = max(reversed(holders), key=lambda mount: len(mount[0]), default=("", "", ""))
     status, space = os.stat(existing), os.statvfs(existing)
     return {

@@ -12,7 +12,8 @@ SIGN = re.compile(r"^[^\S\n]*\[[A-Za-z_][^:\]\s]*(:[a-z]+)?\][^\S\n]*([#;].*)?$|
 
 def read(text: str, mistakes: Mistakes) -> AnsibleInventory:
     inventory, group, kind = AnsibleInventory(mistakes), "ungrouped", "hosts"
-    declared, mentioned = {"all", "ungrouped"}, {}
+    declared = {"all", "ungrouped"}
+    mentioned: dict[str, int] = {}
     for number, line in enumerate((line.strip() for line in text.split("\n")), 1):
         if not line or line[0] in "#;":
             continue

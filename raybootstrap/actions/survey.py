@@ -1,0 +1,118 @@
+"""Observes the hosts: each by itself, then the paths between them, then what NCCL makes of the choice."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from raybootstrap.model.events import Emit, Note, Progress
+from raybootstrap.model.facts import Dial, HostFacts, Route, Survey
+from raybootstrap.model.findings import Failure
+from raybootstrap.model.inventory import Inventory
+from raybootstrap.model.nvidia_smi import CommandResult
+from raybootstrap.planning import environment, paths
+from raybootstrap.planning.candidates import Candidate, Site
+from raybootstrap.planning.network import Chooser
+from raybootstrap.planning.ports import plan_ports
+from raybootstrap.sources.saved_facts import Observation
+from raybootstrap.transport.fleet import Fleet
+
+PROBE_SECONDS = 70
+
+
+def observe(fleet: Fleet, emit: Emit) -> Observation:
+    probed = fleet.each(fleet.hosts, lambda name: _probe(fleet, name, emit))
+    survey, troubles = Survey(probed.values, {}, {}, {}), probed.findings
+    # The hosts that answered are tested all the same, so that one run reports everything.
+    if reached := fleet.inventory.only(survey.hosts):
+        emit(Note("Testing the network", passing=True))
+        try:
+            _Tests(fleet, reached, survey).run()
+        except Failure as failure:
+            troubles += failure.findings
+    return Observation(fleet.inventory, survey, troubles)
+
+
+def _probe(fleet: Fleet, name: str, emit: Emit) -> HostFacts:
+    host = fleet.hosts[name]
+    emit(Progress(name, "probing"))
+    wanted = {"python": host.python, "setup": host.setup, "temp_dir": fleet.inventory.ray.temp_dir}
+    how = {"own_python": fleet.own_python(host), "listen": len(fleet.hosts) > 1}
+    try:
+        facts = HostFacts.model_validate(fleet.call(name, "probe.gather", PROBE_SECONDS, **wanted, **how))
+    except Failure:
+        emit(Progress(name, "could not be probed", False))
+        raise
+    emit(Progress(name, "probed", True))
+    return facts
+
+
+class _Tests:
+    def __init__(self, fleet: Fleet, inventory: Inventory, survey: Survey) -> None:
+        self._fleet, self._survey = fleet, survey
+        self._site = Site(inventory, survey.hosts)
+
+    def run(self) -> None:
+        self._dial(self._site.star())
+        # One at a time, since they share the head's links.
+        for route in Chooser(self._site, self._survey).routes_to_measure():
+            self._survey.measured_mbit[route] = self._fleet.call(
+                route.source, "dial.measure", target=self._target(route)
+            )
+        while routes := (chooser := Chooser(self._site, self._survey)).routes_to_dial():
+            self._dial(routes)
+        chosen = choice[0] if (choice := chooser.choose()) else None
+        if chosen and self._site.workers:
+            self._dial_planned_ports(chosen)
+        self._fleet.each(self._survey.hosts, self._finisher(chosen)).or_raise()
+
+    def _dial_planned_ports(self, chosen: Candidate) -> None:
+        site, ports = self._site, None
+        # If there are none to be had, planning says so.
+        with contextlib.suppress(Failure):
+            ports = plan_ports(site.inventory, site.hosts)
+        if not ports:
+            return
+
+        def hold(name: str) -> Any:
+            node = site.hosts[name].node
+            # A running Ray hands its ports out as it goes, and is not to be raced for them.
+            wanted = [] if node and node.processes else paths.ports_to_test(site, ports, name)
+            return self._fleet.call(name, "listener.hold_ports", ports=wanted)
+
+        self._dial(paths.port_routes(site, chosen, self._fleet.each(site.hosts, hold).or_raise(), ports.gcs))
+
+    def _finisher(self, chosen: Candidate | None) -> Callable[[str], None]:
+        common = environment.common_ifname(chosen.endpoints, self._site.hosts) if chosen else None
+
+        def finish(name: str) -> None:
+            self._fleet.call(name, "listener.close_ports")
+            if (python := self._site.hosts[name].python) and python.nccl_library:
+                env = environment.network_variables(chosen.endpoints[name], common) if chosen else {}
+                answer = self._fleet.call(
+                    name, "ask_nccl.ask", library=python.nccl_library, env=env | self._fleet.hosts[name].env
+                )
+                self._survey.nccl[name] = CommandResult.model_validate(answer)
+
+        return finish
+
+    def _dial(self, routes: list[Route]) -> None:
+        by_source: dict[str, list[Route]] = {}
+        for route in routes:
+            by_source.setdefault(route.source, []).append(route)
+
+        def greet(source: str) -> list[Dial]:
+            targets = [self._target(route) for route in by_source[source]]
+            return [Dial(**answer) for answer in self._fleet.call(source, "dial.greet", targets=targets)]
+
+        for source, dials in self._fleet.each(by_source, greet).or_raise().items():
+            self._survey.dials.update(zip(by_source[source], dials, strict=True))
+
+    def _target(self, route: Route) -> dict[str, Any]:
+        listener = self._survey.hosts[route.target].listener
+        assert listener
+        return {
+            "address": route.address,
+            "port": route.port or listener.port,
+            "ticket": listener.ticket,
+            "nonce": listener.nonce,
+        }

@@ -1,0 +1,53 @@
+"""The facts of all hosts, with the views of them that several checks need."""
+
+import re
+from collections.abc import Mapping
+
+from raybootstrap.model import ifname
+from raybootstrap.model.fabric import fabrics
+from raybootstrap.model.facts import HostFacts, Survey
+from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.nvidia_smi import Gpu
+
+
+class Cluster:
+    def __init__(self, inventory: Inventory, survey: Survey) -> None:
+        self.survey, self.listed = survey, set(inventory.names)
+        self.hosts = {host.name: host for host in inventory.hosts if host.name in survey.hosts}
+        self.facts = {name: survey.hosts[name] for name in self.hosts}
+        self.gpus = {name: cards for name, host in self.hosts.items() if (cards := usable_gpus(host, self.facts[name]))}
+        # Beside GPU hosts, one without GPUs runs no ranks, and may differ as it likes.
+        self.training = list(self.gpus or self.hosts)
+        # What the user or the site has set, before any of ours.
+        self.settings = {name: _settings(host, self.facts[name]) for name, host in self.hosts.items()}
+        # RDMA matters only between GPU hosts.
+        self.fabrics = (
+            fabrics({name: self.facts[name] for name in self.gpus}, self.settings) if len(self.gpus) > 1 else {}
+        )
+
+    def nccl_version(self, name: str) -> tuple[int, int, int] | None:
+        answer = self.survey.nccl.get(name)
+        if not (found := answer and re.search(r"version code (\d+)", answer.stdout)):
+            return None
+        # Before 2.9, the minor version had one digit.
+        major, rest = divmod(int(found[1]), 10_000 if int(found[1]) >= 10_000 else 1000)
+        return major, *divmod(rest, 100)
+
+
+def usable_gpus(host: Host, facts: HostFacts) -> list[Gpu]:
+    """As CUDA would count them: it stops at the first entry of its list that it does not know."""
+    gpus = facts.gpu_report.parse()[0] if host.gpus != 0 else []
+    mask = (facts.env | host.env).get("CUDA_VISIBLE_DEVICES")
+    if mask is None or mask == "all":
+        return gpus
+    visible: list[Gpu] = []
+    for entry in (entry.strip() for entry in mask.split(",")):
+        named = (gpu for gpu in gpus if entry == str(gpu.index) or (entry[4:] and gpu.uuid.startswith(entry)))
+        if not (gpu := next(named, None)) or gpu in visible:
+            break
+        visible.append(gpu)
+    return visible
+
+
+def _settings(host: Host, facts: HostFacts) -> Mapping[str, str]:
+    return {name: value for name, (value, _) in ifname.site_settings(facts).items()} | host.env

@@ -1,0 +1,29 @@
+"""Has the real NCCL say its version, and which interface it picks. It needs no GPU for that."""
+
+from __future__ import annotations
+
+import sys
+
+from raybootstrap.onhost import bounded
+from raybootstrap.onhost.session import Json, Session
+
+SECONDS = 8
+QUESTION = """
+import ctypes, os, sys
+nccl, version = ctypes.CDLL(sys.argv[1]), ctypes.c_int()
+nccl.ncclGetVersion(ctypes.byref(version))
+os.write(1, b"version code %d\\n" % version.value)
+status = nccl.ncclGetUniqueId(ctypes.create_string_buffer(128))
+ctypes.CDLL(None).fflush(None)
+os._exit(status)
+"""
+LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,NET", "NCCL_DEBUG_FILE": "/dev/stderr"}
+
+
+def ask(session: Session, library: str, env: dict[str, str]) -> Json:
+    outcome = bounded.run(
+        [sys.executable, "-I", "-S", "-c", QUESTION, library], {**session.login_env, **env, **LOGGING}, SECONDS
+    )
+    # NCCL echoes the variables that it reads, and only these lines are needed.
+    telling = [line for line in outcome["stderr"].splitlines() if "Bootstrap" in line or "Error" in line]
+    return {**outcome, "stderr": "\n".join(telling)}

@@ -1,0 +1,49 @@
+"""Limits, and what logind does once the user has logged out."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import resource
+
+from raybootstrap.onhost.files import read_text
+from raybootstrap.onhost.session import Json
+
+LIMITS = {
+    "open_files": resource.RLIMIT_NOFILE,
+    "processes": resource.RLIMIT_NPROC,
+    "locked_bytes": resource.RLIMIT_MEMLOCK,
+}
+CAP_IPC_LOCK = 14
+
+
+def limits() -> Json:
+    """The hard ones, since Ray is started with each raised that far. None is no limit."""
+    hard = {name: resource.getrlimit(limit)[1] for name, limit in LIMITS.items()}
+    capabilities = re.search(r"CapEff:\s*(\w+)", read_text("/proc/self/status"))
+    if capabilities and int(capabilities[1], 16) >> CAP_IPC_LOCK & 1:
+        hard["locked_bytes"] = resource.RLIM_INFINITY
+    return {name: None if value == resource.RLIM_INFINITY else value for name, value in hard.items()}
+
+
+def ephemeral_ports() -> list[int]:
+    return [int(port) for port in (read_text("/proc/sys/net/ipv4/ip_local_port_range") or "32768 60999").split()]
+
+
+def logind(env: dict[str, str]) -> Json | None:
+    """None where it does not run."""
+    if not os.path.isdir("/run/systemd/seats"):
+        return None
+    files = [f"{top}/systemd/logind.conf" for top in ("/usr/lib", "/etc")]
+    drop_ins = [
+        path for top in ("/usr/lib", "/run", "/etc") for path in glob.glob(f"{top}/systemd/logind.conf.d/*.conf")
+    ]
+    text = "\n".join(map(read_text, files + sorted(drop_ins, key=os.path.basename)))
+    user = env.get("USER", "")
+    return {
+        "user": user,
+        "uid": os.getuid(),
+        "lingers": os.path.isfile(f"/var/lib/systemd/linger/{user}"),
+        "lines": re.findall(r"(?m)^#?(?:RemoveIPC|KillUserProcesses) *=.*", text),
+    }

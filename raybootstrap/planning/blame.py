@@ -1,0 +1,40 @@
+"""From dials that failed to the hosts to blame."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from raybootstrap.model.facts import Dial, Route
+
+WHY = {
+    "ok": "stalled on large packets",
+    "refused": "was refused",
+    "dropped": "got no answer",
+    "unroutable": "found no route",
+    "stranger": "reached another machine",
+    "translated": "went through a NAT",
+}
+
+
+def account(route: Route, dial: Dial) -> str:
+    place = f"{route.address}:{route.port}" if route.port else route.address
+    return f"dialling {route.target} at {place} from {route.source} {WHY[dial.outcome]}"
+
+
+def blame(failed: Sequence[Route], tried: Sequence[Route], dials: Mapping[Route, Dial]) -> dict[str, str]:
+    """A host that no peer gets through to is blamed alone, as is one that fails with several. Else it is the pair."""
+    reached = {route.target for route in set(tried) - set(failed)}
+    dialled_by: dict[str, set[str]] = {}
+    for route in failed:
+        dialled_by.setdefault(route.target, set()).add(route.source)
+    host_count = len({host for route in tried for host in route[:2]})
+    sealed = {
+        host for host, sources in dialled_by.items() if host not in reached and (len(sources) > 1 or host_count == 2)
+    }
+    faults = {route.target: account(route, dials[route]) for route in reversed(failed) if route.target in sealed}
+    pairs = {frozenset(route[:2]): route for route in failed if sealed.isdisjoint(route[:2])}
+    while pairs:
+        worst, count = Counter(host for route in pairs.values() for host in route[:2]).most_common(1)[0]
+        pair, route = next((pair, route) for pair, route in pairs.items() if worst in pair)
+        faults.update(dict.fromkeys([worst] if count > 1 else pair, account(route, dials[route])))
+        pairs = {pair: route for pair, route in pairs.items() if worst not in pair}
+    return dict(sorted(faults.items()))

@@ -1,0 +1,83 @@
+"""`plan --save` and `plan --from`: everything that was observed, without secrets."""
+
+import json
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+
+from raybootstrap.model.base import Frozen
+from raybootstrap.model.facts import Dial, HostFacts, Route, Survey
+from raybootstrap.model.findings import Finding, bad_usage
+from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.nvidia_smi import CommandResult
+from raybootstrap.model.plan import SECRET_NAME, redacted
+from raybootstrap.onhost.probe.shell import RELEVANT
+
+HIDDEN = "(hidden)"
+NCCL_SETTING = re.compile(r"^(NCCL_\w+)=(.*)$", re.MULTILINE)
+
+
+class Observation(NamedTuple):
+    inventory: Inventory
+    survey: Survey
+    # What kept hosts from being surveyed.
+    troubles: list[Finding]
+
+
+class _File(Frozen):
+    format: Literal[1]
+    inventory: Inventory
+    hosts: dict[str, HostFacts]
+    dials: list[tuple[Route, Dial]]
+    measured_mbit: list[tuple[Route, float]]
+    nccl: dict[str, CommandResult]
+    troubles: list[Finding]
+
+
+def save(observation: Observation, path: Path) -> None:
+    inventory, survey, troubles = observation
+    record = _File(
+        format=1,
+        inventory=_without_secrets(inventory),
+        hosts={name: _facts_without_secrets(facts) for name, facts in survey.hosts.items()},
+        dials=list(survey.dials.items()),
+        measured_mbit=list(survey.measured_mbit.items()),
+        nccl=survey.nccl,
+        troubles=troubles,
+    )
+    path.write_text(json.dumps(record.model_dump(mode="json")) + "\n")
+
+
+def replay(path: Path) -> Observation:
+    remedy = "Give a file that `plan --save` wrote, with this release or an earlier one."
+    try:
+        record = _File.model_validate(json.loads(path.read_bytes()))
+    except ValidationError as problem:
+        first = problem.errors()[0]
+        raise bad_usage(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.", remedy) from None
+    except (OSError, ValueError) as problem:
+        raise bad_usage(f"{path} can't be read: {getattr(problem, 'strerror', None) or problem}.", remedy) from None
+    survey = Survey(record.hosts, dict(record.dials), dict(record.measured_mbit), record.nccl)
+    return Observation(record.inventory, survey, record.troubles)
+
+
+def _without_secrets(inventory: Inventory) -> Inventory:
+    def cleaned(host: Host) -> Host:
+        """Only variables that planning reads keep their values."""
+        env = {name: value if RELEVANT.fullmatch(name) else HIDDEN for name, value in redacted(host.env).items()}
+        free_text = {key: HIDDEN for key in ("setup", "proxy_command") if getattr(host, key)}
+        return host.model_copy(update={"env": env, **free_text})
+
+    args = tuple(HIDDEN if SECRET_NAME.search(" ".join(inventory.ray.args)) else arg for arg in inventory.ray.args)
+    ray = inventory.ray.model_copy(update={"args": args})
+    return inventory.model_copy(update={"hosts": tuple(map(cleaned, inventory.hosts)), "ray": ray})
+
+
+def _facts_without_secrets(facts: HostFacts) -> HostFacts:
+    def settings_only(text: str) -> str:
+        return "\n".join(f"{name}={redacted({name: value})[name]}" for name, value in NCCL_SETTING.findall(text))
+
+    files = {path: settings_only(text) for path, text in facts.nccl_files.items()}
+    return facts.model_copy(update={"listener": None, "env": redacted(facts.env), "nccl_files": files})
