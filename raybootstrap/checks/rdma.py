@@ -31,7 +31,9 @@ def every_host_has_the_fabric(cluster: Cluster) -> Iterator[Finding]:
 def ports_are_alike(cluster: Cluster) -> Iterator[Finding]:
     whole = {name: fabric for name, fabric in cluster.fabrics.items() if fabric.kind and fabric.ports == fabric.active}
     # Another model of server may well have other ports.
-    for names in grouped({name: (cluster.gpus[name][0].name, len(cluster.gpus[name])) for name in whole}).values():
+    for names in grouped(
+        {name: (cluster.gpus[name][0].name, len(cluster.gpus[name]), whole[name].kind) for name in whole}
+    ).values():
         shapes = {name: (len(whole[name].ports), sum(port.gbit for port in whole[name].ports)) for name in names}
         usual = max(grouped(shapes).items(), key=lambda group: (len(group[1]), group[0]))[0]
         if lesser := [name for name in names if shapes[name] < usual]:

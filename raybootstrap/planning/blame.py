@@ -22,6 +22,8 @@ def account(route: Route, dial: Dial) -> str:
 
 def blame(failed: Sequence[Route], tried: Sequence[Route], dials: Mapping[Route, Dial]) -> dict[str, str]:
     """A host that no peer gets through to is blamed alone, as is one that fails with several. Else it is the pair."""
+    # A refusal or a missing route says more than silence, and the last of a pair is the one quoted.
+    failed = sorted(failed, key=lambda route: dials[route].outcome != "dropped")
     reached = {route.target for route in set(tried) - set(failed)}
     dialled_by: dict[str, set[str]] = {}
     for route in failed:
@@ -30,7 +32,7 @@ def blame(failed: Sequence[Route], tried: Sequence[Route], dials: Mapping[Route,
     sealed = {
         host for host, sources in dialled_by.items() if host not in reached and (len(sources) > 1 or host_count == 2)
     }
-    faults = {route.target: account(route, dials[route]) for route in reversed(failed) if route.target in sealed}
+    faults = {route.target: account(route, dials[route]) for route in failed if route.target in sealed}
     pairs = {frozenset(route[:2]): route for route in failed if sealed.isdisjoint(route[:2])}
     while pairs:
         worst, count = Counter(host for route in pairs.values() for host in route[:2]).most_common(1)[0]

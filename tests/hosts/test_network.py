@@ -43,6 +43,7 @@ def test_each_host_gets_its_own_value_where_one_would_mislead_nccl(site):
     first, second = site.add_host(), site.add_host(fast=False)
     site.plug(second, "storage", "ens5", "10.90.0.2/24")
     site.plug(second, "fast", "ens6", "10.78.0.2/24")
+    second.report_speed("ens6", 100_000)
 
     report = plan(site)
 

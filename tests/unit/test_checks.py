@@ -1,5 +1,7 @@
 """One host among four has one fault: it alone is blamed, with that code alone."""
 
+import itertools
+
 import pytest
 
 from raybootstrap.model.facts import Dial, Folder, Limits, Logind, Route
@@ -121,4 +123,4 @@ def test_beyond_256_hosts_the_sample_is_small_connected_and_two_way():
     routes = Site.mesh(Candidate({name: Endpoint(None, name, "") for name in names}))
     pairs = {route[:2] for route in routes}
     assert len(pairs) == 16 * 1024 and all(pair[::-1] in pairs for pair in pairs)
-    assert all(pair in pairs for pair in zip(names, names[1:], strict=False))
+    assert all(pair in pairs for pair in itertools.pairwise(names))
