@@ -4,11 +4,20 @@ import os
 import pytest
 from hypothesis import settings
 
+from raybootstrap.sources.load import load_inventory
 from tests.bed.machine import CHECKOUT, why_unavailable
 from tests.bed.site import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a cluster or a bundle run in one process, so that it is made once."""
+    for item in items:
+        if shared := {"lab", "bundle"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{shared.pop()}"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -32,3 +41,13 @@ def site(bed):
     """A control machine, with no hosts yet."""
     with Site() as fresh:
         yield fresh
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load_text(content, name="lab.yaml", **options):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_inventory(path, **options)
+
+    return load_text

@@ -39,8 +39,8 @@ def _probe(fleet: Fleet, name: str, emit: Emit) -> HostFacts:
     how = {"own_python": fleet.own_python(host), "listen": len(fleet.hosts) > 1}
     try:
         facts = HostFacts.model_validate(fleet.call(name, "probe.gather", PROBE_SECONDS, **wanted, **how))
-    except Failure:
-        emit(Progress(name, "could not be probed", False))
+    except Failure as failure:
+        emit(Progress(name, failure.findings[0].message.partition("\n")[0], False))
         raise
     emit(Progress(name, "probed", True))
     return facts

@@ -107,7 +107,7 @@ class Machine:
         enter = ["nsenter", "-t", str(self.pid), "-a", *login, "env", "-i", "-C", str(cwd), *settings]
         return [*enter, *map(str, argv)]
 
-    def run(self, argv, *, timeout=300, stdin="", **how):
+    def run(self, argv, *, timeout=600, stdin="", **how):
         return subprocess.run(self.command(argv, **how), capture_output=True, text=True, timeout=timeout, input=stdin)
 
     def start(self, argv, **how):

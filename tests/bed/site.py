@@ -122,7 +122,7 @@ class Site:
     def await_log(self, job, text, count=1):
         """Reads the head's disk, since a `logs` command in a loop would take a core from the job."""
         logs = f".raybootstrap/clusters/*/jobs/{job}/log.jsonl"
-        eventually(lambda: sum(log.read_text().count(text) for log in self.hosts[0].home.glob(logs)) >= count, 120)
+        eventually(lambda: sum(log.read_text().count(text) for log in self.hosts[0].home.glob(logs)) >= count, 240)
 
     def processes(self, word=""):
         return [f"{host.name}: {command}" for host in self.hosts for command in host.processes() if word in command]

@@ -87,6 +87,20 @@ def test_the_exchange_on_gloo_in_a_worker_group(lab):
     assert output.count("got the right 2048 embeddings") == 4
 
 
+def test_a_worker_alone_on_its_host_gets_all_its_cores(lab):
+    script = """
+        import os, signal
+        from raybootstrap.job import WorkerGroup
+
+        class Probe:
+            def look(self):
+                return os.environ["OMP_NUM_THREADS"], os.nice(0), signal.pthread_sigmask(0, [])
+
+        print(WorkerGroup(Probe, nodes=1).call("look"))
+    """
+    assert f"[('{thread_share(1)}', 0, set())]" in lab.submit(script).stdout
+
+
 def test_mpi_ranks_use_the_chosen_network_and_an_abort_is_blamed(lab):
     script = """
         import json, os, time

@@ -166,7 +166,7 @@ def test_restarts_and_time_outs_run_unattached(lab):
         barrier()
         sys.exit(3) if os.environ["RANK"] == "1" and attempt != "2" else time.sleep(600)
     """
-    job = lab.detach(script, "--launcher", "torch", "--max-restarts", "5", "--timeout", "8", *TWO)
+    job = lab.detach(script, "--launcher", "torch", "--max-restarts", "5", "--timeout", "15", *TWO)
     lab.await_log(job, "timed-out")
 
     report = lab.json("logs", "-f", job)

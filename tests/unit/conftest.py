@@ -5,17 +5,6 @@ import pytest
 
 from raybootstrap.cli.main import main
 from raybootstrap.model.findings import Failure
-from raybootstrap.sources.load import load_inventory
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load_text(content, name="lab.yaml", **options):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_inventory(path, **options)
-
-    return load_text
 
 
 @pytest.fixture
