@@ -55,6 +55,12 @@ def test_a_group_is_a_cluster_of_its_own(sample):
     assert caught.value.findings[0].remedy == "Did you mean `training`?"
 
 
+@pytest.mark.parametrize("sample", ["ansible.yaml", "ray.yaml"])
+def test_a_file_pasted_from_a_web_page(load, sample):
+    text = (SAMPLES / sample).read_text().replace("default", "Café 1").replace("  ", "\xa0 ").replace(": ", ":\xa0")
+    assert described(load(f"```yaml\n{text}```\n")) == EXPECTED[sample]
+
+
 def test_ansibles_variable_folders(load, tmp_path):
     for name, text in {"group_vars/all.yml": "ansible_user: me", "host_vars/b/ssh.yml": "ansible_port: 22"}.items():
         (tmp_path / name).parent.mkdir(parents=True)
@@ -76,6 +82,7 @@ def test_ansibles_variable_folders(load, tmp_path):
         ("[g]\na ansible_ssh_common_args='-o ProxyCommand=\"touch pwned\"'", "never run"),
         ("[g]\na ansible_ssh_common_args='-J $(touch${IFS}pwned)'", "is not a jump host"),
         ("[g]\na ansible_user='{{ who }}'", "2: the user of a is a Jinja template"),
+        ("[g]\na ANSIBLE_USER=me", "Write `ansible_user`"),
         ("[g]\na:2201\na:2202", "3: a is listed twice with different settings"),
         ("[g]\na\n[p:children]\nh", "4: there is no group 'h'"),
         ("[g:children]\nh\n[h:children]\ng", "contain each other"),
@@ -85,6 +92,7 @@ def test_ansibles_variable_folders(load, tmp_path):
         ("hosts: [a]\nec2: {ids: [i-1]}", "`hosts` already says"),
         ("ec2: {region: us-east-1}", "every instance in the region"),
         ("".join(f"n{n}\n" for n in range(20_000)), "more than 16,384 hosts"),
+        ("n\n" * 100_000, "100,000 lines, for at most 16,384 hosts"),
         ("[g]\nn[1:9000]\nm[1:9000]", "more than 16,384 hosts"),
     ],
     ids=lambda value: value[:30],

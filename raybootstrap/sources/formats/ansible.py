@@ -105,6 +105,8 @@ class AnsibleInventory:
         return depths
 
     def _entry(self, name: str, variables: Variables, line: int) -> dict[str, Any]:
+        for key in (key for key in variables if key not in OUR_KEYS and key.lower() in OUR_KEYS):
+            self.mistakes.add(line, f"{name} gets `{key}`, which Ansible would pass over", f"Write `{key.lower()}`.")
         entry = {"host": name} | {ours: variables[key] for key, ours in OUR_KEYS.items() if variables.get(key)}
         options = " ".join(str(variables.get(f"ansible_ssh_{kind}_args") or "") for kind in ("common", "extra"))
         if options.strip() and (jump := ssh_options.jump_of_options(options, line, self.mistakes)):

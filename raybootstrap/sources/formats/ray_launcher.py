@@ -4,6 +4,7 @@ from typing import Any
 
 from raybootstrap.sources.formats import ssh_options
 from raybootstrap.sources.mistakes import Mistakes
+from raybootstrap.sources.resolve import cluster_name
 
 
 def is_one(data: dict[str, Any]) -> bool:
@@ -32,5 +33,6 @@ def read(data: dict[str, Any], mistakes: Mistakes) -> dict[str, Any]:
         head = {"host": provider["external_head_ip"], "name": provider["head_ip"]}
     entries = [(mistakes.line_of(("provider", "head_ip")), head)]
     entries += [(mistakes.line_of(("provider", "worker_ips", at)), {"host": one}) for at, one in enumerate(workers)]
-    mistakes.lines |= {("ssh",): mistakes.line_of(("auth",)), ("name",): mistakes.line_of(("cluster_name",))}
-    return {**mistakes.listed(entries), "ssh": ssh, "name": data.get("cluster_name")}
+    mistakes.lines[("ssh",)] = mistakes.line_of(("auth",))
+    name = data.get("cluster_name")
+    return {**mistakes.listed(entries), "ssh": ssh, "name": cluster_name(str(name)) if name else None}

@@ -4,11 +4,16 @@ import re
 from pathlib import Path
 from typing import Any
 
+from raybootstrap.model.host_ranges import MOST_HOSTS
 from raybootstrap.sources import yaml_tree
 from raybootstrap.sources.formats import ansible_ini, ansible_yaml, host_lines, ray_launcher
 from raybootstrap.sources.formats.ansible import AnsibleInventory
 from raybootstrap.sources.mistakes import Mistakes
 
+# Refused unread, so that the refusal is quick.
+MOST_LINES = 6 * MOST_HOSTS
+CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
+PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
 # A key, a list item, a document's start, or JSON.
 YAML_LINE = re.compile(
     r"""^[^\S\n]*(["']?[\w.-]+["']?[^\S\n]*:(\s|$)|- |---\s*$|\{|\[\s*["']|\[[\w.-]+, )""", re.MULTILINE
@@ -17,6 +22,11 @@ YAML_LINE = re.compile(
 
 def read(text: str, group: str | None, folder: Path, mistakes: Mistakes) -> dict[str, Any]:
     """Returns the data of our own inventory."""
+    if (lines := text.count("\n")) > MOST_LINES:
+        raise mistakes.fatal(0, f"it has {lines:,} lines, for at most {MOST_HOSTS:,} hosts", "Check the path.")
+    # As pasted from a web page: in a code fence, or with no-break spaces where YAML wants plain ones.
+    if "```" in text or "\xa0" in text:
+        text = PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), CODE_FENCE.sub("", text))
     content = _read(text, mistakes)
     if isinstance(content, AnsibleInventory):
         return content.as_ours(group, folder)
