@@ -38,7 +38,7 @@ def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
         folders.setdefault(folder, []).append(name)
     emit(Note(f"Submitted {result.job}."))
     for folder, names in folders.items():
-        emit(Note(f"It runs in {folder} on {fold(names)}."))
+        emit(Note(f"Its folder on {fold(names)}: {folder}"))
     return result
 
 

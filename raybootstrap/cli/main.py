@@ -206,7 +206,7 @@ def sagemaker(
     ignore: Ignore = None,
     json: AsJson = False,
 ) -> int:
-    """The entry point of every container of a SageMaker training job."""
+    """Be the entry point of a SageMaker job's containers."""
     return _run("sagemaker", Common(json=json), job, None if no_check else deadlines, command or [], wait, port, ignore)
 
 

@@ -93,7 +93,8 @@ def _nccl_settings(plan: Plan) -> Iterator[RenderableType]:
 def _layout(plan: Plan) -> Iterator[RenderableType]:
     ports = plan.ports
     head = f"{plan.head.name} at {plan.head.address}:{ports.gcs}, dashboard on {plan.dashboard_host}:{ports.dashboard}"
-    yield plain(f"Ray: head {head}; ports {ports.node_manager}-{ports.last_worker}")
+    yield plain(f"Ray: head {head}")
+    yield plain(f"  ports {ports.node_manager}-{ports.last_worker}, and ephemeral ones for NCCL, on every host")
     actions = grouped({host.name: host.action for host in plan.hosts})
     if list(actions) != ["start"]:
         yield plain(f"  {'; '.join(f'{action} {brief(hosts, 36)}' for action, hosts in actions.items())}")

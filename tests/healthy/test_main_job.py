@@ -83,7 +83,7 @@ def test_the_ddp_example_learns(lab):
 
     losses = [float(loss) for loss in re.findall(r"^\[rank 0 gpu01\] step \d+ loss (\S+)", done.stdout, re.MULTILINE)]
     assert "4 ranks on gloo" in done.stdout and losses[-1] < losses[0] / 10
-    [folder] = re.findall(r"It runs in (\S+) on gpu\[01-04\]", done.stderr)
+    [folder] = re.findall(r"Its folder on gpu\[01-04\]: (\S+)", done.stderr)
     assert (lab.hosts[0].home / folder.removeprefix(f"{HOME}/") / "checkpoint.pt").exists()
 
 
