@@ -8,6 +8,7 @@ from typing import Any
 
 from raybootstrap.actions import running
 from raybootstrap.checks import variables
+from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Nic
 from raybootstrap.model.findings import Finding, merged, warning
@@ -62,7 +63,7 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
     if is_driver and (dead := [member.name for member in cluster.members if member.name not in cluster.alive]):
         message = "It is not alive in Ray, so the job can't use it."
         findings.append(warning("host-not-joined", dead, message, "Run `raybootstrap up`."))
-    return JobResult(job=job, details=details, findings=merged(findings))
+    return JobResult(job=job, details=details, findings=merged(overridden(findings, fleet.inventory.ignore)))
 
 
 def _stage(fleet: Fleet, job: str, request: JobRequest, members: list[Member], archive: bytes) -> dict[str, Any]:

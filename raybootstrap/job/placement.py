@@ -34,9 +34,9 @@ def reserve_hosts(
     start, said = time.monotonic(), set()
 
     def on_wait(what: str) -> None:
-        if wait is not None and time.monotonic() - start > wait:
+        if what and wait is not None and time.monotonic() - start > wait:
             raise TimeoutError(f"Still waiting after {wait:g} s for {what}")
-        if what not in said:
+        if what and what not in said:
             said.add(what)
             print(f"[raybootstrap] waiting for {what}", file=sys.stderr, flush=True)
 

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import shutil
 import sys
 from pathlib import Path
 
-from raybootstrap.onhost.files import make_private_dir, state_root
+from raybootstrap.onhost.files import make_folder_once, state_root
 
 # Lets `python FOLDER NAME` run one of our modules without touching PYTHONPATH.
 ENTRY = """import importlib, sys
@@ -19,21 +17,14 @@ importlib.import_module("raybootstrap.onhost." + sys.argv.pop(1)).main()
 
 def install(sources: dict[str, str]) -> Path:
     digest = hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()[:12]
-    folder = make_private_dir(state_root() / "code") / digest
-    if folder.exists():
-        return folder
-    draft = folder.with_name(f".{digest}.{os.urandom(4).hex()}")
-    try:
+    folder = state_root() / "code" / digest
+
+    def fill(draft: Path) -> None:
         for name, text in {**sources, "__main__.py": ENTRY}.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8")
-        draft.rename(folder)
-    except OSError:
-        # Hosts that share a home race for the rename.
-        if not folder.exists():
-            raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+
+    make_folder_once(folder, fill)
     return folder
 
 

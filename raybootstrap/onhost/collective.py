@@ -23,6 +23,8 @@ SMALLEST_BYTES, GROWTH = 4 << 10, 8
 PERIOD = 251
 # Input, output and expected values, with room for the backend's own copies.
 BUFFERS = 8
+# What one test of a large size costs, with the making and comparing of values.
+RUNS_A_TEST = 4
 TIMING_SECONDS, MOST_REPEATS = 0.1, 20
 NCCL_NEWS = re.compile(r"NCCL version|Bootstrap ?: Using|NET/\w+ ?: Using|Using network| via | WARN |provider is")
 
@@ -114,7 +116,7 @@ class Tester:
             self.torch.cuda.synchronize()
         return self.largest((time.perf_counter() - start) / repeats)
 
-    def test(self, collective: str, size: int) -> None:
+    def test(self, collective: str, size: int) -> float:
         count = max(1, size // ELEMENT_BYTES // self.size) * self.size
         run, output, expected = getattr(self, collective)(count)
         # The first run is compared, and warms up; the later ones are timed.
@@ -125,6 +127,7 @@ class Tester:
         seconds = self.timed(run, max(1, min(MOST_REPEATS, int(TIMING_SECONDS / first))))
         if self.rank == 0:
             report("result", collective=collective, bytes=count * ELEMENT_BYTES, seconds=seconds)
+        return seconds
 
 
 def sweep(tester: Tester, options: argparse.Namespace) -> None:
@@ -132,14 +135,13 @@ def sweep(tester: Tester, options: argparse.Namespace) -> None:
     room = -tester.largest(-tester.free_bytes()) / BUFFERS
     start, size = time.monotonic(), min(SMALLEST_BYTES, options.max_bytes)
     while True:
-        began = time.monotonic()
+        seconds = 0.0
         for collective in options.collectives:
             enter(f"{collective} of {size} bytes", options.collective_timeout)
-            tester.test(collective, size)
+            seconds += tester.test(collective, size)
         following = min(size * GROWTH, options.max_bytes)
-        # At small sizes the time goes on repeats, which do not grow.
-        growing = max(0, time.monotonic() - began - TIMING_SECONDS * len(options.collectives))
-        forecast = tester.largest(time.monotonic() - start + growing * following / size)
+        # From the timed runs alone: a first run, in which NCCL may connect, says nothing of the next size.
+        forecast = tester.largest(time.monotonic() - start + RUNS_A_TEST * seconds * following / size)
         if following == size:
             return
         if following > room or forecast > options.budget:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 FORMAT = 1
 NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
@@ -37,6 +37,23 @@ def write_private(path: Path, content: str | bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def make_folder_once(folder: Path, fill: Callable[[Path], None]) -> None:
+    """It appears whole or not at all. Hosts that share a home race for it, and any of them may win."""
+    if folder.exists():
+        return
+    import shutil
+
+    draft = make_private_dir(folder.with_name(f".{folder.name}.{os.urandom(4).hex()}"))
+    try:
+        fill(draft)
+        draft.rename(folder)
+    except OSError:
+        if not folder.exists():
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_record(path: Path, record: dict[str, Any]) -> None:

@@ -47,6 +47,7 @@ def read_log(session: Session, job: str, offset: int, seconds: float) -> Json:
     """Waits that long for news. `complete` is set once the job has ended and all is read."""
     path, deadline = job_files.job_dir(session.cluster, job) / "log.jsonl", time.monotonic() + seconds
     while True:
+        before = _changed_at(path.parent)
         # Looked at first: a job that had ended by now has written its whole log.
         description = _describe(session, job)
         lines = _whole_lines(path, offset)
@@ -56,11 +57,21 @@ def read_log(session: Session, job: str, offset: int, seconds: float) -> Json:
             size = sum(map(len, lines))
             progress = {"offset": offset + size, "more": size >= CHUNK_BYTES, "complete": ended and size < CHUNK_BYTES}
             return {"records": records, "job": description, **progress}
-        time.sleep(0.05)
+        # The head may be training too, so only this much is done between one full look and the next.
+        for _ in range(10):
+            time.sleep(0.1)
+            if _changed_at(path.parent) != before:
+                break
 
 
 def request_stop(session: Session, job: str, grace: float, reason: str) -> None:
     write_record(job_files.job_dir(session.cluster, job) / "stop.json", {"grace": grace, "reason": reason})
+
+
+def _changed_at(folder: Path) -> tuple[int, int]:
+    """The folder's own time moves whenever the state is replaced."""
+    log = folder / "log.jsonl"
+    return folder.stat().st_mtime_ns, log.stat().st_size if log.exists() else 0
 
 
 def _ids(session: Session) -> list[str]:

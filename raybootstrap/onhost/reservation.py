@@ -14,10 +14,11 @@ from raybootstrap.onhost.session import Json
 
 # A sliver of the resource that Ray gives each node for its address pins a bundle to that node.
 PIN = 0.001
-# Free GPUs are seen a moment late, and another job may get them first.
-COMMIT_SECONDS = 3
+# Free GPUs are seen a moment late, and another job may get them first. A busy Ray gets longer each time.
+FIRST_COMMIT_SECONDS, LONGEST_COMMIT_SECONDS = 3, 24
 # A job that has just ended gives its GPUs back within this time.
-SETTLE_SECONDS = 1
+SETTLE_SECONDS = 3
+SLOW_RAY_SECONDS = 90
 
 
 class NeverFits(Exception):
@@ -63,8 +64,11 @@ def alive_nodes() -> dict[str, Any]:
 
 
 def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) -> Reservation:
-    """Takes the first `count` candidates that are free. `on_wait` may raise to give up."""
-    start = time.monotonic()
+    """Takes the first `count` candidates that are free.
+
+    `on_wait` is told what is waited for, or "" while it is too soon to say. It may raise to give up.
+    """
+    start, commit_seconds = time.monotonic(), FIRST_COMMIT_SECONDS
     while True:
         nodes = alive_nodes()
         alive = [slot for slot in candidates if slot.host in nodes]
@@ -76,10 +80,13 @@ def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) 
         ready = [slot for slot in alive if free[slot] >= slot.gpus]
         if len(ready) >= count:
             reservation = Reservation(ready[:count])
-            if reservation.group.wait(COMMIT_SECONDS):
+            if reservation.group.wait(commit_seconds):
                 return reservation
             reservation.release()
-        if time.monotonic() - start > SETTLE_SECONDS:
+            commit_seconds = min(2 * commit_seconds, LONGEST_COMMIT_SECONDS)
+            what, patience = "Ray to reserve the hosts", SLOW_RAY_SECONDS
+        else:
             short = [f"{s.gpus} on {s.host} ({free[s]:g} free)" for s in alive if s not in ready]
-            on_wait("GPUs that other work holds in Ray" + (f": {', '.join(short)}" if short else ""))
+            what, patience = f"GPUs that other work holds in Ray: {', '.join(short)}", SETTLE_SECONDS
+        on_wait(what if time.monotonic() - start > patience else "")
         time.sleep(0.25)

@@ -132,9 +132,9 @@ class Runner:
 
     def _on_wait(self, what: str) -> None:
         self._end_if_interrupted()
-        if not self._spec["may_wait"]:
+        if what and not self._spec["may_wait"]:
             raise Ended("busy", f"it needs {what}")
-        if what != self._waiting_for:
+        if what and what != self._waiting_for:
             self._waiting_for = what
             self._log.update(state="waiting", message=f"waiting for {what}")
             self._log.note(f"waiting for {what}")

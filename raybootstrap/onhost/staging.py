@@ -7,12 +7,11 @@ import hashlib
 import io
 import os
 import shlex
-import shutil
 import tarfile
 from pathlib import Path
 
 from raybootstrap.onhost import code_cache, dial, job_files, node_state
-from raybootstrap.onhost.files import make_private_dir, write_private, write_record
+from raybootstrap.onhost.files import make_folder_once, write_private, write_record
 from raybootstrap.onhost.listener import open_listener
 from raybootstrap.onhost.probe import network, shell
 from raybootstrap.onhost.session import Json, Refusal, Session
@@ -40,9 +39,9 @@ def stage(
         if session.host in subnets and not folder.is_dir():
             raise Refusal(f"--cwd {cwd} is not a folder here")
     else:
-        folder = make_private_dir(job_files.job_dir(session.cluster, job)) / "work"
+        folder = job_files.job_dir(session.cluster, job) / "work"
         content = _fetch(source) if source else base64.b64decode(archive or "")
-        _unpack(content, folder)
+        make_folder_once(folder, lambda draft: _unpack(content, draft))
         if share:
             offer = open_listener(session, node["address"], content)
             reply["source"] = {**offer, "address": node["address"], "sha256": _digest(content)}
@@ -86,18 +85,8 @@ def _fetch(source: Json) -> bytes:
 
 
 def _unpack(content: bytes, folder: Path) -> None:
-    if folder.exists():  # The head unpacked it into a shared home.
-        return
-    draft = make_private_dir(folder.with_name(f".work.{os.urandom(4).hex()}"))
-    try:
-        if content:
-            with tarfile.open(fileobj=io.BytesIO(content)) as archive:
-                # We packed it ourselves, and links to data outside the folder must stay links.
-                archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
-                archive.extractall(draft)
-        draft.rename(folder)
-    except OSError:
-        if not folder.exists():
-            raise
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    if content:
+        with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+            # We packed it ourselves, and links to data outside the folder must stay links.
+            archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
+            archive.extractall(folder)

@@ -87,6 +87,14 @@ def test_the_exchange_on_gloo_in_a_worker_group(lab):
     assert output.count("got the right 2048 embeddings") == 4
 
 
+def test_an_mpi_rank_starts_as_it_would_under_a_plain_mpiexec(lab):
+    ranks = printed(
+        example(lab, "--launcher", "mpi", "--hosts", "gpu[01-02]", "--", "python", "examples/speed/what_a_rank_gets.py")
+    )
+    machine = {"cpus": len(os.sched_getaffinity(0)), "threads": str(thread_share(1)), "all_open_files_allowed": True}
+    assert ranks == [{"niceness": 0, "blocked_signals": [], "modules_of_the_launcher": [], **machine}] * 2
+
+
 def test_a_worker_alone_on_its_host_gets_all_its_cores(lab):
     script = """
         import os, signal

@@ -32,6 +32,9 @@ def test_up_converges_and_down_ends_only_its_own(site):
     assert blame(report) == {"check-skipped": ["gpu01", "gpu02"]}
     assert "nothing was verified" in report["findings"][0]["message"]
     assert (report["ports"]["gcs"], report["ports"]["node_manager"]) == (6380, 22000)
+    worker.sh("pkill -9 -f '/raylet/rayle[t] '")
+    assert states(site, 1) == ["alive", "dead"]
+    assert [host["action"] for host in site.json("up", "--no-check")["hosts"]] == ["keep", "restart"]
     assert states(site, 0) == ["alive", "alive"]
 
     script = "import os, time; print(os.environ['http_proxy'], os.environ['no_proxy']); time.sleep(600)"
@@ -62,6 +65,13 @@ def test_a_host_whose_ray_fails_is_explained_and_the_rest_undone(site):
 
     assert blame(report) == {"ray-start-failed": ["gpu02"]}
     assert "No module named 'no_such_hook'" in report["findings"][0]["message"]
+    eventually(lambda: not site.processes())
+
+
+def test_up_does_not_succeed_unless_ray_shows_every_gpu(site):
+    site.add_host().give_gpus(2)
+    report = site.json("up", site.inventory(ray={**SMALL_RAY, "args": ["--num-gpus=1"]}), expect=1)
+    assert blame(report) == {"host-not-joined": ["gpu01"]} and "1 of its 2 GPUs" in report["findings"][0]["message"]
     eventually(lambda: not site.processes())
 
 

@@ -75,3 +75,11 @@ def test_the_inventories_in_docs_load(load):
         block for file in DOCS for block in re.findall(r"```yaml\n(hosts:.*?|name:.*?)```", file.read_text(), re.S)
     ]
     assert blocks and all(load(block).hosts for block in blocks)
+
+
+def test_facts_saved_in_format_1_replay(cli):
+    status, report, _ = cli("plan", "--json", "--from", CHECKOUT / "tests/unit/saved_facts/format-1.json")
+    assert (status, [(one["code"], one["hosts"]) for one in report["findings"]]) == (0, [("slower-network", ["gpu03"])])
+    assert [(host["address"], len(host["gpus"])) for host in report["hosts"]] == [
+        (f"10.77.0.{n}", 2) for n in (1, 2, 3)
+    ]
