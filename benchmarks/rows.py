@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from benchmarks.turns import in_turns
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
 from tests.bed.site import CONTROL_ENV, SMALL_RAY, eventually
 
@@ -24,12 +25,13 @@ main()
 
 class Row(NamedTuple):
     ours: Callable
+    # None where `ours` measures both.
     peer: Callable | None
     target: float
 
     def measure(self, site, ours_first):
         if not self.peer:
-            return self.ours(site)
+            return self.ours(site, ours_first)
         order = (self.ours, self.peer) if ours_first else (self.peer, self.ours)
         seconds = {run: run(site) for run in order}
         return seconds[self.ours], seconds[self.peer]
@@ -113,7 +115,16 @@ def mpiexec(site, script):
     )
 
 
-def barriers(site):
+def steps(launcher, peer):
+    def measure(site, ours_first):
+        script, order = f"{launcher}_steps.py", 1 if ours_first else -1
+        runs = [lambda: submit(site, launcher, script, STEP_HOSTS), lambda: peer(site, script)]
+        return [reported(output, "step") for output in in_turns(site, STEP_HOSTS, runs[::order])[::order]]
+
+    return measure
+
+
+def barriers(site, ours_first):
     output = submit(site, "torch", "barriers.py")
     return reported(output, "ours"), reported(output, "gloo")
 
@@ -143,15 +154,7 @@ WARM = {
         lambda site: timed(lambda: torchrun(site, "one_all_reduce.py")),
         1.4,
     ),
-    "torch-step": Row(
-        lambda site: reported(submit(site, "torch", "torch_steps.py", STEP_HOSTS), "step"),
-        lambda site: reported(torchrun(site, "torch_steps.py", STEP_HOSTS), "step"),
-        1.02,
-    ),
-    "mpi-step": Row(
-        lambda site: reported(submit(site, "mpi", "mpi_steps.py", STEP_HOSTS), "step"),
-        lambda site: reported(mpiexec(site, "mpi_steps.py"), "step"),
-        1.02,
-    ),
+    "torch-step": Row(steps("torch", lambda site, script: torchrun(site, script, STEP_HOSTS)), None, 1.02),
+    "mpi-step": Row(steps("mpi", mpiexec), None, 1.02),
     "barrier": Row(barriers, None, 10),
 }

@@ -5,7 +5,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import numpy as np
 from mpi4py import MPI
-from steps import median_step
+from steps import median_step_in_turns
 
 weights, inputs = (np.random.default_rng(0).standard_normal((rows, 256), np.float32) for rows in (256, 2048))
 
@@ -16,6 +16,6 @@ def step():
     weights[:] -= 0.01 * gradient
 
 
-seconds = median_step(step)
+seconds = median_step_in_turns(step)
 if MPI.COMM_WORLD.rank == 0:
     print("step", seconds)

@@ -1,6 +1,6 @@
 import torch
 import torch.distributed as dist
-from steps import median_step
+from steps import median_step_in_turns
 
 # Test hosts share their cores.
 torch.set_num_threads(1)
@@ -14,7 +14,7 @@ def step():
     weights.data -= 0.01 * gradient
 
 
-seconds = median_step(step)
+seconds = median_step_in_turns(step)
 if dist.get_rank() == 0:
     print("step", seconds)
 dist.barrier()

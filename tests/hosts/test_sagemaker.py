@@ -60,7 +60,11 @@ class Job:
         return [one.wait(max(0.1, deadline - time.monotonic())) for one in self.containers.values()]
 
     def await_ranks(self, count):
-        eventually(lambda: self.output("log").count("] started") == count, 180)
+        def started():
+            assert all(one.poll() is None for one in self.containers.values()), self.output("log")
+            return self.output("log").count("] started") == count
+
+        eventually(started, 180)
 
 
 @pytest.fixture(scope="module")
