@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import shlex
 import time
@@ -118,6 +119,7 @@ def _whole_lines(path: Path, offset: int) -> list[bytes]:
     try:
         with open(path, "rb") as file:
             file.seek(offset)
-            return [line for line in file.readlines(CHUNK_BYTES) if line.endswith(b"\n")]
+            # What follows a line that was still being written is the rest of that line.
+            return list(itertools.takewhile(lambda line: line.endswith(b"\n"), file.readlines(CHUNK_BYTES)))
     except FileNotFoundError:
         return []

@@ -44,7 +44,11 @@ def start(session: Session, node: Json, env: dict[str, str], unset: list[str], t
             cwd="/",
             start_new_session=True,
         )
-    write_record(record, {**node, "keeper_pid": keeper.pid})
+    node["keeper_pid"] = keeper.pid
+    write_record(record, node)
+    # Popen returns before the kernel shows the new command line, by which the keeper is recognised.
+    while not node_state.keeper(node) and keeper.poll() is None:
+        time.sleep(0.005)
 
 
 def await_start(session: Session, seconds: float) -> int | None:

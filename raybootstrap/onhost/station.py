@@ -45,8 +45,12 @@ class Station:
     def order(self, orders: list[Json]) -> None:
         if self._orders and not self._orders.closed:
             lines = (json.dumps(self._complete(order) if "argv" in order else order) for order in orders)
-            self._orders.write("".join(line + "\n" for line in lines).encode())
-            self._orders.flush()
+            # Nobody waits for this call, so a failure must travel as an event.
+            try:
+                self._orders.write("".join(line + "\n" for line in lines).encode())
+                self._orders.flush()
+            except Exception as error:
+                self._events.put([{"kind": "lost", "reason": f"its processes could not be directed: {error!r}"}])
 
     def close(self) -> None:
         if self._orders:

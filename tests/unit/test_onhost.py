@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybootstrap.onhost import files, machine_limits, processes
+from raybootstrap.onhost import files, machine_limits, node, node_state, processes
 from raybootstrap.onhost.output import Output
+from raybootstrap.onhost.session import Session
 from tests.bed.machine import CHECKOUT
 
 
@@ -85,3 +86,22 @@ def test_a_record_from_a_newer_release_is_not_misread(tmp_path):
     (tmp_path / "node.json").write_text('{"format": 2}')
     with pytest.raises(OSError, match="newer raybootstrap"):
         files.read_record(tmp_path / "node.json")
+
+
+def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    real_read, unready = node_state.read_text, iter([True] * 3)
+    # For a moment after exec, the kernel shows an empty command line.
+    monkeypatch.setattr(node_state, "read_text", lambda path: "" if next(unready, False) else real_read(path))
+    session = Session({"raybootstrap/__init__.py": "", **onhost_sources()}, "lab", "a")
+    record = {"temp_dir": str(tmp_path / "node"), "command": ["/bin/sleep", "60"], "head": "a"}
+
+    node.start(session, record, {}, [], "token")
+    try:
+        assert node.await_start(session, 0) is None
+    finally:
+        assert node.stop(session)["left"] == []
+
+
+def onhost_sources():
+    return {str(file.relative_to(CHECKOUT)): file.read_text() for file in CHECKOUT.glob("raybootstrap/onhost/*.py")}
