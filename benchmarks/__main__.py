@@ -17,6 +17,7 @@ def compare(name, row, site, repeats):
     ratio = statistics.median(ours) / statistics.median(peers)
     verdict = "met" if ratio <= row.target else "MISSED"
     print(f"{name:12} {spread(ours):28} {spread(peers):28} {ratio:6.3f} {row.target:6} {verdict}", flush=True)
+    print(f"  each repeat: {' '.join(f'{mine / theirs:.3f}' for mine, theirs in zip(ours, peers, strict=True))}")
 
 
 def spread(seconds):
