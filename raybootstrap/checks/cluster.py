@@ -20,6 +20,8 @@ class Cluster:
         self.training = list(self.gpus or self.hosts)
         # What the user or the site has set, before any of ours.
         self.settings = {name: _settings(host, self.facts[name]) for name, host in self.hosts.items()}
+        versions = {name: self.nccl_version(name) for name in self.hosts}
+        self.nccl_versions = {name: ".".join(map(str, version)) for name, version in versions.items() if version}
         # RDMA matters only between GPU hosts.
         self.fabrics = (
             fabrics({name: self.facts[name] for name in self.gpus}, self.settings) if len(self.gpus) > 1 else {}

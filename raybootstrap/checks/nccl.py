@@ -12,7 +12,7 @@ MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NET", "NCCL_MAX_
 
 
 def versions_agree(cluster: Cluster) -> Iterator[Finding]:
-    versions = {name: ".".join(map(str, found)) for name in cluster.gpus if (found := cluster.nccl_version(name))}
+    versions = {name: version for name, version in cluster.nccl_versions.items() if name in cluster.gpus}
     if odd := odd_ones(versions):
         message = f"NCCL's version differs, which fails with what looks like a network error:{table(versions)}"
         yield error("nccl-version-mismatch", odd, message, f"Install NCCL {next(iter(grouped(versions)))} there.")

@@ -38,9 +38,10 @@ def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new
                 plan = planner.plan(new_instance)
         except Failure as failure:
             findings += failure.findings
-    versions = {name: ".".join(map(str, found)) for name in survey.hosts if (found := cluster.nccl_version(name))}
     shown = merged(overridden(findings, inventory.ignore))
-    return PlanResult(cluster=inventory.name, plan=plan, facts=survey.hosts, nccl_versions=versions, findings=shown)
+    return PlanResult(
+        cluster=inventory.name, plan=plan, facts=survey.hosts, nccl_versions=cluster.nccl_versions, findings=shown
+    )
 
 
 class _Planner:
