@@ -8,10 +8,13 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from raybootstrap.onhost import node_state, processes
 from raybootstrap.onhost.files import read_record, write_record
+from raybootstrap.onhost.probe import network
+from raybootstrap.onhost.session import Json
 
 
 def main() -> None:
@@ -24,8 +27,20 @@ def main() -> None:
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
-    status = subprocess.call(node["command"], env=node_state.environment(node), cwd=Path.home())
-    write_record(folder / "started.json", {"status": status})
+    command = [node["python"], sys.path[0], "ray_start", *node["command"][1:]]
+    status = subprocess.call(command, env=node_state.environment(node), cwd=Path.home()) or _await_agent(node)
+    with contextlib.suppress(OSError):
+        write_record(folder / "started.json", {"status": status})
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
+
+
+def _await_agent(node: Json) -> int:
+    """The raylet dies with its agent, so a node has not started until that listens."""
+    while node["ports"]["agent_http"] not in network.listening_ports():
+        if not any(process.name == "raylet" for process in processes.descendants([os.getpid()])):
+            print("Ray's raylet ended before its agent was ready.", flush=True)
+            return 1
+        time.sleep(0.1)
+    return 0

@@ -18,6 +18,7 @@ UNLESS_SET = {
     "RAY_worker_niceness": "0",
     # Workers start beside the head, which may be importing Ray from a cold share.
     "RAY_gcs_server_port_wait_time_s": "120",
+    "RAY_agent_register_timeout_ms": "120000",
 }
 ALWAYS = {
     "RAY_AUTH_MODE": "token",

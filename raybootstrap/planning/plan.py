@@ -113,9 +113,9 @@ class _Planner:
         env |= environment.path_variables(python.path, inherited)
         env |= environment.proxy_variables(inherited, self._addresses)
         env |= rdma_variables(self._cluster, host.name)
-        command = (python.path, *ray_start(member, head, self._inventory.ray, self._ports, temp_dir))
+        command = ray_start(member, head, self._inventory.ray, self._ports, temp_dir)
         # A login's PATH may differ from one session to the next, and that is no reason to restart.
-        settings = [command, {**env, "PATH": host.env.get("PATH")}, host.setup, python.version, python.ray]
+        settings = [command, {**env, "PATH": host.env.get("PATH")}, host.setup, python.path, python.version, python.ray]
         fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
         node = facts.node
         unchanged = node and node.running and node.fingerprint == fingerprint

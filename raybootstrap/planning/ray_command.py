@@ -3,9 +3,6 @@
 from raybootstrap.model.inventory_file import RaySettings
 from raybootstrap.model.plan import Member, Ports
 
-# Not the `ray` script, which may belong to another Python; nor -m, which a ~/ray folder would mislead.
-RAY = ("-c", "import sys; sys.path[:] = filter(None, sys.path); from ray.scripts.scripts import main; main()")
-
 
 def ray_start(member: Member, head: Member, settings: RaySettings, ports: Ports, temp_dir: str) -> tuple[str, ...]:
     options = {
@@ -35,4 +32,4 @@ def ray_start(member: Member, head: Member, settings: RaySettings, ports: Ports,
         ]
         options |= {"port": ports.gcs, "dashboard-port": ports.dashboard, "dashboard-host": settings.dashboard_host}
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-    return (*RAY, "start", *role, *flags, *settings.args)
+    return ("ray", "start", *role, *flags, *settings.args)

@@ -68,8 +68,14 @@ def test_a_host_whose_ray_fails_is_explained_and_the_rest_undone(site):
     eventually(lambda: not site.processes())
 
 
-def test_up_does_not_succeed_unless_ray_shows_every_gpu(site):
-    site.add_host().give_gpus(2)
+def test_up_outwaits_a_slow_agent_and_does_not_succeed_unless_ray_shows_every_gpu(site):
+    host = site.add_host()
+    host.give_gpus(2)
+    # Ray's own patience with it is 15 s.
+    host.write(
+        "slow/sitecustomize.py", "import sys, time; time.sleep(17 * ('dashboard/agent' in str(sys.orig_argv[:3])))"
+    )
+    host.add_to_login(f"export PYTHONPATH={HOME}/slow")
     report = site.json("up", site.inventory(ray={**SMALL_RAY, "args": ["--num-gpus=1"]}), expect=1)
     assert blame(report) == {"host-not-joined": ["gpu01"]} and "1 of its 2 GPUs" in report["findings"][0]["message"]
     eventually(lambda: not site.processes())

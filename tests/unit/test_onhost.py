@@ -94,7 +94,10 @@ def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypat
     # For a moment after exec, the kernel shows an empty command line.
     monkeypatch.setattr(node_state, "read_text", lambda path: "" if next(unready, False) else real_read(path))
     session = Session({"raybootstrap/__init__.py": "", **onhost_sources()}, "lab", "a")
-    record = {"temp_dir": str(tmp_path / "node"), "command": ["/bin/sleep", "60"], "head": "a"}
+    python = tmp_path / "python"
+    python.write_text("#!/bin/sh\nexec /bin/sleep 60")
+    python.chmod(0o755)
+    record = {"temp_dir": str(tmp_path / "node"), "python": str(python), "command": ["ray"], "head": "a"}
 
     node.start(session, record, {}, [], "token")
     try:
