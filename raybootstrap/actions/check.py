@@ -1,59 +1,44 @@
-"""`check-nccl`: the collective test, as a job like any other."""
+"""`check-nccl`: the collective test, as a job like any other; then who is at fault, or who is slow."""
 
-from typing import NamedTuple
+import contextlib
+from functools import partial
 
-from raybootstrap.actions import jobs, running, submit
-from raybootstrap.checks import collective, readiness
+from raybootstrap.actions import running, submit
+from raybootstrap.actions.trial_job import TrialJob
+from raybootstrap.checks import readiness
+from raybootstrap.checks.examination import Examination
+from raybootstrap.model.catalogue import overridden
+from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Software
 from raybootstrap.model.findings import Failure, Finding, error, merged, warning
-from raybootstrap.model.jobs import JobRequest, LogLine
+from raybootstrap.model.jobs import JobRequest
+from raybootstrap.model.plan import Member
 from raybootstrap.model.results import Backend, CheckResult
+from raybootstrap.model.trials import Seat
+from raybootstrap.onhost.path_test import broken_paths
 from raybootstrap.planning.placement import place
 from raybootstrap.transport.fleet import Fleet
 
 # Past the size at which NCCL changes protocol, and at which an MTU fault shows.
-QUICK_BYTES = 16 << 20
-QUICK_BUDGET_SECONDS = 5
+QUICK = {"max_bytes": 16 << 20, "budget": 5, "collectives": ("all_reduce",), "compares_hosts": False}
+# For when this machine vanishes without the hosts noticing.
+LONGEST_JOB_SECONDS = 3 * 3600
 
 
-class CheckOptions(NamedTuple):
-    backend: Backend | None = None
-    hosts: tuple[str, ...] = ()
-    env: dict[str, str] | None = None
-    max_bytes: int = 1 << 30
-    budget: float = 60
-    import_timeout: float = 300
-    init_timeout: float = 300
-    collective_timeout: float = 120
-    collectives: tuple[str, ...] = ()
-
-    def request(self, backend: Backend) -> JobRequest:
-        numbers = ("max_bytes", "budget", "import_timeout", "init_timeout", "collective_timeout")
-        flags = [f"--{name.replace('_', '-')}={getattr(self, name)}" for name in numbers]
-        flags += ["--collectives", *self.collectives] if self.collectives else []
-        # Ranks keep their own deadlines. This one is for when none of them can.
-        limit = self.import_timeout + self.init_timeout + self.budget + 6 * self.collective_timeout
-        return JobRequest(
-            command=("python", "-m", "raybootstrap.onhost.collective", f"--backend={backend}", *flags),
-            launcher="torch",
-            hosts=self.hosts,
-            env=self.env or {},
-            timeout=limit,
-            grace=1,
-            may_wait=False,
-        )
-
-
-def check(fleet: Fleet, options: CheckOptions, emit: Emit) -> CheckResult:
-    return _run(fleet, options, emit, gloo_will_do=all(host.gpus == 0 for host in fleet.hosts.values()))
+def check(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool = False) -> CheckResult:
+    return _run(fleet, options, emit, gloo_will_do or all(host.gpus == 0 for host in fleet.hosts.values()))
 
 
 def quick_check(fleet: Fleet, options: CheckOptions, emit: Emit) -> CheckResult:
-    brief = options._replace(max_bytes=QUICK_BYTES, budget=QUICK_BUDGET_SECONDS, collectives=("all_reduce",))
-    result = _run(fleet, brief, emit, gloo_will_do=True)
+    result = _run(fleet, options._replace(**QUICK), emit, gloo_will_do=True)  # type: ignore[arg-type]
     kept = [finding for finding in result.findings if finding.code != "check-limited"]
     return result.model_copy(update={"findings": tuple(map(_skipped_if_harmless, kept))})
+
+
+def history(fleet: Fleet) -> list[CheckResult]:
+    """Oldest first."""
+    return [CheckResult.model_validate(record) for record in fleet.ask_head("check_history.read")]
 
 
 def _skipped_if_harmless(finding: Finding) -> Finding:
@@ -64,50 +49,88 @@ def _skipped_if_harmless(finding: Finding) -> Finding:
 
 
 def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) -> CheckResult:
-    backend: Backend = options.backend or "nccl"
+    result = CheckResult(backend=options.backend or "nccl")
+    request = JobRequest(
+        command=("python", "-m", "raybootstrap.onhost.trial_rank", str(options.import_timeout)),
+        launcher="torch",
+        hosts=options.hosts,
+        env=options.env or {},
+        timeout=LONGEST_JOB_SECONDS,
+        diagnose_after=0,
+        grace=1,
+        may_wait=False,
+    )
     try:
         fleet.connect_early(options.hosts)
         cluster = running.look(fleet)
-        slots = place(options.request(backend), cluster.members, cluster.alive).slots
         by_name = {member.name: member for member in cluster.members}
+        slots = place(request, cluster.members, by_name).slots
         members = [by_name[slot.host] for slot in slots]
-        if without := [member.name for member in members if not member.gpus]:
-            backend = options.backend or ("gloo" if gloo_will_do else "nccl")
-            if backend == "nccl":
-                remedy = "Use --backend gloo to test the network alone, or set `gpus: 0` for a CPU cluster."
-                raise Failure(error("no-gpus", without, "It has no GPUs, so NCCL can't be tested.", remedy))
-        found = fleet.each([slot.host for slot in slots], lambda name: fleet.call(name, "probe.readiness")).or_raise()
-        software = {name: Software.model_validate(facts) for name, facts in found.items()}
-        if obstacles := list(readiness.obstacles(backend, members, software)):
-            raise Failure(*obstacles)
-        rank_hosts = [slot.host for slot in slots for _ in range(slot.processes)]
-        emit(Note(f"Testing {backend} on {len(rank_hosts)} ranks."))
-        submitted = submit.launch(fleet, options.request(backend), cluster, b"", "check")
-        lines = _follow(fleet, submitted.job, emit)
+        result = CheckResult(backend=_backend(options, members, gloo_will_do))
+        _make_sure_it_can_run(fleet, result.backend, members, by_name[fleet.inventory.head])
+        seats = tuple(Seat(slot.host, local) for slot in slots for local in range(slot.processes))
+        emit(Note(f"Testing {result.backend} on {len(seats)} ranks."))
+        job = submit.new_id("check")
+        fleet.each(_names(members), lambda name: fleet.call(name, "trials.take_charge", job=job)).or_raise()
+        submitted = submit.launch(fleet, request, cluster, b"", job)
+        trials = TrialJob(fleet, job, seats, result.backend, options, emit)
+        examination = Examination(result.backend, members, seats, options, trials.run, partial(_say, emit))
+        result = _examine(fleet, trials, examination, result.model_copy(update={"world_size": len(seats)}))
+        result = result.model_copy(update={"job": job, "findings": (*submitted.findings, *result.findings)})
     except Failure as failure:
         if failure.exit_status != 1:
             raise
-        return CheckResult(backend=backend, findings=failure.findings)
-    job = jobs.find(fleet, submitted.job)
-    if job.state == "busy":
-        message = f"The collective test would disturb a job: {job.message}."
-        busy = error("gpus-in-use", [], message, "Run `raybootstrap check-nccl` once they are free.")
-        return CheckResult(backend=backend, findings=(busy,))
-    result = collective.judge(backend, members, job, collective.Transcript(rank_hosts, lines), options.env or {})
-    return result.model_copy(update={"findings": merged([*submitted.findings, *result.findings])})
+        result = result.model_copy(update={"findings": failure.findings})
+    result = result.model_copy(update={"findings": merged(overridden(result.findings, fleet.inventory.ignore))})
+    _remember(fleet, result)
+    return result
 
 
-def _follow(fleet: Fleet, job: str, emit: Emit) -> list[LogLine]:
-    lines: list[LogLine] = []
+def _say(emit: Emit, text: str) -> None:
+    emit(Note(text))
 
-    def receive(news: list[LogLine]) -> None:
-        lines.extend(news)
-        for phase in collective.announced_phases(news):
-            emit(Note(f"  {phase}", passing=True))
 
+def _names(members: list[Member]) -> list[str]:
+    return [member.name for member in members]
+
+
+def _backend(options: CheckOptions, members: list[Member], gloo_will_do: bool) -> Backend:
+    without = [member.name for member in members if not member.gpus]
+    backend = options.backend or ("gloo" if without and gloo_will_do else "nccl")
+    if without and backend == "nccl":
+        remedy = "Use --backend gloo to test the network alone, or set `gpus: 0` for a CPU cluster."
+        raise Failure(error("no-gpus", without, "It has no GPUs, so NCCL can't be tested.", remedy))
+    return backend
+
+
+def _make_sure_it_can_run(fleet: Fleet, backend: Backend, members: list[Member], head: Member) -> None:
+    found = fleet.each(_names(members), lambda name: fleet.call(name, "probe.readiness")).or_raise()
+    software = {name: Software.model_validate(facts) for name, facts in found.items()}
+    if obstacles := list(readiness.obstacles(backend, members, software)):
+        raise Failure(*obstacles)
+    # Ray could not even start the ranks over a broken path, and would take a minute to say so.
+    if broken := broken_paths(fleet.ask_each, {member.name: member.address for member in [head, *members]}):
+        raise Failure(*map(Finding.model_validate, broken))
+
+
+def _examine(fleet: Fleet, trials: TrialJob, examination: Examination, blank: CheckResult) -> CheckResult:
+    result = blank
     try:
-        jobs.read_log(fleet, job, receive, follow=True)
-    except KeyboardInterrupt:
-        fleet.ask_head("job_store.request_stop", job=job, grace=0, reason="it was interrupted")
-        raise
-    return lines
+        earlier = history(fleet)
+        trials.await_ranks()
+        result = examination.run(earlier)
+    except Failure as failure:
+        result = blank.model_copy(update={"findings": failure.findings})
+    finally:
+        trials.close(result.passed)
+    return result
+
+
+def _remember(fleet: Fleet, result: CheckResult) -> None:
+    """For `report`, and for the next check to compare with."""
+    reached_a_verdict = result.world_size or any(one.code in ("bad-link", "bad-host") for one in result.findings)
+    if reached_a_verdict and all(
+        fleet.inventory.head not in one.hosts for one in result.findings if one.code == "host-lost"
+    ):
+        with contextlib.suppress(Failure):
+            fleet.ask_head("check_history.add", check=result.model_dump(mode="json"))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from raybootstrap.checks import messages
 from raybootstrap.model.events import Emit, Note, Output
 from raybootstrap.model.findings import Failure, Finding, UsageFailure, error
 from raybootstrap.model.jobs import Job, LogLine
@@ -10,6 +11,7 @@ from raybootstrap.model.results import JobResult, JobsResult
 from raybootstrap.transport.fleet import Fleet
 
 POLL_SECONDS = 5
+START_SECONDS = 180
 RECONNECT_SECONDS = 60
 # After the grace, the time it may take to kill what is left and say so.
 KILL_SECONDS = 40
@@ -57,7 +59,7 @@ def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
     if job.exit_status is None:
         emit(Note(f"Stopping {job.id}. Its processes have {grace:g} s after SIGTERM."))
         fleet.ask_head("job_store.request_stop", job=job.id, grace=grace, reason="`raybootstrap stop` was run")
-        job = _await_end(fleet, job, grace + KILL_SECONDS)
+        job = await_end(fleet, job.id, grace + KILL_SECONDS)
     return JobResult(job=job.id, details=job)
 
 
@@ -83,15 +85,18 @@ def verdict(job: Job) -> list[Finding]:
         lines = "".join(f"\n  {line}" for line in failure.last_lines)
         message = f"{failure.summary}.{' Its last lines:' if lines else ''}{lines}"
         only = "" if failure.rank is None else f" --rank {failure.rank}"
-        return [error("job-failed", [failure.host], message, f"Its log: raybootstrap logs {job.id}{only}")]
+        remedy = f"Its log: raybootstrap logs {job.id}{only}"
+        if meaning := messages.translate(failure.last_lines):
+            message, remedy = f"{message}\nThat usually means that {meaning.cause}.", f"{meaning.remedy} {remedy}"
+        return [error("job-failed", [failure.host] if failure.host else [], message, remedy)]
     message = f"{job.id} {'failed' if job.state == 'failed' else f'is {job.state}'}: {job.message.rstrip('.')}."
     code = "job-failed" if job.state in ("failed", "lost") else "job-stopped"
     return [error(code, [], message, f"Its log: raybootstrap logs {job.id}")]
 
 
-def _await_end(fleet: Fleet, job: Job, seconds: float) -> Job:
+def await_end(fleet: Fleet, name: str, seconds: float) -> Job:
     deadline = time.monotonic() + seconds
-    while (job := find(fleet, job.id)).exit_status is None:
+    while (job := find(fleet, name)).exit_status is None:
         if time.monotonic() > deadline:
             remedy = "`raybootstrap down --force` ends everything."
             raise Failure(error("job-not-stopped", job.hosts, f"{job.id} still runs after {seconds:g} s.", remedy))

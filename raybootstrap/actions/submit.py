@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from raybootstrap.actions import running
+from raybootstrap.actions import jobs, running
 from raybootstrap.checks import variables
 from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.events import Emit, Note
@@ -16,10 +16,9 @@ from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
-from raybootstrap.planning.placement import Placement, check_request, place
+from raybootstrap.planning.placement import Placement, check_request, left_after_exclusion, place
 from raybootstrap.transport.fleet import CALL_SECONDS, Fleet
 
-START_SECONDS = 180
 SLOWEST_UPLOAD_BYTES_A_SECOND = 100_000
 
 
@@ -31,7 +30,7 @@ def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
         from raybootstrap.actions.shipping import pack
 
         archive = pack(request.working_dir)
-    result = launch(fleet, request, running.look(fleet), archive, "job")
+    result = launch(fleet, request, running.look(fleet), archive, new_id("job"))
     for finding in result.findings:
         emit(finding)
     folders: dict[str, list[str]] = {}
@@ -43,9 +42,13 @@ def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
     return result
 
 
-def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive: bytes, kind: str) -> JobResult:
-    job = f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+def new_id(kind: str) -> str:
+    return f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive: bytes, job: str) -> JobResult:
     is_driver = request.launcher == "ray"
+    usable = left_after_exclusion(request, cluster.members)
     placement = Placement([], 0) if is_driver else place(request, cluster.members, cluster.alive)
     wanted = cluster.alive if is_driver else {slot.host for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
@@ -56,11 +59,11 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         "slots": [slot.model_dump() for slot in placement.slots],
         "nodes": placement.nodes,
         "folders": {member.name: staged[member.name]["folder"] for member in members},
-        "start_seconds": START_SECONDS,
+        "start_seconds": jobs.START_SECONDS,
     }
     details = Job.model_validate(fleet.ask_head("job_store.submit", spec=spec))
     findings = [finding for member in members for finding in _warnings(request, member, staged, len(members))]
-    if is_driver and (dead := [member.name for member in cluster.members if member.name not in cluster.alive]):
+    if is_driver and (dead := [member.name for member in usable if member.name not in cluster.alive]):
         message = "It is not alive in Ray, so the job can't use it."
         findings.append(warning("host-not-joined", dead, message, "Run `raybootstrap up`."))
     return JobResult(job=job, details=details, findings=merged(overridden(findings, fleet.inventory.ignore)))
@@ -68,8 +71,8 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
 
 def _stage(fleet: Fleet, job: str, request: JobRequest, members: list[Member], archive: bytes) -> dict[str, Any]:
     """The files cross this machine's link once: the other hosts fetch them from the head."""
-    head, subnets = fleet.inventory.head, {member.name: member.subnet for member in members}
-    others = [name for name in subnets if name != head]
+    head, subnets = fleet.inventory.head, {one.name: one.subnet for one in members if one.name not in request.exclude}
+    others = [member.name for member in members if member.name != head]
     patience = CALL_SECONDS + len(archive) / SLOWEST_UPLOAD_BYTES_A_SECOND
     common = {"job": job, "env": request.env, "is_driver": request.launcher == "ray", "cwd": request.cwd}
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from raybootstrap.model.events import Emit, Note, Progress
-from raybootstrap.model.facts import Dial, HostFacts, Route, Survey
+from raybootstrap.model.facts import HostFacts, Survey
 from raybootstrap.model.findings import Failure
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
+from raybootstrap.onhost.routes import Dial, Route
 from raybootstrap.planning import environment, paths
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser

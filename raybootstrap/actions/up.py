@@ -3,6 +3,7 @@
 from raybootstrap.actions import check, jobs
 from raybootstrap.actions.plan import plan
 from raybootstrap.actions.start import Start
+from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.events import Emit
 from raybootstrap.model.findings import Failure, merged
 from raybootstrap.model.plan import Plan
@@ -10,7 +11,7 @@ from raybootstrap.model.results import UpResult
 from raybootstrap.transport.fleet import Fleet
 
 
-def up(fleet: Fleet, emit: Emit, quick_check: check.CheckOptions | None, force: bool = False) -> UpResult:
+def up(fleet: Fleet, emit: Emit, quick_check: CheckOptions | None, force: bool = False) -> UpResult:
     planned = plan(fleet, emit)
     emit(planned)
     findings, checked = list(planned.findings), None

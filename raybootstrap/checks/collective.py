@@ -1,75 +1,26 @@
-"""Judges a run of the collective test by its log."""
+"""Judges one trial of the collective test."""
 
-import contextlib
-import json
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from raybootstrap.checks import nccl_log
+from raybootstrap.checks import messages, nccl_log
+from raybootstrap.checks.transcript import Transcript
 from raybootstrap.model.fabric import is_turned_off
 from raybootstrap.model.findings import Finding, error, has_errors, info, merged, warning
 from raybootstrap.model.host_ranges import fold
-from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.plan import Member
-from raybootstrap.model.results import Backend, CheckedHost, CheckResult, Measurement
-from raybootstrap.onhost.collective import MARK
+from raybootstrap.model.results import Backend, CheckedHost, CheckResult
+from raybootstrap.onhost import failures
 
-# What faulthandler prints when a deadline passes.
-DEADLINE_PASSED = "Timeout ("
 STUCK_REMEDIES = {
     "import": "If torch is on a slow share, raise --import-timeout.",
-    "initialisation": "Check that no firewall blocks TCP between the hosts, or raise --init-timeout.",
+    "initialisation": "If the ranks are only slow to connect, raise --init-timeout.",
 }
-STUCK_IN_COLLECTIVE = "Check the links and their MTU, or raise --collective-timeout."
+STUCK_IN_COLLECTIVE = "If it is only slow, raise --collective-timeout."
 
 
-def measurement(collective: str, size: int, seconds: float, ranks: int) -> Measurement:
-    """By the formulas of nccl-tests, in GB/s."""
-    factor = {"all_reduce": 2 * (ranks - 1) / ranks, "broadcast": 1}.get(collective, (ranks - 1) / ranks)
-    algbw = size / seconds / 1e9
-    return Measurement(collective=collective, bytes=size, seconds=seconds, algbw=algbw, busbw=algbw * factor)
-
-
-def announced_phases(lines: Sequence[LogLine]) -> list[str]:
-    return [event["phase"] for event in _events(lines) if event["event"] == "phase" and event["rank"] == 0]
-
-
-def _events(lines: Sequence[LogLine]) -> Iterator[dict[str, Any]]:
-    for line in lines:
-        if line.text.startswith(MARK):
-            # A library's own output may have landed in the middle of a report.
-            with contextlib.suppress(ValueError):
-                yield {**json.loads(line.text.removeprefix(MARK)), "rank": line.rank, "host": line.host}
-
-
-class Transcript:
-    """The ranks' reports. `hosts` has the host of each rank."""
-
-    def __init__(self, hosts: Sequence[str], lines: Sequence[LogLine]) -> None:
-        self.hosts = hosts
-        self.events: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        self.timed_out = [line.rank for line in lines if line.text.startswith(DEADLINE_PASSED)]
-        for event in _events(lines):
-            self.events[event["event"]].append(event)
-
-    def phases(self) -> list[list[dict[str, Any]]]:
-        entered: list[list[dict[str, Any]]] = [[] for _ in self.hosts]
-        for event in self.events["phase"]:
-            entered[event["rank"]].append(event)
-        return entered
-
-
-def judge(
-    backend: Backend, members: Sequence[Member], job: Job, transcript: Transcript, env: Mapping[str, str]
-) -> CheckResult:
+def judge(backend: Backend, members: Sequence[Member], transcript: Transcript, env: Mapping[str, str]) -> CheckResult:
     """`env` has the variables that were set for this run alone."""
-    size = len(transcript.hosts)
-    logged: dict[str, list[str]] = defaultdict(list)
-    for event in transcript.events["nccl-log"]:
-        logged[event["host"]] += event["lines"]
-    used = {member.name: nccl_log.read(logged[member.name]) for member in members}
-    findings = [*_wrong_values(transcript), *_unfinished(job, transcript, used)]
+    used, findings = transcript.nccl_use(), list(symptoms(transcript))
     if backend == "nccl":
         findings += _interfaces(members, used, finished=not findings)
         findings += _fabric_was_used(members, used, env)
@@ -78,65 +29,72 @@ def judge(
         findings += _limits(backend, members, transcript)
     return CheckResult(
         backend=backend,
-        world_size=size,
+        world_size=len(transcript.hosts),
         passed=passed,
         nccl_verified=passed and backend == "nccl",
         hosts=tuple(
             CheckedHost(**dict(m), nccl_interfaces=used[m.name].interfaces, nccl_transports=used[m.name].transports)
             for m in members
         ),
-        results=tuple(
-            measurement(e["collective"], e["bytes"], e["seconds"], size) for e in transcript.events["result"]
-        ),
+        results=tuple(transcript.results),
         findings=merged(findings),
-        job=job.id,
     )
+
+
+def symptoms(transcript: Transcript) -> Iterator[Finding]:
+    """Each names the hosts that this trial alone points to."""
+    yield from _wrong_values(transcript)
+    if not transcript.finished:
+        yield _stuck(transcript) if transcript.timed_out else _died(transcript)
 
 
 def _wrong_values(transcript: Transcript) -> Iterator[Finding]:
     if wrong := transcript.events["wrong"]:
         first = wrong[0]
         ranks = {event["rank"] for event in wrong}
-        # Where every rank got wrong values, any of them may have sent them.
-        hosts = [] if len(ranks) == len(transcript.hosts) > 1 else [transcript.hosts[rank] for rank in sorted(ranks)]
+        hosts = {transcript.hosts[rank] for rank in ranks}
+        # Where several hosts got wrong values, any host may have sent them.
+        hosts = hosts if len(hosts) == 1 else set()
         message = (
             f"{len(ranks)} of {len(transcript.hosts)} ranks got wrong values, first in {first['collective']} "
             f"of {first['bytes']} bytes: {first['values']} on rank {first['rank']} ({first['host']})."
         )
-        remedy = "Do not train on this cluster. Find the faulty GPU or link with `check-nccl --hosts` on each half."
-        yield error("collective-wrong-values", dict.fromkeys(hosts), message, remedy)
+        yield error("collective-wrong-values", hosts, message, "Do not train on what is at fault.")
 
 
-def _unfinished(job: Job, transcript: Transcript, used: dict[str, nccl_log.NcclUse]) -> Iterator[Finding]:
-    done = {event["rank"] for event in transcript.events["done"]}
-    if job.state == "succeeded" and len(done) == len(transcript.hosts):
-        return
-    logs = f"Its log: raybootstrap logs {job.id}"
-    failure = job.failure
-    if job.state == "timed-out" or (failure and failure.rank in transcript.timed_out):
-        yield _stuck(transcript, logs)
-    elif failure:
-        said = [line for line in failure.last_lines if not line.startswith(MARK)][-3:]
-        said += used[failure.host].warnings[:2] if failure.host in used else ()
-        message = "".join([f"The collective test failed: {failure.summary}.", *(f"\n  {line}" for line in said)])
-        yield error("collective-failed", [failure.host], message, logs)
-    else:
-        cause = job.message or f"only {len(done)} of {len(transcript.hosts)} ranks reported an end"
-        yield error("collective-failed", [], f"The collective test did not finish: {cause}.", logs)
+def _died(transcript: Transcript) -> Finding:
+    deaths = transcript.deaths()
+    if not deaths:
+        message = f"Only {len(transcript.events['done'])} of {len(transcript.hosts)} ranks finished the test."
+        return error("collective-failed", [], message, "")
+    culprit = failures.culprit(deaths)
+    first = culprit or deaths[0]
+    said = [*first["last_lines"][-3:], *transcript.nccl_use()[first["host"]].warnings[:2]]
+    meaning = messages.translate([*first["last_lines"], *said])
+    lines = [f"The collective test failed: {first['summary']}.", *(f"  {line[:400]}" for line in said)]
+    lines += [f"That usually means that {meaning.cause}."] if meaning else []
+    hosts = [first["host"]] if culprit else []
+    return error("collective-failed", hosts, "\n".join(lines), meaning.remedy if meaning else "")
 
 
-def _stuck(transcript: Transcript, logs: str) -> Finding:
+def _stuck(transcript: Transcript) -> Finding:
     """Blames the ranks that the others were waiting for."""
     phases = transcript.phases()
     fewest = min(map(len, phases))
     behind = [rank for rank, entered in enumerate(phases) if len(entered) == fewest]
     phase = phases[behind[0]][-1]["phase"] if fewest else "import"
     hosts = list(dict.fromkeys(transcript.hosts[rank] for rank in behind))
-    message = f"The collective test ran out of time, with rank {', '.join(map(str, behind[:16]))} still in {phase}."
+    what = f"made no progress for {transcript.silent_for:.0f} s" if transcript.silent_for else "ran out of time"
+    message = f"The collective test {what}, with rank {', '.join(map(str, behind[:16]))} still in {phase}."
     if len(behind) == len(phases) and len(hosts) > 1:
-        message = f"The collective test ran out of time, with every rank on {fold(hosts)} waiting in {phase}."
+        message = f"The collective test {what}, with every rank on {fold(hosts)} waiting in {phase}."
         hosts = []
-    return error("collective-timeout", hosts, message, f"{STUCK_REMEDIES.get(phase, STUCK_IN_COLLECTIVE)} {logs}")
+    remedy = STUCK_REMEDIES.get(phase, STUCK_IN_COLLECTIVE)
+    warnings = [line for use in transcript.nccl_use().values() for line in use.warnings]
+    if meaning := messages.translate(warnings):
+        message += f"\n  {warnings[0][:400]}\nNCCL's warnings usually mean that {meaning.cause}."
+        remedy = meaning.remedy
+    return error("collective-timeout", hosts, message, remedy)
 
 
 def _interfaces(members: Sequence[Member], used: dict[str, nccl_log.NcclUse], finished: bool) -> Iterator[Finding]:

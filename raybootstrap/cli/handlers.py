@@ -6,15 +6,17 @@ import shlex
 from pathlib import Path
 
 from raybootstrap.actions import check, jobs, survey
+from raybootstrap.actions import diagnose as diagnose_action
 from raybootstrap.actions import down as down_action
 from raybootstrap.actions import fetch as fetch_action
 from raybootstrap.actions import plan as plan_action
+from raybootstrap.actions import report as report_action
 from raybootstrap.actions import status as status_action
 from raybootstrap.actions import submit as submit_action
 from raybootstrap.actions import up as up_action
 from raybootstrap.cli import requests
 from raybootstrap.cli.invocation import Interrupted, Invocation, ignoring
-from raybootstrap.cli.options import Deadlines, JobOptions
+from raybootstrap.cli.options import Deadlines, Extent, JobOptions
 from raybootstrap.model import results
 from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.events import Event, Note, Output
@@ -23,7 +25,6 @@ from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest, LogLine
 from raybootstrap.model.results import Result
 from raybootstrap.sources import last_used, saved_facts
-from raybootstrap.sources.variables import collect_variables
 from raybootstrap.sources.writing import write_inventory
 from raybootstrap.transport.fleet import Fleet
 
@@ -81,12 +82,8 @@ def up(
     return job.model_copy(update={"earlier": result, "findings": (*result.findings, *job.findings)})
 
 
-def check_nccl(
-    run: Invocation, deadlines: Deadlines, hosts: str | None, env: list[str] | None, max_bytes: int, budget: float
-) -> Result:
-    variables = collect_variables([], env or [], os.environ)
-    options = requests.check_options(deadlines)
-    options = options._replace(hosts=requests.host_names(hosts), env=variables, max_bytes=max_bytes, budget=budget)
+def check_nccl(run: Invocation, deadlines: Deadlines, extent: Extent) -> Result:
+    options = requests.check_options(deadlines, extent)
     return check.check(run.connect(), options, run.emit)
 
 
@@ -143,6 +140,21 @@ def stop(run: Invocation, job: str | None, grace: float) -> Result:
     state = result.details.state
     run.emit(Note(f"{result.job} is stopped." if state == "stopped" else f"{result.job} had ended: {state}."))
     return result
+
+
+def diagnose(run: Invocation, job: str | None) -> Result:
+    fleet = run.connect()
+    return diagnose_action.diagnose(fleet, jobs.find(fleet, job), run.emit)
+
+
+def report(run: Invocation, output: Path, fresh: bool | None, backend: results.Backend | None) -> Result:
+    from raybootstrap.render.report import html
+
+    if output.is_dir() or not output.parent.is_dir():
+        raise bad_usage(f"--output: {output} can't be written.", "Name a file in a folder that exists.")
+    result = report_action.gather(run.connect(advise=True), run.emit, fresh, backend)
+    output.write_text(html(result), encoding="utf-8", errors="replace")
+    return result.model_copy(update={"file": str(output)})
 
 
 def fetch(run: Invocation, job: str, path: str, destination: Path, force: bool) -> Result:

@@ -10,13 +10,13 @@ from typer import Argument, Option
 from raybootstrap import __version__
 from raybootstrap.cli.options import (
     AsJson,
+    Backend,
     Common,
     Deadlines,
-    Env,
+    Extent,
     File,
     Force,
     Group,
-    Hosts,
     JobId,
     JobOptions,
     with_groups,
@@ -118,16 +118,9 @@ def up(
 
 @app.command()
 @with_groups
-def check_nccl(
-    common: Common,
-    deadlines: Deadlines,
-    hosts: Hosts = None,
-    env: Env = None,
-    max_bytes: Annotated[int, Option(min=4, help="The largest message.")] = 1 << 30,
-    budget: Annotated[float, Option(min=0, help="Seconds to spend climbing through the sizes.")] = 60,
-) -> int:
-    """Run five collectives on every GPU, and compare values."""
-    return _run("check_nccl", common, deadlines, hosts, env, max_bytes, budget)
+def check_nccl(common: Common, deadlines: Deadlines, extent: Extent) -> int:
+    """Run five collectives on every GPU; name what fails or is slow."""
+    return _run("check_nccl", common, deadlines, extent)
 
 
 @app.command(context_settings=OPTIONS_END_AT_COMMAND)
@@ -169,6 +162,13 @@ def stop(
 
 @app.command()
 @with_groups
+def diagnose(common: Common, job: JobId = None) -> int:
+    """Explain a stuck job, without disturbing it."""
+    return _run("diagnose", common, job)
+
+
+@app.command()
+@with_groups
 def fetch(
     common: Common,
     job: Annotated[str, Argument(help="The job.")],
@@ -185,6 +185,20 @@ def fetch(
 def status(common: Common, file: File = None) -> int:
     """Show each host's state, and the running jobs."""
     return _run("status", common, file=file)
+
+
+@app.command()
+@with_groups
+def report(
+    common: Common,
+    output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("raybootstrap-report.html"),
+    check: Annotated[
+        bool | None, Option("--check/--no-check", help="Run `check-nccl --pairs` first. Default: if none is on record.")
+    ] = None,
+    backend: Annotated[Backend | None, Option(help="For that check.")] = None,
+) -> int:
+    """Write one HTML file about the cluster, to send to an administrator."""
+    return _run("report", common, output, check, backend and backend.value)
 
 
 @app.command()

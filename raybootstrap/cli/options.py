@@ -55,20 +55,33 @@ class JobOptions:
     nproc_per_node: Annotated[int | None, Option(min=1, help="Ranks on each host. Default: its GPUs, or 1.")] = None
     nodes: Annotated[int | None, Option(min=1, help="Use only this many hosts: the first that are free.")] = None
     hosts: Hosts = None
+    exclude: Annotated[list[str] | None, Option(metavar="HOSTS", help="Train around these hosts.")] = None
     working_dir: Annotated[Path | None, Option(help="The folder to ship. Default: this one.")] = None
     cwd: Annotated[str | None, Option(help="Run in a folder that is on the hosts, and ship nothing.")] = None
     env: Env = None
     env_file: Annotated[list[Path] | None, Option(help="Read variables from a file of K=V lines.")] = None
     max_restarts: Annotated[int, Option(min=0, help="Restart all ranks this often after a failure.")] = 0
     timeout: Annotated[float | None, Option(min=1, help="Stop the job after it has run this many seconds.")] = None
+    diagnose_after: Annotated[float, Option(min=0, help="Log a diagnosis after so long a silence. 0: never.")] = 300
+    hang_timeout: Annotated[float | None, Option(min=1, help="Fail the job after so many seconds of silence.")] = None
 
 
 @dataclasses.dataclass
 class Deadlines:
     backend: Annotated[Backend | None, Option(help="gloo tests the network on CPUs. Default: nccl.")] = None
     import_timeout: Annotated[float, Option(min=0.1, help="Seconds for a rank to import torch.")] = 300
-    init_timeout: Annotated[float, Option(min=0.1, help="Seconds for all ranks to connect.")] = 300
-    collective_timeout: Annotated[float, Option(min=0.1, help="Seconds for a collective at one size.")] = 120
+    init_timeout: Annotated[float | None, Option(min=0.1, help="Seconds for all ranks to connect.")] = None
+    collective_timeout: Annotated[float | None, Option(min=0.1, help="Seconds for a collective at one size.")] = None
+
+
+@dataclasses.dataclass
+class Extent:
+    hosts: Hosts = None
+    env: Env = None
+    max_bytes: Annotated[int, Option(min=4, help="The largest message.")] = 1 << 30
+    budget: Annotated[float, Option(min=0, help="Seconds to spend climbing through the sizes.")] = 30
+    pairs: Annotated[bool, Option("--pairs", help="Measure every pair of hosts, and draw the matrix.")] = False
+    min_busbw: Annotated[float | None, Option(min=0, help="Fail under this all-reduce busbw, in GB/s.")] = None
 
 
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,9 +4,9 @@ import dataclasses
 import os
 from pathlib import Path
 
-from raybootstrap.actions.check import CheckOptions
-from raybootstrap.cli.options import Deadlines, JobOptions
+from raybootstrap.cli.options import Deadlines, Extent, JobOptions
 from raybootstrap.model import host_ranges
+from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.findings import bad_usage
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.planning.placement import check_request
@@ -22,22 +22,29 @@ def job_request(options: JobOptions, command: list[str]) -> JobRequest:
         nproc_per_node=options.nproc_per_node,
         nodes=options.nodes,
         hosts=host_names(options.hosts),
+        exclude=host_names(",".join(options.exclude or []), "--exclude"),
         working_dir=None if options.cwd else options.working_dir or Path("."),
         cwd=options.cwd,
         env=collect_variables(options.env_file or [], options.env or [], os.environ),
         max_restarts=options.max_restarts,
         timeout=options.timeout,
+        diagnose_after=options.diagnose_after,
+        hang_timeout=options.hang_timeout,
     )
     check_request(request)
     return request
 
 
-def check_options(deadlines: Deadlines) -> CheckOptions:
-    return CheckOptions(**{**dataclasses.asdict(deadlines), "backend": deadlines.backend and deadlines.backend.value})
+def check_options(deadlines: Deadlines, extent: Extent | None = None) -> CheckOptions:
+    values = {**dataclasses.asdict(deadlines), "backend": deadlines.backend and deadlines.backend.value}
+    if extent:
+        values |= dataclasses.asdict(extent)
+        values |= {"hosts": host_names(extent.hosts), "env": collect_variables([], extent.env or [], os.environ)}
+    return CheckOptions(**values)
 
 
-def host_names(text: str | None) -> tuple[str, ...]:
+def host_names(text: str | None, option: str = "--hosts") -> tuple[str, ...]:
     try:
         return tuple(name for word in host_ranges.split_list(text or "") for name in host_ranges.expand(word))
     except ValueError as problem:
-        raise bad_usage(f"--hosts: {problem}", "") from None
+        raise bad_usage(f"{option}: {problem}", "") from None

@@ -1,11 +1,12 @@
 """What was observed on the hosts, before anything is decided."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from raybootstrap.model.plan import Member, Ports
 from raybootstrap.model.rdma import EfaLibraries, RdmaPort
+from raybootstrap.onhost.routes import Dial, Route
 
 ARP_INFINIBAND, ARP_LOOPBACK, ARP_NONE = 32, 772, 65534
 TUNNELS = ("tun", "wireguard", "vxlan", "geneve")
@@ -130,23 +131,6 @@ class HostFacts(Software):
     folders: tuple[Folder, ...] = ()
     node: Node | None = None
     listener: Listener | None = None
-
-
-class Route(NamedTuple):
-    source: str
-    target: str
-    address: str
-    # One of Ray's planned ports, or 0 for an ephemeral one.
-    port: int = 0
-
-
-class Dial(NamedTuple):
-    outcome: Literal["ok", "refused", "dropped", "unroutable", "stranger", "translated"]
-    # The address that the dialling host's kernel sent from.
-    source: str | None = None
-    # The greeting passed, and the large transfer after it did not.
-    stalled: bool = False
-    clock_ahead: float = 0
 
 
 class Survey(NamedTuple):

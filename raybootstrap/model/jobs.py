@@ -14,12 +14,16 @@ class JobRequest(Frozen):
     nproc_per_node: int | None = None
     nodes: int | None = None
     hosts: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
     # Shipped. With neither this nor `cwd`, the job gets an empty folder.
     working_dir: Path | None = None
     cwd: str | None = None
     env: dict[str, str] = {}
     max_restarts: int = 0
     timeout: float | None = None
+    # Seconds of silence. 0 is never.
+    diagnose_after: float = 300
+    hang_timeout: float | None = None
     grace: float = 100
     may_wait: bool = True
 
@@ -35,7 +39,7 @@ class Slot(Frozen):
 
 class JobFailure(Frozen):
     summary: str
-    host: str
+    host: str | None
     rank: int | None = None
     exit_status: int
     signal: str | None = None
@@ -53,6 +57,8 @@ class Job(Frozen):
     exit_status: int | None = None
     attempt: int = 0
     hosts: tuple[str, ...] = ()
+    # The ranks of this attempt that have ended.
+    exited: tuple[int, ...] = ()
     folders: dict[str, str] = {}
     cwd: str | None = None
     message: str = ""

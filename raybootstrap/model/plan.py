@@ -47,6 +47,9 @@ class Member(Frozen):
     gpus: tuple[Gpu, ...]
     # The kind of RDMA that NCCL should use there.
     fabric: str | None = None
+    # Line rates: of the interface, and of the fabric's ports together.
+    speed_mbit: int | None = None
+    fabric_mbit: int | None = None
 
 
 class NcclSetting(Frozen):

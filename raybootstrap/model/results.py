@@ -1,5 +1,6 @@
 """What each command returns. `--json` prints these as they are."""
 
+from time import time as now
 from typing import Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
@@ -83,6 +84,25 @@ class CheckedHost(Member):
     nccl_transports: tuple[str, ...] = ()
 
 
+class Bandwidth(Frozen):
+    """Of the largest all-reduce, in GB/s."""
+
+    busbw: float
+    bytes: int
+    # Of the slowest link that was used, where all report one.
+    line_rate: float | None = None
+    # The ratio to the last like check, at the largest size that both ran.
+    change: float | None = None
+    compared_bytes: int | None = None
+    compared_with: float | None = None
+
+
+class Pair(Frozen):
+    hosts: tuple[str, ...]
+    # 0 if the pair failed.
+    busbw: float
+
+
 class CheckResult(Result):
     backend: Backend
     hosts: tuple[CheckedHost, ...] = ()
@@ -92,6 +112,11 @@ class CheckResult(Result):
     nccl_verified: bool = False
     results: tuple[Measurement, ...] = ()
     job: str | None = None
+    time: float = Field(default_factory=now)
+    bandwidth: Bandwidth | None = None
+    pairs: tuple[Pair, ...] = ()
+    pair_bytes: int | None = None
+    every_pair: bool = False
 
 
 class JobResult(Result):
@@ -110,6 +135,56 @@ class JobResult(Result):
     @property
     def exit_status(self) -> int:
         return (self.details.exit_status or 0) if self.attached else super().exit_status
+
+
+class RankFinding(Finding):
+    """For `odd-rank`: where it is."""
+
+    ranks: tuple[int, ...] = ()
+    file: str | None = None
+    line: int | None = None
+
+
+class Frame(Frozen):
+    file: str
+    line: int | None
+    function: str
+    is_users: bool
+    text: str
+
+
+class Stack(Frozen):
+    """Processes that are in the same place."""
+
+    who: str
+    count: int
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    # The innermost first.
+    frames: tuple[Frame, ...]
+    moving: bool
+    last_collective: str | None
+    read_by: str | None
+
+
+class Diagnosis(Result):
+    findings: tuple[RankFinding | Finding, ...] = ()
+    job: str
+    details: Job
+    stacks: tuple[Stack, ...] = ()
+
+
+class ReportResult(Result):
+    """All that `report` shows."""
+
+    plan: PlanResult = Field(exclude=True)
+    check: CheckResult | None
+    file: str | None = None
+
+    @property
+    def exit_status(self) -> int:
+        """Its findings are its content."""
+        return 0
 
 
 class UpResult(PlanResult):

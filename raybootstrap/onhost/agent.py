@@ -18,13 +18,13 @@ def serve(sources: dict[str, str]) -> None:
     os.dup2(2, 1)
     session = Session(sources, **json.loads(sys.stdin.buffer.readline()))
     for line in sys.stdin.buffer:
-        replies.write(b"\n" + REPLY_MARK + json.dumps(_answer(session, json.loads(line))).encode() + b"\n")
+        replies.write(b"\n" + REPLY_MARK + json.dumps(answer(session, json.loads(line))).encode() + b"\n")
         replies.flush()
     # A thread stuck on a dead mount must not keep us here.
     os._exit(0)
 
 
-def _answer(session: Session, request: Json) -> Json:
+def answer(session: Session, request: Json) -> Json:
     module, _, function = request["operation"].rpartition(".")
     try:
         operation = getattr(importlib.import_module(f"raybootstrap.onhost.{module}"), function)

@@ -27,9 +27,14 @@ class Interruption(NamedTuple):
 
 class Attempt:
     def __init__(
-        self, crew: Crew, write: Callable[[list[Json]], None], interruption: Callable[[], Interruption | None]
+        self,
+        crew: Crew,
+        write: Callable[[list[Json]], None],
+        interruption: Callable[[], Interruption | None],
+        hang: Callable[[], Json | None] = lambda: None,
     ) -> None:
-        self._crew, self._write, self._interruption = crew, write, interruption
+        self._crew, self._write, self._interruption, self._hang = crew, write, interruption, hang
+        self.exited: list[int] = []
         self._open = set(crew.hosts)
         self._busy = set(crew.hosts)
         self._awaited: set[str] = set()
@@ -46,6 +51,7 @@ class Attempt:
         while self._awaited and not self._failures and not self.interrupted:
             self._follow()
             self.interrupted = self._interruption() if self._awaited else None
+            self._failures += filter(None, [self._hang()])
         if self._failures:
             self._follow_until(lambda: not self._awaited or failures.culprit(self._failures), CULPRIT_SECONDS)
         first = failures.culprit(self._failures) or next(iter(self._failures), None)
@@ -94,6 +100,7 @@ class Attempt:
         kind = event["kind"]
         if kind == "exit":
             self._awaited.discard(_key(host, who))
+            self.exited += [who["rank"]] if who["source"] == "rank" else []
             if event["status"]:
                 self._failures.append(failures.of_process(event, list(self._tails[_key(host, who)])))
         elif kind == "launch":

@@ -20,7 +20,8 @@ def install(sources: dict[str, str]) -> Path:
     folder = state_root() / "code" / digest
 
     def fill(draft: Path) -> None:
-        for name, text in {**sources, "__main__.py": ENTRY}.items():
+        extras = {"__main__.py": ENTRY, "sitecustomize.py": sources["raybootstrap/onhost/witness.py"]}
+        for name, text in {**sources, **extras}.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text, encoding="utf-8")
 

@@ -16,6 +16,7 @@ import time
 from datetime import timedelta
 from typing import Any, Callable, Tuple
 
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
 MARK = "raybootstrap-check "
 ELEMENT_BYTES = 4
 SMALLEST_BYTES, GROWTH = 4 << 10, 8
@@ -37,14 +38,14 @@ def report(event: str, **details: Any) -> None:
     os.write(1, (MARK + json.dumps({"event": event, **details}) + "\n").encode())
 
 
-def enter(phase: str, seconds: float) -> None:
+def enter(phase: str, seconds: float, **details: Any) -> None:
     """The deadline is kept by a thread in C, which works even while Python is stuck."""
-    report("phase", phase=phase, seconds=seconds)
+    report("phase", phase=phase, seconds=seconds, **details)
     faulthandler.dump_traceback_later(seconds, exit=True)
 
 
 class Tester:
-    def __init__(self, backend: str, init_seconds: float) -> None:
+    def __init__(self, backend: str, init_seconds: float, group: dict[str, Any]) -> None:
         import torch
         import torch.distributed as dist
 
@@ -54,7 +55,7 @@ class Tester:
         if self.on_gpu:
             torch.cuda.set_device(self.device)
         # Longer than our own deadlines, so that those are the ones reported.
-        dist.init_process_group(backend, timeout=timedelta(seconds=init_seconds + 3600))
+        dist.init_process_group(backend, timeout=timedelta(seconds=init_seconds + 3600), **group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def free_bytes(self) -> float:
@@ -133,11 +134,11 @@ class Tester:
 def sweep(tester: Tester, options: argparse.Namespace) -> None:
     """Climbs through the sizes while memory and the time budget allow."""
     room = -tester.largest(-tester.free_bytes()) / BUFFERS
-    start, size = time.monotonic(), min(SMALLEST_BYTES, options.max_bytes)
+    start, size = time.monotonic(), min(options.min_bytes, options.max_bytes)
     while True:
         seconds = 0.0
         for collective in options.collectives:
-            enter(f"{collective} of {size} bytes", options.collective_timeout)
+            enter(f"{collective} of {size} bytes", options.collective_timeout, collective=collective, bytes=size)
             seconds += tester.test(collective, size)
         following = min(size * GROWTH, options.max_bytes)
         # From the timed runs alone: a first run, in which NCCL may connect, says nothing of the next size.
@@ -150,54 +151,59 @@ def sweep(tester: Tester, options: argparse.Namespace) -> None:
         size = following
 
 
-def capture_nccl_log() -> str:
-    descriptor, path = tempfile.mkstemp(prefix="nccl-", suffix=".log", dir=os.environ.get("RAYBOOTSTRAP_NODE_DIR"))
-    os.close(descriptor)
+def log_nccl_to(path: str) -> None:
     # Without BOOTSTRAP, NCCL 2.24 and later hide the line that names the interface.
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT,BOOTSTRAP,ENV,NET,P2P,SHM", NCCL_DEBUG_FILE=path)
-    return path
 
 
-def report_nccl_log(path: str) -> None:
-    with open(path, errors="replace") as file:
-        lines = [line.strip() for line in file if NCCL_NEWS.search(line)]
-    os.unlink(path)
+def nccl_news(log: str) -> list[str]:
+    lines = [line.strip() for line in log.splitlines() if NCCL_NEWS.search(line)]
     # Channel lines come by the hundred; one for each transport is enough.
-    report("nccl-log", lines=list({line.rpartition(" via ")[2]: line for line in lines}.values())[:200])
+    return list({line.rpartition(" via ")[2]: line for line in lines}.values())[:200]
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=["nccl", "gloo"], default="nccl")
-    everything = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all"]
-    parser.add_argument("--collectives", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES)
+    parser.add_argument("--min-bytes", type=int, default=SMALLEST_BYTES)
     parser.add_argument("--max-bytes", type=int, default=1 << 30)
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--import-timeout", type=float, default=300)
     parser.add_argument("--init-timeout", type=float, default=300)
     parser.add_argument("--collective-timeout", type=float, default=120)
-    return parser.parse_args()
+    return parser.parse_args(words)
+
+
+def import_torch(seconds: float) -> None:
+    enter("import", seconds)
+    import torch.distributed  # noqa: F401
+
+    faulthandler.cancel_dump_traceback_later()
+
+
+def run(options: argparse.Namespace, group: dict[str, Any]) -> None:
+    """`group` has arguments of init_process_group, where the ranks are not those of the environment."""
+    enter("initialisation", options.init_timeout)
+    tester = Tester(options.backend, options.init_timeout, group)
+    # NCCL connects at the first collective.
+    tester.largest(0)
+    sweep(tester, options)
+    enter("shutdown", options.collective_timeout)
+    tester.largest(0)
+    tester.dist.destroy_process_group()
+    report("done", backend=options.backend, world_size=tester.size)
 
 
 def main() -> None:
     options = parse_options()
-    nccl_log = capture_nccl_log() if options.backend == "nccl" else None
-    try:
-        enter("import", options.import_timeout)
-        import torch.distributed
-
-        enter("initialisation", options.init_timeout)
-        tester = Tester(options.backend, options.init_timeout)
-        # NCCL connects at the first collective.
-        tester.largest(0)
-        sweep(tester, options)
-        enter("shutdown", options.collective_timeout)
-        tester.largest(0)
-        torch.distributed.destroy_process_group()
-        report("done", backend=options.backend, world_size=tester.size)
-    finally:
-        if nccl_log:
-            report_nccl_log(nccl_log)
+    with tempfile.NamedTemporaryFile("r", errors="replace", prefix="nccl-") as log:
+        log_nccl_to(log.name)
+        try:
+            import_torch(options.import_timeout)
+            run(options, {})
+        finally:
+            report("nccl-log", lines=nccl_news(log.read()))
     # gloo's threads sometimes abort an interpreter that is shutting down.
     os._exit(0)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -27,9 +26,7 @@ class JobLog:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file = open(folder / "log.jsonl", "a", encoding="utf-8")  # noqa: SIM115
-        runner = processes.look_up(os.getpid())
-        assert runner
-        self._state: Json = {"runner": [runner.pid, runner.started]}
+        self._state: Json = {"runner": processes.identity()}
 
     def write(self, records: list[Json]) -> None:
         now = round(time.time(), 3)

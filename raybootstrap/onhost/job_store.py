@@ -99,8 +99,7 @@ def _why_lost(session: Session, spec: Json, state: Json | None) -> str | None:
     node = node_state.find(session)
     if not node or node["instance"] != spec["instance"] or not node_state.keeper(node):
         return "Ray stopped on the head before the job ended"
-    runner = state and processes.look_up(state["runner"][0])
-    if state and runner and runner.started == state["runner"][1]:
+    if state and processes.recognise(state["runner"]):
         return None
     if not state and time.time() - spec["submitted"] < QUIET_START_SECONDS:
         return None

@@ -44,6 +44,11 @@ def current() -> Json:
     return dict(read_record(Path(os.environ[NODE_DIR_VARIABLE], "node.json")))
 
 
+def members_of_cluster(node: Json) -> list[Json]:
+    """On the head. Its record has them as they are now."""
+    return list(read_record(record_path(node["cluster"], node["name"]))["members"])
+
+
 def environment(node: Json) -> dict[str, str]:
     return dict(read_record(Path(node["temp_dir"], "env.json"))["env"])
 

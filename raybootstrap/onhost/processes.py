@@ -10,6 +10,7 @@ import time
 from typing import Callable, NamedTuple
 
 from raybootstrap.onhost.files import list_dir, read_text
+from raybootstrap.onhost.session import Json
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -39,6 +40,27 @@ def look_up(pid: int) -> Process | None:
     if not fields or (fields[0] in "ZX" and fields[17] == "1"):
         return None
     return Process(pid, front.partition("(")[2], int(fields[1]), int(fields[2]), int(fields[19]))
+
+
+def identity() -> Json:
+    """Of this process, for `recognise`."""
+    own = look_up(os.getpid())
+    assert own
+    return {"pid": own.pid, "started": own.started}
+
+
+def recognise(known: Json | None) -> Process | None:
+    process = look_up(known["pid"]) if known else None
+    return process if process and known and process.started == known["started"] else None
+
+
+def is_stopped(process: Process) -> bool:
+    return read_text(f"/proc/{process.pid}/stat").rpartition(")")[2].split()[:1] == ["T"]
+
+
+def exit_status(wait_status: int) -> int:
+    """Negative for a signal."""
+    return -os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
 
 
 def all_processes() -> list[Process]:

@@ -13,6 +13,12 @@ from raybootstrap.onhost.files import read_text
 from raybootstrap.onhost.session import Json, Refusal, Session
 
 SECONDS = 20
+# In Ray's state API: the kind, its state while it waits, the key of its job, and the key of its needs.
+PENDING = (
+    ("placement_groups", "PENDING", "creator_job_id", "bundles"),
+    ("actors", "PENDING_CREATION", "job_id", "required_resources"),
+    ("tasks", "PENDING_NODE_ASSIGNMENT", "job_id", "required_resources"),
+)
 
 
 def request(node: Json, method: str, path: str, body: Json | None = None, seconds: float = SECONDS) -> Any:
@@ -62,3 +68,23 @@ def offer_job(session: Session, seconds: float) -> str | None:
             if time.monotonic() > deadline:
                 return str(refusal)
             time.sleep(0.1)
+
+
+def troubles(session: Session, job: str) -> Json:
+    """Which hosts Ray has, and what it has not placed of a job's."""
+    node = node_state.require(session)
+    number = request(node, "GET", f"/api/jobs/{job}").get("job_id")
+    waits = []
+    for kind, state, owner, wants in PENDING if number else ():
+        query = f"detail=1&limit=1000&filter_keys=state&filter_predicates=%3D&filter_values={state}"
+        for one in request(node, "GET", f"/api/v0/{kind}?{query}")["data"]["result"]["result"]:
+            if one[owner] == number and not str(one.get("type")).startswith("ACTOR"):
+                needs = [bundle["unit_resources"] for bundle in one[wants]] if wants == "bundles" else [one[wants]]
+                waits.append(_wait_in_words(one.get("class_name") or one.get("name") or "a placement group", needs))
+    return {"alive": [one["name"] for one in alive_nodes(session)], "waits": list(dict.fromkeys(waits))}
+
+
+def _wait_in_words(name: str, needs: list[Json]) -> str:
+    kinds = sorted({kind for need in needs for kind in need})
+    totals = ", ".join(f"{sum(need.get(kind, 0) for need in needs):g} {kind}" for kind in kinds)
+    return f"{name}, which needs {totals or 'a worker'}"

@@ -90,3 +90,17 @@ def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) 
             what, patience = f"GPUs that other work holds in Ray: {', '.join(short)}", SETTLE_SECONDS
         on_wait(what if time.monotonic() - start > patience else "")
         time.sleep(0.25)
+
+
+def fence_off(hosts: list[str]) -> None:
+    """Holds their CPUs and GPUs until this process ends, one by one, so that a busy one is taken when it is free."""
+    nodes = [node for name, node in alive_nodes().items() if name in hosts]
+    groups = [
+        placement_group([{f"node:{node['NodeManagerAddress']}": PIN, kind: 1}])
+        for node in nodes
+        for kind in ("GPU", "CPU")
+        for _ in range(int(node["Resources"].get(kind, 0)))
+    ]
+    deadline = time.monotonic() + SETTLE_SECONDS
+    for group in groups:
+        group.wait(max(0.01, deadline - time.monotonic()))

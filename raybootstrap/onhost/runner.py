@@ -16,6 +16,7 @@ from raybootstrap.onhost.files import read_record
 from raybootstrap.onhost.job_log import JobLog
 from raybootstrap.onhost.rendezvous import Rendezvous, secret_of
 from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.silence import Silence
 
 if TYPE_CHECKING:
     from raybootstrap.onhost.ray_crew import RayCrew
@@ -67,6 +68,8 @@ class Runner:
         return int(outcome["exit_status"])
 
     def _run_attempts(self) -> Json | None:
+        if self._spec["launcher"] == "ray" and self._spec["exclude"]:
+            self._fence_off(self._spec["exclude"])
         rendezvous = Rendezvous(self._node["address"], secret_of(self._node["temp_dir"]))
         for number in range(self._spec["max_restarts"] + 1):
             env = {ranks.RENDEZVOUS_VARIABLE: rendezvous.at, ranks.ATTEMPT_VARIABLE: str(number)}
@@ -88,8 +91,17 @@ class Runner:
         slots = self._crew.reservation.slots if self._crew else []
         launch = launchers.Launch(spec["id"], spec["command"], slots, crew.open(), number, spec["max_restarts"], env)
         self._hosts, self._started = crew.hosts, self._started or time.monotonic()
-        self._log.update(state="running", attempt=number, hosts=crew.hosts, message="")
-        attempt = Attempt(crew, self._log.write, self._interruption)
+        self._log.update(state="running", attempt=number, hosts=crew.hosts, message="", exited=[])
+        silence, recorded = Silence(self._node, spec, self._log), 0
+
+        def hang() -> Json | None:
+            nonlocal recorded
+            if len(attempt.exited) > recorded:
+                recorded = len(attempt.exited)
+                self._log.update(exited=attempt.exited)
+            return silence.failure()
+
+        attempt = Attempt(crew, silence.write, self._interruption, hang)
         failure = attempt.run(self._orders(launch))
         if attempt.interrupted:
             raise Ended(attempt.interrupted.state, attempt.interrupted.message)
@@ -109,14 +121,10 @@ class Runner:
         """Keeps the GPUs between attempts, so that a waiting job can't slip in."""
         if self._crew:
             return self._crew
-        import ray
-
         from raybootstrap.onhost.ray_crew import RayCrew
         from raybootstrap.onhost.reservation import NeverFits, Slot, reserve
 
-        if not ray.is_initialized():
-            ray.init(self._node["head_address"], logging_level="ERROR", log_to_driver=False)
-            signal.signal(signal.SIGTERM, self._on_sigterm)
+        self._join_ray()
         # Hosts of the last attempt come first, since its checkpoints are there.
         slots = sorted((Slot(**slot) for slot in self._spec["slots"]), key=lambda slot: slot.host not in self._hosts)
         try:
@@ -124,6 +132,19 @@ class Runner:
         except NeverFits as error:
             raise Ended("failed", str(error)) from None
         return self._crew
+
+    def _join_ray(self) -> None:
+        import ray
+
+        if not ray.is_initialized():
+            ray.init(self._node["head_address"], logging_level="ERROR", log_to_driver=False)
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def _fence_off(self, hosts: list[str]) -> None:
+        from raybootstrap.onhost.reservation import fence_off
+
+        self._join_ray()
+        fence_off(hosts)
 
     def _disband(self) -> None:
         if self._crew:

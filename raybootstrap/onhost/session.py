@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Dict
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable
 
 if TYPE_CHECKING:
     from raybootstrap.onhost.listener import Listener
 
 Json = Dict[str, Any]
+# Runs one of our functions on several hosts, each with its own arguments. A host that does not answer is left out.
+Ask = Callable[[str, Dict[str, Json]], Dict[str, Any]]
+
+
+def finding(severity: str, code: str, hosts: Iterable[str], message: str, remedy: str = "") -> Json:
+    blamed = list(dict.fromkeys(hosts))
+    return {"severity": severity, "code": code, "hosts": blamed, "message": message, "remedy": remedy}
 
 
 class Refusal(Exception):
@@ -22,3 +29,5 @@ class Session:
         # Kept here so that secrets in a user's shell never leave the host.
         self.login_env: dict[str, str] = {}
         self.listener: Listener | None = None
+        # Sockets that claim something for as long as the session lasts.
+        self.claims: dict[str, Any] = {}

@@ -145,7 +145,7 @@ class Warden:
                     self._report_exit(child, ended[1])
 
     def _report_exit(self, child: Child, wait_status: int) -> None:
-        status = -os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
+        status = processes.exit_status(wait_status)
         child.running, child.process.returncode = False, status
         self._forward(child, to_the_end=True)
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)

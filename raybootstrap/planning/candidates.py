@@ -11,12 +11,11 @@ from ipaddress import IPv4Interface
 from typing import NamedTuple
 
 from raybootstrap.model import ifname
-from raybootstrap.model.facts import Dial, HostFacts, Nic, Route
+from raybootstrap.model.facts import HostFacts, Nic
 from raybootstrap.model.inventory import Host, Inventory
-from raybootstrap.planning.blame import account, blame
+from raybootstrap.onhost.routes import Dial, Route, account, blame, mesh
 
 # Beyond this many hosts, each dials only a sample of the rest.
-ALL_PAIRS_UP_TO = 256
 
 
 class Endpoint(NamedTuple):
@@ -81,14 +80,7 @@ class Site:
 
     @staticmethod
     def mesh(candidate: Candidate) -> list[Route]:
-        """Every pair, both ways. Beyond ALL_PAIRS_UP_TO, each host's neighbours at doubling distances."""
-        names = list(candidate.endpoints)
-        count = len(names)
-        steps = (
-            range(1, count) if count <= ALL_PAIRS_UP_TO else [sign * 2**power for power in range(8) for sign in (1, -1)]
-        )
-        pairs = ((names[at], names[(at + step) % count]) for step in steps for at in range(count))
-        return [Route(source, target, candidate.endpoints[target].address) for source, target in pairs]
+        return mesh({name: endpoint.address for name, endpoint in candidate.endpoints.items()})
 
     def candidates(self, dials: Mapping[Route, Dial]) -> list[Candidate]:
         found = []

@@ -5,10 +5,10 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping
 
 from raybootstrap.checks.compare import grouped, odd_ones, table
-from raybootstrap.model.facts import HostFacts, Route
+from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.plan import Ports
-from raybootstrap.planning.blame import blame
+from raybootstrap.onhost.routes import Route, blame
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
 

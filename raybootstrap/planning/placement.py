@@ -37,9 +37,8 @@ def check_request(request: JobRequest) -> None:
 
 def place(request: JobRequest, members: Sequence[Member], alive: Collection[str]) -> Placement:
     by_name = {member.name: member for member in members}
-    if unknown := [name for name in request.hosts if name not in by_name]:
-        raise bad_usage(f"{fold(unknown)} is not in the cluster.", f"Its hosts are {fold(by_name)}.")
-    chosen = [by_name[name] for name in dict.fromkeys(request.hosts)]
+    members = left_after_exclusion(request, members)
+    chosen = [by_name[name] for name in dict.fromkeys(request.hosts) if name not in request.exclude]
     # A rank without a GPU can't join the others, so a CPU-only head is passed over unless it is named.
     chosen = chosen or [member for member in members if member.gpus] or list(members)
     nodes = request.nodes or len(chosen)
@@ -56,6 +55,16 @@ def place(request: JobRequest, members: Sequence[Member], alive: Collection[str]
         remedy += "Ask for less with --nodes, --hosts or --nproc-per-node."
         raise Failure(error("job-cannot-fit", dead, "; ".join([message, *reasons]) + ".", remedy))
     return Placement([_slot(request, member) for member in usable], nodes)
+
+
+def left_after_exclusion(request: JobRequest, members: Sequence[Member]) -> list[Member]:
+    names = [member.name for member in members]
+    if unknown := [name for name in (*request.hosts, *request.exclude) if name not in names]:
+        raise bad_usage(f"{fold(unknown)} is not in the cluster.", f"Its hosts are {fold(names)}.")
+    able = request.hosts or [member.name for member in members if member.gpus] or names
+    if set(able) <= set(request.exclude):
+        raise bad_usage("--exclude leaves no host to train on.", f"The job could use {fold(able)}.")
+    return [member for member in members if member.name not in request.exclude]
 
 
 def _slot(request: JobRequest, member: Member) -> Slot:

@@ -100,7 +100,14 @@ class _Planner:
         endpoint, gpus = self._chosen.endpoints[host.name], self._cluster.gpus.get(host.name, [])
         place = {"interface": endpoint.nic.name, "address": endpoint.address, "subnet": endpoint.subnet}
         fabric = self._cluster.fabrics.get(host.name)
-        return Member(name=host.name, gpus=tuple(gpus), fabric=fabric.kind if fabric else None, **place)
+        return Member(
+            name=host.name,
+            gpus=tuple(gpus),
+            fabric=fabric.kind if fabric else None,
+            speed_mbit=endpoint.nic.trusted_speed,
+            fabric_mbit=round(sum(port.gbit for port in fabric.active) * 1000) if fabric else None,
+            **place,
+        )
 
     def _host_plan(self, host: Host, instance: str) -> HostPlan:
         facts, member, endpoint = (self._facts[host.name], self._members[host.name], self._chosen.endpoints[host.name])

@@ -20,7 +20,7 @@ MOST_PASSED_OVER = 4
 def plan_view(result: PlanResult, in_full: bool) -> Iterator[RenderableType]:
     if not result.facts:
         return
-    rows = grouped({name: _hardware(facts, result.nccl_versions.get(name)) for name, facts in result.facts.items()})
+    rows = grouped({name: hardware(facts, result.nccl_versions.get(name)) for name, facts in result.facts.items()})
     yield words.table(["Hosts", "GPUs", "NICs", "Software"], [(brief(names, 36), *row) for row, names in rows.items()])
     if plan := result.plan:
         yield ""
@@ -31,7 +31,7 @@ def plan_view(result: PlanResult, in_full: bool) -> Iterator[RenderableType]:
     yield ""
 
 
-def _hardware(facts: HostFacts, nccl: str | None) -> tuple[str, str, str]:
+def hardware(facts: HostFacts, nccl: str | None) -> tuple[str, str, str]:
     cards, python = facts.gpu_report.parse()[0], facts.python
     gpus = words.gpus(cards) if cards or not (facts.gpu_report.gpus or facts.gpu_report.pci_paths) else "unknown"
     if cards:

@@ -7,11 +7,11 @@ from datetime import timedelta
 
 from rich.console import RenderableType
 
-from raybootstrap.checks.compare import grouped
 from raybootstrap.model import results
-from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job
+from raybootstrap.onhost.diagnosis import stack_lines
 from raybootstrap.render import words
+from raybootstrap.render.check_view import check_view, verdict
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.words import counted, plain, success
 
@@ -29,7 +29,11 @@ def view(result: results.Result) -> Iterator[RenderableType]:
         case results.PlanResult():
             yield from plan_view(result, in_full=True)
         case results.CheckResult():
-            yield from _check(result)
+            yield from check_view(result)
+        case results.Diagnosis():
+            yield from (plain(line) for stack in result.stacks for line in stack_lines(stack.model_dump()))
+        case results.ReportResult():
+            yield success(f"Wrote {result.file}.")
         case results.StatusResult():
             yield from _status(result)
         case results.JobsResult():
@@ -47,31 +51,7 @@ def _up(result: results.UpResult) -> Iterator[RenderableType]:
         size = f"{counted(len(result.plan.hosts), 'host')}, {counted(gpus, 'GPU')}"
         yield success(f"Cluster {result.cluster} is up: {size}.{'' if result.check else ' No collective was tested.'}")
     if result.check and result.check.passed:
-        yield from _verdict(result.check)
-
-
-def _check(result: results.CheckResult) -> Iterator[RenderableType]:
-    if result.results:
-        order = list(dict.fromkeys(one.collective for one in result.results))
-        rows = [
-            (one.collective, words.size(one.bytes), f"{one.seconds * 1e3:.2f}", f"{one.algbw:.3f}", f"{one.busbw:.3f}")
-            for one in sorted(result.results, key=lambda one: order.index(one.collective))
-        ]
-        headers = ["Collective", "Size", "ms", "algbw GB/s", "busbw GB/s"]
-        yield words.table(headers, rows, right=headers[1:])
-    if result.passed:
-        yield from _verdict(result)
-
-
-def _verdict(result: results.CheckResult) -> Iterator[RenderableType]:
-    largest = max((one for one in result.results if one.collective == "all_reduce"), key=lambda one: one.bytes)
-    name = "NCCL" if result.nccl_verified else result.backend
-    speed = f"all-reduce busbw {largest.busbw:.3g} GB/s at {words.size(largest.bytes)}"
-    yield success(f"{name} gave the right values on {counted(result.world_size, 'rank')}; {speed}.")
-    used = {host.name: ", ".join(host.nccl_interfaces + host.nccl_transports) for host in result.hosts}
-    for what, hosts in grouped(used).items():
-        if what:
-            yield plain(f"  {fold(hosts)}: NCCL used {what}")
+        yield from verdict(result.check)
 
 
 def _status(result: results.StatusResult) -> Iterator[RenderableType]:

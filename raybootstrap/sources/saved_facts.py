@@ -8,12 +8,13 @@ from typing import Literal, NamedTuple
 from pydantic import ValidationError
 
 from raybootstrap.model.base import Frozen
-from raybootstrap.model.facts import Dial, HostFacts, Route, Survey
+from raybootstrap.model.facts import HostFacts, Survey
 from raybootstrap.model.findings import Finding, bad_usage
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
 from raybootstrap.model.plan import SECRET_NAME, redacted
 from raybootstrap.onhost.probe.shell import RELEVANT
+from raybootstrap.onhost.routes import Dial, Route
 
 HIDDEN = "(hidden)"
 NCCL_SETTING = re.compile(r"^(NCCL_\w+)=(.*)$", re.MULTILINE)

@@ -71,6 +71,10 @@ class Fleet:
         """Runs the task for all hosts side by side. One's failure does not hide another's."""
         return Outcomes({host: in_background(partial(task, host)) for host in hosts})
 
+    def ask_each(self, operation: str, arguments: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        """A host that does not answer is left out."""
+        return self.each(arguments, lambda host: self.call(host, operation, **arguments[host])).values
+
     def connect_early(self, only: Collection[str] = ()) -> None:
         """Gets the handshakes going while other work is done. The head is always among them."""
         for host in self.hosts:

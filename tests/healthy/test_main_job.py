@@ -9,15 +9,6 @@ import pytest
 from tests.bed.machine import HOME, UID
 from tests.bed.site import blame
 
-FAULT = """
-import os, time, torch.distributed as dist
-real = dist.broadcast
-def faulty(tensor, source):
-    real(tensor, source)
-    time.sleep(600) if os.environ["FAULT"] == "hang" else tensor[3:5].add_(1)
-dist.broadcast = faulty
-"""
-
 
 def test_up_ends_with_a_check_that_owns_to_being_gloo(lab):
     check = lab.up_report["check"]
@@ -48,34 +39,6 @@ def test_check_runs_five_collectives_on_the_fast_network(lab):
 def test_without_gpus_nccl_is_not_claimed(lab):
     report = lab.json("check-nccl", expect=1)
     assert list(blame(report)) == ["no-gpus"] and not report["nccl_verified"]
-
-
-def check_with_fault(lab, file, source, *options):
-    folder = lab.hosts[1].write(f"{file.removesuffix('.py')}-fault/{file}", source).rpartition("/")[0]
-    small = ["--backend", "gloo", "--max-bytes", "4096"]
-    [finding] = lab.json("check-nccl", *small, "--env", f"PYTHONPATH={folder}", *options, expect=1)["findings"]
-    assert not lab.processes("onhost.collective")
-    return finding["code"], finding["hosts"], finding["message"]
-
-
-def test_a_hung_import_meets_its_deadline(lab):
-    found = check_with_fault(lab, "torch.py", "import time; time.sleep(600)", "--hosts=gpu02", "--import-timeout=1")
-    assert found == (
-        "collective-timeout",
-        ["gpu02"],
-        "The collective test ran out of time, with rank 0 still in import.",
-    )
-
-
-def test_a_hung_collective_meets_its_deadline(lab):
-    options = ["--hosts=gpu01,gpu02", "--env=FAULT=hang", "--collective-timeout=4"]
-    code, _, message = check_with_fault(lab, "sitecustomize.py", FAULT, *options)
-    assert code == "collective-timeout" and "in broadcast of 4096 bytes" in message
-
-
-def test_wrong_values_fail_the_check(lab):
-    code, hosts, message = check_with_fault(lab, "sitecustomize.py", FAULT, "--hosts=gpu01,gpu02", "--env=FAULT=wrong")
-    assert (code, hosts) == ("collective-wrong-values", ["gpu02"]) and "2 on rank 1" in message
 
 
 def test_the_ddp_example_learns(lab):

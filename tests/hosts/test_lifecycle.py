@@ -1,5 +1,6 @@
 """`up`, `status` and `down`, on clusters that these tests may harm."""
 
+import json
 import sys
 
 from tests.bed.machine import HOME
@@ -100,11 +101,15 @@ def test_lost_hosts_are_named_and_the_rest_cleaned(site):
 
     job = site.detach(SLEEPER, "--launcher", "torch", "--hosts", "gpu01,gpu03")
     site.await_log(job, "started", 2)
+    check = site.start_cli("check-nccl", "--json", "--backend", "gloo", "--hosts", "gpu01,gpu03")
+    eventually(lambda: list(doomed.root.glob("tmp/rb-*/jobs/check-*/trials/1-0.out")), 120)
     doomed.cut_power()
+    assert list(blame(site.json("diagnose", job, expect=1)).values()) == [["gpu03"]]
+    assert blame(json.loads(check.communicate(timeout=120)[0])) == {"host-lost": ["gpu03"]}
     details = site.json("logs", "-f", job)["details"]
     assert (details["state"], details["failure"]["host"]) == ("failed", "gpu03")
     assert states(site, 1) == ["alive", "alive", "unreachable"]
-    assert blame(site.json("down", expect=1)) == {"host-unreachable": ["gpu03"]}
+    assert blame(site.json("down", "--force", expect=1)) == {"host-unreachable": ["gpu03"]}
     site.hosts.remove(doomed)
     eventually(lambda: not site.processes())
 

@@ -5,31 +5,31 @@ import sys
 
 import pytest
 
-from raybootstrap.checks import collective, nccl_log
-from raybootstrap.model.jobs import Job, JobFailure, LogLine
+from raybootstrap.checks import collective, messages, nccl_log
+from raybootstrap.checks.transcript import Transcript, measurement
 from raybootstrap.model.plan import Member
-from raybootstrap.onhost.collective import MARK
+from raybootstrap.model.trials import RankOutput, Seat
+from raybootstrap.onhost.collective import MARK, nccl_news
 
 MEMBERS = [Member(name=name, interface="ens5", address="", subnet="", gpus=()) for name in ("a", "b")]
 BOOTSTRAP = "a:1:1 [0] NCCL INFO Bootstrap: Using {}:10.0.0.1<0>"
+TIMEOUT = (0, "lines", "Timeout (0:05:00)!")
 
 
 def said(rank, event, **details):
-    text = MARK + json.dumps({"event": event, **details})
-    return LogLine(time=0, source="rank", rank=rank, host="ab"[rank], text=text)
+    return rank, "lines", MARK + json.dumps({"event": event, **details})
 
 
-def judge(lines, backend="nccl", failure=None, members=MEMBERS, env=None):
-    state = "failed" if failure else "succeeded"
-    job = Job(id="check-1", launcher="torch", command=(), state=state, submitted=0, failure=failure)
-    return collective.judge(backend, members, job, collective.Transcript(["a", "b"], lines), env or {})
+def judge(lines, backend="nccl", members=MEMBERS, env=None):
+    outputs = [
+        RankOutput(**{key: [text for *at, text in lines if at == [rank, key]] for key in ("lines", "nccl_lines")})
+        for rank in (0, 1)
+    ]
+    return collective.judge(backend, members, Transcript([Seat("a", 0), Seat("b", 0)], outputs), env or {})
 
 
 def healthy(second_nic="ens5"):
-    logs = [
-        said(0, "nccl-log", lines=[BOOTSTRAP.format("ens5")]),
-        said(1, "nccl-log", lines=[BOOTSTRAP.format(second_nic)]),
-    ]
+    logs = [(rank, "nccl_lines", BOOTSTRAP.format(nic)) for rank, nic in enumerate(("ens5", second_nic))]
     return [said(0, "done"), said(1, "done"), *logs]
 
 
@@ -45,7 +45,7 @@ def test_nccl_is_verified_only_by_nccl_on_every_rank_and_the_planned_nic():
 def test_sockets_beside_a_working_fabric_fail_unless_rdma_was_turned_off():
     def via(transport):
         return healthy() + [
-            said(rank, "nccl-log", lines=[f"Channel 00/0 : 0[0] -> 1[0] [send] via {transport}/0"]) for rank in (0, 1)
+            (rank, "nccl_lines", f"Channel 00/0 : 0[0] -> 1[0] [send] via {transport}/0") for rank in (0, 1)
         ]
 
     with_fabric = [member.model_copy(update={"fabric": "InfiniBand"}) for member in MEMBERS]
@@ -60,8 +60,7 @@ def test_sockets_beside_a_working_fabric_fail_unless_rdma_was_turned_off():
 
 def test_when_all_ranks_wait_in_one_place_no_host_is_blamed():
     lines = [said(rank, "phase", phase=phase) for rank in (0, 1) for phase in ("import", "initialisation")]
-    lines.append(LogLine(time=0, source="rank", rank=0, host="a", text="Timeout (0:05:00)!"))
-    [finding] = judge(lines, failure=JobFailure(summary="", host="a", rank=0, exit_status=1, last_lines=())).findings
+    [finding] = judge([*lines, TIMEOUT]).findings
     assert (finding.code, finding.hosts) == ("collective-timeout", ()) and "initialisation" in finding.message
 
 
@@ -71,8 +70,7 @@ def test_the_rank_that_the_rest_wait_for_is_blamed_whoever_runs_out_first():
         said(1, "phase", phase="import"),
         said(0, "phase", phase="initialisation"),
     ]
-    lines.append(LogLine(time=0, source="rank", rank=0, host="a", text="Timeout (0:05:00)!"))
-    [finding] = judge(lines, failure=JobFailure(summary="", host="a", rank=0, exit_status=1, last_lines=())).findings
+    [finding] = judge([*lines, TIMEOUT]).findings
     assert finding.hosts == ("b",) and "rank 1 still in import" in finding.message
 
 
@@ -81,7 +79,7 @@ def test_the_rank_that_the_rest_wait_for_is_blamed_whoever_runs_out_first():
     [("all_reduce", 8, 3.5), ("all_gather", 8, 1.75), ("broadcast", 8, 2), ("all_reduce", 1, 0), ("broadcast", 1, 2)],
 )
 def test_bandwidth_formulas(name, ranks, busbw):
-    result = collective.measurement(name, 10**9, 0.5, ranks)
+    result = measurement(name, 10**9, 0.5, ranks)
     assert (result.algbw, result.busbw) == (2, busbw)
 
 
@@ -105,10 +103,29 @@ def test_reading_nccls_log():
 def test_the_tests_own_log_settings_make_the_real_nccl_name_its_interface(tmp_path):
     [folder] = importlib.util.find_spec("nvidia.nccl").submodule_search_locations
     script = (
-        "import ctypes; from raybootstrap.onhost import collective as c; log = c.capture_nccl_log();"
+        "import ctypes; from raybootstrap.onhost import collective as c; c.log_nccl_to('log');"
         f"ctypes.CDLL('{folder}/lib/libnccl.so.2').ncclGetUniqueId(ctypes.create_string_buffer(128));"
-        "c.report_nccl_log(log)"
     )
-    env = {"NCCL_SOCKET_IFNAME": "=lo", "TMPDIR": str(tmp_path)}
-    output = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True).stdout
-    assert nccl_log.read(json.loads(output.rpartition(MARK)[2])["lines"]).interfaces == ("lo",)
+    subprocess.run([sys.executable, "-c", script], env={"NCCL_SOCKET_IFNAME": "=lo"}, cwd=tmp_path, check=True)
+    assert nccl_log.read(nccl_news((tmp_path / "log").read_text())).interfaces == ("lo",)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("bootstrap.cc:77 NCCL WARN Bootstrap : no socket interface found", "matches no NIC"),
+        ("NCCL WARN Multiple Ranks are using the same GPU/Partition", "share one GPU"),
+        ("NCCL WARN socketPollConnect: connect to 10.0.0.2<4000> returned No route to host", "can't connect"),
+        ("NET/IB : Got completion from peer 10.0.0.2<4000> with status=12", "RDMA peer"),
+        ("Connection closed by remote peer\nCall to ibv_reg_mr failed", "locked"),
+        ("Gloo connectFullMesh failed with Connection refused remote=[127.0.1.1]:5", "loopback"),
+        ("[enforce fail at pair.cc:456] op.preamble.length <= op.nbytes. 1024 vs 8", "disagree"),
+    ],
+)
+def test_messages_are_translated(line, cause):
+    assert cause in messages.translate([line]).cause and not messages.translate(["ZeroDivisionError"])
+
+
+def test_nccls_warning_explains_a_time_out():
+    [finding] = judge([TIMEOUT, (1, "nccl_lines", "b:1:1 [0] ib.cc:9 NCCL WARN Call to ibv_modify_qp failed")]).findings
+    assert "GID index is wrong" in finding.message and "NCCL_IB_GID_INDEX" in finding.remedy

@@ -6,11 +6,11 @@ import signal
 from collections.abc import Callable
 from typing import NamedTuple
 
-from raybootstrap.actions.check import CheckOptions
 from raybootstrap.actions.down import stop_nodes
 from raybootstrap.actions.sagemaker.head import Head
 from raybootstrap.actions.sagemaker.verdict import Verdict
 from raybootstrap.actions.sagemaker.worker import Worker
+from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.events import Emit
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest

@@ -7,11 +7,11 @@ import time
 from functools import partial
 
 from raybootstrap.actions import jobs, running
-from raybootstrap.actions.check import CheckOptions
 from raybootstrap.actions.sagemaker.lifeline import Lifeline
 from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, Ending, Verdict
 from raybootstrap.actions.submit import submit
 from raybootstrap.actions.up import up
+from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.findings import Failure, Finding, error, merged
 from raybootstrap.model.host_ranges import fold

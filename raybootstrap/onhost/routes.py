@@ -1,10 +1,11 @@
-"""From dials that failed to the hosts to blame."""
+"""Which hosts dial which, and from the dials that failed, the hosts to blame."""
+
+from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from typing import Literal, Mapping, NamedTuple, Sequence
 
-from raybootstrap.model.facts import Dial, Route
-
+ALL_PAIRS_UP_TO = 256
 WHY = {
     "ok": "stalled on large packets",
     "refused": "was refused",
@@ -13,6 +14,31 @@ WHY = {
     "stranger": "reached another machine",
     "translated": "went through a NAT",
 }
+
+
+class Route(NamedTuple):
+    source: str
+    target: str
+    address: str
+    # One of Ray's planned ports, or 0 for an ephemeral one.
+    port: int = 0
+
+
+class Dial(NamedTuple):
+    outcome: Literal["ok", "refused", "dropped", "unroutable", "stranger", "translated"]
+    # The address that the dialling host's kernel sent from.
+    source: str | None = None
+    # The greeting passed, and the large transfer after it did not.
+    stalled: bool = False
+    clock_ahead: float = 0
+
+
+def mesh(addresses: Mapping[str, str]) -> list[Route]:
+    """Every pair, both ways. Beyond ALL_PAIRS_UP_TO, each host's neighbours at doubling distances."""
+    names, count = list(addresses), len(addresses)
+    steps = range(1, count) if count <= ALL_PAIRS_UP_TO else [sign * 2**power for power in range(8) for sign in (1, -1)]
+    pairs = ((names[at], names[(at + step) % count]) for step in steps for at in range(count))
+    return [Route(source, target, addresses[target]) for source, target in pairs]
 
 
 def account(route: Route, dial: Dial) -> str:

@@ -1,0 +1,26 @@
+"""`diagnose`: why a job does not move."""
+
+from raybootstrap.actions import jobs, running
+from raybootstrap.model.events import Emit, Note
+from raybootstrap.model.findings import error, info
+from raybootstrap.model.jobs import Job
+from raybootstrap.model.results import Diagnosis
+from raybootstrap.onhost import diagnosis
+from raybootstrap.transport.fleet import Fleet
+
+
+def diagnose(fleet: Fleet, job: Job, emit: Emit) -> Diagnosis:
+    if job.exit_status is not None:
+        ended = jobs.verdict(job) or [info("job-ended", [], f"{job.id} has succeeded.")]
+        return Diagnosis(job=job.id, details=job, findings=tuple(ended))
+    if job.state != "running":
+        message = f"It is {job.message or 'waiting for Ray to start it'}."
+        remedy = "`raybootstrap status` shows what holds the GPUs."
+        waits = (error if job.state == "waiting" else info)("waiting-for-resources", [], message, remedy)
+        return Diagnosis(job=job.id, details=job, findings=(waits,))
+    hosts = job.folders if job.launcher == "ray" else job.hosts
+    fleet.connect_early(hosts)
+    emit(Note(f"Reading the stacks of {job.id}", passing=True))
+    addresses = {member.name: member.address for member in running.look(fleet).members if member.name in hosts}
+    found = diagnosis.diagnose(fleet.ask_each, job.model_dump(), fleet.inventory.head, addresses)
+    return Diagnosis(job=job.id, details=job, **found)

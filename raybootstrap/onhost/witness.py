@@ -1,0 +1,115 @@
+"""Installed as `sitecustomize` for a job's Pythons, so that their stacks can be read with no right to ptrace.
+
+One thread sleeps on a socket until it is asked. Where a stuck thread holds the GIL, faulthandler answers a signal.
+It runs under any Python 3 that a job starts, and imports only built-in modules until it is asked.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+SIGNAL = 61
+DUMP_NAME = "raybootstrap-stacks"
+OFF_VARIABLE = "RAYBOOTSTRAP_NO_WITNESS"
+
+
+def address(job: str, host: str, pid: int) -> str:
+    # In the abstract namespace, so that no file is left behind. Containers may share that, and their pids.
+    return f"\0raybootstrap {job} {pid} {host}"[:100]
+
+
+def _listen() -> None:
+    import _socket
+    import _thread
+    import faulthandler
+
+    server = _socket.socket(_socket.AF_UNIX)
+    server.bind(address(os.environ["RAYBOOTSTRAP_JOB"], os.environ["RAYBOOTSTRAP_HOST"], os.getpid()))
+    server.listen(8)
+    _thread.start_new_thread(_serve, (server,))
+    faulthandler.register(SIGNAL, os.memfd_create(DUMP_NAME), all_threads=True)
+
+
+def _serve(server: "Any") -> None:
+    signals, sockets = __import__("_signal"), __import__("_socket")
+    # Every signal stays the program's own to receive.
+    signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    while True:
+        try:
+            connection = sockets.socket(fileno=server._accept()[0])
+        except OSError:
+            return
+        try:
+            peer = connection.getsockopt(sockets.SOL_SOCKET, sockets.SO_PEERCRED, 12)
+            if int.from_bytes(peer[4:8], sys.byteorder) == os.getuid():
+                _answer(connection, sockets.MSG_NOSIGNAL)
+        except Exception:
+            pass
+        connection.close()
+
+
+def _answer(connection: "Any", flags: int) -> None:
+    import json
+
+    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RAYBOOTSTRAP_HOSTS")
+    env = {name: os.environ[name] for name in names if name in os.environ}
+    seen = {"threads": _threads(), "env": {**env, **_rank()}, "uses_torch": "torch.distributed" in sys.modules}
+    connection.sendall(json.dumps(seen).encode() + b"\n", flags)
+    # Sent apart, since torch may hold the recorder's lock.
+    c10d = getattr(sys.modules.get("torch._C"), "_distributed_c10d", None)
+    dumps = [getattr(c10d, name, None) for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json")]
+    entries = [entry for dump in dumps if dump for entry in json.loads(dump()).get("entries", [])[-1:]]
+    connection.sendall(json.dumps(max(entries, key=lambda one: one["time_created_ns"], default=None)).encode(), flags)
+
+
+def _threads() -> "list[list[list[Any]]]":
+    """The main thread first; in each, the innermost frame first."""
+    stacks = []
+    for top in sys._current_frames().values():
+        frames, frame = [], top if top.f_code is not _threads.__code__ else None
+        while frame:
+            frames.append([frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name])
+            frame = frame.f_back
+        stacks.append(frames)
+    return sorted(filter(None, stacks), key=lambda frames: frames[-1][2] != "<module>")
+
+
+def _rank() -> "dict[str, str]":
+    """For launchers that set no RANK."""
+    try:
+        torch = sys.modules.get("torch.distributed")
+        if torch and torch.is_initialized():
+            return {"RANK": str(torch.get_rank()), "WORLD_SIZE": str(torch.get_world_size())}
+        with open("/proc/self/cmdline", "rb") as title:
+            if b"RayTrainWorker" in title.read():
+                context = sys.modules["ray.train"].get_context()
+                return {"RANK": str(context.get_world_rank()), "WORLD_SIZE": str(context.get_world_size())}
+    except Exception:
+        pass
+    return {}
+
+
+def _run_the_sites_own() -> None:
+    from importlib.machinery import PathFinder
+
+    here = os.path.dirname(__file__)
+    later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
+    spec = PathFinder.find_spec("sitecustomize", later)
+    if spec and spec.loader:
+        module = sys.modules["sitecustomize"] = type(sys)("sitecustomize")
+        module.__spec__, module.__file__ = spec, spec.origin
+        if spec.submodule_search_locations:
+            module.__path__ = spec.submodule_search_locations
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    try:
+        if not os.environ.get(OFF_VARIABLE):
+            _listen()
+    except Exception:
+        pass
+    _run_the_sites_own()

@@ -1,0 +1,79 @@
+"""A check's table, matrix and verdict."""
+
+from collections.abc import Iterator
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from raybootstrap.checks.bandwidth import headline
+from raybootstrap.checks.compare import grouped
+from raybootstrap.model.host_ranges import fold
+from raybootstrap.model.results import CheckResult
+from raybootstrap.render import words
+from raybootstrap.render.matrix import Matrix
+from raybootstrap.render.words import counted, plain, success
+
+# With more hosts than this, figures would not fit 80 columns, and a cell is one digit.
+FIGURES_UP_TO = 8
+
+
+def check_view(result: CheckResult) -> Iterator[RenderableType]:
+    if result.results:
+        order = list(dict.fromkeys(one.collective for one in result.results))
+        rows = [
+            (one.collective, words.size(one.bytes), f"{one.seconds * 1e3:.2f}", f"{one.algbw:.3f}", f"{one.busbw:.3f}")
+            for one in sorted(result.results, key=lambda one: order.index(one.collective))
+        ]
+        headers = ["Collective", "Size", "ms", "algbw GB/s", "busbw GB/s"]
+        yield words.table(headers, rows, right=headers[1:])
+    if result.every_pair:
+        yield from _matrix(Matrix(result))
+    if result.passed:
+        yield from verdict(result)
+
+
+def verdict(result: CheckResult) -> Iterator[RenderableType]:
+    largest, name = headline(result), "NCCL" if result.nccl_verified else result.backend
+    speed = f"all-reduce busbw {largest.busbw:.3g} GB/s at {words.size(largest.bytes)}"
+    yield success(f"{name} gave the right values on {counted(result.world_size, 'rank')}; {speed}.")
+    if standing := comparisons(result):
+        yield plain(f"  {standing}")
+    used = {host.name: ", ".join(host.nccl_interfaces + host.nccl_transports) for host in result.hosts}
+    for what, hosts in grouped(used).items():
+        if what:
+            yield plain(f"  {fold(hosts)}: NCCL used {what}")
+
+
+def comparisons(result: CheckResult) -> str:
+    seen, parts = result.bandwidth, []
+    if seen and seen.line_rate:
+        parts.append(f"{100 * seen.busbw / seen.line_rate:.3g}% of the line rate ({seen.line_rate * 8:g} Gbit/s)")
+    if seen and seen.change:
+        parts.append(f"{seen.change:.0%} of the last check")
+    if len(speeds := [pair.busbw for pair in result.pairs]) > 1:
+        parts.append(f"pairs from {min(speeds):.3g} to {max(speeds):.3g} GB/s")
+    return "; ".join(parts)
+
+
+def _matrix(matrix: Matrix) -> Iterator[RenderableType]:
+    yield ""
+    names, title = matrix.hosts, f"All-reduce busbw between pairs at {words.size(matrix.size)}"
+    if len(names) <= FIGURES_UP_TO:
+        yield f"{title}, GB/s:"
+        numbers = [str(number) for number in range(1, len(names) + 1)]
+        table = words.table(["", *numbers], [], right=numbers)
+        for number, name in zip(numbers, names, strict=True):
+            cells = (Text(matrix.figure(name, other), _style(matrix.share(name, other))) for other in names)
+            table.add_row(plain(f"{number} {name}"), *cells)
+        yield table
+    else:
+        yield f"{title}, in tenths of {matrix.best:.3g} GB/s; columns as rows:"
+        for name in names:
+            shares = (matrix.share(name, other) for other in names)
+            digits = (("." if share is None else str(min(9, int(share * 10))), _style(share)) for share in shares)
+            yield Text.assemble(plain(name.ljust(max(map(len, names)) + 1)), *digits)
+    yield ""
+
+
+def _style(share: float | None) -> str:
+    return "dim" if share is None else "bold red" if share < 0.5 else "yellow" if share < 0.8 else "green"

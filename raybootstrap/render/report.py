@@ -1,0 +1,63 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+import time
+from importlib.resources import files
+
+import jinja2
+
+from raybootstrap import __version__
+from raybootstrap.checks.compare import grouped
+from raybootstrap.model.host_ranges import fold
+from raybootstrap.model.plan import SECRET_IN_URL
+from raybootstrap.model.results import ReportResult
+from raybootstrap.render import words
+from raybootstrap.render.chart import Chart
+from raybootstrap.render.check_view import comparisons
+from raybootstrap.render.matrix import Matrix
+from raybootstrap.render.plan_view import hardware
+
+SEVERITIES = ("error", "warning", "info")
+FIGURES_UP_TO = 12
+
+
+def html(report: ReportResult) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_harmless, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"fold": fold, "size": words.size, "when": _when, "counted": words.counted, "heat": _heat}
+    planned, check = report.plan, report.check
+    places = {host.name: host for host in planned.plan.hosts} if planned.plan else {}
+    kinds = {
+        name: (*hardware(facts, planned.nccl_versions.get(name)), places[name].interface if places else "")
+        for name, facts in planned.facts.items()
+    }
+    return environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8")).render(
+        cluster=planned.cluster,
+        plan=planned.plan,
+        findings=sorted(report.findings, key=lambda one: SEVERITIES.index(one.severity)),
+        hosts=[
+            (names, kind, [places[name].address for name in names if places]) for kind, names in grouped(kinds).items()
+        ],
+        host_count=len(kinds),
+        check=check,
+        standing=check and comparisons(check),
+        chart=Chart(check) if check and check.results else None,
+        matrix=Matrix(check) if check and check.pairs else None,
+        figures_up_to=FIGURES_UP_TO,
+        now=time.time(),
+        version=__version__,
+    )
+
+
+def _harmless(value: object) -> object:
+    return SECRET_IN_URL.sub("(hidden)@", words.CONTROL.sub("", value)) if isinstance(value, str) else value
+
+
+def _when(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(moment))
+
+
+def _heat(share: float) -> str:
+    """From red through pale to blue."""
+    hue, distance = (8, 0.6 - share) if share < 0.6 else (207, share - 0.6)
+    return f"hsl({hue} 75% {94 - 55 * distance:.0f}%)"
