@@ -1,3 +1,20 @@
 """Turn GPU machines into a Ray cluster that is proven able to train."""
 
+import importlib
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from raybootstrap.actions.cluster import Cluster, JobFailed, ResultFailure
+    from raybootstrap.model.checking import CheckOptions
+    from raybootstrap.model.findings import Failure, Finding, UsageFailure
+
 __version__ = "0.1.0"
+__all__ = ["CheckOptions", "Cluster", "Failure", "Finding", "JobFailed", "ResultFailure", "UsageFailure"]
+
+
+def __getattr__(name: str) -> object:
+    """Imported on first use, so that `--help` and `raybootstrap.job` need none of it."""
+    if name not in __all__:
+        raise AttributeError(f"module 'raybootstrap' has no attribute {name!r}")
+    modules = map(importlib.import_module, ("raybootstrap.model.findings", "raybootstrap.actions.cluster"))
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

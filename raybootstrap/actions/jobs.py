@@ -1,10 +1,12 @@
 """`jobs`, `logs` and `stop`."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 from raybootstrap.checks import messages
 from raybootstrap.model.events import Emit, Note, Output
+from raybootstrap.model.facts import Remains
 from raybootstrap.model.findings import Failure, Finding, UsageFailure, error
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.results import JobResult, JobsResult
@@ -43,6 +45,7 @@ def read_log(fleet: Fleet, job: str, receive: Callable[[list[LogLine]], None], f
             if failure.findings[0].code != "host-unreachable" or time.monotonic() - last_heard > RECONNECT_SECONDS:
                 raise
             time.sleep(1)
+            fleet.logins.forget_failures()
             continue
         offset, last_heard = news["offset"], time.monotonic()
         receive([LogLine.model_validate(record) for record in news["records"]])
@@ -63,17 +66,25 @@ def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
     return JobResult(job=job.id, details=job)
 
 
-def clear_the_way(fleet: Fleet, what: str, force: bool) -> None:
-    """Before Ray is stopped: refuses while jobs run, or with `force` stops them first."""
-    running = active(fleet)
-    if running and not force:
-        message = f"{what} would kill {', '.join(job.id for job in running)}."
+def clear_the_way(
+    fleet: Fleet, hosts: Mapping[str, Remains | None], doomed: Collection[str], what: str, force: bool
+) -> None:
+    """Before Ray is stopped: refuses if that would kill jobs, or with `force` gives ours time for a checkpoint."""
+    if doomed and not force:
+        message = f"{what} would kill {', '.join(doomed)}."
         raise Failure(error("jobs-running", [], message, "Run `raybootstrap stop JOB` first, or pass --force."))
-    for job in running:
-        fleet.ask_head("job_store.request_stop", job=job.id, grace=FORCED_GRACE_SECONDS, reason=f"{what} was forced")
+    views = {name: remains.ray for name, remains in hosts.items() if remains and remains.ray}
+    ours = [(head, job.id) for head, view in views.items() for job in view.jobs if job.is_ours and job.id in doomed]
     deadline = time.monotonic() + FORCED_GRACE_SECONDS + 5
-    while running and active(fleet) and time.monotonic() < deadline:
-        time.sleep(0.2)
+    # Whatever goes wrong here, they end with Ray.
+    with contextlib.suppress(Failure):
+        for head, job in ours:
+            fleet.call(head, "job_store.request_stop", job=job, grace=FORCED_GRACE_SECONDS, reason=f"{what} was forced")
+        for head, job in ours:
+            while (
+                fleet.call(head, "job_store.find", job=job).get("exit_status") is None and time.monotonic() < deadline
+            ):
+                time.sleep(0.2)
 
 
 def verdict(job: Job) -> list[Finding]:

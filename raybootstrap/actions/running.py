@@ -23,13 +23,13 @@ def look(fleet: Fleet) -> Running:
 
 
 def find_head(fleet: Fleet) -> None:
-    """Where hosts come and go, keeps the head that the cluster already has."""
+    """Where the inventory names no head, it is wherever the cluster has it, or last had it."""
     inventory = fleet.inventory
-    for asked in ([inventory.head], inventory.names):
-        answers = fleet.each(asked, lambda name: fleet.call(name, "node_state.known_head")).values.values()
-        known = [answer for answer in answers if answer and answer["head"] in fleet.hosts]
+    for asked in ([inventory.head], inventory.names) if inventory.head_may_move and len(inventory.hosts) > 1 else ():
+        answers = fleet.ask_each("node_state.known_head", {name: {} for name in asked}).values()
+        known = [one for one in answers if one and one["head"] in fleet.hosts]
         if best := max(known, key=lambda answer: (answer["is_live"], answer["since"]), default=None):
-            fleet.inventory = inventory.model_copy(update={"head": best["head"]})
+            fleet.use(inventory.model_copy(update={"head": best["head"]}))
             if best["is_live"]:
                 return
 

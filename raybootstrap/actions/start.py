@@ -1,5 +1,6 @@
 """Carries out a plan: starts Ray on the hosts, and sees that Ray itself shows them."""
 
+import contextlib
 import secrets
 import threading
 import time
@@ -7,42 +8,80 @@ import time
 from raybootstrap.actions.down import stop_nodes
 from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.findings import Failure, Finding, error
-from raybootstrap.model.plan import HostPlan, Member, Plan
+from raybootstrap.model.plan import HostPlan, Member
+from raybootstrap.model.results import PlanResult
 from raybootstrap.transport.fleet import Fleet
 
 START_SECONDS = 180
 JOIN_SECONDS = 60
 ACCEPT_SECONDS = 45
+# Beside the head, this many hosts know how to reach the rest, in case the head is the one to be removed.
+ARCHIVISTS = 3
 
 
 class Start:
-    def __init__(self, fleet: Fleet, plan: Plan, emit: Emit) -> None:
-        self._fleet, self._plan, self._emit = fleet, plan, emit
-        self._starting = {host.name: host for host in plan.hosts if host.action != "keep"}
-        self._members = [Member(**dict(host)).model_dump() for host in plan.hosts]
+    def __init__(self, fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
+        assert planned.plan
+        self._fleet, self._planned, self._plan, self._emit = fleet, planned, planned.plan, emit
+        self._starting = {host.name: host for host in self._plan.hosts if host.action != "keep"}
+        self._members = [Member(**dict(host)).model_dump() for host in self._plan.hosts]
+        self._archivists = {self._plan.head.name, *list(fleet.hosts)[:ARCHIVISTS]}
+        self._drivers: list[str] = []
+        self._handing_over = threading.Lock()
         self._touched: set[str] = set()
         self._give_up = threading.Event()
 
     def run(self) -> None:
-        keeps_head = self._plan.head.action == "keep"
-        token = self._fleet.ask_head("node.read_token") if keeps_head else secrets.token_hex(32)
-        before = self._fleet.ask_head("ray_api.alive_nodes") if keeps_head else []
+        if self._planned.changes_something:
+            self._change()
+        for host in self._plan.hosts:
+            state = "already in Ray" if host.action == "keep" else "in Ray"
+            self._emit(Progress(host.name, f"{state}{f' with {len(host.gpus)} GPUs' if host.gpus else ''}", True))
+
+    def _change(self) -> None:
+        fleet, keeps_head = self._fleet, self._plan.head.action == "keep"
+        token = fleet.ask_head("node.read_token") if keeps_head else secrets.token_hex(32)
+        before = fleet.ask_head("ray_api.alive_nodes") if keeps_head else []
         stale = [host.name for host in self._starting.values() if host.action == "restart"]
-        stop_nodes(self._fleet, stale, self._emit).or_raise()
+        # Before anything forgets how to reach the removed ones.
+        stop_nodes(fleet, self._plan.removed, self._emit).or_raise()
+        stop_nodes(fleet, stale, self._emit).or_raise()
+        kept = {host.name: host for host in self._plan.hosts if host.action == "keep"}
+        fleet.each(kept, lambda name: self._refresh(kept[name])).or_raise()
+        gone = {*self._starting, *self._plan.removed}
         try:
-            self._fleet.each(self._starting, lambda name: self._start(self._starting[name], token)).or_raise()
-            self._await_nodes({node["id"] for node in before if node["name"] in self._starting})
-            if keeps_head:
-                self._fleet.ask_head("node.set_members", members=self._members)
-                self._prove_jobs()
+            self._start_all(token, keeps_head)
+            self._await_nodes({node["id"] for node in before if node["name"] in gone})
         except Failure as failure:
             raise Failure(*failure.findings, *self._undo()) from None
         except KeyboardInterrupt:
             self._undo()
             raise
-        for host in self._plan.hosts:
-            state = "already in Ray" if host.action == "keep" else "in Ray"
-            self._emit(Progress(host.name, f"{state}{f' with {len(host.gpus)} GPUs' if host.gpus else ''}", True))
+
+    def _start_all(self, token: str, keeps_head: bool) -> None:
+        view = self._planned.facts[self._plan.head.name].ray
+        jobs = view.jobs if view and keeps_head and self._starting else ()
+        self._drivers = [
+            job.id for job in jobs if job.is_ours and job.hosts is None and job.id not in self._plan.kills_jobs
+        ]
+        self._fleet.each(self._starting, lambda name: self._start(self._starting[name], token)).or_raise()
+
+    def _refresh(self, host: HostPlan) -> None:
+        env = {name: host.env[name] for name in host.refreshable}
+        self._fleet.call(host.name, "node.refresh", changes=self._lists(host), env=env)
+
+    def _lists(self, host: HostPlan) -> dict[str, object]:
+        roster = (
+            [one.way_in.model_dump() for one in self._fleet.hosts.values()] if host.name in self._archivists else []
+        )
+        return {"members": self._members if host.is_head else [], "roster": roster}
+
+    def _bring_running_drivers(self, name: str) -> None:
+        """Ray may place their actors here as soon as it has joined. The head offers one folder at a time."""
+        for job in self._drivers:
+            with self._handing_over, contextlib.suppress(Failure):
+                recipe = self._fleet.ask_head("staging.recipe", job=job)
+                self._fleet.call(name, "staging.stage", is_driver=True, **recipe)
 
     def _start(self, host: HostPlan, token: str) -> None:
         try:
@@ -51,6 +90,7 @@ class Start:
             self._fleet.call(
                 host.name, "node.start", node=self._record(host), env=host.env, unset=host.unset, token=token
             )
+            self._bring_running_drivers(host.name)
             if self._await_ray_start(host) and host.is_head:
                 self._prove_jobs()
         except Failure:
@@ -68,7 +108,7 @@ class Start:
             "ports": plan.ports.model_dump(),
             "head_address": f"{plan.head.address}:{plan.ports.gcs}",
             "dashboard_host": "127.0.0.1" if plan.dashboard_host == "0.0.0.0" else plan.dashboard_host,
-            "members": self._members if host.is_head else [],
+            **self._lists(host),
         }
 
     def _await_ray_start(self, host: HostPlan) -> bool:

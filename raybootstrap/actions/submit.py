@@ -16,14 +16,13 @@ from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
-from raybootstrap.planning.placement import Placement, check_request, left_after_exclusion, place
+from raybootstrap.planning.placement import Placement, left_after_exclusion, place
 from raybootstrap.transport.fleet import CALL_SECONDS, Fleet
 
 SLOWEST_UPLOAD_BYTES_A_SECOND = 100_000
 
 
 def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
-    check_request(request)
     fleet.connect_early(request.hosts)
     archive = b""
     if request.working_dir:

@@ -1,19 +1,20 @@
 """Observes the hosts: each by itself, then the paths between them, then what NCCL makes of the choice."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from raybootstrap.model.events import Emit, Note, Progress
-from raybootstrap.model.facts import HostFacts, Survey
+from raybootstrap.model.facts import HostFacts, Remains, Survey
 from raybootstrap.model.findings import Failure
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
 from raybootstrap.onhost.routes import Dial, Route
-from raybootstrap.planning import environment, paths
+from raybootstrap.planning import changes, environment, paths
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.ports import plan_ports
+from raybootstrap.sources import wheelhouse
 from raybootstrap.sources.saved_facts import Observation
 from raybootstrap.transport.fleet import Fleet
 
@@ -21,8 +22,11 @@ PROBE_SECONDS = 70
 
 
 def observe(fleet: Fleet, emit: Emit) -> Observation:
-    probed = fleet.each(fleet.hosts, lambda name: _probe(fleet, name, emit))
-    survey, troubles = Survey(probed.values, {}, {}, {}), probed.findings
+    fleet.connect_early()
+    spec = wheelhouse.spec_of(fleet.inventory.runtime) if fleet.inventory.runtime else None
+    probed = fleet.each(fleet.hosts, lambda name: _probe(fleet, name, spec, emit))
+    fleet.use(changes.with_live_head(fleet.inventory, probed.values))
+    survey, troubles = Survey(probed.values, {}, {}, {}, dropped(fleet, probed.values)), probed.findings
     # The hosts that answered are tested all the same, so that one run reports everything.
     if reached := fleet.inventory.only(survey.hosts):
         emit(Note("Testing the network", passing=True))
@@ -33,11 +37,30 @@ def observe(fleet: Fleet, emit: Emit) -> Observation:
     return Observation(fleet.inventory, survey, troubles)
 
 
-def _probe(fleet: Fleet, name: str, emit: Emit) -> HostFacts:
+def remains(fleet: Fleet, names: Iterable[str]) -> dict[str, Remains]:
+    answers = fleet.ask_each("probe.remains", {name: {} for name in names})
+    return {name: Remains.model_validate(answer) for name, answer in answers.items()}
+
+
+def dropped(fleet: Fleet, listed: Mapping[str, Remains]) -> dict[str, Remains | None]:
+    """Members that are no longer listed. Another host's node at the same address is not theirs."""
+    hosts = changes.no_longer_listed(fleet.hosts, listed)
+    fleet.add_ways_in(hosts)
+    seen = remains(fleet, [host.name for host in hosts])
+    own = {name: one if one.node and one.node.name == name else Remains() for name, one in seen.items()}
+    return {host.name: own.get(host.name) for host in hosts}
+
+
+def _probe(fleet: Fleet, name: str, spec: str | None, emit: Emit) -> HostFacts:
     host = fleet.hosts[name]
     emit(Progress(name, "probing"))
     wanted = {"python": host.python, "setup": host.setup, "temp_dir": fleet.inventory.ray.temp_dir}
-    how = {"own_python": fleet.own_python(host), "listen": len(fleet.hosts) > 1}
+    how = {
+        "own_python": fleet.own_python(host),
+        "listen": len(fleet.hosts) > 1,
+        "runtime": spec,
+        "is_entered": bool(host.enter),
+    }
     try:
         facts = HostFacts.model_validate(fleet.call(name, "probe.gather", PROBE_SECONDS, **wanted, **how))
     except Failure as failure:

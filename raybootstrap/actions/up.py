@@ -1,32 +1,101 @@
-"""`up`: plan, start, and prove."""
+"""`up`: plan, converge, and prove."""
 
-from raybootstrap.actions import check, jobs
+from typing import Any
+
+from raybootstrap.actions import check, jobs, runtime
+from raybootstrap.actions.locks import Locks
 from raybootstrap.actions.plan import plan
 from raybootstrap.actions.start import Start
 from raybootstrap.model.checking import CheckOptions
-from raybootstrap.model.events import Emit
-from raybootstrap.model.findings import Failure, merged
-from raybootstrap.model.plan import Plan
-from raybootstrap.model.results import UpResult
+from raybootstrap.model.events import Emit, Note
+from raybootstrap.model.facts import Node
+from raybootstrap.model.findings import Failure, Finding, bad_usage, error, has_errors, merged, warning
+from raybootstrap.model.host_ranges import fold
+from raybootstrap.model.results import PlanResult, UpResult
 from raybootstrap.transport.fleet import Fleet
 
 
-def up(fleet: Fleet, emit: Emit, quick_check: CheckOptions | None, force: bool = False) -> UpResult:
+def up(
+    fleet: Fleet, emit: Emit, quick_check: CheckOptions | None, force: bool = False, min_hosts: int | None = None
+) -> UpResult:
+    listed = list(fleet.hosts)
+    if min_hosts and min_hosts > len(listed):
+        raise bad_usage(f"--min-hosts is {min_hosts}, and only {len(listed)} are listed.", "Lower it.")
+    excuses: list[Finding] = []
+    with Locks(fleet, "up", emit) as locks:
+        while True:
+            planned, findings = _converge(fleet, locks, emit, force)
+            if not min_hosts or not has_errors(findings):
+                break
+            try:
+                excuses += _leave_out_the_broken(fleet, findings, min_hosts, emit)
+            except Failure as failure:
+                findings += failure.findings
+                break
+    checked = check.quick_check(fleet, quick_check, emit) if quick_check and not has_errors(findings) else None
+    findings = [*excuses, *findings, *(checked.findings if checked else ())]
+    left_out = tuple(name for name in listed if name not in fleet.hosts)
+    return UpResult(**{**dict(planned), "findings": merged(findings)}, check=checked, left_out=left_out)
+
+
+def _converge(fleet: Fleet, locks: Locks, emit: Emit, force: bool) -> tuple[PlanResult, list[Finding]]:
     planned = plan(fleet, emit)
-    emit(planned)
-    findings, checked = list(planned.findings), None
     try:
-        if planned.plan and not planned.exit_status:
-            _spare_running_jobs(fleet, planned.plan, force)
-            Start(fleet, planned.plan, emit).run()
-            if quick_check:
-                checked = check.quick_check(fleet, quick_check, emit)
-                findings += checked.findings
+        if planned.changes_something and _is_stale(planned, _lock(locks, planned), locks):
+            planned = plan(fleet, emit)
+            _lock(locks, planned)
+        if planned.plan and planned.plan.builds_runtime:
+            runtime.build(fleet, planned, emit)
+            planned = plan(fleet, emit)
+        # With --min-hosts, this may not be the last plan, so its findings wait.
+        emit(planned.model_copy(update={"findings": () if planned.exit_status else _but_jobs(planned)}))
+        if planned.plan:
+            jobs.clear_the_way(fleet, {**planned.facts, **planned.dropped}, planned.plan.kills_jobs, "`up`", force)
+            Start(fleet, planned, emit).run()
     except Failure as failure:
-        findings += failure.findings
-    return UpResult(**{**dict(planned), "findings": merged(findings)}, check=checked)
+        return planned, [*_but_jobs(planned), *failure.findings]
+    return planned, [*_but_jobs(planned)]
 
 
-def _spare_running_jobs(fleet: Fleet, plan: Plan, force: bool) -> None:
-    if any(host.action == "restart" and host.was_running for host in plan.hosts):
-        jobs.clear_the_way(fleet, "Restarting Ray with the new settings", force)
+def _but_jobs(planned: PlanResult) -> tuple[Finding, ...]:
+    """The plan's warning becomes an error or a deed."""
+    return tuple(finding for finding in planned.findings if finding.code != "jobs-running")
+
+
+def _lock(locks: Locks, planned: PlanResult) -> dict[str, Any]:
+    return locks.acquire([*planned.facts, *(name for name, one in planned.dropped.items() if one)]).or_raise()
+
+
+def _is_stale(planned: PlanResult, now: dict[str, Any], locks: Locks) -> bool:
+    """Whether another command has been at work since the hosts were probed."""
+
+    def identity(node: Node | None) -> object:
+        return node and (node.fingerprint, node.running, node.roster)
+
+    assert planned.plan
+    ports = set(planned.plan.ports.model_dump().values())
+    return locks.had_to_wait or any(
+        identity(facts.node) != identity(now[name]["node"] and Node.model_validate(now[name]["node"]))
+        or ports.intersection(now[name]["used_ports"]) - facts.used_ports
+        for name, facts in planned.facts.items()
+    )
+
+
+def _leave_out_the_broken(fleet: Fleet, findings: list[Finding], least: int, emit: Emit) -> list[Finding]:
+    inventory = fleet.inventory
+    faults = [one for one in findings if one.severity == "error" and not fleet.hosts.keys().isdisjoint(one.hosts)]
+    broken = {host for fault in faults for host in fault.hosts}
+    rest = inventory.only(fleet.hosts.keys() - broken)
+    if not broken:
+        raise Failure()
+    if not rest or len(rest.hosts) < least:
+        message = f"Only {len(rest.hosts) if rest else 0} hosts are sound, and --min-hosts is {least}."
+        raise Failure(error("too-few-hosts", [], message, "Mend the hosts that are named, or lower it."))
+    if inventory.head in broken and not inventory.head_may_move:
+        remedy = "Mend it, name another, or remove `head` from the inventory."
+        raise Failure(error("too-few-hosts", [inventory.head], "The head can't be left out.", remedy))
+    emit(Note(f"Going on without {fold(sorted(broken))}."))
+    fleet.use(rest)
+    return [
+        warning("host-left-out", one.hosts, f"Left out for {one.code}: {one.message}", one.remedy) for one in faults
+    ]

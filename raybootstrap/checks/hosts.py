@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from raybootstrap.checks import gpu_health, gpus, nccl, rdma, software, system, variables
+from raybootstrap.checks import containers, gpu_health, gpus, nccl, rdma, software, system, variables
 from raybootstrap.checks.cluster import Cluster
 from raybootstrap.checks.compare import grouped
 from raybootstrap.model.findings import Finding, error
@@ -18,6 +18,7 @@ def machines_are_distinct(cluster: Cluster) -> Iterator[Finding]:
 
 EACH_HOST = (
     software.shell_works,
+    containers.container_lasts,
     software.has_ray,
     gpus.driver_works,
     gpus.count_is_expected,

@@ -11,6 +11,7 @@ from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.inventory import Host
 
 FIRST_RAY_WITH_TOKENS = (2, 52)
+ADD_A_RUNTIME = "Or have `up` build one, by adding these lines to the inventory:\nruntime:\n  packages: [torch, numpy]"
 
 
 def shell_works(host: Host, facts: HostFacts) -> Iterator[Finding]:
@@ -26,7 +27,7 @@ def shell_works(host: Host, facts: HostFacts) -> Iterator[Finding]:
 def has_ray(host: Host, facts: HostFacts) -> Iterator[Finding]:
     python = facts.python
     with_ray = [one.path for one in facts.pythons if one.ray]
-    if facts.shell.setup_failure:
+    if facts.shell.setup_failure or (facts.runtime and not facts.runtime.python):
         return
     if len(with_ray) > 1:
         message = f"Several Pythons have Ray, and none is on PATH: {', '.join(with_ray)}."
@@ -37,7 +38,7 @@ def has_ray(host: Host, facts: HostFacts) -> Iterator[Finding]:
     elif not python:
         tried = ", ".join(f"{one.path} ({one.failure or one.version})" for one in facts.pythons) or "none found"
         install = _pip(facts.pythons[0].path if facts.pythons else "python3", "ray[default]")
-        remedy = f"Name the right one with `python:` or `setup:` in the inventory, or run: {install}"
+        remedy = f"Name the right one with `python:` or `setup:`; or run: {install}\n  {ADD_A_RUNTIME}"
         yield error("ray-missing", [host.name], f"No Python has Ray. Tried: {tried}.", remedy)
     elif python.missing_ray_extras:
         message = f"Ray can't take jobs without {', '.join(python.missing_ray_extras)}."

@@ -2,35 +2,30 @@
 
 import dataclasses
 import os
+import re
 import shlex
+import signal
 from pathlib import Path
 
-from raybootstrap.actions import check, jobs, survey
-from raybootstrap.actions import diagnose as diagnose_action
-from raybootstrap.actions import down as down_action
-from raybootstrap.actions import fetch as fetch_action
-from raybootstrap.actions import plan as plan_action
-from raybootstrap.actions import report as report_action
-from raybootstrap.actions import status as status_action
-from raybootstrap.actions import submit as submit_action
-from raybootstrap.actions import up as up_action
+from raybootstrap.actions.cluster import Cluster
+from raybootstrap.actions.plan import decide
 from raybootstrap.cli import requests
-from raybootstrap.cli.invocation import Interrupted, Invocation, ignoring
+from raybootstrap.cli.invocation import Interrupted, Invocation
 from raybootstrap.cli.options import Deadlines, Extent, JobOptions
 from raybootstrap.model import results
 from raybootstrap.model.catalogue import overridden
-from raybootstrap.model.events import Event, Note, Output
+from raybootstrap.model.events import Note, Output
 from raybootstrap.model.findings import Failure, bad_usage, error, merged
 from raybootstrap.model.inventory import Inventory
-from raybootstrap.model.jobs import JobRequest, LogLine
+from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.results import Result
-from raybootstrap.sources import last_used, saved_facts
+from raybootstrap.sources import arguments, saved_facts
+from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.sources.writing import write_inventory
-from raybootstrap.transport.fleet import Fleet
 
 
 def hosts(run: Invocation) -> Result:
-    return _listing(run.load(advise=True))
+    return _listing(run.cluster().inventory(advise=True))
 
 
 def init(run: Invocation, sources: list[str], output: Path) -> Result:
@@ -40,21 +35,26 @@ def init(run: Invocation, sources: list[str], output: Path) -> Result:
 
 
 def plan(run: Invocation, ignore: list[str] | None, save: Path | None, replay: Path | None) -> Result:
-    if replay:
-        observation = saved_facts.replay(replay)
-        observation = observation._replace(inventory=ignoring(observation.inventory, ignore))
+    if not replay:
+        result = run.cluster(ignore).plan(save)
     else:
-        observation = survey.observe(run.connect(advise=True, ignore=ignore), run.emit)
+        observation = saved_facts.replay(replay)
+        observation = observation._replace(
+            inventory=observation.inventory.ignoring(arguments.ignorable_codes(ignore or ()))
+        )
+        result = decide(observation)
+        if save:
+            saved_facts.save(observation, save)
     if save:
-        saved_facts.save(observation, save)
         run.emit(Note(f"Saved the facts in {save}."))
-    return plan_action.decide(observation)
+    return result
 
 
 def up(
     run: Invocation,
     deadlines: Deadlines | None,
     force: bool,
+    min_hosts: int | None,
     ignore: list[str] | None,
     options: JobOptions,
     command: list[str],
@@ -63,20 +63,15 @@ def up(
     if not command and (options != JobOptions() or detach):
         raise bad_usage("Options for a job were given, but no command.", "Put it last, after `--`.")
     request = requests.job_request(options, command) if command else None
-
-    def emit(event: Event) -> None:
-        # From the moment that something may be started, a bare `down` must find it.
-        if isinstance(event, results.PlanResult) and not event.exit_status:
-            last_used.remember(*run.source)
-        run.emit(event)
-
-    fleet = run.connect(advise=True, ignore=ignore)
-    result = up_action.up(fleet, emit, requests.check_options(deadlines) if deadlines else None, force)
+    cluster = run.cluster(ignore)
+    result = cluster.up(
+        check=requests.check_options(deadlines) if deadlines else False, force=force, min_hosts=min_hosts
+    )
     if not request or result.exit_status:
         return result
     run.screen.show(result)
     try:
-        job = _run_job(run, fleet, request, detach)
+        job = _run_job(run, cluster, request, detach)
     except Failure as failure:
         raise type(failure)(*result.findings, *failure.findings) from None
     return job.model_copy(update={"earlier": result, "findings": (*result.findings, *job.findings)})
@@ -84,12 +79,12 @@ def up(
 
 def check_nccl(run: Invocation, deadlines: Deadlines, extent: Extent) -> Result:
     options = requests.check_options(deadlines, extent)
-    return check.check(run.connect(), options, run.emit)
+    return run.cluster().check(options)
 
 
 def submit(run: Invocation, options: JobOptions, command: list[str], detach: bool) -> Result:
     request = requests.job_request(options, command)
-    return _run_job(run, run.connect(), request, detach)
+    return _run_job(run, run.cluster(), request, detach)
 
 
 def sagemaker(
@@ -108,66 +103,85 @@ def sagemaker(
         return requests.job_request(in_place, command)
 
     quick_check = requests.check_options(deadlines) if deadlines else None
-    return container.run(
-        request, container.Options(quick_check, wait, port, lambda inventory: ignoring(inventory, ignore)), run.emit
-    )
+    codes = arguments.ignorable_codes(ignore or ())
+    return container.run(request, container.Options(quick_check, wait, port, lambda one: one.ignoring(codes)), run.emit)
 
 
 def list_jobs(run: Invocation) -> Result:
-    return jobs.list_jobs(run.connect())
+    return run.cluster().jobs()
 
 
 def logs(run: Invocation, job: str | None, follow: bool, rank: int | None) -> Result:
-    kept: list[LogLine] = []
-
-    def receive(lines: list[LogLine]) -> None:
-        wanted = [line for line in lines if rank in (None, line.rank)]
-        if run.common.json:
-            kept.extend(wanted)
-        else:
-            run.emit(Output(wanted))
-
-    fleet = run.connect()
-    details = jobs.read_log(fleet, jobs.find(fleet, job).id, receive, follow)
-    if details.state == "lost":
-        run.emit(Note(f"{details.id} is lost: {details.message}"))
-    return results.JobResult(job=details.id, details=details, lines=tuple(kept))
+    receive = None if run.common.json else lambda lines: run.emit(Output(lines))
+    result = run.cluster().logs(job, follow=follow, rank=rank, receive=receive)
+    if result.details.state == "lost":
+        run.emit(Note(f"{result.job} is lost: {result.details.message}"))
+    return result
 
 
 def stop(run: Invocation, job: str | None, grace: float) -> Result:
-    fleet = run.connect()
-    result = jobs.stop(fleet, jobs.find(fleet, job), grace, run.emit)
+    result = run.cluster().stop(job, grace=grace)
     state = result.details.state
     run.emit(Note(f"{result.job} is stopped." if state == "stopped" else f"{result.job} had ended: {state}."))
     return result
 
 
 def diagnose(run: Invocation, job: str | None) -> Result:
-    fleet = run.connect()
-    return diagnose_action.diagnose(fleet, jobs.find(fleet, job), run.emit)
+    return run.cluster().diagnose(job)
 
 
-def report(run: Invocation, output: Path, fresh: bool | None, backend: results.Backend | None) -> Result:
+def report(run: Invocation, output: Path, check: bool | None, backend: results.Backend | None) -> Result:
     from raybootstrap.render.report import html
 
     if output.is_dir() or not output.parent.is_dir():
         raise bad_usage(f"--output: {output} can't be written.", "Name a file in a folder that exists.")
-    result = report_action.gather(run.connect(advise=True), run.emit, fresh, backend)
+    result = run.cluster().report(check=check, backend=backend)
     output.write_text(html(result), encoding="utf-8", errors="replace")
     return result.model_copy(update={"file": str(output)})
 
 
 def fetch(run: Invocation, job: str, path: str, destination: Path, force: bool) -> Result:
-    fleet = run.connect()
-    return fetch_action.fetch(fleet, jobs.find(fleet, job), path, destination, force)
+    return run.cluster().fetch(job, path, destination, force=force)
 
 
 def status(run: Invocation) -> Result:
-    return status_action.status(run.connect())
+    return run.cluster().status()
+
+
+def execute(run: Invocation, command: list[str], hosts: str | None, timeout: float) -> Result:
+    return run.cluster().exec(command, hosts=hosts or (), timeout=timeout)
+
+
+def env(run: Invocation) -> Result:
+    return run.cluster().env()
+
+
+def dashboard(run: Invocation, port: int | None) -> Result:
+    # So that the token's file is removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with run.cluster().dashboard(port) as opened:
+        token = shlex.quote(str(opened.token_file))
+        lines = [
+            f"Ray's dashboard is at {opened.url}",
+            f"When it asks for a token, paste what this prints: cat {token}",
+        ]
+        run.emit(Note("\n".join([*lines, "Ctrl-C closes the tunnel, and removes that file."])))
+        if run.common.json:
+            run.screen.finish(results.DashboardResult(url=opened.url, token_file=str(opened.token_file)))
+            run.screen.as_json = False
+        opened.wait()
+    return Result()
+
+
+def wheelhouse(run: Invocation, python: str | None, machine: str, glibc: str) -> Result:
+    if not all(re.fullmatch(r"\d+\.\d+(\.\d+)?", version) for version in (python or "3.11", glibc)):
+        raise bad_usage("--python and --glibc take versions.", "Write them like 3.11 and 2.28.")
+    return run.cluster().fill_wheelhouse(Platform(python, machine, glibc) if python else None)
 
 
 def down(run: Invocation, force: bool) -> Result:
-    return down_action.down(run.connect(), run.emit, force)
+    return run.cluster().down(force=force)
 
 
 def _listing(inventory: Inventory) -> Result:
@@ -177,8 +191,8 @@ def _listing(inventory: Inventory) -> Result:
     )
 
 
-def _run_job(run: Invocation, fleet: Fleet, request: JobRequest, detach: bool) -> results.JobResult:
-    submitted = submit_action.submit(fleet, request, run.emit)
+def _run_job(run: Invocation, cluster: Cluster, request: JobRequest, detach: bool) -> results.JobResult:
+    submitted = cluster.submit(request, detach=True)
     inventory = f" -i {shlex.quote(str(run.common.inventory))}" if run.common.inventory else ""
     job = submitted.job + inventory + (f" --group {shlex.quote(run.common.group)}" if run.common.group else "")
     advice = f"Follow it: raybootstrap logs -f {job}\n  Stop it: raybootstrap stop {job}"
@@ -188,6 +202,6 @@ def _run_job(run: Invocation, fleet: Fleet, request: JobRequest, detach: bool) -
         run.emit(Note(f"  {advice}"))
         return submitted
     try:
-        return jobs.attach(fleet, submitted, run.emit)
+        return cluster.wait(submitted)
     except KeyboardInterrupt:
         raise Interrupted(error("interrupted", [], f"Detached. {submitted.job} is still running.", advice)) from None

@@ -1,7 +1,6 @@
 """One run of a command: its inventory, its screen, and how every ending becomes an exit status."""
 
 import contextlib
-import functools
 import io
 import os
 import signal
@@ -11,16 +10,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from raybootstrap.actions.running import find_head
+from raybootstrap.actions.cluster import Cluster
 from raybootstrap.cli.options import Common
 from raybootstrap.model.findings import Failure, bad_usage, error
-from raybootstrap.model.inventory import Inventory
-from raybootstrap.model.inventory_file import ignorable
 from raybootstrap.model.results import Result
-from raybootstrap.render.screen import ROW_EACH_UP_TO, Screen
-from raybootstrap.sources import last_used
-from raybootstrap.sources.load import load_inventory
-from raybootstrap.transport.fleet import Fleet
+from raybootstrap.render.prompt import TerminalPrompt
+from raybootstrap.render.screen import Screen
 
 INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
 
@@ -36,34 +31,20 @@ class Invocation(contextlib.ExitStack):
         self.screen = Screen(common.json)
         self.emit = self.screen.emit
 
-    @functools.cached_property
-    def source(self) -> tuple[Path, str | None]:
-        """The inventory's path, and the group to take from it."""
-        if self._file and self.common.inventory and self._file != self.common.inventory:
-            raise bad_usage(f"Two inventories were given: {self._file} and {self.common.inventory}.", "Give one.")
-        given = self._file or self.common.inventory
-        path, group = (given, None) if given else last_used.recall()
-        return path, self.common.group or group
-
-    def load(self, advise: bool = False) -> Inventory:
-        return load_inventory(*self.source, advise)
-
-    def connect(self, advise: bool = False, ignore: list[str] | None = None) -> Fleet:
-        inventory = ignoring(self.load(advise), ignore)
-        self.screen.is_crowded = len(inventory.hosts) > ROW_EACH_UP_TO
-        fleet = self.enter_context(Fleet(inventory, self.common.accept_new_host_keys))
-        if fleet.inventory.head_may_move:
-            find_head(fleet)
-        return fleet
-
-
-def ignoring(inventory: Inventory, codes: list[str] | None) -> Inventory:
-    try:
-        more = [ignorable(code) for text in codes or [] for code in text.split(",")]
-    except ValueError as problem:
-        message, _, remedy = str(problem).rpartition(". ")
-        raise bad_usage(f"--ignore: {message}.", remedy) from None
-    return inventory.model_copy(update={"ignore": (*inventory.ignore, *more)})
+    def cluster(self, ignore: list[str] | None = None) -> Cluster:
+        common = self.common
+        if self._file and common.inventory and self._file != common.inventory:
+            raise bad_usage(f"Two inventories were given: {self._file} and {common.inventory}.", "Give one.")
+        cluster = Cluster(
+            self._file or common.inventory,
+            group=common.group,
+            ignore=ignore or (),
+            accept_new_host_keys=common.accept_new_host_keys,
+            on_event=self.emit,
+            prompt=TerminalPrompt(self.screen) if TerminalPrompt.is_possible() else None,
+            raises=False,
+        )
+        return self.enter_context(cluster)
 
 
 def run(handler: Callable[..., Result], common: Common, *arguments: Any, file: Path | None = None) -> int:

@@ -17,6 +17,7 @@ from raybootstrap.cli.options import (
     File,
     Force,
     Group,
+    Hosts,
     JobId,
     JobOptions,
     with_groups,
@@ -109,11 +110,14 @@ def up(
     file: File = None,
     no_check: NoCheck = False,
     force: Force = False,
+    min_hosts: Annotated[int | None, Option(min=1, help="Go on without broken hosts, if so many are left.")] = None,
     ignore: Ignore = None,
     detach: Detach = False,
 ) -> int:
     """Start Ray and check the cluster. With `-- CMD`, then submit it."""
-    return _run("up", common, None if no_check else deadlines, force, ignore, job, context.obj, detach, file=file)
+    return _run(
+        "up", common, None if no_check else deadlines, force, min_hosts, ignore, job, context.obj, detach, file=file
+    )
 
 
 @app.command()
@@ -199,6 +203,49 @@ def report(
 ) -> int:
     """Write one HTML file about the cluster, to send to an administrator."""
     return _run("report", common, output, check, backend and backend.value)
+
+
+@app.command("exec", context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def execute(
+    common: Common,
+    command: Command = None,
+    hosts: Hosts = None,
+    timeout: Annotated[float, Option(min=0.1, help="Kill it after so many seconds.")] = 300,
+) -> int:
+    """Run a command on every host, in the cluster's environment."""
+    return _run("execute", common, command or [], hosts, timeout)
+
+
+@app.command()
+@with_groups
+def env(common: Common, file: File = None) -> int:
+    """Print what a shell on the head needs for `ray status` and `ray.init()`."""
+    return _run("env", common, file=file)
+
+
+@app.command()
+@with_groups
+def dashboard(
+    common: Common,
+    file: File = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="The port here. Default: 8265, or a free one.")] = None,
+) -> int:
+    """Open a tunnel to Ray's dashboard."""
+    return _run("dashboard", common, port, file=file)
+
+
+@app.command()
+@with_groups
+def wheelhouse(
+    common: Common,
+    file: File = None,
+    python: Annotated[str | None, Option(help="The hosts' Python version. Default: the head is asked.")] = None,
+    machine: Annotated[str, Option(help="With --python: the hosts' `uname -m`.")] = "x86_64",
+    glibc: Annotated[str, Option(help="With --python: the hosts' glibc.")] = "2.28",
+) -> int:
+    """Fill the inventory's wheelhouse, for hosts with no internet."""
+    return _run("wheelhouse", common, python, machine, glibc, file=file)
 
 
 @app.command()

@@ -21,9 +21,15 @@ class Note(NamedTuple):
     passing: bool = False
 
 
+class Size(NamedTuple):
+    """Comes first, so that a screen can choose its layout."""
+
+    hosts: int
+
+
 class Output(NamedTuple):
     lines: list[LogLine]
 
 
-Event = Progress | Note | Output | Finding | PlanResult
+Event = Size | Progress | Note | Output | Finding | PlanResult
 Emit = Callable[[Event], None]

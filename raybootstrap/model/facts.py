@@ -1,8 +1,10 @@
 """What was observed on the hosts, before anything is decided."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.inventory import Host
 from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from raybootstrap.model.plan import Member, Ports
 from raybootstrap.model.rdma import EfaLibraries, RdmaPort
@@ -109,9 +111,53 @@ class Node(Frozen):
     ports: Ports
     # Kept on the head alone.
     members: tuple[Member, ...]
+    # How to reach them, once they are no longer listed. Kept on the first few hosts.
+    roster: tuple[Host, ...] = ()
+    name: str = ""
+    head: str = ""
+    # Those that have a process there.
+    jobs: tuple[str, ...] = ()
 
 
-class HostFacts(Software):
+class ActiveJob(Frozen):
+    id: str
+    # None for a driver, whose work may be anywhere.
+    hosts: tuple[str, ...] | None = None
+    is_ours: bool = True
+
+
+class RayView(Frozen):
+    # None if Ray's dashboard did not answer.
+    alive: frozenset[str] | None
+    jobs: tuple[ActiveJob, ...]
+
+
+class Remains(Frozen):
+    """What an earlier `up` has left on a host."""
+
+    node: Node | None = None
+    # On a head.
+    ray: RayView | None = None
+
+
+class Container(Frozen):
+    has_own_network: bool = False
+    # It was made for this connection, and ends with it.
+    is_fleeting: bool = False
+
+
+class Runtime(Frozen):
+    # Set once it is built.
+    python: str | None
+    # The resolved set, as a requirements file.
+    versions: str | None
+    has_uv: bool
+    base_version: str
+    machine: str
+    glibc: str
+
+
+class HostFacts(Software, Remains):
     hostname: str
     boot_id: str = ""
     shell: Shell = Shell()
@@ -129,7 +175,8 @@ class HostFacts(Software):
     used_ports: frozenset[int] = frozenset()
     temp_folders: tuple[Folder, ...] = ()
     folders: tuple[Folder, ...] = ()
-    node: Node | None = None
+    container: Container | None = None
+    runtime: Runtime | None = None
     listener: Listener | None = None
 
 
@@ -139,3 +186,5 @@ class Survey(NamedTuple):
     measured_mbit: dict[Route, float]
     # What each host's NCCL library printed under the planned environment.
     nccl: dict[str, CommandResult]
+    # Members that are no longer listed; None for one that did not answer.
+    dropped: Mapping[str, Remains | None] = {}

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.host_ranges import fold
 
 
 class Finding(Frozen):
@@ -13,6 +14,9 @@ class Finding(Frozen):
     hosts: tuple[str, ...]
     message: str
     remedy: str
+
+    def __str__(self) -> str:
+        return f"{f'{fold(self.hosts)}: ' if self.hosts else ''}{self.message} {self.remedy} [{self.code}]"
 
 
 def error(code: str, hosts: Iterable[str], message: str, remedy: str) -> Finding:
@@ -45,8 +49,8 @@ class Failure(Exception):
     exit_status = 1
 
     def __init__(self, *findings: Finding) -> None:
-        super().__init__("\n".join(finding.message for finding in findings))
         self.findings = merged(findings)
+        super().__init__("\n".join(map(str, self.findings)))
 
 
 class UsageFailure(Failure):

@@ -5,7 +5,7 @@ from ipaddress import IPv4Network
 
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.findings import Finding
-from raybootstrap.model.inventory_file import RaySettings
+from raybootstrap.model.inventory_file import RaySettings, RuntimeSettings
 
 LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 
@@ -20,6 +20,7 @@ class Host(Frozen):
     proxy_command: str | None = None
     python: str | None = None
     setup: str | None = None
+    enter: str | None = None
     gpus: int | None = None
     interface: str | None = None
     env: dict[str, str] = {}
@@ -29,6 +30,11 @@ class Host(Frozen):
         ssh_settings = (self.user, self.port, self.key, self.jump, self.proxy_command)
         return self.hostname in LOCAL_NAMES and not any(ssh_settings)
 
+    @property
+    def way_in(self) -> "Host":
+        """Only what it takes to reach it."""
+        return self.model_copy(update={"setup": None, "gpus": None, "interface": None, "env": {}})
+
 
 class Inventory(Frozen):
     name: str
@@ -36,15 +42,21 @@ class Inventory(Frozen):
     head: str
     networks: tuple[IPv4Network, ...] = ()
     ray: RaySettings = RaySettings()
+    runtime: RuntimeSettings | None = None
     ignore: tuple[str, ...] = ()
     # What its source had to say of the hosts.
     findings: tuple[Finding, ...] = ()
-    # Set where the hosts are discovered: the head is then wherever it already runs.
+    # Set where none is named: the head is then wherever it already runs.
     head_may_move: bool = False
+    # The order of discovered hosts means nothing, so there the head also stays where it last ran.
+    is_discovered: bool = False
 
     @property
     def names(self) -> list[str]:
         return [host.name for host in self.hosts]
+
+    def ignoring(self, codes: tuple[str, ...]) -> "Inventory":
+        return self.model_copy(update={"ignore": (*self.ignore, *codes)})
 
     def only(self, names: Container[str]) -> "Inventory | None":
         """The part of it that has these hosts, under a stand-in head if need be."""

@@ -73,6 +73,7 @@ Jump = Annotated[str, _joined(","), _shaped(rf"{JUMP}(?:, ?{JUMP})*", "a jump ho
 Name = Annotated[str, _shaped(CLUSTER_NAME, "a usable name. Use up to 63 letters, digits and . _ -")]
 Alias = Annotated[str, _shaped(HOST_NAME, "a usable name. Use letters, digits and . _ -")]
 Variable = Annotated[str, _shaped(VARIABLE_NAME, "a variable's name. Use letters, digits and _")]
+Requirement = Annotated[str, _shaped(r"[A-Za-z0-9][^\x00\n]*", "a requirement. Write it like torch==2.13.0.")]
 Lines = Annotated[Text, _joined("\n")]
 Texts = Annotated[tuple[Text, ...], ONE_OR_MORE]
 Subnets = Annotated[tuple[Annotated[IPv4Network, BeforeValidator(_subnet)], ...], ONE_OR_MORE]
@@ -99,6 +100,9 @@ class SshSettings(Section):
 class HostSettings(Section):
     python: Text | None = Field(None, description="The Python that has Ray. Default: found.")
     setup: Lines | None = Field(None, description="Shell lines whose environment Ray and jobs inherit.")
+    enter: Annotated[str, _shaped(r"[^\x00\n#]+", "one line of shell. Write it like: docker exec -i train")] | None = (
+        Field(None, description="A prefix for every command on a host, to work inside a container.")
+    )
     gpus: Count | None = Field(None, description="GPUs expected on each host; 0 for a CPU cluster.")
     interface: Text | None = Field(None, description="The NIC to use. Default: chosen by test.")
     env: dict[Variable, Text] = Field({}, description="Variables for Ray and every job.")
@@ -129,6 +133,14 @@ class RaySettings(Section):
         None, description="A local folder under which Ray gets a private one."
     )
     args: Texts = Field((), description="More arguments for `ray start` on every host.")
+
+
+class RuntimeSettings(Section):
+    packages: Annotated[tuple[Requirement, ...], ONE_OR_MORE] = Field((), description="As for pip. Ray is added.")
+    wheelhouse: Text | None = Field(None, description="A folder of wheels here, for hosts with no internet.")
+    python: Annotated[str, _shaped(r"3\.\d+(\.\d+)?", "a version. Write it like 3.11.")] | None = Field(
+        None, description="A version for uv to find or fetch. Default: the hosts' python3."
+    )
 
 
 class AwsSettings(Section):
@@ -167,3 +179,4 @@ class InventoryFile(HostSettings):
         (), description="Codes of findings that should not stop `up`."
     )
     ray: RaySettings = Field(RaySettings(), description="Settings of `ray start`.")
+    runtime: RuntimeSettings | None = Field(None, description="Instead of `python`: an environment that `up` builds.")

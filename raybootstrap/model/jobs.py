@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Literal
 
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
 from raybootstrap.model.base import Frozen
 
 Launcher = Literal["ray", "torch", "node", "mpi"]
@@ -11,19 +13,19 @@ Launcher = Literal["ray", "torch", "node", "mpi"]
 class JobRequest(Frozen):
     command: tuple[str, ...]
     launcher: Launcher = "ray"
-    nproc_per_node: int | None = None
-    nodes: int | None = None
+    nproc_per_node: PositiveInt | None = None
+    nodes: PositiveInt | None = None
     hosts: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     # Shipped. With neither this nor `cwd`, the job gets an empty folder.
     working_dir: Path | None = None
     cwd: str | None = None
     env: dict[str, str] = {}
-    max_restarts: int = 0
-    timeout: float | None = None
+    max_restarts: NonNegativeInt = 0
+    timeout: PositiveFloat | None = None
     # Seconds of silence. 0 is never.
-    diagnose_after: float = 300
-    hang_timeout: float | None = None
+    diagnose_after: NonNegativeFloat = 300
+    hang_timeout: PositiveFloat | None = None
     grace: float = 100
     may_wait: bool = True
 

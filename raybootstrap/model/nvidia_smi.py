@@ -29,6 +29,7 @@ class GpuReport(Frozen):
     apps: CommandResult | None = None
     health: CommandResult | None = None
     fabric: CommandResult | None = None
+    use: CommandResult | None = None
     fabric_manager_runs: bool | None = None
     # Of NVIDIA's devices on the PCI bus, by address.
     pci_paths: dict[str, tuple[str, ...]] = {}

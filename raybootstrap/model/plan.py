@@ -68,7 +68,8 @@ class HostPlan(Member):
     env: dict[str, str]
     nccl_settings: tuple[NcclSetting, ...]
     unset: tuple[str, ...]
-    was_running: bool = Field(exclude=True)
+    # The part of `env` that follows from the list of hosts, and changes without a restart.
+    refreshable: tuple[str, ...] = Field(exclude=True)
     fingerprint: str = Field(exclude=True)
 
     @field_serializer("env")
@@ -92,6 +93,11 @@ class Plan(Frozen):
     firewall: str | None
     dashboard_host: str
     shared_folders: tuple[str, ...]
+    # Hosts to stop, since they are no longer listed.
+    removed: tuple[str, ...] = ()
+    kills_jobs: tuple[str, ...] = ()
+    # Hosts on which `runtime` is yet to be built.
+    builds_runtime: tuple[str, ...] = ()
 
     @property
     def head(self) -> HostPlan:

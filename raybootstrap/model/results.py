@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from raybootstrap.model.base import Frozen
-from raybootstrap.model.facts import HostFacts
+from raybootstrap.model.facts import HostFacts, Remains
 from raybootstrap.model.findings import Finding, has_errors
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.nvidia_smi import Gpu
@@ -44,6 +44,12 @@ class PlanResult(Result):
     plan: Plan | None = Field(exclude=True)
     facts: dict[str, HostFacts] = Field(exclude=True)
     nccl_versions: dict[str, str] = Field(exclude=True)
+    dropped: dict[str, Remains | None] = Field({}, exclude=True)
+
+    @property
+    def changes_something(self) -> bool:
+        plan = self.plan
+        return bool(plan and (self.dropped or plan.builds_runtime or any(one.action != "keep" for one in plan.hosts)))
 
     @model_serializer(mode="wrap")
     def _flatten(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -189,10 +195,17 @@ class ReportResult(Result):
 
 class UpResult(PlanResult):
     check: CheckResult | None = None
+    # By --min-hosts.
+    left_out: tuple[str, ...] = ()
 
 
 class JobsResult(Result):
     jobs: tuple[Job, ...]
+
+
+class GpuUse(Gpu):
+    # In percent.
+    utilization: int | None = None
 
 
 class HostStatus(Frozen):
@@ -201,7 +214,8 @@ class HostStatus(Frozen):
     is_head: bool
     interface: str | None = None
     address: str | None = None
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[GpuUse, ...] = ()
+    jobs: tuple[str, ...] = ()
 
 
 class StatusResult(Result):
@@ -224,3 +238,32 @@ class FetchResult(Result):
     job: str
     files: tuple[str, ...]
     bytes: int
+
+
+class HostOutput(Frozen):
+    name: str
+    # None if it ran out of time.
+    status: int | None
+    output: str
+
+
+class ExecResult(Result):
+    hosts: tuple[HostOutput, ...]
+
+
+class EnvResult(Result):
+    head: str
+    env: dict[str, str]
+    unset: tuple[str, ...]
+    # The folder of the Python that has Ray.
+    bin: str
+
+
+class WheelhouseResult(Result):
+    folder: str
+    wheels: tuple[str, ...]
+
+
+class DashboardResult(Result):
+    url: str
+    token_file: str

@@ -6,7 +6,9 @@ import importlib
 import json
 import os
 import sys
+import time
 
+from raybootstrap.onhost import bounded
 from raybootstrap.onhost.session import Json, Refusal, Session
 
 # Start-up files may print anything, so replies are marked.
@@ -17,11 +19,18 @@ def serve(sources: dict[str, str]) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     session = Session(sources, **json.loads(sys.stdin.buffer.readline()))
-    for line in sys.stdin.buffer:
-        replies.write(b"\n" + REPLY_MARK + json.dumps(answer(session, json.loads(line))).encode() + b"\n")
-        replies.flush()
-    # A thread stuck on a dead mount must not keep us here.
-    os._exit(0)
+    try:
+        for line in sys.stdin.buffer:
+            session.idle_since = None
+            replies.write(b"\n" + REPLY_MARK + json.dumps(answer(session, json.loads(line))).encode() + b"\n")
+            replies.flush()
+            session.idle_since = time.monotonic()
+            if session.takeover:
+                session.takeover(sys.stdin.buffer, replies)
+    finally:
+        bounded.kill_what_still_runs()
+        # A thread stuck on a dead mount must not keep us here.
+        os._exit(0)
 
 
 def answer(session: Session, request: Json) -> Json:

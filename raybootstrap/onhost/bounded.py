@@ -13,9 +13,12 @@ from typing import Any, Callable, TypeVar
 from raybootstrap.onhost.session import Json
 
 T = TypeVar("T")
+_groups: set[int] = set()
 
 
-def run(argv: list[str], env: dict[str, str], seconds: float, stdin: str = "", **options: Any) -> Json:
+def run(
+    argv: list[str], env: dict[str, str], seconds: float, stdin: str = "", merged: bool = False, **options: Any
+) -> Json:
     """The status is None if it ran out of time."""
     # Files, not pipes: a daemon that it starts would hold a pipe open for ever.
     with _scratch() as given, _scratch() as out, _scratch() as err:
@@ -23,18 +26,29 @@ def run(argv: list[str], env: dict[str, str], seconds: float, stdin: str = "", *
         given.seek(0)
         try:
             process = subprocess.Popen(
-                argv, env=env, stdin=given, stdout=out, stderr=err, start_new_session=True, **options
+                argv, env=env, stdin=given, stdout=out, stderr=out if merged else err, start_new_session=True, **options
             )
         except OSError as error:
             return {"status": 127, "stdout": "", "stderr": str(error)}
+        _groups.add(process.pid)
         status = in_parallel([process.wait], seconds)[0]
+        _groups.discard(process.pid)
         if status is None:
-            # Not waited for: a process stuck in the kernel does not die.
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill(process.pid)
         out.seek(0)
         err.seek(0)
         return {"status": status, "stdout": os.fsdecode(out.read()), "stderr": os.fsdecode(err.read())}
+
+
+def kill_what_still_runs() -> None:
+    for group in list(_groups):
+        _kill(group)
+
+
+def _kill(group: int) -> None:
+    # Not waited for: a process stuck in the kernel does not die.
+    with contextlib.suppress(OSError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def in_parallel(tasks: list[Callable[[], T]], seconds: float) -> list[T | None]:

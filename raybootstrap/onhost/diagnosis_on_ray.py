@@ -29,7 +29,8 @@ def main() -> None:
     wanted = job["folders"] if job["launcher"] == "ray" else job["hosts"]
     everywhere = {member["name"]: member["address"] for member in node_state.members_of_cluster(node)}
     addresses = {host: address for host, address in everywhere.items() if host in wanted}
-    ray.init(node["head_address"], logging_level="ERROR", log_to_driver=False)
+    ours = ray.job_config.JobConfig(metadata={"raybootstrap": f"diagnoses {name}"})
+    ray.init(node["head_address"], logging_level="ERROR", log_to_driver=False, job_config=ours)
     envoy = _envoy_class()
     envoys = {
         host: envoy.options(num_cpus=0, resources={f"node:{everywhere[host]}": PIN}).remote(name)

@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 FORMAT = 1
 NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
+JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
 RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"
 
 
@@ -39,13 +40,16 @@ def write_private(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def make_folder_once(folder: Path, fill: Callable[[Path], None]) -> None:
-    """It appears whole or not at all. Hosts that share a home race for it, and any of them may win."""
+def make_folder_once(folder: Path, fill: Callable[[Path], None], mark: str = ".") -> None:
+    """It appears whole or not at all. Hosts that share a home race for it, and any of them may win.
+
+    The draft's name starts with `mark`.
+    """
     if folder.exists():
         return
     import shutil
 
-    draft = make_private_dir(folder.with_name(f".{folder.name}.{os.urandom(4).hex()}"))
+    draft = make_private_dir(folder.with_name(f"{mark}{folder.name}.{os.urandom(4).hex()}"))
     try:
         fill(draft)
         draft.rename(folder)

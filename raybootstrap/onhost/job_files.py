@@ -6,10 +6,8 @@ import os
 from pathlib import Path
 
 from raybootstrap.onhost import node_state
-from raybootstrap.onhost.files import cluster_dir, read_record
+from raybootstrap.onhost.files import JOB_VARIABLE, cluster_dir, read_record
 from raybootstrap.onhost.session import Json
-
-JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
 
 
 def job_dir(cluster: str, job: str) -> Path:

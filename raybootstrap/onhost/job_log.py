@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import sys
+import contextlib
+import os
 import time
 from pathlib import Path
 from typing import Any
 
-from raybootstrap.onhost import processes
+from raybootstrap.onhost import job_files, log_files, node_state, processes
 from raybootstrap.onhost.files import write_record
 from raybootstrap.onhost.session import Json
 
@@ -24,21 +24,24 @@ def labelled(record: Json) -> str:
 
 class JobLog:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._file = open(folder / "log.jsonl", "a", encoding="utf-8")  # noqa: SIM115
+        self._folder, self._writer = folder, log_files.Writer(folder)
         self._state: Json = {"runner": processes.identity()}
 
     def write(self, records: list[Json]) -> None:
-        now = round(time.time(), 3)
-        self._file.write("".join(json.dumps({"time": now, **record}) + "\n" for record in records))
-        self._file.flush()
-        # Ray's dashboard shows what we print.
-        sys.stdout.buffer.write("".join(labelled(record) + "\n" for record in records).encode(errors="replace"))
-        sys.stdout.buffer.flush()
+        self._writer.append(records)
+        # Ray's dashboard shows what we print, from a file that has no cap.
+        if self._writer.is_in_first_part:
+            with contextlib.suppress(OSError):
+                os.write(1, "".join(labelled(record) + "\n" for record in records).encode(errors="replace"))
 
     def note(self, text: str) -> None:
         self.write([{"source": "raybootstrap", "text": line} for line in text.splitlines()])
 
     def update(self, **state: Any) -> None:
-        self._state.update(state)
-        write_record(self._folder / "state.json", self._state)
+        self._state.update(state, at=time.time())
+        try:
+            write_record(self._folder / "state.json", self._state)
+        except OSError:
+            # The home is full. The node's own folder is on another disk, as a rule.
+            with contextlib.suppress(OSError):
+                write_record(job_files.private_dir(node_state.current(), self._folder.name) / "state.json", self._state)

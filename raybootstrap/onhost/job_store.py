@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-import json
 import shlex
 import time
 from pathlib import Path
 
-from raybootstrap.onhost import job_files, node_state, processes, ray_api
+from raybootstrap.onhost import job_files, log_files, node_state, processes, ray_api
 from raybootstrap.onhost.files import cluster_dir, list_dir, read_record, write_record
 from raybootstrap.onhost.session import Json, Refusal, Session
 
-CHUNK_BYTES = 1 << 20
 # Ray is asked about a job only if its runner has not shown up by then.
 QUIET_START_SECONDS = 5
+OVERVIEW_SECONDS = 8
 
 
 def submit(session: Session, spec: Json) -> Json:
@@ -28,12 +26,34 @@ def submit(session: Session, spec: Json) -> Json:
     except Refusal as refusal:
         write_record(folder / "state.json", {"state": "failed", "exit_status": 1, "message": str(refusal)})
         raise
+    busy = {one["id"] for one in list_jobs(session) if one.get("exit_status") is None}
+    log_files.prune([job_files.job_dir(session.cluster, one) for one in _ids(session) if one not in busy])
     return _describe(session, job)
 
 
 def list_jobs(session: Session) -> list[Json]:
     """Oldest first."""
     return [_describe(session, job) for job in _ids(session)]
+
+
+def overview(session: Session) -> Json | None:
+    """On a head: the hosts that Ray has, None if it does not say; and all its jobs, whoever submitted them."""
+    node = node_state.find(session)
+    if not node or not node["is_head"] or not node_state.keeper(node):
+        return None
+    ours = list_jobs(session)
+    jobs = [
+        {"id": one["id"], "hosts": None if one["launcher"] == "ray" else one.get("hosts") or list(one["folders"])}
+        for one in ours
+        if one.get("exit_status") is None
+    ]
+    try:
+        alive = [one["name"] for one in ray_api.alive_nodes(session, OVERVIEW_SECONDS)]
+        others = ray_api.running_jobs(node, OVERVIEW_SECONDS)
+    except Refusal:
+        return {"alive": None, "jobs": jobs}
+    known = {one["id"] for one in ours}
+    return {"alive": alive, "jobs": jobs + [{"id": one, "is_ours": False} for one in others if one not in known]}
 
 
 def find(session: Session, job: str | None) -> Json | None:
@@ -46,33 +66,40 @@ def find(session: Session, job: str | None) -> Json | None:
 
 def read_log(session: Session, job: str, offset: int, seconds: float) -> Json:
     """Waits that long for news. `complete` is set once the job has ended and all is read."""
-    path, deadline = job_files.job_dir(session.cluster, job) / "log.jsonl", time.monotonic() + seconds
+    folder, deadline = job_files.job_dir(session.cluster, job), time.monotonic() + seconds
     while True:
-        before = _changed_at(path.parent)
+        before = _changed_at(folder)
         # Looked at first: a job that had ended by now has written its whole log.
         description = _describe(session, job)
-        lines = _whole_lines(path, offset)
+        records, after = log_files.read(folder, offset)
         ended = description.get("exit_status") is not None
-        if lines or ended or time.monotonic() > deadline:
-            records = [json.loads(line) for line in lines]
-            size = sum(map(len, lines))
-            progress = {"offset": offset + size, "more": size >= CHUNK_BYTES, "complete": ended and size < CHUNK_BYTES}
-            return {"records": records, "job": description, **progress}
+        if records or ended or time.monotonic() > deadline:
+            more = bool(records) and after < (log_files.end(folder) if ended else before[1])
+            return {
+                "records": records,
+                "job": description,
+                "offset": after,
+                "more": more,
+                "complete": ended and not more,
+            }
         # The head may be training too, so only this much is done between one full look and the next.
         for _ in range(10):
             time.sleep(0.1)
-            if _changed_at(path.parent) != before:
+            if _changed_at(folder) != before:
                 break
 
 
 def request_stop(session: Session, job: str, grace: float, reason: str) -> None:
-    write_record(job_files.job_dir(session.cluster, job) / "stop.json", {"grace": grace, "reason": reason})
+    order = {"grace": grace, "reason": reason}
+    try:
+        write_record(job_files.job_dir(session.cluster, job) / "stop.json", order)
+    except OSError:
+        write_record(job_files.private_dir(node_state.require(session), job) / "stop.json", order)
 
 
 def _changed_at(folder: Path) -> tuple[int, int]:
     """The folder's own time moves whenever the state is replaced."""
-    log = folder / "log.jsonl"
-    return folder.stat().st_mtime_ns, log.stat().st_size if log.exists() else 0
+    return folder.stat().st_mtime_ns, log_files.end(folder)
 
 
 def _ids(session: Session) -> list[str]:
@@ -83,16 +110,24 @@ def _ids(session: Session) -> list[str]:
 
 def _describe(session: Session, job: str) -> Json:
     folder = job_files.job_dir(session.cluster, job)
-    spec, state = read_record(folder / "job.json"), read_record(folder / "state.json")
+    spec, state = read_record(folder / "job.json"), _state(session, job)
     if not spec:
         raise Refusal(f"job {job} was never accepted")
     if not state or state.get("exit_status") is None:
         cause = _why_lost(session, spec, state)
         # Read again, in case it ended by itself just now.
-        state = read_record(folder / "state.json") or {"state": "pending"}
+        state = _state(session, job) or {"state": "pending"}
         if cause and state.get("exit_status") is None:
             state = {**state, "state": "lost", "exit_status": 1, "message": cause}
     return {**spec, **state}
+
+
+def _state(session: Session, job: str) -> Json | None:
+    state = read_record(job_files.job_dir(session.cluster, job) / "state.json")
+    node = None if state and state.get("exit_status") is not None else node_state.find(session)
+    # Written only while the home is full.
+    spare = node and read_record(job_files.private_dir(node, job) / "state.json")
+    return max(filter(None, [state, spare]), key=lambda one: one.get("at", 0), default=None)
 
 
 def _why_lost(session: Session, spec: Json, state: Json | None) -> str | None:
@@ -106,19 +141,9 @@ def _why_lost(session: Session, spec: Json, state: Json | None) -> str | None:
     try:
         known = ray_api.request(node, "GET", f"/api/jobs/{spec['id']}", seconds=5)
     except Refusal as refusal:
-        known = {"status": "UNKNOWN", "message": str(refusal)}
+        known = {"status": "ABSENT" if "answered 404" in str(refusal) else "UNKNOWN", "message": str(refusal)}
     if state or known["status"] not in ("PENDING", "RUNNING", "UNKNOWN"):
         return f"the job's runner on the head ended early. Ray says: {known['message'][-1500:]}"
     if time.time() - spec["submitted"] > spec["start_seconds"]:
         return f"Ray did not start the job within {spec['start_seconds']:.0f} s. Ray says: {known['message']}"
     return None
-
-
-def _whole_lines(path: Path, offset: int) -> list[bytes]:
-    try:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            # What follows a line that was still being written is the rest of that line.
-            return list(itertools.takewhile(lambda line: line.endswith(b"\n"), file.readlines(CHUNK_BYTES)))
-    except FileNotFoundError:
-        return []

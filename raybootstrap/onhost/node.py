@@ -9,7 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from raybootstrap.onhost import code_cache, node_state, processes
+from raybootstrap.onhost import code_cache, lock, node_state, processes
 from raybootstrap.onhost.files import NODE_DIR_VARIABLE, read_record, read_text, write_private, write_record
 from raybootstrap.onhost.ranks import HOST_VARIABLE
 from raybootstrap.onhost.session import Json, Session
@@ -20,6 +20,7 @@ TROUBLE = re.compile(r"error|fail|exception|refused|in use|denied| [CEF] \d+ \d+
 
 
 def start(session: Session, node: Json, env: dict[str, str], unset: list[str], token: str) -> None:
+    lock.require(session)
     folder = Path(node["temp_dir"])
     code = code_cache.install(session.sources)
     node = {**node, "name": session.host, "cluster": session.cluster}
@@ -82,14 +83,22 @@ def read_token(session: Session) -> str:
     return read_text(Path(node_state.require(session)["temp_dir"], "token"))
 
 
-def set_members(session: Session, members: list[Json]) -> None:
+def refresh(session: Session, changes: Json, env: dict[str, str]) -> None:
+    """What follows from the list of hosts changes without a restart."""
+    lock.require(session)
     node = node_state.require(session)
-    write_record(node_state.record_path(session.cluster, node["name"]), {**node, "members": members})
+    path = Path(node["temp_dir"], "env.json")
+    old = read_record(path)
+    write_record(path, {"env": {**old["env"], **env}, "raylet": old.get("raylet", old["env"])})
+    write_record(node_state.record_path(session.cluster, node["name"]), {**node, **changes})
 
 
-def stop(session: Session) -> Json:
+def stop(session: Session, is_locked: bool = True, only_by_name: bool = False) -> Json:
+    """`only_by_name` is for a host that is no longer listed: its address may now be a listed host's."""
+    if is_locked:
+        lock.require(session)
     node = node_state.find(session)
-    if not node:
+    if not node or (only_by_name and node["name"] != session.host):
         return {"stopped": 0, "left": []}
     count = len(node_state.members(node))
     # The keeper goes last, so that orphans of the others are still found below it.
@@ -98,7 +107,7 @@ def stop(session: Session) -> Json:
     if not left:
         if os.path.exists(node["temp_dir"]):
             shutil.rmtree(node["temp_dir"])
-        node_state.record_path(session.cluster, node["name"]).unlink()
+        node_state.record_path(session.cluster, node["name"]).unlink(missing_ok=True)
     return {"stopped": count, "left": [f"{process.name} (pid {process.pid})" for process in left]}
 
 

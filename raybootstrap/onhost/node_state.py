@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from raybootstrap.onhost import processes
-from raybootstrap.onhost.files import NODE_DIR_VARIABLE, cluster_dir, read_record, read_text
+from raybootstrap.onhost.files import JOB_VARIABLE, NODE_DIR_VARIABLE, cluster_dir, read_record, read_text
 from raybootstrap.onhost.session import Json, Refusal, Session
 
 
@@ -22,7 +22,10 @@ def last_head_path(session: Session) -> Path:
 def known_head(session: Session) -> Json | None:
     """The head that this host last joined. It outlasts `down`, since the job logs are there."""
     record, node = read_record(last_head_path(session)), find(session)
-    return {**record, "is_live": bool(node and keeper(node))} if record else None
+    is_live = bool(node and keeper(node))
+    return (
+        {**record, "head": node["head"] if node and is_live else record["head"], "is_live": is_live} if record else None
+    )
 
 
 def find(session: Session) -> Json | None:
@@ -53,6 +56,11 @@ def environment(node: Json) -> dict[str, str]:
     return dict(read_record(Path(node["temp_dir"], "env.json"))["env"])
 
 
+def raylets_environment(node: Json) -> dict[str, str]:
+    record = read_record(Path(node["temp_dir"], "env.json"))
+    return dict(record.get("raylet", record["env"]))
+
+
 def keeper(node: Json) -> processes.Process | None:
     pid = node.get("keeper_pid")
     # The folder's name is random, so a recycled pid does not match.
@@ -64,7 +72,7 @@ def keeper(node: Json) -> processes.Process | None:
 def members(node: Json) -> list[processes.Process]:
     """Everything below the keeper. The variable finds them even if the keeper was killed."""
     table, root = processes.all_processes(), keeper(node)
-    marked = [process for process in table if processes.carries(process, NODE_DIR_VARIABLE, node["temp_dir"])]
+    marked = [process for process in table if processes.variable(process, NODE_DIR_VARIABLE) == node["temp_dir"]]
     below = processes.descendants([process.pid for process in [*marked, *filter(None, [root])]], table)
     return sorted({*marked, *below} - {root})
 
@@ -76,6 +84,8 @@ def describe(session: Session) -> Json | None:
     root = keeper(node)
     alive = processes.descendants([root.pid]) if root else members(node)
     needed = {"raylet", "gcs_server"} if node["is_head"] else {"raylet"}
-    running = bool(root) and needed <= {process.name for process in alive}
-    shown = ("instance", "fingerprint", "is_head", "address", "temp_dir", "ports", "members")
-    return {**{key: node[key] for key in shown}, "running": running, "processes": len(alive)}
+    outcome = root and read_record(Path(node["temp_dir"], "started.json"))
+    running = outcome == {"status": 0} and needed <= {process.name for process in alive}
+    shown = ("name", "head", "instance", "fingerprint", "is_head", "address", "temp_dir", "ports", "members", "roster")
+    jobs = {processes.variable(process, JOB_VARIABLE) for process in alive} - {None}
+    return {**{key: node[key] for key in shown}, "running": running, "processes": len(alive), "jobs": [*jobs]}

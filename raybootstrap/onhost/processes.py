@@ -79,8 +79,9 @@ def descendants(roots: list[int], table: list[Process] | None = None) -> list[Pr
     return found
 
 
-def carries(process: Process, name: str, value: str) -> bool:
-    return f"\0{name}={value}\0" in "\0" + read_text(f"/proc/{process.pid}/environ")
+def variable(process: Process, name: str) -> str | None:
+    _, found, rest = ("\0" + read_text(f"/proc/{process.pid}/environ")).partition(f"\0{name}=")
+    return rest.partition("\0")[0] if found else None
 
 
 def send(process: Process, number: int) -> None:

@@ -40,13 +40,22 @@ def request(node: Json, method: str, path: str, body: Json | None = None, second
     return json.loads(content)
 
 
-def alive_nodes(session: Session) -> list[Json]:
+def alive_nodes(session: Session, seconds: float = SECONDS) -> list[Json]:
     """As the GCS has them. `ray status` would lag by seconds."""
-    answer = request(node_state.require(session), "GET", "/api/v0/nodes?limit=10000")
+    answer = request(node_state.require(session), "GET", "/api/v0/nodes?limit=10000", seconds=seconds)
     return [
         {"name": node["node_name"], "id": node["node_id"], "gpus": int(node["resources_total"].get("GPU", 0))}
         for node in answer["data"]["result"]["result"]
         if node["state"] == "ALIVE"
+    ]
+
+
+def running_jobs(node: Json, seconds: float) -> list[str]:
+    """Drivers that were started from a shell are among them."""
+    return [
+        job["submission_id"] or f"the driver {job['job_id']}"
+        for job in request(node, "GET", "/api/jobs/", seconds=seconds)
+        if job["status"] in ("PENDING", "RUNNING") and "raybootstrap" not in (job["metadata"] or {})
     ]
 
 

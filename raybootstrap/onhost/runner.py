@@ -166,7 +166,8 @@ class Runner:
     def _interruption(self) -> Interruption | None:
         if self._signalled:
             return Interruption("stopped", "Ray stopped the job", RAY_STOP_GRACE_SECONDS)
-        request = read_record(self._folder / "stop.json")
+        spare = job_files.private_dir(self._node, self._spec["id"])
+        request = read_record(self._folder / "stop.json") or read_record(spare / "stop.json")
         if request:
             return Interruption("stopped", request["reason"], request["grace"])
         limit = self._spec["timeout"]

@@ -31,3 +31,8 @@ class Session:
         self.listener: Listener | None = None
         # Sockets that claim something for as long as the session lasts.
         self.claims: dict[str, Any] = {}
+        # None while a request is being answered.
+        self.idle_since: float | None = None
+        # Set by a request after which the stream carries something else than requests.
+        self.takeover: Callable[[Any, Any], None] | None = None
+        self.errand: Any = None

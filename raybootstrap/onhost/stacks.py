@@ -12,8 +12,7 @@ import time
 from typing import Any
 
 from raybootstrap.onhost import bounded, node_state, processes, witness
-from raybootstrap.onhost.files import list_dir, read_text
-from raybootstrap.onhost.job_files import JOB_VARIABLE
+from raybootstrap.onhost.files import JOB_VARIABLE, list_dir, read_text
 from raybootstrap.onhost.probe.pythons import which
 from raybootstrap.onhost.session import Json, Session
 
@@ -27,7 +26,7 @@ OUR_HELPER = re.compile(r"/\.raybootstrap/code/\w+ |^\S*(prted|prterun|mpiexec) 
 def gather(session: Session, job: str) -> list[Json]:
     env = node_state.environment(node_state.require(session))
     table = processes.all_processes()
-    ours = [one for one in table if processes.carries(one, JOB_VARIABLE, job) and not OUR_HELPER.search(_title(one))]
+    ours = [one for one in table if processes.variable(one, JOB_VARIABLE) == job and not OUR_HELPER.search(_title(one))]
     tasks = [_Subject(process, job, session.host, which("py-spy", env)).describe for process in ours]
     return [*filter(None, bounded.in_parallel([*tasks], ALL_SECONDS))]
 
@@ -94,17 +93,26 @@ class _Subject:
 
     def _signal(self) -> Json | None:
         """Safe only because the witness did not answer: one thread has the GIL, so no frame is changing."""
-        caught = re.search(r"SigCgt:\s*(\w+)", read_text(f"{self._proc}/status"))
-        if not (path := self._dump_file()) or not caught or not int(caught[1], 16) >> (witness.SIGNAL - 1) & 1:
+        path, thread = self._dump_file(), self._witness_thread()
+        if not path or not thread:
             return None
         with open(path, errors="replace") as dump:
             dump.read()
-            processes.send(self._process, witness.SIGNAL)
+            # To the witness's own thread, so that no call of the program's is interrupted.
+            os.kill(thread, witness.SIGNAL)
             time.sleep(SECONDS_APART)
             parts = dump.read().split("\n\n")
         return _look(
             [[[file, int(line), name] for file, line, name in DUMPED_FRAME.findall(part)] for part in parts], "signal"
         )
+
+    def _witness_thread(self) -> int | None:
+        for name in list_dir(f"{self._proc}/task"):
+            masks = dict(re.findall(r"Sig(Blk|Cgt):\s*(\w+)", read_text(f"{self._proc}/task/{name}/status")))
+            blocked, caught = (int(masks.get(kind, "0"), 16) >> (witness.SIGNAL - 1) for kind in ("Blk", "Cgt"))
+            if caught & 1 and blocked & 3 == 2:
+                return int(name)
+        return None
 
     def _dump_file(self) -> str | None:
         for path in (f"{self._proc}/fd/{name}" for name in list_dir(f"{self._proc}/fd")):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import base64
-import hashlib
 import io
 import os
 import shlex
 import tarfile
 from pathlib import Path
 
-from raybootstrap.onhost import code_cache, dial, job_files, node_state
-from raybootstrap.onhost.files import make_folder_once, write_private, write_record
-from raybootstrap.onhost.listener import open_listener
+from raybootstrap.onhost import code_cache, handover, job_files, node_state
+from raybootstrap.onhost.files import JOB_VARIABLE, make_folder_once, read_record, write_private, write_record
 from raybootstrap.onhost.probe import network, shell
 from raybootstrap.onhost.session import Json, Refusal, Session
 
@@ -40,11 +38,12 @@ def stage(
             raise Refusal(f"--cwd {cwd} is not a folder here")
     else:
         folder = job_files.job_dir(session.cluster, job) / "work"
-        content = _fetch(source) if source else base64.b64decode(archive or "")
+        content = handover.fetch(source) if source else base64.b64decode(archive or "")
         make_folder_once(folder, lambda draft: _unpack(content, draft))
+        if is_driver and archive:
+            write_private(job_files.private_dir(node, job) / "archive", content)
         if share:
-            offer = open_listener(session, node["address"], content)
-            reply["source"] = {**offer, "address": node["address"], "sha256": _digest(content)}
+            reply["source"] = handover.offer(session, node["address"], content)
     code = str(code_cache.install(session.sources))
     python_path = [code, str(folder)] if is_driver else [code]
     record = {"folder": str(folder), "env": env, "code": code, "python_path": python_path, "subnets": subnets}
@@ -55,33 +54,29 @@ def stage(
     return {**reply, "folder": str(folder), "env": seen, "nics": network.nics()}
 
 
+def recipe(session: Session, job: str) -> Json:
+    """On the head: the arguments of `stage` for a host that joins while the driver runs."""
+    node = node_state.require(session)
+    staged, archive = job_files.staged(node, job), job_files.private_dir(node, job) / "archive"
+    source = handover.offer(session, node["address"], archive.read_bytes()) if archive.exists() else None
+    cwd = read_record(job_files.job_dir(session.cluster, job) / "job.json")["cwd"]
+    return {"job": job, "env": staged["env"], "subnets": staged["subnets"], "cwd": cwd, "source": source}
+
+
 def _worker_script(node: Json, job: str, stage: Json) -> str:
     """Starts a driver's Ray workers in the job's folder, with its variables.
 
     Ray's own `env_vars` would show secrets in command lines and in job metadata. Whatever the driver's
     runtime_env has already changed is left as it is.
     """
-    inherited, quote = node_state.environment(node), shlex.quote
+    inherited, quote = node_state.raylets_environment(node), shlex.quote
+    refreshed = {name: value for name, value in node_state.environment(node).items() if value != inherited.get(name)}
     lines = [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage["folder"])}']
-    for name, value in {**stage["env"], job_files.JOB_VARIABLE: job}.items():
+    for name, value in {**refreshed, **stage["env"], JOB_VARIABLE: job}.items():
         lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')
     code, folder = map(quote, stage["python_path"])
     lines.append(f'export PYTHONPATH={code}:"${{PYTHONPATH:+$PYTHONPATH:}}"{folder}')
     return "\n".join([*lines, f'exec {quote(node["python"])} "$@"', ""])
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def _fetch(source: Json) -> bytes:
-    try:
-        content = dial.download(source)
-    except OSError as error:
-        raise Refusal(f"could not fetch the job's files from the head at {source['address']}: {error}") from None
-    if _digest(content) != source["sha256"]:
-        raise Refusal("the job's files arrived damaged from the head")
-    return content
 
 
 def _unpack(content: bytes, folder: Path) -> None:

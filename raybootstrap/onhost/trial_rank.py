@@ -11,15 +11,15 @@ import time
 import traceback
 from pathlib import Path
 
-from raybootstrap.onhost import collective, job_files, node_state, processes, trials
-from raybootstrap.onhost.files import read_record, read_text, write_record
+from raybootstrap.onhost import collective, node_state, processes, trials
+from raybootstrap.onhost.files import JOB_VARIABLE, read_record, read_text, write_record
 from raybootstrap.onhost.session import Json
 
 POLL_SECONDS = 0.02
 
 
 def main() -> None:
-    folder = trials.folder_of(node_state.current(), os.environ[job_files.JOB_VARIABLE])
+    folder = trials.folder_of(node_state.current(), os.environ[JOB_VARIABLE])
     local, done = os.environ["LOCAL_RANK"], None
     write_record(folder / f"{local}.rank", processes.identity())
     collective.import_torch(float(sys.argv[1]))

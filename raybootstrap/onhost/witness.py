@@ -35,8 +35,8 @@ def _listen() -> None:
 
 def _serve(server: "Any") -> None:
     signals, sockets = __import__("_signal"), __import__("_socket")
-    # Every signal stays the program's own to receive.
-    signals.pthread_sigmask(signals.SIG_BLOCK, signals.valid_signals())
+    # Every other signal stays the program's own to receive. By this mask the thread is recognised.
+    signals.pthread_sigmask(signals.SIG_SETMASK, signals.valid_signals() - {SIGNAL})
     while True:
         try:
             connection = sockets.socket(fileno=server._accept()[0])

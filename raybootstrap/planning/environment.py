@@ -11,6 +11,7 @@ from raybootstrap.planning.candidates import Endpoint
 
 # Left in a login shell, each would point Ray at another cluster or token.
 UNSET = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_TOKEN", "RAY_JOB_CONFIG_JSON_ENV_VAR")
+OF_THE_HOST_LIST = (ifname.VARIABLE, "no_proxy", "NO_PROXY")
 UNLESS_SET = {
     # Makes CUDA number GPUs as nvidia-smi does.
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",

@@ -4,18 +4,18 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-from raybootstrap.checks import nccl
+from raybootstrap.checks import containers, nccl
 from raybootstrap.checks.cluster import Cluster
 from raybootstrap.checks.hosts import check_hosts
 from raybootstrap.checks.variables import interface_overrides
 from raybootstrap.model import ifname
 from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.facts import Survey
-from raybootstrap.model.findings import Failure, Finding, has_errors, info, merged, warning
+from raybootstrap.model.findings import Failure, Finding, has_errors, info, merged
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import HostPlan, Member, Plan
 from raybootstrap.model.results import PlanResult
-from raybootstrap.planning import environment, network_findings, paths, storage
+from raybootstrap.planning import changes, environment, network_findings, paths, runtime, storage
 from raybootstrap.planning.candidates import Site
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.ports import plan_ports
@@ -36,11 +36,18 @@ def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new
             findings += planner.findings()
             if not has_errors(overridden(findings, inventory.ignore)):
                 plan = planner.plan(new_instance)
+                findings += changes.findings(plan, survey)
         except Failure as failure:
             findings += failure.findings
+    findings += containers.networks(cluster, is_cut_off=any(one.code.startswith("network-") for one in findings))
     shown = merged(overridden(findings, inventory.ignore))
     return PlanResult(
-        cluster=inventory.name, plan=plan, facts=survey.hosts, nccl_versions=cluster.nccl_versions, findings=shown
+        cluster=inventory.name,
+        plan=plan,
+        facts=survey.hosts,
+        nccl_versions=cluster.nccl_versions,
+        findings=shown,
+        dropped=dict(survey.dropped),
     )
 
 
@@ -64,9 +71,18 @@ class _Planner:
         running = self._facts[head.name].node
         keeps_head = running and self._host_plan(head, running.instance).action == "keep"
         instance = running.instance if running and keeps_head else new_instance
+        hosts = tuple(self._host_plan(host, instance) for host in self._inventory.hosts)
+        survey = self._cluster.survey
+        removed = tuple(name for name, remains in survey.dropped.items() if remains and remains.node)
+        stopped = {*removed, *(host.name for host in hosts if host.action == "restart")}
         return Plan(
             instance=instance,
-            hosts=tuple(self._host_plan(host, instance) for host in self._inventory.hosts),
+            hosts=hosts,
+            removed=removed,
+            kills_jobs=changes.jobs_at_stake(
+                {**survey.hosts, **{k: v for k, v in survey.dropped.items() if v}}, stopped
+            ),
+            builds_runtime=runtime.to_build(self._facts),
             network=self._chooser.describe(self._chosen, self._reason),
             firewall=self._firewall if len(self._members) > 1 else None,
             ports=self._ports,
@@ -91,10 +107,6 @@ class _Planner:
         for host in self._inventory.hosts if self._chooser.site.workers else ():
             member = self._members[host.name]
             yield from interface_overrides(host.name, host.env, self._facts[host.name].nics, member.interface)
-        node = self._facts[self._inventory.head].node
-        if node and (dropped := [member.name for member in node.members if member.name not in self._cluster.listed]):
-            message = "It is not in the inventory any more, but Ray may still run there."
-            yield warning("host-left-running", dropped, message, "List it again, and run `raybootstrap down`.")
 
     def _member(self, host: Host) -> Member:
         endpoint, gpus = self._chosen.endpoints[host.name], self._cluster.gpus.get(host.name, [])
@@ -111,8 +123,7 @@ class _Planner:
 
     def _host_plan(self, host: Host, instance: str) -> HostPlan:
         facts, member, endpoint = (self._facts[host.name], self._members[host.name], self._chosen.endpoints[host.name])
-        python, head = facts.python, self._members[self._inventory.head]
-        assert python
+        python, head = facts.python or runtime.UNBUILT, self._members[self._inventory.head]
         temp_dir = storage.temp_dir(host.name, facts, instance)
         inherited = facts.env | host.env
         env = environment.network_variables(endpoint, self._common_ifname)
@@ -121,11 +132,13 @@ class _Planner:
         env |= environment.proxy_variables(inherited, self._addresses)
         env |= rdma_variables(self._cluster, host.name)
         command = ray_start(member, head, self._inventory.ray, self._ports, temp_dir)
+        refreshable = tuple(name for name in environment.OF_THE_HOST_LIST if name in env and name not in host.env)
         # A login's PATH may differ from one session to the next, and that is no reason to restart.
-        settings = [command, {**env, "PATH": host.env.get("PATH")}, host.setup, python.path, python.version, python.ray]
+        fixed = {name: value for name, value in env.items() if name not in (*refreshable, "PATH")} | host.env
+        settings = [command, sorted(fixed.items()), host.setup, python.path, python.version, python.ray]
         fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
         node = facts.node
-        unchanged = node and node.running and node.fingerprint == fingerprint
+        unchanged = node and node.fingerprint == fingerprint and changes.is_working(host.name, self._facts)
         return HostPlan(
             **dict(member),
             is_head=host.name == head.name,
@@ -136,6 +149,6 @@ class _Planner:
             env=env,
             nccl_settings=environment.nccl_settings(host, facts, env),
             unset=environment.UNSET,
-            was_running=bool(node and node.running),
+            refreshable=refreshable,
             fingerprint=fingerprint,
         )

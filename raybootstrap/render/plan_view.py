@@ -38,7 +38,13 @@ def hardware(facts: HostFacts, nccl: str | None) -> tuple[str, str, str]:
         gpus += f"\n{f'{cards[0].memory_mib} MiB, ' if cards[0].memory_mib else ''}driver {cards[0].driver}"
     nics = [_nic(nic) for nic in facts.nics if nic.addresses and not nic.is_loopback]
     nics[6:] = [f"and {len(nics) - 6} more"] if nics[6:] else []
-    software = f"Python {python.version}\nRay {python.ray}\ntorch {python.torch or 'missing'}" if python else "no Ray"
+    software = (
+        f"Python {python.version}\nRay {python.ray}\ntorch {python.torch or 'missing'}"
+        if python
+        else "runtime to build"
+        if facts.runtime
+        else "no Ray"
+    )
     rdma = Counter(f"{port.kind} {port.gbit:g}G" for port in facts.rdma_ports if port.is_active and port.kind)
     nics += [f"{count} x {kind}" for kind, count in rdma.items()]
     return gpus, "\n".join(nics) or "lo", software + (f"\nNCCL {nccl}" if nccl else "")
@@ -96,8 +102,13 @@ def _layout(plan: Plan) -> Iterator[RenderableType]:
     yield plain(f"Ray: head {head}")
     yield plain(f"  ports {ports.node_manager}-{ports.last_worker}, and ephemeral ones for NCCL, on every host")
     actions = grouped({host.name: host.action for host in plan.hosts})
-    if list(actions) != ["start"]:
-        yield plain(f"  {'; '.join(f'{action} {brief(hosts, 36)}' for action, hosts in actions.items())}")
+    steps = {
+        "build the runtime on": plan.builds_runtime,
+        "stop": plan.removed,
+        **{str(k): v for k, v in actions.items()},
+    }
+    if list(actions) != ["start"] or plan.removed or plan.builds_runtime:
+        yield plain(f"  {'; '.join(f'{step} {brief(hosts, 36)}' for step, hosts in steps.items() if hosts)}")
     if len(plan.hosts) > 1:
         none = "none. Ray Train and sharded checkpoints need one, or S3."
         yield plain(f"Shared folders: {', '.join(plan.shared_folders) or none}")

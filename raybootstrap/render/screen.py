@@ -1,9 +1,12 @@
 """Everything that is shown. Results go to stdout, and progress to stderr."""
 
+import contextlib
 import json
 import sys
+import termios
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -11,10 +14,10 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from raybootstrap.checks.compare import grouped
-from raybootstrap.model.events import Event, Note, Output, Progress
+from raybootstrap.model.events import Event, Note, Output, Progress, Size
 from raybootstrap.model.findings import Finding
 from raybootstrap.model.host_ranges import fold
-from raybootstrap.model.results import Result, UpResult
+from raybootstrap.model.results import PlanResult, Result, UpResult
 from raybootstrap.onhost.job_log import labelled
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.views import view
@@ -36,10 +39,14 @@ class Screen:
         # Set for a large cluster: a pipe then gets one line for all hosts in a state, at the end of each step.
         self.is_crowded = False
         self._shown: set[Finding] = set()
+        # The terminal's mode, while a question is open.
+        self._mode: list[Any] | None = None
 
     def emit(self, event: Event) -> None:
         with self._lock:
-            if isinstance(event, Progress):
+            if isinstance(event, Size):
+                self.is_crowded = event.hosts > ROW_EACH_UP_TO
+            elif isinstance(event, Progress):
                 self._progress(event)
             elif isinstance(event, Note) and event.passing:
                 self._show_live(Spinner("dots", plain(event.text.strip())))
@@ -48,6 +55,8 @@ class Screen:
                 self._print_event(event)
 
     def finish(self, result: Result) -> None:
+        if mode := self._mode:
+            termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, mode)
         self.show(result)
         if self.as_json:
             print(json.dumps(result.as_json()), flush=True)
@@ -57,6 +66,18 @@ class Screen:
         if not self.as_json:
             _print(self._out, view(result))
         self._findings(result.findings)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the terminal to a question. Ctrl-C may end the program meanwhile, with its echo off."""
+        with self._lock:
+            if self._live:
+                self._live.stop()
+            self._live, self._mode = None, termios.tcgetattr(sys.stdin)
+        try:
+            yield
+        finally:
+            self._mode = None
 
     def settle(self) -> None:
         """Ends the live rows, and leaves their last state on the screen."""
@@ -81,7 +102,7 @@ class Screen:
             self._findings([event])
         elif isinstance(event, UpResult):
             self.show(event)
-        elif not isinstance(event, Progress):
+        elif isinstance(event, PlanResult):
             _print(self._out, plan_view(event, in_full=False))
             self._findings(event.findings)
 
@@ -107,7 +128,7 @@ class Screen:
         self._show_live(Group(*map(self._row, rows)))
 
     def _show_live(self, content: RenderableType) -> None:
-        if self._err.is_interactive:
+        if self._err.is_interactive and not self._mode:
             if not self._live:
                 self._live = Live(console=self._err, transient=True, redirect_stdout=False, redirect_stderr=False)
                 self._live.start()

@@ -7,7 +7,9 @@ from datetime import timedelta
 
 from rich.console import RenderableType
 
+from raybootstrap.checks.compare import grouped
 from raybootstrap.model import results
+from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job
 from raybootstrap.onhost.diagnosis import stack_lines
 from raybootstrap.render import words
@@ -34,6 +36,16 @@ def view(result: results.Result) -> Iterator[RenderableType]:
             yield from (plain(line) for stack in result.stacks for line in stack_lines(stack.model_dump()))
         case results.ReportResult():
             yield success(f"Wrote {result.file}.")
+        case results.ExecResult():
+            for output, hosts in grouped({host.name: host.output for host in result.hosts}).items():
+                yield plain(f"== {fold(hosts)}", "bold")
+                yield from [plain(output.removesuffix("\n"))] if output else []
+        case results.EnvResult():
+            yield plain(f"# For a shell on {result.head}\nunset {' '.join(result.unset)}")
+            yield from (plain(f"export {name}={shlex.quote(value)}") for name, value in result.env.items())
+            yield plain(f'export PATH={shlex.quote(result.bin)}:"$PATH"')
+        case results.WheelhouseResult():
+            yield success(f"{result.folder} has {counted(len(result.wheels), 'wheel')}.")
         case results.StatusResult():
             yield from _status(result)
         case results.JobsResult():
@@ -49,6 +61,7 @@ def _up(result: results.UpResult) -> Iterator[RenderableType]:
     if result.plan and (result.check or not result.exit_status):
         gpus = sum(len(host.gpus) for host in result.plan.hosts)
         size = f"{counted(len(result.plan.hosts), 'host')}, {counted(gpus, 'GPU')}"
+        size += f", without {fold(result.left_out)}" if result.left_out else ""
         yield success(f"Cluster {result.cluster} is up: {size}.{'' if result.check else ' No collective was tested.'}")
     if result.check and result.check.passed:
         yield from verdict(result.check)
@@ -59,16 +72,24 @@ def _status(result: results.StatusResult) -> Iterator[RenderableType]:
         (
             host.name + " (head)" * host.is_head,
             host.state,
-            host.interface,
-            host.address,
-            host.address and words.gpus(host.gpus),
+            host.address and f"{host.interface} {host.address}",
+            host.address and "\n".join(filter(None, [words.gpus(host.gpus), _gpu_use(host.gpus)])),
+            "\n".join(host.jobs) or None,
         )
         for host in result.hosts
     ]
-    yield words.table(["Host", "State", "Interface", "Address", "GPUs"], rows)
+    yield words.table(["Host", "State", "Network", "GPUs", "Jobs"], rows)
     if result.jobs:
         yield ""
         yield _jobs(result.jobs)
+
+
+def _gpu_use(gpus: Sequence[results.GpuUse]) -> str:
+    busy = [gpu.utilization for gpu in gpus if gpu.utilization is not None]
+    sized = [(gpu.used_mib, gpu.memory_mib) for gpu in gpus if gpu.used_mib is not None and gpu.memory_mib]
+    parts = [f"{sum(busy) / len(busy):.0f}% busy"] if busy else []
+    parts += ["{:.0f}/{:.0f} GiB".format(*(sum(column) / 1024 for column in zip(*sized, strict=True)))] if sized else []
+    return ", ".join(parts)
 
 
 def _jobs(jobs: Sequence[Job]) -> RenderableType:

@@ -1,5 +1,6 @@
 """Turns an inventory as written into hosts with all their settings."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from raybootstrap.sources import addresses
 from raybootstrap.sources.mistakes import KeyPath, Mistakes, suggestion
 from raybootstrap.sources.validation import UNREADABLE_HOST
 
-SHARED_KEYS = {"python", "setup", "gpus", "interface"}
+SHARED_KEYS = {"python", "setup", "enter", "gpus", "interface"}
 
 
 def cluster_name(text: str) -> str:
@@ -22,22 +23,27 @@ def cluster_name(text: str) -> str:
 
 
 def resolve(written: InventoryFile, folder: Path, mistakes: Mistakes) -> Inventory:
-    """`folder` is where relative key paths start."""
-    return _assemble(written, _named_apart(list(_hosts(written, folder, mistakes)), mistakes), mistakes)
+    """`folder` is where relative paths start."""
+    return _assemble(written, _named_apart(list(_hosts(written, folder, mistakes)), mistakes), folder, mistakes)
 
 
 def resolve_on_aws(
     written: InventoryFile, found: list[dict[str, Any]], findings: list[Finding], folder: Path, mistakes: Mistakes
 ) -> Inventory:
     settings = _settings(written, HostEntry(host=""), folder)
-    inventory = _assemble(written, [Host(**settings, **host) for host in found], mistakes)
-    return inventory.model_copy(update={"findings": tuple(findings), "head_may_move": not written.head})
+    inventory = _assemble(written, [Host(**settings, **host) for host in found], folder, mistakes)
+    return inventory.model_copy(update={"findings": tuple(findings), "is_discovered": True})
 
 
-def _assemble(written: InventoryFile, hosts: list[Host], mistakes: Mistakes) -> Inventory:
+def _assemble(written: InventoryFile, hosts: list[Host], folder: Path, mistakes: Mistakes) -> Inventory:
     head = _head(written, hosts, mistakes)
     if written.ray.port and written.ray.port == written.ray.dashboard_port:
         mistakes.add(("ray", "dashboard_port"), "it is the same as ray.port", "Give each its own port.")
+    runtime = written.runtime
+    if runtime and any(host.python for host in hosts):
+        mistakes.add(("runtime",), "`python` already says which environment to use", "Keep one of the two.")
+    if runtime and runtime.wheelhouse:
+        runtime = runtime.model_copy(update={"wheelhouse": str(folder / os.path.expanduser(runtime.wheelhouse))})
     mistakes.raise_any()
     if not hosts:
         raise mistakes.fatal(("hosts",), "no hosts are listed", "List them, like `hosts: [gpu01, gpu02]`.")
@@ -48,7 +54,9 @@ def _assemble(written: InventoryFile, hosts: list[Host], mistakes: Mistakes) -> 
         head=head,
         networks=written.network,
         ray=written.ray,
+        runtime=runtime,
         ignore=written.ignore,
+        head_may_move=not written.head,
     )
 
 

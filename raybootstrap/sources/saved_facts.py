@@ -3,19 +3,20 @@
 import json
 import re
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
 from raybootstrap.model.base import Frozen
-from raybootstrap.model.facts import HostFacts, Survey
+from raybootstrap.model.facts import HostFacts, Remains, Survey
 from raybootstrap.model.findings import Finding, bad_usage
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
-from raybootstrap.model.plan import SECRET_NAME, redacted
+from raybootstrap.model.plan import SECRET_IN_URL, SECRET_NAME, redacted
 from raybootstrap.onhost.probe.shell import RELEVANT
 from raybootstrap.onhost.routes import Dial, Route
 
+R = TypeVar("R", bound=Remains)
 HIDDEN = "(hidden)"
 NCCL_SETTING = re.compile(r"^(NCCL_\w+)=(.*)$", re.MULTILINE)
 
@@ -35,6 +36,7 @@ class _File(Frozen):
     measured_mbit: list[tuple[Route, float]]
     nccl: dict[str, CommandResult]
     troubles: list[Finding]
+    dropped: dict[str, Remains | None] = {}
 
 
 def save(observation: Observation, path: Path) -> None:
@@ -47,6 +49,7 @@ def save(observation: Observation, path: Path) -> None:
         measured_mbit=list(survey.measured_mbit.items()),
         nccl=survey.nccl,
         troubles=troubles,
+        dropped={name: one and _without_ways_in(one) for name, one in survey.dropped.items()},
     )
     path.write_text(json.dumps(record.model_dump(mode="json")) + "\n")
 
@@ -60,7 +63,7 @@ def replay(path: Path) -> Observation:
         raise bad_usage(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.", remedy) from None
     except (OSError, ValueError) as problem:
         raise bad_usage(f"{path} can't be read: {getattr(problem, 'strerror', None) or problem}.", remedy) from None
-    survey = Survey(record.hosts, dict(record.dials), dict(record.measured_mbit), record.nccl)
+    survey = Survey(record.hosts, dict(record.dials), dict(record.measured_mbit), record.nccl, record.dropped)
     return Observation(record.inventory, survey, record.troubles)
 
 
@@ -68,12 +71,13 @@ def _without_secrets(inventory: Inventory) -> Inventory:
     def cleaned(host: Host) -> Host:
         """Only variables that planning reads keep their values."""
         env = {name: value if RELEVANT.fullmatch(name) else HIDDEN for name, value in redacted(host.env).items()}
-        free_text = {key: HIDDEN for key in ("setup", "proxy_command") if getattr(host, key)}
+        free_text = {key: HIDDEN for key in ("setup", "enter", "proxy_command") if getattr(host, key)}
         return host.model_copy(update={"env": env, **free_text})
 
     args = tuple(HIDDEN if SECRET_NAME.search(" ".join(inventory.ray.args)) else arg for arg in inventory.ray.args)
     ray = inventory.ray.model_copy(update={"args": args})
-    return inventory.model_copy(update={"hosts": tuple(map(cleaned, inventory.hosts)), "ray": ray})
+    runtime = inventory.runtime and inventory.runtime.model_copy(update={"packages": ()})
+    return inventory.model_copy(update={"hosts": tuple(map(cleaned, inventory.hosts)), "ray": ray, "runtime": runtime})
 
 
 def _facts_without_secrets(facts: HostFacts) -> HostFacts:
@@ -81,4 +85,14 @@ def _facts_without_secrets(facts: HostFacts) -> HostFacts:
         return "\n".join(f"{name}={redacted({name: value})[name]}" for name, value in NCCL_SETTING.findall(text))
 
     files = {path: settings_only(text) for path, text in facts.nccl_files.items()}
-    return facts.model_copy(update={"listener": None, "env": redacted(facts.env), "nccl_files": files})
+    runtime = facts.runtime
+    if runtime and runtime.versions:
+        runtime = runtime.model_copy(update={"versions": SECRET_IN_URL.sub("", runtime.versions)})
+    changes = {"listener": None, "env": redacted(facts.env), "nccl_files": files, "runtime": runtime}
+    return _without_ways_in(facts).model_copy(update=changes)
+
+
+def _without_ways_in(remains: R) -> R:
+    node = remains.node
+    roster = tuple(Host(name=host.name, hostname=host.hostname) for host in node.roster) if node else ()
+    return remains.model_copy(update={"node": node and node.model_copy(update={"roster": roster})})

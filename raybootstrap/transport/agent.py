@@ -8,6 +8,7 @@ from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, TypeVar
 
 from raybootstrap.model.findings import Failure, error
+from raybootstrap.model.inventory import Host
 from raybootstrap.onhost.agent import REPLY_MARK
 from raybootstrap.transport.stream import Stream
 
@@ -33,8 +34,9 @@ def in_background(task: Callable[[], T]) -> Future[T]:
 
 
 class Agent:
-    def __init__(self, host: str, stream: Stream, greeting: bytes) -> None:
-        self._host, self._stream, self._unsent = host, stream, greeting
+    def __init__(self, host: Host, stream: Stream, greeting: bytes) -> None:
+        self._host, self._stream, self._unsent = host.name, stream, greeting
+        self._is_entering = bool(host.enter)
         self._received = bytearray()
         self._turn = threading.Lock()
         self.closed = False
@@ -50,11 +52,27 @@ class Agent:
             if "no Python" in said:
                 remedy = "Install Python there, or name it with `python:` in the inventory."
                 raise Failure(error("python-missing", [self._host], "It has no Python 3.8 or later.", remedy)) from None
+            if self._is_entering:
+                message = f"`enter` gave no shell that reads its input{f': {said}' if said else ''}."
+                remedy = "Check that the container runs. `docker exec` needs -i, and must not have -t."
+                raise Failure(error("enter-failed", [self._host], message, remedy)) from None
             raise self._lost(f"The connection ended{f': {said}' if said else ''}.") from None
+        self._is_entering = False
         if "error" in reply:
             remedy = "Mend that on the host, and try again. `raybootstrap status` shows the cluster's state."
             raise Failure(error("host-refused", [self._host], reply["error"].strip().rstrip(".") + ".", remedy))
         return reply["value"]
+
+    def read(self, size: int) -> bytes:
+        """For a stream that has been taken over. Fewer bytes mean its end."""
+        while len(self._received) < size and (data := self._stream.channel.recv(1 << 20)):
+            self._received += data
+        data = bytes(self._received[:size])
+        del self._received[:size]
+        return data
+
+    def write(self, data: bytes) -> None:
+        self._stream.channel.sendall(data)
 
     def close(self) -> None:
         self.closed = True

@@ -21,8 +21,15 @@ def greeting(cluster: str, host: Host, python: str | None) -> bytes:
     script += Path(__file__).with_name("bootstrap.sh").read_text()
     one_line = shlex.quote(script.replace("\\", "\\\\").replace("\n", "\\n"))
     identity = json.dumps({"cluster": cluster, "host": host.name})
-    parts = [f'eval "$(printf %b {one_line})"\n'.encode(), loader, b"%d\n" % len(packed), packed]
+    parts = [_entry(host.enter), f'eval "$(printf %b {one_line})"\n'.encode(), loader, b"%d\n" % len(packed), packed]
     return b"".join([*parts, identity.encode(), b"\n"])
+
+
+def _entry(enter: str | None) -> bytes:
+    """A line that starts the same shell again, inside. Its $0 names the namespaces outside."""
+    outside = '"$(readlink /proc/self/ns/net /proc/self/ns/pid)"'
+    inner = shlex.join(["/bin/sh", "-c", f'export RAYBOOTSTRAP_OUTSIDE="$0"; {SHELL_SCRIPT}'])
+    return f"{enter} {inner} {outside}; exit\n".encode() if enter else b""
 
 
 @functools.cache

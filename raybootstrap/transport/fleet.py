@@ -1,24 +1,23 @@
 """One connection to each host of an inventory, opened when first needed."""
 
 import sys
-import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeout
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from raybootstrap.model.findings import Failure, Finding, error
+from raybootstrap.model.findings import Failure, Finding
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.transport import bootstrap
 from raybootstrap.transport.agent import Agent, in_background
+from raybootstrap.transport.credentials import Credentials
+from raybootstrap.transport.logins import LOGIN_SECONDS, Logins
 from raybootstrap.transport.stream import Stream, open_local
 
 T = TypeVar("T")
-LOGIN_SECONDS = 10
 # Handshakes share this machine's processor, so a large fleet gets longer.
 SECONDS_A_HOST, HOSTS_FOR_FREE = 0.1, 32
-CALL_SECONDS = 40
+CALL_SECONDS, ERRAND_SECONDS = 40, 3
 
 
 class Outcomes(Generic[T]):
@@ -38,31 +37,40 @@ class Outcomes(Generic[T]):
 
 
 class Fleet:
-    def __init__(self, inventory: Inventory, accept_new_keys: bool = False) -> None:
-        self.inventory = inventory
-        self.hosts = {host.name: host for host in inventory.hosts}
-        self._accept_new_keys = accept_new_keys
-        self._agents: dict[str, Future[Agent]] = {}
-        self._lock = threading.Lock()
-        self._extra_seconds = max(0, len(self.hosts) - HOSTS_FOR_FREE) * SECONDS_A_HOST
+    def __init__(self, inventory: Inventory, credentials: Credentials | None = None) -> None:
+        self.use(inventory)
+        self._credentials = credentials or Credentials()
+        self._listed, self._known = set(self.hosts), dict(self.hosts)
+        self.logins = Logins(lambda name: self._start_agent(self._known[name]), self._credentials)
+        self._extra_seconds = max(0, len(self._known) - HOSTS_FOR_FREE) * SECONDS_A_HOST
 
     def __enter__(self) -> "Fleet":
         return self
 
     def __exit__(self, *_: object) -> None:
-        for future in self._agents.values():
-            if future.done() and not future.exception():
-                future.result().close()
+        self.logins.close()
+
+    def use(self, inventory: Inventory) -> None:
+        """Another head, or fewer hosts."""
+        self.inventory, self.hosts = inventory, {host.name: host for host in inventory.hosts}
+
+    def was_listed(self, name: str) -> bool:
+        return name in self._listed
+
+    def add_ways_in(self, hosts: Iterable[Host]) -> None:
+        """Makes hosts callable that the inventory does not list."""
+        self._known = {**{host.name: host for host in hosts}, **self._known}
 
     def call(self, host: str, operation: str, patience: float = CALL_SECONDS, /, **arguments: Any) -> Any:
         """Runs `module.function` of raybootstrap.onhost on the host."""
-        seconds = LOGIN_SECONDS + self._extra_seconds
-        try:
-            agent = self.connect(host).result(seconds)
-        except FutureTimeout:
-            remedy = "Check the host, its address and any jump host; `ssh` to it must work from here."
-            raise Failure(error("host-unreachable", [host], f"No SSH login within {seconds:.0f} s.", remedy)) from None
-        return agent.call(operation, arguments, patience + self._extra_seconds)
+        return self.logins.agent(host).call(operation, arguments, patience + self._extra_seconds)
+
+    def errand(self, host: str, operation: str, /, **arguments: Any) -> Any:
+        """Like `call`, for work that takes long and keeps its own deadline."""
+        reply = self.call(host, "errands.begin", operation=operation, arguments=arguments, seconds=ERRAND_SECONDS)
+        while not reply:
+            reply = self.call(host, "errands.follow", seconds=ERRAND_SECONDS)
+        return reply["value"]
 
     def ask_head(self, operation: str, patience: float = CALL_SECONDS, /, **arguments: Any) -> Any:
         return self.call(self.inventory.head, operation, patience, **arguments)
@@ -79,27 +87,19 @@ class Fleet:
         """Gets the handshakes going while other work is done. The head is always among them."""
         for host in self.hosts:
             if not only or host in only or host == self.inventory.head:
-                self.connect(host)
-
-    def connect(self, host: str) -> Future[Agent]:
-        """Returns at once. A connection that failed or dropped is made anew."""
-        with self._lock:
-            future = self._agents.get(host)
-            if not future or (future.done() and (future.exception() or future.result().closed)):
-                future = self._agents[host] = in_background(partial(self._start_agent, self.hosts[host]))
-            return future
+                self.logins.begin(host)
 
     def own_python(self, host: Host) -> str | None:
         """Set for a host whose agent runs in the user's own environment, with no login."""
-        return sys.executable if host.is_local else None
+        return sys.executable if host.is_local and not host.enter else None
 
     def open_stream(self, host: Host) -> Stream:
         if host.is_local:
             return open_local()
         from raybootstrap.transport.ssh import open_ssh
 
-        return open_ssh(host, self._accept_new_keys, LOGIN_SECONDS + self._extra_seconds)
+        return open_ssh(host, self._credentials, LOGIN_SECONDS + self._extra_seconds)
 
     def _start_agent(self, host: Host) -> Agent:
         greeting = bootstrap.greeting(self.inventory.name, host, self.own_python(host) or host.python)
-        return Agent(host.name, self.open_stream(host), greeting)
+        return Agent(host, self.open_stream(host), greeting)

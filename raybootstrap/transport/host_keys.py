@@ -24,11 +24,12 @@ class RevokedKey(Exception):
 
 
 class Verifier(paramiko.MissingHostKeyPolicy):
-    def __init__(self, target: SshTarget, accept_new: bool) -> None:
-        self._target, self._accept_new = target, accept_new or target.accepts_new_keys
+    def __init__(self, target: SshTarget, accept_new: bool, trusted: set[str]) -> None:
+        self._target, self._accept_new, self._trusted = target, accept_new, trusted
         self._entries = [entry for file in target.known_hosts for entry in _entries(file, target.key_name)]
         self._known = [key for marker, key in self._entries if not marker]
-        self.verified = False
+        self.has_authority = any(marker == "@cert-authority" for marker, _ in self._entries)
+        self.is_on_record, self.verified = bool(self._known), False
 
     def unwanted_algorithms(self) -> list[str]:
         """Makes the server show a key of a type that is on record, not another that would look changed."""
@@ -43,7 +44,7 @@ class Verifier(paramiko.MissingHostKeyPolicy):
         if self._known and key not in self._known:
             raise paramiko.BadHostKeyException(hostname, key, self._known[0])
         if not self._known:
-            if not self._accept_new:
+            if not self._accept_new and key.fingerprint not in self._trusted:
                 raise UnknownKey(key.fingerprint)
             self._remember(key)
         self.verified = True

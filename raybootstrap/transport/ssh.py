@@ -1,121 +1,122 @@
-"""Opens one SSH connection to a host, or says exactly why not."""
+"""Opens one SSH connection to a host: with Fabric, and where that can't, with the system's ssh."""
 
 import logging
 import os
 import shlex
 import socket
+from collections.abc import Callable
+from functools import partial
 
 import fabric
 import paramiko
+from paramiko.ssh_exception import IncompatiblePeer
 
 from raybootstrap.model.findings import Failure, error
 from raybootstrap.model.inventory import Host
-from raybootstrap.transport import ssh_config
+from raybootstrap.transport import ssh_config, ssh_failures
 from raybootstrap.transport.bootstrap import SHELL_COMMAND
-from raybootstrap.transport.host_keys import RevokedKey, UnknownKey, Verifier
+from raybootstrap.transport.credentials import Credentials
+from raybootstrap.transport.host_keys import UnknownKey, Verifier
+from raybootstrap.transport.proxy import open_proxy
 from raybootstrap.transport.ssh_config import SshTarget
-from raybootstrap.transport.stream import Program, Stream, hang_up
+from raybootstrap.transport.stream import Stream, hang_up
+from raybootstrap.transport.system_ssh import try_system_ssh
 
-CONNECT_SECONDS = 8
 KEEPALIVE_SECONDS = 15
 # Paramiko would print its own tracebacks beside our findings.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-def open_ssh(host: Host, accept_new_keys: bool, seconds: float) -> Stream:
+def open_ssh(host: Host, credentials: Credentials, seconds: float) -> Stream:
     if host.key and not os.path.isfile(os.path.expanduser(host.key)):
         raise Failure(error("ssh-login-failed", [host.name], f"There is no key file {host.key}.", "Mend `key`."))
     try:
-        target = ssh_config.look_up(host)
-        verifier = Verifier(target, accept_new_keys)
-        proxy = Program(target.proxy) if target.proxy else None
-        link = proxy.socket if proxy else _dial(target)
+        return _Login(host, ssh_config.look_up(host), credentials, seconds).open()
     except OSError as problem:
-        raise _unreachable(host, _cause(problem)) from None
+        raise ssh_failures.unreachable(host, ssh_failures.cause(problem)) from None
 
-    def close() -> None:
-        return proxy.close() if proxy else hang_up(link)
 
+class _Login:
+    def __init__(self, host: Host, target: SshTarget, credentials: Credentials, seconds: float) -> None:
+        self._host, self._target, self._credentials, self._seconds = host, target, credentials, seconds
+        self._accepts_new_keys = credentials.accept_new_keys or target.accepts_new_keys
+        self._verifier = Verifier(target, self._accepts_new_keys, credentials.trusted)
+
+    def open(self) -> Stream:
+        host, target = self._host, self._target
+        if self._verifier.has_authority:
+            if not isinstance(outcome := try_system_ssh(host, self._accepts_new_keys, self._seconds), str):
+                return outcome
+            # What may be left to try is a password, for a host that is also on record by its key.
+            if not self._verifier.is_on_record:
+                raise ssh_failures.of_system_ssh(host, outcome)
+        proxy = open_proxy(host, target, self._credentials)
+        link = proxy.socket if proxy else _dial(target)
+        close = proxy.close if proxy else partial(hang_up, link)
+        connection = self._connection(link)
+        try:
+            return self._start_shell(connection, close)
+        except Exception as problem:
+            takes_password = self._verifier.verified and _takes_password(connection, target.user)
+            close()
+            is_beyond_paramiko = self._verifier.verified or isinstance(problem, UnknownKey | IncompatiblePeer)
+            if is_beyond_paramiko and not self._verifier.has_authority:
+                outcome = try_system_ssh(host, self._accepts_new_keys, self._seconds)
+                if not isinstance(outcome, str):
+                    return outcome
+            if self._verifier.verified:
+                raise ssh_failures.of_login(host, target, self._credentials, takes_password) from None
+            raise ssh_failures.of_handshake(host, target, problem, proxy.complaints() if proxy else "") from None
+
+    def _connection(self, link: socket.socket) -> fabric.Connection:
+        target, credentials = self._target, self._credentials
+        unlocked = [credentials.unlocked[path] for path in target.keys if path in credentials.unlocked]
+        password = credentials.passwords.get(target.user)
+        connection = fabric.Connection(
+            target.hostname,
+            user=target.user,
+            port=target.port,
+            config=fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig()),
+            connect_kwargs={
+                "sock": link,
+                "pkey": unlocked[-1] if unlocked else None,
+                "key_filename": target.keys,
+                "password": password,
+                # Or the password would be tried on each encrypted key.
+                "passphrase": "",
+                "look_for_keys": False,
+                "banner_timeout": self._seconds,
+                "auth_timeout": self._seconds,
+                "disabled_algorithms": {"keys": self._verifier.unwanted_algorithms()},
+            },
+        )
+        connection.client.set_missing_host_key_policy(self._verifier)
+        return connection
+
+    def _start_shell(self, connection: fabric.Connection, close: Callable[[], None]) -> Stream:
+        connection.open()
+        connection.transport.set_keepalive(KEEPALIVE_SECONDS)
+        channel: paramiko.Channel = connection.transport.open_session(timeout=self._seconds)
+        channel.exec_command(shlex.join(SHELL_COMMAND))
+
+        def complaints() -> str:
+            return channel.recv_stderr(1 << 16).decode(errors="replace") if channel.recv_stderr_ready() else ""
+
+        return Stream(channel, close, complaints)
+
+
+def _takes_password(connection: fabric.Connection, user: str) -> bool:
     try:
-        channel = _log_in(target, link, verifier, seconds)
-    except Exception as problem:
-        close()
-        raise _explain(host, target, problem, verifier.verified, proxy.complaints() if proxy else "") from None
-
-    def complaints() -> str:
-        return channel.recv_stderr(1 << 16).decode(errors="replace") if channel.recv_stderr_ready() else ""
-
-    return Stream(channel, close, complaints)
+        connection.client.get_transport().auth_none(user)
+    except paramiko.BadAuthenticationType as refusal:
+        return not {"password", "keyboard-interactive"}.isdisjoint(refusal.allowed_types)
+    except Exception:
+        # It hung up after too many tries.
+        return False
+    return False
 
 
 def _dial(target: SshTarget) -> socket.socket:
-    link = socket.create_connection((target.hostname, target.port), CONNECT_SECONDS)
+    link = socket.create_connection((target.hostname, target.port), ssh_failures.CONNECT_SECONDS)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return link
-
-
-def _log_in(target: SshTarget, link: socket.socket, verifier: Verifier, seconds: float) -> paramiko.Channel:
-    connection = fabric.Connection(
-        target.hostname,
-        user=target.user,
-        port=target.port,
-        config=fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig()),
-        connect_kwargs={
-            "sock": link,
-            "key_filename": target.keys,
-            "look_for_keys": False,
-            "banner_timeout": seconds,
-            "auth_timeout": seconds,
-            "disabled_algorithms": {"keys": verifier.unwanted_algorithms()},
-        },
-    )
-    connection.client.set_missing_host_key_policy(verifier)
-    connection.open()
-    connection.transport.set_keepalive(KEEPALIVE_SECONDS)
-    channel: paramiko.Channel = connection.transport.open_session(timeout=seconds)
-    channel.exec_command(shlex.join(SHELL_COMMAND))
-    return channel
-
-
-def _cause(problem: Exception) -> str:
-    if isinstance(problem, socket.gaierror):
-        return "its name does not resolve"
-    if isinstance(problem, TimeoutError):
-        return f"no answer in {CONNECT_SECONDS} s, so it is off or a firewall drops the port"
-    if isinstance(problem, ConnectionRefusedError):
-        return "the connection was refused, so sshd is not on that port"
-    return getattr(problem, "strerror", None) or str(problem) or "the connection was closed"
-
-
-def _unreachable(host: Host, cause: str) -> Failure:
-    remedy = f"Check the host and its address; `{shlex.join(ssh_config.ssh_words(host))}` must work from here."
-    return Failure(error("host-unreachable", [host.name], f"SSH can't reach it: {cause.rstrip('.')}.", remedy))
-
-
-def _explain(host: Host, target: SshTarget, problem: Exception, reached: bool, proxy_said: str) -> Failure:
-    if isinstance(problem, UnknownKey):
-        message = "Its host key is not in known_hosts, so it can't be told from an impostor."
-        remedy = "Log in once with ssh, or pass --accept-new-host-keys to trust it from now on."
-        return Failure(error("host-key-unknown", [host.name], message, remedy))
-    if isinstance(problem, paramiko.BadHostKeyException | RevokedKey):
-        how = "is revoked" if isinstance(problem, RevokedKey) else f"has changed, to {problem.key.fingerprint}"
-        forget = shlex.join(["ssh-keygen", "-R", target.key_name, "-f", target.known_hosts[0]])
-        remedy = f"If you know that it was reinstalled, run: {forget}"
-        return Failure(error("host-key-changed", [host.name], f"Its host key {how}.", remedy))
-    if not reached:
-        return _unreachable(host, f"the jump or proxy says: {proxy_said}" if proxy_said else _cause(problem))
-    locked = [key for key in target.keys if _is_encrypted(key)]
-    tried = ", ".join(key for key in target.keys if key not in locked) or "no key file"
-    message = f"It did not let {target.user} log in. Tried: {tried}, and any keys in the SSH agent."
-    remedy = "Check `user` and `key`, or authorise your key with ssh-copy-id."
-    if locked:
-        remedy = f"Your key has a passphrase. Run: {shlex.join(['ssh-add', *locked])}"
-    return Failure(error("ssh-login-failed", [host.name], message, remedy))
-
-
-def _is_encrypted(key: str) -> bool:
-    try:
-        paramiko.PKey.from_path(key)
-    except Exception as problem:
-        return "password" in str(problem).lower()
-    return False

@@ -19,7 +19,8 @@ class SshTarget(NamedTuple):
     port: int
     user: str
     keys: list[str]
-    proxy: list[str] | None
+    jumps: str | None
+    proxy_command: str | None
     # The name under which known_hosts lists it.
     key_name: str
     known_hosts: list[str]
@@ -50,17 +51,13 @@ def look_up(host: Host) -> SshTarget:
 
     keys = config.get("identityfile") or ([host.key] if host.key else DEFAULT_KEYS)
     known_hosts = f"{first('userknownhostsfile', '~/.ssh/known_hosts')} {first('globalknownhostsfile')}".split()
-    proxy = None
-    if jumps := first("proxyjump", host.jump or ""):
-        proxy = _through_jumps(jumps, f"[{hostname}]:{port}", host.key)
-    elif command := first("proxycommand", host.proxy_command or ""):
-        proxy = ["/bin/sh", "-c", f"exec {fill(command)}"]
     return SshTarget(
         hostname=hostname,
         port=port,
         user=user,
         keys=[path for key in keys if os.path.isfile(path := os.path.expanduser(fill(key)))],
-        proxy=proxy,
+        jumps=first("proxyjump", host.jump or "") or None,
+        proxy_command=fill(first("proxycommand", host.proxy_command or "")) or None,
         key_name=first("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}").lower(),
         known_hosts=[os.path.expanduser(fill(path)) for path in known_hosts],
         accepts_new_keys=first("stricthostkeychecking") in ("false", "no", "off", "accept-new"),
@@ -83,9 +80,3 @@ def _ask_ssh(host: Host) -> dict[str, list[str]]:
     for key, _, value in (line.partition(" ") for line in done.stdout.splitlines()):
         config.setdefault(key, []).append(value)
     return config
-
-
-def _through_jumps(jumps: str, destination: str, key: str | None) -> list[str]:
-    *earlier, last = jumps.split(",")
-    options = [*(["-J", ",".join(earlier)] if earlier else []), *(["-i", key] if key else [])]
-    return ["ssh", "-o", "BatchMode=yes", *options, "-W", destination, f"ssh://{last.removeprefix('ssh://')}"]

@@ -1,16 +1,15 @@
 """A machine that people log in to: sshd, start-up files, NICs, and GPUs if a test asks."""
 
 import json
+import shlex
 import subprocess
 import uuid
 from pathlib import Path
 
 from tests.bed.machine import HOME, PYTHON_BIN, Machine
 
-SSHD = (
-    "/usr/sbin/sshd -f /dev/null -h /run/host_key -o UsePAM=no -o PasswordAuthentication=no"
-    " -o KbdInteractiveAuthentication=no -o AllowTcpForwarding={forwarding} -o PidFile=/run/sshd.pid"
-)
+SSHD = "/usr/sbin/sshd -f /dev/null -h /run/host_key -o UsePAM=no -o PidFile=/run/sshd.pid"
+KEYS_ONLY = ("PasswordAuthentication=no", "KbdInteractiveAuthentication=no")
 
 
 def make_key(path):
@@ -27,9 +26,11 @@ class Host(Machine):
         self.write(".bashrc", f"echo '{{banner'\ncase $- in *i*) PATH={PYTHON_BIN}:$PATH;; esac\n")
         self.write(".tcshrc", f"echo '{{banner'\nif ($?prompt) setenv PATH {HOME}/bin:{PYTHON_BIN}:$PATH\n")
 
-    def start_sshd(self, forwarding="no"):
+    def start_sshd(self, *options, forwarding="no"):
+        """Of two values for an option, sshd takes the first."""
         key = (self.root / "host_key").read_text()
-        script = "umask 077; cat > /run/host_key; umask 022; " + SSHD.format(forwarding=forwarding)
+        flags = shlex.join(f"-o{option}" for option in (*options, *KEYS_ONLY, f"AllowTcpForwarding={forwarding}"))
+        script = f"umask 077; cat > /run/host_key; umask 022; {SSHD} {flags}"
         started = self.run(["sh", "-ec", script], root=True, stdin=key)
         assert started.returncode == 0, started.stderr
 
@@ -75,6 +76,7 @@ class Host(Machine):
                 "driver_version": "590.48.01",
                 "memory.total": f"{memory} MiB",
                 "memory.used": "0 MiB",
+                "utilization.gpu": 97 * any(app["gpu"] == index for app in apps),
                 "compute_mode": "Default",
                 "mig.mode.current": "Disabled",
                 "ecc.errors.uncorrected.volatile.total": 0,

@@ -35,11 +35,9 @@ class Site:
         self.hosts = []
         self._ports, self._digits = 0, max(2, len(str(count)))
         self.switch = Machine("switch", self.root / "switch")
-        self.control = Machine("laptop", self.root / "laptop", sees_checkout=True)
         self._login_key = make_key(self.root / "login_key")
-        self.control.write(".ssh/id_ed25519", (self.root / "login_key").read_text(), 0o600)
-        self.control.write(".ssh/known_hosts", "")
-        self.plug(self.control, "mgmt", "wlan0", "10.77.0.254/24")
+        self._controls = []
+        self.control = self.add_control("laptop")
         for _ in range(count):
             self.add_host(**host_options)
 
@@ -47,9 +45,37 @@ class Site:
         return self
 
     def __exit__(self, *_):
-        for machine in [*self.hosts, self.control, self.switch]:
+        for machine in [*self.hosts, *self._controls, self.switch]:
             machine.cut_power()
         shutil.rmtree(self.root)
+
+    def add_control(self, name):
+        control = Machine(name, self.root / name, sees_checkout=True)
+        control.write(".ssh/id_ed25519", (self.root / "login_key").read_text(), 0o600)
+        control.write(".ssh/known_hosts", "")
+        self.plug(control, "mgmt", "wlan0", f"10.77.0.{254 - len(self._controls)}/24")
+        self._controls.append(control)
+        for host in self.hosts:
+            self._introduce(host, control)
+        return control
+
+    def _introduce(self, host, control):
+        with (control.root / "etc/hosts").open("a") as names:
+            names.write(f"{host.management_address} {host.name}\n")
+        with (control.home / ".ssh/known_hosts").open("a") as known:
+            known.write(f"{host.name},{host.management_address} {host.public_key}")
+
+    def reboot(self, host):
+        host.cut_power()
+        host.boot()
+        self.plug(host, "mgmt", "eno1", f"{host.management_address}/24")
+        self.plug(host, "fast", host.fast_nic, f"{host.fast_address}/24")
+        host.report_speed("eno1", 1000)
+        host.report_speed(host.fast_nic, 100_000)
+        host.start_sshd()
+        # Its NICs have new MAC addresses.
+        for machine in [*self.hosts, self.control]:
+            machine.sh("ip neighbour flush all")
 
     def plug(self, machine, network, nic, address):
         self._ports += 1
@@ -80,10 +106,7 @@ class Site:
             self.plug(host, "fast", host.fast_nic, f"{host.fast_address}/24")
             host.report_speed(host.fast_nic, speeds[1])
         host.write(".ssh/authorized_keys", self._login_key, 0o600)
-        with (self.control.root / "etc/hosts").open("a") as names:
-            names.write(f"{host.management_address} {name}\n")
-        with (self.control.home / ".ssh/known_hosts").open("a") as known:
-            known.write(f"{name},{host.management_address} {host.public_key}")
+        self._introduce(host, self.control)
         if sshd:
             host.start_sshd()
         return host

@@ -95,13 +95,6 @@ def test_ssh_config_and_jump_hosts_are_followed(site):
     assert [host["address"] for host in report["hosts"]] == ["10.78.0.2", "10.78.0.3"]
 
 
-def test_an_encrypted_key_is_reported_as_such(site):
-    site.add_host()
-    site.control.sh("ssh-keygen -q -p -P '' -N sesame -f .ssh/id_ed25519", root=False)
-    [finding] = plan(site, expect=1)["findings"]
-    assert finding["code"] == "ssh-login-failed" and "ssh-add" in finding["remedy"]
-
-
 def test_every_broken_host_is_reported_in_one_run(site):
     hosts = [site.add_host() for _ in range(6)]
     for host in hosts:

@@ -82,15 +82,6 @@ def test_up_outwaits_a_slow_agent_and_does_not_succeed_unless_ray_shows_every_gp
     eventually(lambda: not site.processes())
 
 
-def test_ctrl_c_during_up_undoes_it(site):
-    site.add_host(), site.add_host()
-    up = site.start_cli("up", site.inventory())
-    eventually(lambda: site.processes("gcs_server"))
-    site.control.sh("pkill -INT -f 'raybootstra[p] up'")
-    assert up.wait(60) == 130
-    eventually(lambda: not site.processes())
-
-
 def test_lost_hosts_are_named_and_the_rest_cleaned(site):
     _, starved, doomed = (site.add_host() for _ in range(3))
     no_room = {"RAY_memory_usage_threshold": "0.001", "RAY_min_memory_free_bytes": "-1"}

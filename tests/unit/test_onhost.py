@@ -99,6 +99,7 @@ def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypat
     python.chmod(0o755)
     record = {"temp_dir": str(tmp_path / "node"), "python": str(python), "command": ["ray"], "head": "a"}
 
+    session.claims["lock"] = None
     node.start(session, record, {}, [], "token")
     try:
         assert node.await_start(session, 0) is None
@@ -108,3 +109,15 @@ def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypat
 
 def onhost_sources():
     return {str(file.relative_to(CHECKOUT)): file.read_text() for file in CHECKOUT.glob("raybootstrap/onhost/*.py")}
+
+
+def test_a_recycled_pid_is_not_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    session = Session({}, "lab", "a")
+    with subprocess.Popen(["sleep", "60"]) as heir:
+        record = {"name": "a", "temp_dir": str(tmp_path / "node"), "keeper_pid": heir.pid}
+        files.write_record(node_state.record_path("lab", "a"), record)
+        assert node.stop(session, is_locked=False) == {"stopped": 0, "left": []}
+        processes.send(processes.look_up(heir.pid)._replace(started=1), signal.SIGKILL)
+        heir.terminate()
+    assert heir.returncode == -signal.SIGTERM

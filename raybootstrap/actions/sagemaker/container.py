@@ -58,7 +58,7 @@ def _run(job: sagemaker.TrainingJob, request: JobRequest, options: Options, emit
     finally:
         peers.close()
         with PeerFleet(peers, own_name) as fleet:
-            stop_nodes(fleet, [own_name], lambda event: None)
+            stop_nodes(fleet, [own_name], lambda event: None, is_locked=False)
     return result
 
 

@@ -21,19 +21,24 @@ def gather(
     temp_dir: str | None = None,
     own_python: str | None = None,
     listen: bool = False,
+    runtime: str | None = None,
+    is_entered: bool = False,
 ) -> Json:
-    """`own_python` is set where we run in the user's own shell, so that no login is needed."""
+    """`own_python` is set where we run in the user's own shell, so that no login is needed.
+
+    Nor is there one in a container, whose image has set the environment.
+    """
     if sys.platform != "linux":
         raise Refusal(f"hosts must run Linux, and this one runs {sys.platform}")
-    session.login_env, shell_facts = shell.capture(setup, log_in=own_python is None)
+    session.login_env, shell_facts = shell.capture(setup, log_in=own_python is None and not is_entered)
     env = session.login_env
     # Each of these reads files that may be on a dead mount.
     software, disks, nccl_files, node = in_parallel(
         [
-            lambda: _software(env, python, own_python),
+            lambda: _runtime(env, runtime) if runtime else _software(env, python, own_python),
             lambda: storage.survey(temp_dir, env),
             lambda: shell.nccl_files(env),
-            lambda: {"node": node_state.describe(session)},
+            lambda: remains(session),
         ],
         SOFTWARE_SECONDS + 1,
     )
@@ -54,6 +59,7 @@ def gather(
         "ephemeral_ports": system.ephemeral_ports(),
         "limits": system.limits(),
         "logind": system.logind(env),
+        "container": system.container() if is_entered else None,
         **node,
         **(disks or {}),
         **(software or {}),
@@ -63,6 +69,30 @@ def gather(
 
         facts["listener"] = open_listener(session)
     return facts
+
+
+def remains(session: Session) -> Json:
+    """What an earlier `up` has left here."""
+    node = node_state.describe(session)
+    if not node or not node["is_head"]:
+        return {"node": node}
+    from raybootstrap.onhost.job_store import overview
+
+    return {"node": node, "ray": overview(session)}
+
+
+def usage(session: Session) -> Json:
+    node = node_state.find(session)
+    report = gpus.query(node_state.environment(node), in_use=True) if node and node_state.keeper(node) else {}
+    return {"node": node_state.describe(session), "gpu_report": report}
+
+
+def _runtime(env: dict[str, str], spec: str) -> Json:
+    from raybootstrap.onhost import runtime
+
+    found = runtime.look(env, spec)
+    software = _software(env, found["python"], None) if found["python"] else {"gpu_report": gpus.query(env)}
+    return {**software, "runtime": found}
 
 
 def readiness(session: Session) -> Json:

@@ -19,18 +19,20 @@ QUERIES = {
     "fabric": "--query-gpu=index,fabric.state,fabric.status",
     "apps": "--query-compute-apps=gpu_uuid,pid,process_name",
 }
+USE = "--query-gpu=index,utilization.gpu"
 UNANSWERED = {"gpus": {"status": None, "stdout": "", "stderr": ""}}
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
 
 
-def query(env: dict[str, str], root: str = "") -> Json:
+def query(env: dict[str, str], root: str = "", in_use: bool = False) -> Json:
     paths = _pci_paths(root)
     report: Json = {"pci_paths": paths, "fabric_manager_runs": _fabric_manager_runs()}
     program = which("nvidia-smi", env)
     if program:
-        commands = [[program, query, "--format=csv,noheader,nounits"] for query in QUERIES.values()]
+        queries = {"gpus": QUERIES["gpus"], "use": USE} if in_use else QUERIES
+        commands = [[program, query, "--format=csv,noheader,nounits"] for query in queries.values()]
         tasks = [partial(bounded.run, command, env, SECONDS) for command in commands]
-        report.update(zip(QUERIES, bounded.in_parallel([*tasks], SECONDS + 1)))
+        report.update(zip(queries, bounded.in_parallel([*tasks], SECONDS + 1)))
         report["gpus"] = report["gpus"] or UNANSWERED["gpus"]
     return report
 

@@ -14,7 +14,9 @@ LOGIN_SECONDS = 8
 SETUP_SECONDS = 30
 MARK = "raybootstrap-environment"
 DUMP = f"/bin/echo {MARK}; /usr/bin/env -0"
-OF_THIS_SESSION = re.compile(r"_|PS[0-4]|PROMPT_COMMAND|SHLVL|(OLD)?PWD|SSH_.*|XDG_SESSION_.*|LINES|COLUMNS")
+OF_THIS_SESSION = re.compile(
+    r"_|PS[0-4]|PROMPT_COMMAND|SHLVL|(OLD)?PWD|SSH_.*|XDG_SESSION_.*|LINES|COLUMNS|RAYBOOTSTRAP_OUTSIDE"
+)
 RELEVANT = re.compile(
     r"(NCCL|GLOO|CUDA|TORCH|PYTORCH|FI|OMP|RAY|VLLM)_.*|(LD_LIBRARY_)?PATH|PYTHON[A-Z]+|(?i:(https?|all|no)_proxy)"
 )

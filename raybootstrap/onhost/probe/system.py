@@ -7,6 +7,7 @@ import os
 import re
 import resource
 
+from raybootstrap.onhost import processes
 from raybootstrap.onhost.files import read_text
 from raybootstrap.onhost.session import Json
 
@@ -47,3 +48,15 @@ def logind(env: dict[str, str]) -> Json | None:
         "lingers": os.path.isfile(f"/var/lib/systemd/linger/{user}"),
         "lines": re.findall(r"(?m)^#?(?:RemoveIPC|KillUserProcesses) *=.*", text),
     }
+
+
+def container() -> Json:
+    """Compares our namespaces with those of the shell that ran `enter`."""
+    outside = os.environ.get("RAYBOOTSTRAP_OUTSIDE", "").split()
+    network, pids = (os.readlink(f"/proc/self/ns/{kind}") not in outside for kind in ("net", "pid"))
+    ancestor = processes.look_up(os.getpid())
+    while ancestor and ancestor.parent:
+        ancestor = processes.look_up(ancestor.parent)
+    # A process that joined a running container descends from none of its processes.
+    is_fleeting = pids and bool(ancestor and ancestor.pid == 1)
+    return {"has_own_network": network, "is_fleeting": is_fleeting} if outside else {}

@@ -1,0 +1,72 @@
+"""Holds the hosts' locks while a command changes them."""
+
+import contextlib
+import getpass
+import os
+import random
+import socket
+import threading
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from raybootstrap.model.events import Emit, Note
+from raybootstrap.model.findings import Failure, error
+from raybootstrap.onhost.lock import LEASE_SECONDS
+from raybootstrap.transport.agent import in_background
+from raybootstrap.transport.fleet import Fleet, Outcomes
+
+WAIT_SECONDS = 300
+
+
+class Locks:
+    def __init__(self, fleet: Fleet, command: str, emit: Emit) -> None:
+        self._fleet, self._emit = fleet, emit
+        self._holder = f"`{command}` by {_user()}@{socket.gethostname()} (pid {os.getpid()})"
+        self._held: set[str] = set()
+        self._done = threading.Event()
+        self.had_to_wait = False
+
+    def __enter__(self) -> "Locks":
+        in_background(self._renew)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._release()
+
+    def acquire(self, hosts: Iterable[str]) -> Outcomes[Any]:
+        """All that answer, or none, so that two commands never wait for each other."""
+        names, deadline = list(hosts), time.monotonic() + WAIT_SECONDS
+        while True:
+            answers = self._fleet.each(names, lambda name: self._fleet.call(name, "lock.acquire", holder=self._holder))
+            others = {name: answer["held_by"] for name, answer in answers.values.items() if answer["held_by"]}
+            self._held |= answers.values.keys() - others.keys()
+            if not others:
+                return answers
+            self._release()
+            holder = next(iter(others.values()))
+            if time.monotonic() > deadline:
+                message = f"{holder} is still changing it, after {WAIT_SECONDS} s."
+                raise Failure(error("cluster-locked", others, message, "Let that end, or interrupt it; then retry."))
+            if not self.had_to_wait:
+                self._emit(Note(f"Waiting for {holder}."))
+            self.had_to_wait = True
+            time.sleep(random.uniform(0.3, 1.5))
+
+    def _release(self) -> None:
+        held, self._held = self._held, set()
+        self._fleet.ask_each("lock.release", {name: {} for name in held if self._fleet.logins.is_open(name)})
+
+    def _renew(self) -> None:
+        while not self._done.wait(LEASE_SECONDS / 4):
+            for name in filter(self._fleet.logins.is_open, list(self._held)):
+                # Patiently, since it waits its turn behind other requests.
+                in_background(partial(self._fleet.call, name, "lock.renew", WAIT_SECONDS))
+
+
+def _user() -> str:
+    with contextlib.suppress(KeyError, OSError):
+        return getpass.getuser()
+    return str(os.getuid())

@@ -1,0 +1,57 @@
+"""What a plan does to the cluster that already runs."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from raybootstrap.model.facts import Remains, Survey
+from raybootstrap.model.findings import Finding, warning
+from raybootstrap.model.host_ranges import fold
+from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.plan import Plan
+
+
+def with_live_head(inventory: Inventory, hosts: Mapping[str, Remains]) -> Inventory:
+    heads = [name for name, one in hosts.items() if one.node and one.node.is_head and one.node.running]
+    moves = inventory.head_may_move and heads and inventory.head not in heads
+    return inventory.model_copy(update={"head": heads[0]}) if moves else inventory
+
+
+def no_longer_listed(listed: Collection[str], hosts: Mapping[str, Remains]) -> list[Host]:
+    known = {host.name: host for one in hosts.values() if one.node for host in one.node.roster}
+    return [host for name, host in known.items() if name not in listed]
+
+
+def is_working(name: str, hosts: Mapping[str, Remains]) -> bool:
+    """Its processes run, and its head has it."""
+    node = hosts[name].node
+    head = hosts.get(node.head) if node else None
+    view = head and head.ray
+    return bool(node and node.running and (not view or node.name in (view.alive or ())))
+
+
+def jobs_at_stake(hosts: Mapping[str, Remains], stopped: Collection[str]) -> tuple[str, ...]:
+    """Those that stopping these hosts would kill. A job whose head is known to be dead is lost already."""
+    working = {name for name in stopped if name in hosts and is_working(name, hosts)}
+    doomed = [
+        job.id
+        for name, one in hosts.items()
+        for job in (one.ray.jobs if one.ray else ())
+        if name in stopped or not working.isdisjoint(working if job.hosts is None else job.hosts)
+    ]
+    nodes = (node for name in stopped if name in hosts and (node := hosts[name].node))
+    doomed += [job for node in nodes if node.head not in hosts for job in node.jobs]
+    return tuple(dict.fromkeys(doomed))
+
+
+def findings(plan: Plan, survey: Survey) -> Iterator[Finding]:
+    if plan.kills_jobs:
+        restarted = [host.name for host in plan.hosts if host.action == "restart"]
+        steps = [f"{verb} {fold(names)}" for verb, names in (("restart", restarted), ("stop", plan.removed)) if names]
+        message = f"`up` must {' and '.join(steps)}, which would kill {', '.join(plan.kills_jobs)}."
+        yield warning("jobs-running", [], message, "Run `raybootstrap stop JOB` first, or pass --force.")
+    yield from left_running(survey.dropped)
+
+
+def left_running(dropped: Mapping[str, Remains | None]) -> Iterator[Finding]:
+    if silent := [name for name, remains in dropped.items() if not remains]:
+        message = "It is no longer in the cluster, and can't be reached to stop its Ray."
+        yield warning("host-left-running", silent, message, "If it is still on, list it again and run `down`.")

@@ -1,0 +1,28 @@
+"""Which hosts lack the inventory's `runtime`."""
+
+import re
+from collections.abc import Mapping
+
+from raybootstrap.checks.compare import grouped
+from raybootstrap.model.facts import HostFacts, Python
+from raybootstrap.model.inventory_file import RuntimeSettings
+
+# Stands in a plan for the Python that `up` will build, whose folder is named by versions not yet resolved.
+UNBUILT = Python(path="~/.raybootstrap/runtimes/(not built yet)/bin/python")
+RAY = re.compile(r"ray(?![\w.-])", re.IGNORECASE)
+
+
+def requirements(runtime: RuntimeSettings) -> list[str]:
+    """Beside the user's own `ray==X`, this adds only what the dashboard needs."""
+    return [*runtime.packages, "ray[default]" if any(map(RAY.match, runtime.packages)) else "ray[default]>=2.52"]
+
+
+def resolved_versions(hosts: Mapping[str, HostFacts]) -> str | None:
+    known = {name: one.runtime.versions for name, one in hosts.items() if one.runtime and one.runtime.versions}
+    return next(iter(grouped(known)), None)
+
+
+def to_build(hosts: Mapping[str, HostFacts]) -> tuple[str, ...]:
+    versions = resolved_versions(hosts)
+    runtimes = {name: facts.runtime for name, facts in hosts.items() if facts.runtime}
+    return tuple(name for name, runtime in runtimes.items() if not runtime.python or runtime.versions != versions)

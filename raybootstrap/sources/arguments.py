@@ -1,0 +1,71 @@
+"""Checks what a caller passes, from Python or from the command line."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from raybootstrap.model import host_ranges
+from raybootstrap.model.checking import CheckOptions
+from raybootstrap.model.findings import UsageFailure, bad_usage
+from raybootstrap.model.inventory_file import ignorable
+from raybootstrap.model.jobs import JobRequest
+from raybootstrap.planning.placement import check_request
+from raybootstrap.sources.variables import collect_variables
+
+
+def job_request(command: str | Sequence[str], env: Mapping[str, object], **options: Any) -> JobRequest:
+    if options["cwd"] and options["working_dir"]:
+        raise bad_usage("--working-dir ships a folder, and --cwd uses one on the hosts.", "Give only one.")
+    options["working_dir"] = None if options["cwd"] else options["working_dir"] or "."
+    options |= {key: host_names(options[key] or (), f"--{key}") for key in ("hosts", "exclude")}
+    try:
+        request = JobRequest(command=words(command), env=_variables(env), **options)
+    except ValidationError as problem:
+        raise _refusal(problem) from None
+    check_request(request)
+    return request
+
+
+def check_options(options: CheckOptions, changes: Mapping[str, Any]) -> CheckOptions:
+    values = {**options._asdict(), **changes}
+    values |= {"hosts": host_names(values["hosts"] or ()), "env": _variables(values["env"] or {})}
+    try:
+        return TypeAdapter(CheckOptions).validate_python(values)
+    except ValidationError as problem:
+        raise _refusal(problem) from None
+
+
+def words(command: str | Sequence[str]) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(command) if isinstance(command, str) else map(str, command))
+    except ValueError as problem:
+        raise bad_usage(f"The command can't be split into words: {problem}.", "Give it as a list.") from None
+
+
+def host_names(hosts: str | Iterable[str], option: str = "--hosts") -> tuple[str, ...]:
+    text = hosts if isinstance(hosts, str) else ",".join(hosts)
+    try:
+        return tuple(name for word in host_ranges.split_list(text) for name in host_ranges.expand(word))
+    except ValueError as problem:
+        raise bad_usage(f"{option}: {problem}", "") from None
+
+
+def ignorable_codes(codes: Iterable[str]) -> tuple[str, ...]:
+    try:
+        return tuple(
+            ignorable(code) for text in ([codes] if isinstance(codes, str) else codes) for code in text.split(",")
+        )
+    except ValueError as problem:
+        message, _, remedy = str(problem).rpartition(". ")
+        raise bad_usage(f"--ignore: {message}.", remedy) from None
+
+
+def _variables(env: Mapping[str, object]) -> dict[str, str]:
+    return collect_variables([], [f"{name}={value}" for name, value in env.items()], {})
+
+
+def _refusal(problem: ValidationError) -> UsageFailure:
+    first = problem.errors()[0]
+    return bad_usage(f"{first['loc'][0]}: {first['msg']}.", "")

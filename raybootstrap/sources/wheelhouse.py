@@ -1,0 +1,116 @@
+"""Wheels on the control machine, for hosts that can't fetch their own."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import NamedTuple
+
+from raybootstrap.model.findings import Failure, bad_usage, error
+from raybootstrap.model.inventory_file import RuntimeSettings
+from raybootstrap.model.plan import SECRET_IN_URL
+from raybootstrap.onhost.files import state_root
+
+UV = "uv>=0.5"
+SECONDS = 3600
+OLDEST_GLIBC = 5
+UV_KNOWS_GLIBC = (17, 28, *range(31, 41))
+# pip's settings, as uv's flags.
+SOURCES = {"index-url": "--index-url", "extra-index-url": "--extra-index-url", "find-links": "--find-links"}
+
+
+class Platform(NamedTuple):
+    python: str
+    machine: str
+    glibc: str
+
+    @property
+    def glibc_minor(self) -> int:
+        return int(self.glibc.split(".")[1])
+
+    @property
+    def pip_flags(self) -> list[str]:
+        tags = [f"manylinux_2_{minor}" for minor in range(self.glibc_minor, OLDEST_GLIBC - 1, -1)] + ["manylinux2014"]
+        return [f"--python-version={self.python}", *(f"--platform={tag}_{self.machine}" for tag in [*tags, "linux"])]
+
+
+def wheels(runtime: RuntimeSettings) -> list[Path]:
+    return sorted(Path(runtime.wheelhouse).glob("*.whl")) if runtime.wheelhouse else []
+
+
+def spec_of(runtime: RuntimeSettings) -> str:
+    """Changes with anything that could change what is installed."""
+    if runtime.wheelhouse and not wheels(runtime):
+        raise bad_usage(f"There are no wheels in {runtime.wheelhouse}.", "Fill it: raybootstrap wheelhouse FILE")
+    asked = [sorted(runtime.packages), runtime.python, [wheel.name for wheel in wheels(runtime)]]
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:12]
+
+
+def uv_wheel(platform: Platform) -> Path:
+    return _cached_uv(platform.machine, platform.pip_flags)
+
+
+def fill(folder: Path, requirements: list[str], platform: Platform) -> list[str]:
+    """uv resolves, because pip would judge markers by this machine. Wheels that are there already are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        with zipfile.ZipFile(_cached_uv("here", [])) as archive:
+            uv = archive.extract(next(name for name in archive.namelist() if name.endswith("/uv")), scratch)
+        os.chmod(uv, 0o700)
+        glibc = max(minor for minor in UV_KNOWS_GLIBC if minor <= max(17, platform.glibc_minor))
+        target = [f"--python-version={platform.python}", f"--python-platform={platform.machine}-manylinux_2_{glibc}"]
+        options = ["--only-binary=:all:", "--index-strategy=unsafe-best-match", "--no-annotate", "--native-tls"]
+        sources = [*_pips_sources(), f"--find-links={folder}", f"--python={sys.executable}"]
+        pinned = Path(scratch, "versions.txt")
+        _run([uv, "pip", "compile", "-", "-q", "-o", str(pinned), *target, *options, *sources], "\n".join(requirements))
+        _download(folder, ["--requirement", str(pinned), f"--find-links={folder}", *platform.pip_flags])
+    shutil.copy(uv_wheel(platform), folder)
+    return sorted(wheel.name for wheel in folder.glob("*.whl"))
+
+
+def _cached_uv(name: str, flags: list[str]) -> Path:
+    folder = state_root() / "uv" / name
+    if not any(folder.glob("uv-*.whl")):
+        _download(folder, [UV, *flags])
+    return max(folder.glob("uv-*.whl"))
+
+
+def _download(folder: Path, words: list[str]) -> None:
+    _run(
+        [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", f"--dest={folder}", *words]
+    )
+
+
+def _pips_sources() -> list[str]:
+    """The environment comes last in pip's list, and wins."""
+    settings = dict(
+        re.findall(r"(?m)^[^.]*\.([\w-]+)='(.*)'$", "\n".join(sorted(_pip_settings(), key=lambda line: line[0] == ":")))
+    )
+    flags = [
+        f"{flag}={value}"
+        for key, flag in SOURCES.items()
+        for value in settings.get(key, "").replace("\\n", " ").split()
+    ]
+    return flags + ["--no-index"] * (settings.get("no-index", "0").lower() in ("1", "true", "yes"))
+
+
+def _pip_settings() -> list[str]:
+    return _run([sys.executable, "-m", "pip", "config", "list"]).splitlines()
+
+
+def _run(argv: list[str], stdin: str = "") -> str:
+    try:
+        done = subprocess.run(argv, input=stdin, capture_output=True, text=True, timeout=SECONDS)
+    except subprocess.TimeoutExpired:
+        done = subprocess.CompletedProcess(argv, 1, "", f"It did not end in {SECONDS} s.")
+    if done.returncode:
+        said = SECRET_IN_URL.sub("(hidden)@", "\n".join(done.stderr.strip().splitlines()[-8:]))
+        remedy = "Check `runtime.packages`, and that pip reaches its index from here. Only wheels are taken."
+        raise Failure(error("runtime-failed", [], f"Fetching wheels on this machine failed:\n{said}", remedy))
+    return done.stdout

@@ -1,0 +1,89 @@
+"""Logins to many hosts, side by side, with one question for all where a person is needed."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+
+from raybootstrap.model.findings import Failure, error
+from raybootstrap.transport.agent import Agent, in_background
+from raybootstrap.transport.credentials import Credentials, Question
+
+LOGIN_SECONDS = 10
+# More hosts than this queue for this machine's processor, or at a jump. Time then counts from the latest login.
+HOSTS_THAT_NEED_NO_QUEUE = 8
+
+
+class Logins:
+    def __init__(self, log_in: Callable[[str], Agent], credentials: Credentials) -> None:
+        self._log_in, self._credentials = log_in, credentials
+        self._attempts: dict[str, tuple[Future[Agent], float]] = {}
+        self._lock, self._asking = threading.Lock(), threading.Lock()
+        self._latest_login = 0.0
+
+    def begin(self, host: str) -> Future[Agent]:
+        """Returns at once. A connection that dropped is made anew; a login that failed is not, until forgotten."""
+        with self._lock:
+            future = self._attempts[host][0] if host in self._attempts else None
+            if not future or (future.done() and not future.exception() and future.result().closed):
+                future = in_background(partial(self._attempt, host))
+                self._attempts[host] = future, time.monotonic()
+            return future
+
+    def agent(self, host: str) -> Agent:
+        while True:
+            future = self.begin(host)
+            if not self._await(host, future):
+                remedy = "Check the host, its address and any jump host; `ssh` to it must work from here."
+                raise Failure(error("host-unreachable", [host], f"No SSH login within {LOGIN_SECONDS} s.", remedy))
+            if not isinstance(future.exception(), Question) or not self._is_helped(host, future):
+                return future.result()
+
+    def is_open(self, host: str) -> bool:
+        future = self._attempts[host][0] if host in self._attempts else None
+        return bool(future and future.done() and not future.exception() and not future.result().closed)
+
+    def forget_failures(self) -> None:
+        with self._lock:
+            self._attempts = {
+                host: one for host, one in self._attempts.items() if one[0].done() and not one[0].exception()
+            }
+
+    def close(self) -> None:
+        for future, _ in self._attempts.values():
+            if future.done() and not future.exception():
+                future.result().close()
+
+    def _attempt(self, host: str) -> Agent:
+        try:
+            agent = self._log_in(host)
+        except Question:
+            self._latest_login = time.monotonic()
+            raise
+        self._latest_login = time.monotonic()
+        return agent
+
+    def _await(self, host: str, future: Future[Agent]) -> bool:
+        began = self._attempts.get(host, (future, time.monotonic()))[1]
+        while not future.done():
+            since = max(began, self._latest_login * (len(self._attempts) > HOSTS_THAT_NEED_NO_QUEUE))
+            if (left := since + LOGIN_SECONDS - time.monotonic()) <= 0:
+                return False
+            wait([future], left)
+        return True
+
+    def _is_helped(self, host: str, future: Future[Agent]) -> bool:
+        """Whether to try again. The other logins are waited for, so that one question covers them too."""
+        if not self._credentials.prompt:
+            return False
+        with self._asking:
+            while self.begin(host) is future:
+                ended = {name: one for name, (one, _) in list(self._attempts.items()) if self._await(name, one)}
+                questions = {name: why for name, one in ended.items() if isinstance(why := one.exception(), Question)}
+                if not (helped := self._credentials.ask(questions)):
+                    return False
+                for name in helped:
+                    del self._attempts[name]
+                    self.begin(name)
+        return True

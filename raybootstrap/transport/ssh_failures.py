@@ -1,0 +1,86 @@
+"""Says exactly why SSH did not get in."""
+
+import re
+import shlex
+import socket
+
+import paramiko
+
+from raybootstrap.model.findings import Failure, error
+from raybootstrap.model.inventory import Host
+from raybootstrap.transport.credentials import Credentials, Question
+from raybootstrap.transport.host_keys import RevokedKey, UnknownKey
+from raybootstrap.transport.ssh_config import SshTarget, ssh_words
+
+CONNECT_SECONDS = 8
+TRUST_IT = "Log in once with ssh, or pass --accept-new-host-keys to trust it from now on."
+CHANGED = re.compile("HAS CHANGED|REVOKED")
+NEEDS_A_PERSON = re.compile("Permission denied|Host key verification failed")
+
+
+def cause(problem: Exception) -> str:
+    if isinstance(problem, socket.gaierror):
+        return "its name does not resolve"
+    if isinstance(problem, TimeoutError):
+        return f"no answer in {CONNECT_SECONDS} s, so it is off or a firewall drops the port"
+    if isinstance(problem, ConnectionRefusedError):
+        return "the connection was refused, so sshd is not on that port"
+    return getattr(problem, "strerror", None) or str(problem) or "the connection was closed"
+
+
+def unreachable(host: Host, why: str) -> Failure:
+    remedy = f"Check the host and its address; `{shlex.join(ssh_words(host))}` must work from here."
+    return Failure(error("host-unreachable", [host.name], f"SSH can't reach it: {why.rstrip('.')}.", remedy))
+
+
+def of_handshake(host: Host, target: SshTarget, problem: Exception, proxy_said: str) -> Failure:
+    if isinstance(problem, UnknownKey):
+        message = "Its host key is not in known_hosts, so it can't be told from an impostor."
+        return Question(error("host-key-unknown", [host.name], message, TRUST_IT), "host-key", str(problem))
+    if isinstance(problem, paramiko.BadHostKeyException | RevokedKey):
+        how = "is revoked" if isinstance(problem, RevokedKey) else f"has changed, to {problem.key.fingerprint}"
+        forget = shlex.join(["ssh-keygen", "-R", target.key_name, "-f", target.known_hosts[0]])
+        remedy = f"If you know that it was reinstalled, run: {forget}"
+        return Failure(error("host-key-changed", [host.name], f"Its host key {how}.", remedy))
+    failure = unreachable(host, f"the jump or proxy says: {proxy_said}" if proxy_said else cause(problem))
+    if target.jumps and NEEDS_A_PERSON.search(proxy_said) and not CHANGED.search(proxy_said):
+        return Question(failure.findings[0], "jump", target.jumps)
+    return failure
+
+
+def of_login(host: Host, target: SshTarget, credentials: Credentials, takes_password: bool) -> Failure:
+    locked = [key for key in target.keys if key not in credentials.unlocked and _is_encrypted(key)]
+    tried = ", ".join(key for key in target.keys if key not in locked) or "no key file"
+    has_password = target.user in credentials.passwords
+    message = f"It did not let {target.user} log in. Tried: {tried}, {'the password, ' * has_password}"
+    message += "and any keys in the SSH agent."
+    remedy = "Check `user` and `key`, or authorise your key with ssh-copy-id."
+    if locked:
+        remedy = f"Your key has a passphrase. Run: {shlex.join(['ssh-add', *locked])}"
+    elif takes_password and not credentials.prompt:
+        remedy += " On a terminal, a password is asked for."
+    finding = error("ssh-login-failed", [host.name], message, remedy)
+    if unasked := [key for key in locked if not credentials.was_asked("passphrase", key)]:
+        return Question(finding, "passphrase", unasked[0])
+    return Question(finding, "password", target.user) if takes_password else Failure(finding)
+
+
+def of_system_ssh(host: Host, said: str) -> Failure:
+    last = "; ".join(line for line in said.splitlines()[-3:] if not line.startswith("@")).rstrip(".")
+    if CHANGED.search(said):
+        return Failure(error("host-key-changed", [host.name], f"ssh says: {last}.", "Find out why it changed."))
+    if "Host key verification failed" in said:
+        remedy = "Check its certificate's names and dates, and the authority in known_hosts."
+        return Failure(error("host-key-unknown", [host.name], f"ssh says: {last}.", remedy))
+    if "Permission denied" in said:
+        remedy = "Put your key in the agent, or open a shared connection (ControlMaster) first."
+        return Failure(error("ssh-login-failed", [host.name], f"ssh says: {last}.", remedy))
+    return unreachable(host, last)
+
+
+def _is_encrypted(key: str) -> bool:
+    try:
+        paramiko.PKey.from_path(key)
+    except Exception as problem:
+        return "password" in str(problem).lower()
+    return False
