@@ -21,6 +21,8 @@ class Learner:
         import deepspeed
         import torch
 
+        # On CPUs, DeepSpeed would spend minutes compiling a kernel that serves only ranks on one host.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # This reads RANK, WORLD_SIZE, LOCAL_RANK and MASTER_ADDR, which are already right.
         deepspeed.init_distributed("nccl" if torch.cuda.is_available() else "gloo")
         torch.manual_seed(0)

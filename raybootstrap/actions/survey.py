@@ -132,11 +132,9 @@ class _Tests:
             self._survey.dials.update(zip(by_source[source], dials, strict=True))
 
     def _target(self, route: Route) -> dict[str, Any]:
+        # Who answers there, and the path's MTU, are known by then from an ephemeral port.
+        if route.port:
+            return {"address": route.address, "port": route.port}
         listener = self._survey.hosts[route.target].listener
         assert listener
-        return {
-            "address": route.address,
-            "port": route.port or listener.port,
-            "ticket": listener.ticket,
-            "nonce": listener.nonce,
-        }
+        return {"address": route.address, **dict(listener)}

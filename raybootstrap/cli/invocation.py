@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import signal
 import sys
 import traceback
@@ -17,7 +16,7 @@ from raybootstrap.model.results import Result
 from raybootstrap.render.prompt import TerminalPrompt
 from raybootstrap.render.screen import Screen
 
-INTERRUPTED, PIPE_CLOSED = 128 + signal.SIGINT, 128 + signal.SIGPIPE
+INTERRUPTED = 128 + signal.SIGINT
 
 
 class Interrupted(Failure):
@@ -52,12 +51,8 @@ def run(handler: Callable[..., Result], common: Common, *arguments: Any, file: P
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     with Invocation(common, file) as invocation:
-        try:
-            result, status = _outcome(lambda: handler(invocation, *arguments), common.verbose)
-            invocation.screen.finish(result)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return PIPE_CLOSED
+        result, status = _outcome(lambda: handler(invocation, *arguments), common.verbose)
+        invocation.screen.finish(result)
     return status
 
 

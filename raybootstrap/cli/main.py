@@ -1,5 +1,8 @@
 """The commands and their options. What they do is in `handlers`, which is imported only when one runs."""
 
+import gc
+import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -272,12 +275,21 @@ def sagemaker(
 
 
 def main() -> None:
+    # Imports make many objects and no garbage.
+    gc.set_threshold(100_000)
     words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
     # After `up`, the parser could not tell CMD's first word from FILE.
     words, command = (words[:end], words[end + 1 :]) if words[:1] == ["up"] else (words, [])
     try:
         status = app(words, prog_name="raybootstrap", standalone_mode=False, obj=command)
+        sys.stdout.flush()
+    except (BrokenPipeError, SystemExit) as ending:
+        # typer and rich turn a closed pipe into status 1, which would mean a failed cluster.
+        if not isinstance(ending.__context__ or ending, BrokenPipeError):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        status = 128 + signal.SIGPIPE
     except typer.TyperException as problem:
         from raybootstrap.cli.invocation import refuse
 

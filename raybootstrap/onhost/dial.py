@@ -23,6 +23,7 @@ RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 def greet(session: Session, targets: list[Json]) -> list[Json]:
+    """A target with no ticket is only connected to."""
     return [answer for at in range(0, len(targets), AT_ONCE) for answer in _greet_all(targets[at : at + AT_ONCE])]
 
 
@@ -99,6 +100,9 @@ def _talk(connection: socket.socket, target: Json, answer: Json) -> Generator[in
         if problem:
             raise OSError(problem, "")
         answer["source"], asked = connection.getsockname()[0], time.time()
+        if "ticket" not in target:
+            answer["outcome"] = "ok"
+            return
         connection.send(f"{target['ticket']} greet\n".encode())
         yield select.POLLIN
         nonce, seen_as, clock, *_ = (*connection.recv(128).decode(errors="replace").split(), "", "", "")

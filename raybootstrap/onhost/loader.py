@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import json
+import gc
+import marshal
 import sys
 import zlib
 from importlib.machinery import ModuleSpec
@@ -10,8 +11,8 @@ from types import ModuleType
 
 
 class MemoryImporter:
-    def __init__(self, sources: dict[str, str]) -> None:
-        self.sources = sources
+    def __init__(self, sources: dict[str, str], compiled: dict[str, bytes]) -> None:
+        self.sources, self.compiled = sources, compiled
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         stem = name.replace(".", "/")
@@ -26,13 +27,18 @@ class MemoryImporter:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ and module.__spec__.origin
         file = module.__spec__.origin
-        exec(compile(self.sources[file], file, "exec"), module.__dict__)
+        code = (
+            marshal.loads(self.compiled[file]) if file in self.compiled else compile(self.sources[file], file, "exec")
+        )
+        exec(code, module.__dict__)
 
 
 if __name__ == "__main__":
+    # Most of an agent's short life goes on imports, which leave no garbage.
+    gc.set_threshold(100_000)
     size = int(sys.stdin.buffer.readline())
-    sources = json.loads(zlib.decompress(sys.stdin.buffer.read(size)))
-    sys.meta_path.insert(0, MemoryImporter(sources))
+    sources, made_by, compiled = marshal.loads(zlib.decompress(sys.stdin.buffer.read(size)))
+    sys.meta_path.insert(0, MemoryImporter(sources, compiled if made_by == sys.implementation.cache_tag else {}))
 
     from raybootstrap.onhost.agent import serve
 

@@ -25,7 +25,7 @@ def request(node: Json, method: str, path: str, body: Json | None = None, second
     # Unlike urllib, http.client pays no heed to http_proxy.
     connection = http.client.HTTPConnection(node["dashboard_host"], node["ports"]["dashboard"], seconds)
     token = read_text(Path(node["temp_dir"], "token"))
-    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json", "User-Agent": "raybootstrap"}
     try:
         connection.request(method, path, json.dumps(body) if body else None, headers)
         response = connection.getresponse()

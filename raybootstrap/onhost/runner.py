@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -189,6 +190,8 @@ class Runner:
 
 
 def main() -> None:
+    # Importing Ray makes many objects and no garbage.
+    gc.set_threshold(100_000)
     status = Runner(sys.argv[1]).run()
     # Ray's orderly exit takes half a second, and the job is not over for Ray until we are gone.
     os._exit(status)

@@ -15,8 +15,6 @@ from raybootstrap.model.facts import HostFacts, Nic
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.onhost.routes import Dial, Route, account, blame, mesh
 
-# Beyond this many hosts, each dials only a sample of the rest.
-
 
 class Endpoint(NamedTuple):
     nic: Nic

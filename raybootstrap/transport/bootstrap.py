@@ -2,8 +2,12 @@
 
 import functools
 import json
+import marshal
+import re
 import shlex
+import sys
 import zlib
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from raybootstrap.model.inventory import Host
@@ -11,6 +15,10 @@ from raybootstrap.model.inventory import Host
 # Any login shell, tcsh and fish too, reads this alike. `read` takes one line and leaves the rest.
 SHELL_SCRIPT = 'IFS= read -r line; eval "$line"'
 SHELL_COMMAND = ["/bin/sh", "-c", SHELL_SCRIPT]
+# These also travel compiled, for hosts with this machine's version of Python.
+OF_EVERY_PLAN = re.compile(
+    r"/onhost/(probe/|(agent|ask_nccl|bounded|dial|files|listener|node_state|processes|session)\.)"
+)
 PROGRAM = "import sys; sys.version_info < (3, 8) and sys.exit(99); exec(sys.stdin.buffer.read({size}))"
 
 
@@ -38,4 +46,11 @@ def _payload() -> tuple[bytes, bytes]:
     files = sorted(file for name in ("onhost", "job") for file in (package / name).rglob("*.py"))
     sources = {file.relative_to(package.parent).as_posix(): file.read_text(encoding="utf-8") for file in files}
     sources["raybootstrap/__init__.py"] = ""
-    return sources["raybootstrap/onhost/loader.py"].encode(), zlib.compress(json.dumps(sources).encode())
+    compiled = {
+        name: marshal.dumps(SourceFileLoader(name, str(package.parent / name)).get_code(name))
+        for name in sources
+        if OF_EVERY_PLAN.search(name)
+    }
+    # Version 4 of the format is read by every Python 3 that may be there.
+    packed = marshal.dumps((sources, sys.implementation.cache_tag, compiled), 4)
+    return sources["raybootstrap/onhost/loader.py"].encode(), zlib.compress(packed)

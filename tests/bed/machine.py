@@ -32,10 +32,10 @@ def _closed_ancestor(path):
 
 
 class Machine:
-    def __init__(self, name, root, *, shell="/bin/bash", sees_checkout=False, mounts=None, names=""):
+    def __init__(self, name, root, *, shell="/bin/bash", sees_checkout=False, sees=(), mounts=None, names=""):
         self.name, self.root = name, root
         self.home = root / "home" / USER
-        self._visible = [Path(sys.base_prefix), Path(sys.prefix)]
+        self._visible = [Path(sys.base_prefix), Path(sys.prefix), *sees]
         if sees_checkout:
             self._visible.insert(0, CHECKOUT)
         self._mounts = mounts or {}

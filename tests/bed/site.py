@@ -49,8 +49,8 @@ class Site:
             machine.cut_power()
         shutil.rmtree(self.root)
 
-    def add_control(self, name):
-        control = Machine(name, self.root / name, sees_checkout=True)
+    def add_control(self, name, sees_checkout=True, **options):
+        control = Machine(name, self.root / name, sees_checkout=sees_checkout, **options)
         control.write(".ssh/id_ed25519", (self.root / "login_key").read_text(), 0o600)
         control.write(".ssh/known_hosts", "")
         self.plug(control, "mgmt", "wlan0", f"10.77.0.{254 - len(self._controls)}/24")
@@ -106,7 +106,8 @@ class Site:
             self.plug(host, "fast", host.fast_nic, f"{host.fast_address}/24")
             host.report_speed(host.fast_nic, speeds[1])
         host.write(".ssh/authorized_keys", self._login_key, 0o600)
-        self._introduce(host, self.control)
+        for control in self._controls:
+            self._introduce(host, control)
         if sshd:
             host.start_sshd()
         return host

@@ -65,7 +65,7 @@ def test_the_ddp_example_resumes_after_a_rank_is_killed(lab):
 
 
 def test_deepspeed_zero3_under_torch_and_in_actors(lab):
-    shipped = ["--working-dir", "examples/deepspeed", "--env", "TORCH_EXTENSIONS_DIR=/opt/shared/extensions"]
+    shipped = ["--working-dir", "examples/deepspeed"]
     assert_sharded(example(lab, *shipped, "--launcher", "torch", *TWO, "--", "python", "zero3.py"), 2)
     assert_sharded(example(lab, *shipped, "--", "python", "in_actors.py", "--nodes", "2"), 2)
 

@@ -1,5 +1,6 @@
 """Hosts that have only Debian's python3, and no internet."""
 
+import os
 import subprocess
 
 import pytest
@@ -19,7 +20,10 @@ def wheels(bed, tmp_path):
     version = subprocess.check_output(["/usr/bin/python3", "-V"], text=True).split()[1]
     (tmp_path / "lab.yaml").write_text(f"hosts: [a]\nruntime: {{packages: {PACKAGES}, wheelhouse: '{WHEELS}'}}")
     subprocess.run(
-        [PYTHON_BIN / "raybootstrap", "wheelhouse", "lab.yaml", "--python", version], cwd=tmp_path, check=True
+        [PYTHON_BIN / "raybootstrap", "wheelhouse", "lab.yaml", "--python", version],
+        cwd=tmp_path,
+        check=True,
+        env={**os.environ, "HOME": str(tmp_path)},
     )
     return WHEELS
 

@@ -64,7 +64,7 @@ def test_a_full_home_costs_log_lines_but_neither_the_job_nor_down(site):
     host = site.add_host()
     state = f"{HOME}/.raybootstrap"
     host.sh(f"mkdir {state}; mount -t tmpfs -o size=2m,uid=4242 small {state}")
-    fill, free = f"cat /dev/zero >{state}/filler || true", f"rm {state}/filler"
+    fill, free = f"cat /dev/zero >{state}/filler 2>&1 || true", f"rm {state}/filler"
     host.sh(fill)
     refused = site.json("up", "--no-check", site.inventory(), expect=1)
     assert blame(refused) == {"host-refused": ["gpu01"]} and "No space left" in refused["findings"][0]["message"]
@@ -73,9 +73,9 @@ def test_a_full_home_costs_log_lines_but_neither_the_job_nor_down(site):
 
     script = f"""
         import os, time
-        print("before"), time.sleep(1), os.system({fill!r} + " 2>/dev/null")
+        print("before"), time.sleep(1), os.system({fill!r})
         print("x" * 20000), time.sleep(1), os.system({free!r})
-        print("after"), time.sleep(1), os.system({fill!r} + " 2>/dev/null")
+        print("after"), time.sleep(1), os.system({fill!r})
     """
     assert site.submit(script).stdout == "before\n[raybootstrap] 1 lines were lost to a full disk\nafter\n"
     site.cli("down")

@@ -1,6 +1,6 @@
 """Facts and dials of made-up clusters."""
 
-from ipaddress import IPv4Interface
+from ipaddress import IPv4Address, IPv4Interface
 
 from raybootstrap.model.facts import Folder, HostFacts, Nic, Python, Survey
 from raybootstrap.model.inventory import Host, Inventory
@@ -29,15 +29,21 @@ def facts(number, *nics, **more):
     return HostFacts(**(usual | more))
 
 
-def plan_of(hosts, measured=None, blocked=lambda route: False, host_keys=None, nccl=None, clocks=None, **keys):
+def plan_of(hosts, *rest, **keys):
+    return make_plan(*observation_of(hosts, *rest, **keys), "0123abcd")
+
+
+def observation_of(hosts, measured=None, blocked=lambda route: False, host_keys=None, nccl=None, clocks=None, **keys):
     """Hosts reach each other wherever they share a subnet."""
     by_name = {host.hostname: host for host in hosts}
     entries = tuple(Host(name=name, hostname=name, **(host_keys or {})) for name in by_name)
     inventory = Inventory(name="lab", hosts=entries, head=hosts[0].hostname, **keys)
 
+    own = {name: [IPv4Interface(text) for one in host.nics for text in one.addresses] for name, host in by_name.items()}
+
     def dial(route):
-        own = [IPv4Interface(address) for one in by_name[route.source].nics for address in one.addresses]
-        source = next((str(one.ip) for one in own if IPv4Interface(route.address).ip in one.network), None)
+        address = IPv4Address(route.address)
+        source = next((str(one.ip) for one in own[route.source] if address in one.network), None)
         if blocked(route) or not source:
             return Dial("dropped" if source else "unroutable")
         return Dial("ok", source, clock_ahead=(clocks or {}).get(route.target, 0) - (clocks or {}).get(route.source, 0))
@@ -49,7 +55,7 @@ def plan_of(hosts, measured=None, blocked=lambda route: False, host_keys=None, n
     )
     while routes := Chooser(site, survey).routes_to_dial():
         survey.dials.update({route: dial(route) for route in routes})
-    return make_plan(inventory, survey, [], "0123abcd")
+    return inventory, survey, []
 
 
 def blamed(result):

@@ -46,8 +46,9 @@ extras = [name for name in ("aiohttp", "aiohttp_cors", "grpc", "opencensus") if 
 places = [entry + lib for entry in sys.path for lib in ("/nvidia/nccl/lib", "/torch/lib")] + [sys.prefix + "/lib"]
 nccl = next(filter(os.path.isfile, (place + "/libnccl.so.2" for place in places)), None)
 import json
-print("\n" + json.dumps({"path": sys.executable, "version": sys.version.split()[0], "ray": ray,
-                         "torch": torch, "torch_cuda": cuda, "missing_ray_extras": extras, "nccl_library": nccl}))
+print("\n" + json.dumps({"path": sys.executable, "version": sys.version.split()[0], "ray": ray, "torch": torch,
+                         "torch_cuda": cuda, "missing_ray_extras": extras, "nccl_library": nccl}), flush=True)
+os._exit(0)
 """
 
 

@@ -1,0 +1,83 @@
+"""`plan` on many hosts, and the program's own start."""
+
+import contextlib
+import gc
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.row import Row, timed
+from raybootstrap.onhost.probe import gpus, rdma
+from raybootstrap.planning.plan import make_plan
+from tests.bed import sysfs
+from tests.bed.machine import PYTHON_BIN
+from tests.bed.site import CONTROL_ENV, Site, eventually
+from tests.unit.clusters import eight_gpus, facts, nic, observation_of
+
+PLAN_AND_MEMORY = """
+import atexit, resource
+atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10))
+from raybootstrap.cli.main import main
+main()
+"""
+
+
+def large():
+    return Site(128)
+
+
+def plan(site, count=128):
+    inventory = site.inventory(hosts=[host.name for host in site.hosts[:count]])
+    start = time.perf_counter()
+    done = site.control.run([PYTHON_BIN / "python", "-c", PLAN_AND_MEMORY, "plan", inventory], env=CONTROL_ENV)
+    seconds = time.perf_counter() - start
+    assert done.returncode == 0, done.stderr
+    *lines, megabytes = done.stdout.splitlines()
+    print(
+        f"  plan, {count} hosts: {megabytes} MB at most, {len(lines) + len(done.stderr.splitlines())} lines of output"
+    )
+    eventually(lambda: not site.hosts[count - 1].processes())
+    return seconds
+
+
+def pdsh(site):
+    hosts = ",".join(host.name for host in site.hosts)
+    return timed(lambda: site.control.sh(f"pdsh -S -R ssh -w {hosts} \"python3 -c 'print(1)'\"", root=False))
+
+
+@contextlib.contextmanager
+def recorded():
+    """DGX-like hosts with eight GPUs and eight working networks."""
+    with tempfile.TemporaryDirectory() as root:
+        sysfs.dgx_h100(Path(root))
+        paths, ports = gpus.query({"PATH": "/nowhere"}, root)["pci_paths"], rdma.ports(root)
+
+    def host(number):
+        nics = [nic(f"ens{rail}", f"10.{rail}.{number // 250}.{number % 250 + 1}/16", 400_000) for rail in range(8)]
+        return facts(number, *nics, gpu_report=eight_gpus(pci_paths=paths), rdma_ports=ports)
+
+    yield {count: observation_of([host(number) for number in range(count)]) for count in (128, 1024)}
+
+
+def decide(observation):
+    gc.collect()
+    start = time.perf_counter()
+    assert make_plan(*observation, "0123abcd").plan
+    return time.perf_counter() - start
+
+
+def alone():
+    return Site()
+
+
+ROWS = {
+    "plan": Row(large, plan, pdsh, 1.5),
+    "plan-scaling": Row(large, plan, lambda site: plan(site, 13), 12),
+    "decide": Row(recorded, lambda seen: decide(seen[1024]), lambda seen: decide(seen[128]), 10),
+    "help": Row(
+        alone,
+        lambda site: timed(lambda: site.cli("--help")),
+        lambda site: timed(lambda: site.control.run(["python", "-c", "import ray"], env=CONTROL_ENV)),
+        0.5,
+    ),
+}

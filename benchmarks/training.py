@@ -1,0 +1,91 @@
+"""Jobs on a running cluster, beside the launchers that they replace."""
+
+import contextlib
+import itertools
+import re
+import sys
+
+from benchmarks.row import JOBS, Row, copy_jobs, over_ssh, timed
+from benchmarks.turns import in_turns
+from tests.bed.machine import HOME, PYTHON_BIN
+from tests.bed.site import Site
+
+PORTS = itertools.count(29500)
+STEP_HOSTS = 2
+
+
+@contextlib.contextmanager
+def running():
+    with Site(4) as site:
+        copy_jobs(site)
+        site.cli("up", "--no-check", site.inventory())
+        site.cli("submit", "--cwd", HOME, "--launcher", "torch", "--", "python", "one_all_reduce.py")
+        site.shell = site.cli("env").stdout
+        yield site
+
+
+def reported(output, name):
+    return float(re.search(rf"{name} (\S+)", output)[1])
+
+
+def ray_job_submit(site):
+    """On the head itself, so it pays for no SSH."""
+    return timed(
+        lambda: site.hosts[0].sh(f"{site.shell}\nray job submit --address http://127.0.0.1:8265 -- true", root=False)
+    )
+
+
+def submit(site, launcher, script, count=4):
+    options = ["--launcher", launcher, "--nodes", str(count)]
+    return site.cli("submit", *options, "--", "python", script, cwd=JOBS).stdout
+
+
+def torchrun(site, script, count=4):
+    shape = f"--nnodes={count} --master-addr={site.hosts[0].fast_address} --master-port={next(PORTS)}"
+    commands = {
+        host: f"GLOO_SOCKET_IFNAME={host.fast_nic} {PYTHON_BIN}/torchrun {shape} --node-rank={rank} {script}"
+        for rank, host in enumerate(site.hosts[:count])
+    }
+    return over_ssh(site, commands)
+
+
+def mpiexec(site, script):
+    head = site.hosts[0]
+    head.write(".ssh/id_ed25519", (site.root / "login_key").read_text(), 0o600)
+    head.write(".ssh/config", "StrictHostKeyChecking accept-new\n")
+    hosts = ",".join(host.fast_address for host in site.hosts[:STEP_HOSTS])
+    network = "--prtemca prte_if_include 10.78.0.0/24 --mca btl_tcp_if_include 10.78.0.0/24"
+    # Test hosts share their cores, so binding would put every rank on the same one.
+    return over_ssh(
+        site, {head: f"{PYTHON_BIN}/mpiexec --host {hosts} {network} --bind-to none {sys.executable} {script}"}
+    )
+
+
+def steps(launcher, peer):
+    def measure(site, ours_first):
+        script, order = f"{launcher}_steps.py", 1 if ours_first else -1
+        runs = [lambda: submit(site, launcher, script, STEP_HOSTS), lambda: peer(site, script)]
+        return [reported(output, "step") for output in in_turns(site, STEP_HOSTS, runs[::order])[::order]]
+
+    return measure
+
+
+def barriers(site, ours_first):
+    output = submit(site, "torch", "barriers.py")
+    return reported(output, "ours"), reported(output, "gloo")
+
+
+ROWS = {
+    "submit": Row(
+        running,
+        lambda site: timed(lambda: submit(site, "torch", "one_all_reduce.py")),
+        lambda site: timed(lambda: torchrun(site, "one_all_reduce.py")),
+        1.0,
+    ),
+    "submit-true": Row(
+        running, lambda site: timed(lambda: site.cli("submit", "--", "true", cwd=JOBS)), ray_job_submit, 0.5
+    ),
+    "torch-step": Row(running, steps("torch", lambda site, script: torchrun(site, script, STEP_HOSTS)), None, 1.02),
+    "mpi-step": Row(running, steps("mpi", mpiexec), None, 1.02),
+    "barrier": Row(running, barriers, None, 10),
+}

@@ -1,0 +1,51 @@
+"""The built wheel, in a fresh environment, on a control machine that has no checkout."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, SYSTEM_PATH
+from tests.bed.site import eventually
+
+LOWEST, HIGHEST = "3.10", "3.14"
+
+
+def uv(*words):
+    subprocess.run([PYTHON_BIN / "uv", "--quiet", "--native-tls", *words], check=True)
+
+
+def install_wheel(version, folder):
+    subprocess.run([CHECKOUT / ".ci/install-python", version], check=True)
+    python = (CHECKOUT / ".venv/pythons" / version).resolve()
+    source, venv = folder / "source", folder / "venv"
+    shutil.copytree(CHECKOUT / "raybootstrap", source / "raybootstrap", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(CHECKOUT / name, source)
+    uv("build", source, "--out-dir", folder)
+    uv("venv", "--relocatable", "--python", python / "bin/python3", venv)
+    uv("pip", "install", "--python", venv / "bin/python", *folder.glob("*.whl"))
+    return python, venv
+
+
+@pytest.mark.parametrize(("version", "hosts"), [(LOWEST, 1), (HIGHEST, 2)])
+def test_the_main_job(site, tmp_path, version, hosts):
+    python, venv = install_wheel(version, tmp_path)
+    for _ in range(hosts):
+        site.add_host()
+    site.control = site.add_control("fresh", sees_checkout=False, sees=[python], mounts={"/opt/tool": venv})
+    site.control.write("job/train.py", (CHECKOUT / "examples/ddp/train.py").read_text())
+
+    def run(*words):
+        done = site.cli(*words, cwd=f"{HOME}/job", env={"PATH": f"/opt/tool/bin:{SYSTEM_PATH}"})
+        assert "Warning" not in done.stderr
+        return done.stdout
+
+    assert (venv / f"lib/python{version}/site-packages/raybootstrap/py.typed").exists()
+    run("up", "--no-check", site.inventory(gpus=0))
+    assert "gloo gave the right values" in run("check-nccl", "--max-bytes", "4096")
+    assert "on gloo" in run("submit", "--launcher", "torch", "--", "python", "train.py")
+    run("report")
+    assert "<svg" in (site.control.home / "job/raybootstrap-report.html").read_text()
+    run("down")
+    eventually(lambda: not site.processes())
