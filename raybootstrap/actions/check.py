@@ -1,7 +1,6 @@
 """`check-nccl`: the collective test, as a job like any other; then who is at fault, or who is slow."""
 
 import contextlib
-from functools import partial
 
 from raybootstrap.actions import running, submit
 from raybootstrap.actions.trial_job import TrialJob
@@ -16,12 +15,14 @@ from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import Backend, CheckResult
 from raybootstrap.model.trials import Seat
+from raybootstrap.onhost.files import CHECK_PREFIX
 from raybootstrap.onhost.path_test import broken_paths
 from raybootstrap.planning.placement import place
 from raybootstrap.transport.fleet import Fleet
 
 # Past the size at which NCCL changes protocol, and at which an MTU fault shows.
 QUICK = {"max_bytes": 16 << 20, "budget": 5, "collectives": ("all_reduce",), "compares_hosts": False}
+PATH_FAULTS = {"bad-link", "bad-host", "culprit-unknown"}
 # For when this machine vanishes without the hosts noticing.
 LONGEST_JOB_SECONDS = 3 * 3600
 
@@ -70,11 +71,11 @@ def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) ->
         _make_sure_it_can_run(fleet, result.backend, members, by_name[fleet.inventory.head])
         seats = tuple(Seat(slot.host, local) for slot in slots for local in range(slot.processes))
         emit(Note(f"Testing {result.backend} on {len(seats)} ranks."))
-        job = submit.new_id("check")
+        job = submit.new_id(CHECK_PREFIX)
         fleet.each(_names(members), lambda name: fleet.call(name, "trials.take_charge", job=job)).or_raise()
         submitted = submit.launch(fleet, request, cluster, b"", job)
         trials = TrialJob(fleet, job, seats, result.backend, options, emit)
-        examination = Examination(result.backend, members, seats, options, trials.run, partial(_say, emit))
+        examination = Examination(result.backend, members, seats, options, trials.run, lambda text: emit(Note(text)))
         result = _examine(fleet, trials, examination, result.model_copy(update={"world_size": len(seats)}))
         result = result.model_copy(update={"job": job, "findings": (*submitted.findings, *result.findings)})
     except Failure as failure:
@@ -84,10 +85,6 @@ def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) ->
     result = result.model_copy(update={"findings": merged(overridden(result.findings, fleet.inventory.ignore))})
     _remember(fleet, result)
     return result
-
-
-def _say(emit: Emit, text: str) -> None:
-    emit(Note(text))
 
 
 def _names(members: list[Member]) -> list[str]:
@@ -104,13 +101,13 @@ def _backend(options: CheckOptions, members: list[Member], gloo_will_do: bool) -
 
 
 def _make_sure_it_can_run(fleet: Fleet, backend: Backend, members: list[Member], head: Member) -> None:
+    # Ray could not even start the ranks over a broken path, and would take a minute to say so.
+    if broken := broken_paths(fleet.ask_each, {member.name: member.address for member in [head, *members]}):
+        raise Failure(*map(Finding.model_validate, broken))
     found = fleet.each(_names(members), lambda name: fleet.call(name, "probe.readiness")).or_raise()
     software = {name: Software.model_validate(facts) for name, facts in found.items()}
     if obstacles := list(readiness.obstacles(backend, members, software)):
         raise Failure(*obstacles)
-    # Ray could not even start the ranks over a broken path, and would take a minute to say so.
-    if broken := broken_paths(fleet.ask_each, {member.name: member.address for member in [head, *members]}):
-        raise Failure(*map(Finding.model_validate, broken))
 
 
 def _examine(fleet: Fleet, trials: TrialJob, examination: Examination, blank: CheckResult) -> CheckResult:
@@ -128,9 +125,8 @@ def _examine(fleet: Fleet, trials: TrialJob, examination: Examination, blank: Ch
 
 def _remember(fleet: Fleet, result: CheckResult) -> None:
     """For `report`, and for the next check to compare with."""
-    reached_a_verdict = result.world_size or any(one.code in ("bad-link", "bad-host") for one in result.findings)
-    if reached_a_verdict and all(
-        fleet.inventory.head not in one.hosts for one in result.findings if one.code == "host-lost"
-    ):
+    codes = {finding.code for finding in result.findings}
+    has_verdict = (result.world_size and "gpus-in-use" not in codes) or codes & PATH_FAULTS
+    if has_verdict and fleet.logins.is_open(fleet.inventory.head):
         with contextlib.suppress(Failure):
             fleet.ask_head("check_history.add", check=result.model_dump(mode="json"))

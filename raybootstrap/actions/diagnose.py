@@ -18,9 +18,10 @@ def diagnose(fleet: Fleet, job: Job, emit: Emit) -> Diagnosis:
         remedy = "`raybootstrap status` shows what holds the GPUs."
         waits = (error if job.state == "waiting" else info)("waiting-for-resources", [], message, remedy)
         return Diagnosis(job=job.id, details=job, findings=(waits,))
-    hosts = job.folders if job.launcher == "ray" else job.hosts
-    fleet.connect_early(hosts)
+    fleet.connect_early(() if job.launcher == "ray" else job.hosts)
+    cluster = running.look(fleet)
+    hosts = {*job.folders, *cluster.alive} if job.launcher == "ray" else job.hosts
     emit(Note(f"Reading the stacks of {job.id}", passing=True))
-    addresses = {member.name: member.address for member in running.look(fleet).members if member.name in hosts}
+    addresses = {member.name: member.address for member in cluster.members if member.name in hosts}
     found = diagnosis.diagnose(fleet.ask_each, job.model_dump(), fleet.inventory.head, addresses)
     return Diagnosis(job=job.id, details=job, **found)

@@ -20,7 +20,8 @@ def gather(fleet: Fleet, emit: Emit, fresh: bool | None, backend: Backend | None
             latest = next(reversed(check.history(fleet)), None)
     if fresh or (fresh is None and not _is_thorough(latest)):
         new = check.check(fleet, CheckOptions(backend=backend, pairs=True), emit, gloo_will_do=True)
-        if new.world_size or not latest:
+        # One that measured nothing does not displace the figures on record.
+        if new.results or not latest:
             latest = new
         else:
             findings += new.findings

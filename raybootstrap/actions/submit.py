@@ -16,6 +16,7 @@ from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
+from raybootstrap.onhost.files import JOB_PREFIX
 from raybootstrap.planning.placement import Placement, left_after_exclusion, place
 from raybootstrap.transport.fleet import CALL_SECONDS, Fleet
 
@@ -29,7 +30,7 @@ def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
         from raybootstrap.actions.shipping import pack
 
         archive = pack(request.working_dir)
-    result = launch(fleet, request, running.look(fleet), archive, new_id("job"))
+    result = launch(fleet, request, running.look(fleet), archive, new_id(JOB_PREFIX))
     for finding in result.findings:
         emit(finding)
     folders: dict[str, list[str]] = {}
@@ -41,8 +42,8 @@ def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
     return result
 
 
-def new_id(kind: str) -> str:
-    return f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+def new_id(prefix: str) -> str:
+    return f"{prefix}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive: bytes, job: str) -> JobResult:

@@ -7,7 +7,7 @@ from typing import Any
 
 from raybootstrap.actions import jobs
 from raybootstrap.checks import collective
-from raybootstrap.checks.transcript import Transcript
+from raybootstrap.checks.transcript import DEADLINE_PASSED, Transcript
 from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.findings import Failure, error
@@ -181,7 +181,7 @@ class TrialJob:
         if (
             (failure := job.failure)
             and failure.host
-            and any(line.startswith("Timeout (") for line in failure.last_lines)
+            and any(line.startswith(DEADLINE_PASSED) for line in failure.last_lines)
         ):
             message = f"The collective test ran out of time, with rank {failure.rank} still in import."
             raise Failure(error("collective-timeout", [failure.host], message, collective.STUCK_REMEDIES["import"]))

@@ -25,13 +25,13 @@ def up(
     with Locks(fleet, "up", emit) as locks:
         while True:
             planned, findings = _converge(fleet, locks, emit, force)
-            if not min_hosts or not has_errors(findings):
-                break
             try:
-                excuses += _leave_out_the_broken(fleet, findings, min_hosts, emit)
+                more = _leave_out_the_broken(fleet, findings, min_hosts, emit) if min_hosts else None
             except Failure as failure:
-                findings += failure.findings
+                findings, more = [*findings, *failure.findings], None
+            if not more:
                 break
+            excuses += more
     checked = check.quick_check(fleet, quick_check, emit) if quick_check and not has_errors(findings) else None
     findings = [*excuses, *findings, *(checked.findings if checked else ())]
     left_out = tuple(name for name in listed if name not in fleet.hosts)
@@ -81,13 +81,17 @@ def _is_stale(planned: PlanResult, now: dict[str, Any], locks: Locks) -> bool:
     )
 
 
-def _leave_out_the_broken(fleet: Fleet, findings: list[Finding], least: int, emit: Emit) -> list[Finding]:
+def _leave_out_the_broken(fleet: Fleet, findings: list[Finding], least: int, emit: Emit) -> list[Finding] | None:
+    """None if that would not help."""
     inventory = fleet.inventory
-    faults = [one for one in findings if one.severity == "error" and not fleet.hosts.keys().isdisjoint(one.hosts)]
+    errors = [one for one in findings if one.severity == "error" and one.code != "cluster-locked"]
+    # The source's own errors may name hosts that it did not list, like an instance that is stopped.
+    of_source = [one for one in inventory.findings if one.severity == "error" and one.hosts]
+    faults = [one for one in errors if one.hosts and (of_source or not fleet.hosts.keys().isdisjoint(one.hosts))]
     broken = {host for fault in faults for host in fault.hosts}
     rest = inventory.only(fleet.hosts.keys() - broken)
     if not broken:
-        raise Failure()
+        return None
     if not rest or len(rest.hosts) < least:
         message = f"Only {len(rest.hosts) if rest else 0} hosts are sound, and --min-hosts is {least}."
         raise Failure(error("too-few-hosts", [], message, "Mend the hosts that are named, or lower it."))
@@ -95,7 +99,7 @@ def _leave_out_the_broken(fleet: Fleet, findings: list[Finding], least: int, emi
         remedy = "Mend it, name another, or remove `head` from the inventory."
         raise Failure(error("too-few-hosts", [inventory.head], "The head can't be left out.", remedy))
     emit(Note(f"Going on without {fold(sorted(broken))}."))
-    fleet.use(rest)
+    fleet.use(rest.model_copy(update={"findings": tuple(one for one in rest.findings if one not in of_source)}))
     return [
         warning("host-left-out", one.hosts, f"Left out for {one.code}: {one.message}", one.remedy) for one in faults
     ]

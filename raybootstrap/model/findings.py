@@ -6,6 +6,8 @@ from typing import Literal
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.host_ranges import fold
 
+SEVERITIES = ("info", "warning", "error")
+
 
 class Finding(Frozen):
     severity: Literal["error", "warning", "info"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from raybootstrap.model import nccl_lists
 from raybootstrap.model.facts import HostFacts, Nic
 
 VARIABLE = "NCCL_SOCKET_IFNAME"
@@ -9,12 +10,7 @@ MOST_NAMES = 16
 
 
 def selects(setting: str, name: str) -> bool:
-    """Names are prefixes, unless the list begins with `=`. A leading `^` inverts the list."""
-    excluding, names = setting.startswith("^"), setting.removeprefix("^")
-    exact = names.startswith("=")
-    entries = [entry.partition(":")[0] for entry in names.removeprefix("=").split(",") if entry][:MOST_NAMES]
-    matched = not entries or any(name == entry if exact else name.startswith(entry) for entry in entries)
-    return matched != excluding
+    return nccl_lists.selects(setting, name, most=MOST_NAMES)
 
 
 def selected(setting: str, nics: Iterable[Nic]) -> list[Nic]:

@@ -2,6 +2,7 @@
 
 import re
 
+from raybootstrap.model import nccl_lists
 from raybootstrap.model.base import Frozen
 
 AMAZON = "0x1d0f"
@@ -47,15 +48,7 @@ class RdmaPort(Frozen):
         return float(number[0]) if (number := re.match(r"\d+(\.\d+)?", self.rate)) else 0
 
     def is_selected_by(self, setting: str) -> bool:
-        """By NCCL_IB_HCA's rules: `[^][=]name[:port],...`, where names are prefixes without the `=`."""
-        names = setting.removeprefix("^")
-        entries = [entry.split(":") for entry in names.removeprefix("=").split(",") if entry]
-        matched = not entries or any(
-            (self.device == name if names.startswith("=") else self.device.startswith(name))
-            and port[:1] in ([], [self.port])
-            for name, *port in entries
-        )
-        return matched != setting.startswith("^")
+        return nccl_lists.selects(setting, self.device, self.port)
 
 
 class EfaLibraries(Frozen):

@@ -28,6 +28,5 @@ class RankOutput(Frozen):
     status: int | None = None
     lines: tuple[str, ...] = ()
     nccl_lines: tuple[str, ...] = ()
-    has_started: bool = True
     is_gone: bool = False
     stopped_pid: int | None = None

@@ -19,12 +19,14 @@ def diagnose(ask: Ask, job: Json, head: str, addresses: dict[str, str]) -> Json:
     teams, others = census.take(reports)
     ranks = [rank for team in teams for rank in team.members]
     unheard = [host for host in addresses if host not in reports or host not in ray["alive"]]
-    findings = [*_left(unheard, reports), *odd_rank.stopped([*ranks, *others])]
+    findings = [*odd_rank.stopped([*ranks, *others])]
     exited = job.get("exited", []) if job["launcher"] in ("torch", "mpi") else None
     for team in teams:
         findings += odd_rank.absent(team, exited, unheard)
     if not findings:
-        findings += [found for team in teams for found in odd_rank.odd_ones(team)]
+        whole = (team for team in teams if not team.missing and all(one.host not in unheard for one in team.members))
+        findings += [found for team in whole for found in odd_rank.odd_ones(team)]
+    findings += _left(unheard, reports)
     # A queue of tasks is no fault while others run.
     findings += _waits(
         ray["waits"], "info" if any(one.name.startswith("ray::") for one in [*ranks, *others]) else "error"

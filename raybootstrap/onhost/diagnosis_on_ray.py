@@ -16,7 +16,7 @@ import ray
 
 from raybootstrap.onhost import diagnosis, job_files, node_state
 from raybootstrap.onhost.files import read_record
-from raybootstrap.onhost.reservation import PIN
+from raybootstrap.onhost.reservation import PIN, alive_nodes
 from raybootstrap.onhost.session import Json
 
 ANSWER_SECONDS = 40
@@ -26,11 +26,11 @@ def main() -> None:
     node, name = node_state.current(), sys.argv[1]
     folder = job_files.job_dir(node["cluster"], name)
     job = {**read_record(folder / "job.json"), **read_record(folder / "state.json")}
-    wanted = job["folders"] if job["launcher"] == "ray" else job["hosts"]
     everywhere = {member["name"]: member["address"] for member in node_state.members_of_cluster(node)}
-    addresses = {host: address for host, address in everywhere.items() if host in wanted}
     ours = ray.job_config.JobConfig(metadata={"raybootstrap": f"diagnoses {name}"})
     ray.init(node["head_address"], logging_level="ERROR", log_to_driver=False, job_config=ours)
+    wanted = {*job["folders"], *alive_nodes()} if job["launcher"] == "ray" else job["hosts"]
+    addresses = {host: address for host, address in everywhere.items() if host in wanted}
     envoy = _envoy_class()
     envoys = {
         host: envoy.options(num_cpus=0, resources={f"node:{everywhere[host]}": PIN}).remote(name)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 FORMAT = 1
+# How the ids of jobs begin: those of users, and those of the collective test.
+JOB_PREFIX, CHECK_PREFIX = "job-", "check-"
 NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
 JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
 RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from raybootstrap.onhost import job_files, log_files, node_state, processes, ray_api
-from raybootstrap.onhost.files import cluster_dir, list_dir, read_record, write_record
+from raybootstrap.onhost.files import CHECK_PREFIX, cluster_dir, list_dir, read_record, write_record
 from raybootstrap.onhost.session import Json, Refusal, Session
 
 # Ray is asked about a job only if its runner has not shown up by then.
@@ -45,7 +45,8 @@ def overview(session: Session) -> Json | None:
     jobs = [
         {"id": one["id"], "hosts": None if one["launcher"] == "ray" else one.get("hosts") or list(one["folders"])}
         for one in ours
-        if one.get("exit_status") is None
+        # A check is nobody's work, and may be what an interrupted `up` has left.
+        if one.get("exit_status") is None and not one["id"].startswith(CHECK_PREFIX)
     ]
     try:
         alive = [one["name"] for one in ray_api.alive_nodes(session, OVERVIEW_SECONDS)]
@@ -60,7 +61,7 @@ def find(session: Session, job: str | None) -> Json | None:
     """The newest job that a user submitted, if none is named."""
     if job:
         return _describe(session, job) if job in list_dir(cluster_dir(session.cluster) / "jobs") else None
-    newest = next((job for job in reversed(_ids(session)) if not job.startswith("check-")), None)
+    newest = next((job for job in reversed(_ids(session)) if not job.startswith(CHECK_PREFIX)), None)
     return _describe(session, newest) if newest else None
 
 

@@ -15,13 +15,16 @@ from raybootstrap.onhost import collective, node_state, processes, trials
 from raybootstrap.onhost.files import JOB_VARIABLE, read_record, read_text, write_record
 from raybootstrap.onhost.session import Json
 
-POLL_SECONDS = 0.02
+POLL_SECONDS = 0.05
 
 
 def main() -> None:
     folder = trials.folder_of(node_state.current(), os.environ[JOB_VARIABLE])
     local, done = os.environ["LOCAL_RANK"], None
     write_record(folder / f"{local}.rank", processes.identity())
+    _end_if_abandoned(folder)
+    # Keeps a stray `torch.cuda.is_available()` from starting CUDA, which would not survive a fork.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     collective.import_torch(float(sys.argv[1]))
     write_record(folder / f"{local}.ready", {})
     while not (end := read_record(folder / "end")):
@@ -29,11 +32,15 @@ def main() -> None:
         if order and order["number"] != done:
             done = order["number"]
             _run(order, folder / f"{done}-{local}")
-        elif not processes.recognise(read_record(folder / "director")):
-            print("The command that ran this check has gone.", flush=True)
-            os._exit(1)
+        _end_if_abandoned(folder)
         time.sleep(POLL_SECONDS)
     os._exit(end["status"])
+
+
+def _end_if_abandoned(folder: Path) -> None:
+    if not processes.recognise(read_record(folder / "director")) and not (folder / "end").exists():
+        print("The command that ran this check has gone.", flush=True)
+        os._exit(1)
 
 
 def _run(order: Json, stem: Path) -> None:
@@ -41,7 +48,10 @@ def _run(order: Json, stem: Path) -> None:
     child = os.fork()
     if not child:
         _be_the_trial(order, stem)
-    status = processes.exit_status(os.waitpid(child, 0)[1])
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        _end_if_abandoned(stem.parent)
+        time.sleep(POLL_SECONDS)
+    status = processes.exit_status(ended[1])
     write_record(stem.with_suffix(".status"), {"status": status})
     lines = read_text(stem.with_suffix(".out")).splitlines()
     lines += collective.nccl_news(read_text(stem.with_suffix(".nccl")))

@@ -70,7 +70,6 @@ def _look(folder: Path, stem: str, local: int, end: Path) -> Json:
         "status": None if ended is None else ended.get("status", 0),
         "lines": read_text(folder / f"{stem}.out").splitlines()[-2000:],
         "nccl_lines": collective.nccl_news(read_text(folder / f"{stem}.nccl")),
-        "has_started": bool(identity),
         "is_gone": bool(identity) and not processes.recognise(identity),
         "stopped_pid": next((process.pid for process in family if processes.is_stopped(process)), None),
     }

@@ -7,6 +7,7 @@ from raybootstrap.model.findings import Finding, warning
 from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import Plan
+from raybootstrap.onhost.files import CHECK_PREFIX
 
 
 def with_live_head(inventory: Inventory, hosts: Mapping[str, Remains]) -> Inventory:
@@ -38,7 +39,7 @@ def jobs_at_stake(hosts: Mapping[str, Remains], stopped: Collection[str]) -> tup
         if name in stopped or not working.isdisjoint(working if job.hosts is None else job.hosts)
     ]
     nodes = (node for name in stopped if name in hosts and (node := hosts[name].node))
-    doomed += [job for node in nodes if node.head not in hosts for job in node.jobs]
+    doomed += [job for node in nodes if node.head not in hosts for job in node.jobs if not job.startswith(CHECK_PREFIX)]
     return tuple(dict.fromkeys(doomed))
 
 

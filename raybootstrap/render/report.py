@@ -7,6 +7,7 @@ import jinja2
 
 from raybootstrap import __version__
 from raybootstrap.checks.compare import grouped
+from raybootstrap.model.findings import SEVERITIES
 from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.plan import SECRET_IN_URL
 from raybootstrap.model.results import ReportResult
@@ -16,7 +17,6 @@ from raybootstrap.render.check_view import comparisons
 from raybootstrap.render.matrix import Matrix
 from raybootstrap.render.plan_view import hardware
 
-SEVERITIES = ("error", "warning", "info")
 FIGURES_UP_TO = 12
 
 
@@ -34,7 +34,7 @@ def html(report: ReportResult) -> str:
     return environment.from_string(files(__package__).joinpath("report.html").read_text(encoding="utf-8")).render(
         cluster=planned.cluster,
         plan=planned.plan,
-        findings=sorted(report.findings, key=lambda one: SEVERITIES.index(one.severity)),
+        findings=sorted(report.findings, key=lambda one: -SEVERITIES.index(one.severity)),
         hosts=[
             (names, kind, [places[name].address for name in names if places]) for kind, names in grouped(kinds).items()
         ],

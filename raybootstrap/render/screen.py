@@ -15,7 +15,7 @@ from rich.text import Text
 
 from raybootstrap.checks.compare import grouped
 from raybootstrap.model.events import Event, Note, Output, Progress, Size
-from raybootstrap.model.findings import Finding
+from raybootstrap.model.findings import SEVERITIES, Finding
 from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.results import PlanResult, Result, UpResult
 from raybootstrap.onhost.job_log import labelled
@@ -25,7 +25,6 @@ from raybootstrap.render.words import finding_text, plain
 
 # With more hosts than this, those in the same state share a row.
 ROW_EACH_UP_TO = 16
-SEVERITIES = ("info", "warning", "error")
 
 
 class Screen:

@@ -12,6 +12,7 @@ from raybootstrap.model import results
 from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job
 from raybootstrap.onhost.diagnosis import stack_lines
+from raybootstrap.onhost.files import CHECK_PREFIX
 from raybootstrap.render import words
 from raybootstrap.render.check_view import check_view, verdict
 from raybootstrap.render.plan_view import plan_view
@@ -99,7 +100,9 @@ def _jobs(jobs: Sequence[Job]) -> RenderableType:
 
     def command(job: Job) -> str:
         text = " ".join(shlex.join(job.command).split())
-        return "the collective test" if job.id.startswith("check-") else text if len(text) < 60 else f"{text[:57]}..."
+        return (
+            "the collective test" if job.id.startswith(CHECK_PREFIX) else text if len(text) < 60 else f"{text[:57]}..."
+        )
 
     rows = [(job.id, job.state, job.exit_status, duration(job), command(job)) for job in jobs]
     table = words.table(["Job", "State", "Exit", "Time", "Command"], rows)

@@ -17,7 +17,6 @@ NOT_THE_USERS = ("sagemaker_", "_tuning_objective_metric")
 
 class InstanceGroup(Frozen):
     instance_group_name: str
-    instance_type: str
     hosts: tuple[str, ...]
 
 

@@ -58,7 +58,10 @@ def uv_wheel(platform: Platform) -> Path:
 
 def fill(folder: Path, requirements: list[str], platform: Platform) -> list[str]:
     """uv resolves, because pip would judge markers by this machine. Wheels that are there already are kept."""
-    folder.mkdir(parents=True, exist_ok=True)
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        # Or `submit` would ship it with the code beside it.
+        (folder / ".rayignore").write_text("*\n")
     with tempfile.TemporaryDirectory() as scratch:
         with zipfile.ZipFile(_cached_uv("here", [])) as archive:
             uv = archive.extract(next(name for name in archive.namelist() if name.endswith("/uv")), scratch)

@@ -51,6 +51,7 @@ def as_text(inventory: Inventory) -> str:
         "ssh": {key: shared.pop(key) for key in SshSettings.model_fields if key in shared},
         **shared,
         "network": list(map(str, inventory.networks)),
+        "runtime": inventory.runtime and inventory.runtime.model_dump(mode="json", exclude_defaults=True),
         "ignore": list(inventory.ignore),
         "ray": inventory.ray.model_dump(mode="json", exclude_defaults=True),
     }

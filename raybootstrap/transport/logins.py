@@ -46,9 +46,9 @@ class Logins:
 
     def forget_failures(self) -> None:
         with self._lock:
-            self._attempts = {
-                host: one for host, one in self._attempts.items() if one[0].done() and not one[0].exception()
-            }
+            for host, (future, began) in list(self._attempts.items()):
+                if future.exception() if future.done() else time.monotonic() > self._deadline(began):
+                    del self._attempts[host]
 
     def close(self) -> None:
         for future, _ in self._attempts.values():
@@ -67,11 +67,13 @@ class Logins:
     def _await(self, host: str, future: Future[Agent]) -> bool:
         began = self._attempts.get(host, (future, time.monotonic()))[1]
         while not future.done():
-            since = max(began, self._latest_login * (len(self._attempts) > HOSTS_THAT_NEED_NO_QUEUE))
-            if (left := since + LOGIN_SECONDS - time.monotonic()) <= 0:
+            if (left := self._deadline(began) - time.monotonic()) <= 0:
                 return False
             wait([future], left)
         return True
+
+    def _deadline(self, began: float) -> float:
+        return max(began, self._latest_login * (len(self._attempts) > HOSTS_THAT_NEED_NO_QUEUE)) + LOGIN_SECONDS
 
     def _is_helped(self, host: str, future: Future[Agent]) -> bool:
         """Whether to try again. The other logins are waited for, so that one question covers them too."""

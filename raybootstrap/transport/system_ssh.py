@@ -13,6 +13,7 @@ from raybootstrap.transport.stream import Stream
 LOGGED_IN = b"raybootstrap-logged-in"
 OPTIONS = (
     "BatchMode=yes",
+    "ConnectTimeout=20",
     "RemoteCommand=none",
     "ClearAllForwardings=yes",
     "ControlMaster=no",
