@@ -63,8 +63,8 @@ class Examination:
         options, found = self._options, []
         sizes = [one for one in result.results if one.collective == "all_reduce"]
         long_enough = (one for one in sizes if one.seconds >= PAIR_SECONDS and one.bytes >= LEAST_PAIR_BYTES)
-        size = next(long_enough, sizes[-1]).bytes
-        if len(self._members) > 1 and (options.pairs or (options.compares_hosts and size >= LEAST_PAIR_BYTES / 8)):
+        size = max(next(long_enough, sizes[-1]).bytes, min(LEAST_PAIR_BYTES, options.max_bytes))
+        if len(self._members) > 1 and (options.pairs or (options.compares_hosts and size >= LEAST_PAIR_BYTES)):
             self._say("Comparing the hosts.")
             peers = Peers(self._members, lambda groups: self._measure(groups, size))
             found = peers.findings(options.pairs)

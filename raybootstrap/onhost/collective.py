@@ -56,6 +56,7 @@ class Tester:
             torch.cuda.set_device(self.device)
         # Longer than our own deadlines, so that those are the ones reported.
         dist.init_process_group(backend, timeout=timedelta(seconds=init_seconds + 3600), **group)
+        self.saw_wrong_values = False
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
 
     def free_bytes(self) -> float:
@@ -124,6 +125,7 @@ class Tester:
         first = self.timed(run, 1)
         wrong = int((output != expected).sum())
         if wrong:
+            self.saw_wrong_values = True
             report("wrong", collective=collective, bytes=count * ELEMENT_BYTES, values=wrong)
         seconds = self.timed(run, max(1, min(MOST_REPEATS, int(TIMING_SECONDS / first))))
         if self.rank == 0:
@@ -143,7 +145,7 @@ def sweep(tester: Tester, options: argparse.Namespace) -> None:
         following = min(size * GROWTH, options.max_bytes)
         # From the timed runs alone: a first run, in which NCCL may connect, says nothing of the next size.
         forecast = tester.largest(time.monotonic() - start + RUNS_A_TEST * seconds * following / size)
-        if following == size:
+        if following == size or tester.largest(tester.saw_wrong_values):
             return
         if following > room or forecast > options.budget:
             report("limited", by="memory" if following > room else "the time budget", bytes=size)

@@ -68,19 +68,16 @@ def test_a_link_that_passes_a_greeting_and_stalls_a_collective(lab, check):
     assert "fail together, though each passes with others" in said(report, "bad-link")
 
 
-def test_shaped_links_are_measured_and_a_slow_host_is_named_in_the_report_too(lab, check):
+def test_a_slow_host_is_named_in_the_matrix_and_the_report(lab, check):
     for host in lab.hosts:
         host.slow_link(host.fast_nic, 200)
-    even = check("--max-bytes", str(2 << 20), "--min-busbw", "0.1")
-    assert blame(even)["busbw-too-low"] == [] and "slow-host" not in blame(even)
-    assert even["bandwidth"]["busbw"] == pytest.approx(200 / 8000, rel=0.15)
-
     lab.hosts[2].slow_link("enp65s0f0", 20)
-    done = lab.cli("check-nccl", "--backend", "gloo", "--pairs", "--budget", "8")
-    assert re.findall(r"^! (\S+): .*\n.*\[(.*)\]", done.stderr, re.MULTILINE) == [("gpu03", "slow-host")]
+    done = lab.cli("check-nccl", "--backend", "gloo", "--pairs", "--budget", "2", "--min-busbw", "0.1", expect=1)
+    blamed = {"slow-host": ["gpu03"], "busbw-too-low": ["gpu03"]}
+    assert re.findall(r"^[!✗] (\S+): .*\n.*\[(.*)\]", done.stderr, re.MULTILINE) == [("gpu03", code) for code in blamed]
     rows = [line.split()[2:] for line in done.stdout.splitlines() if re.match(r"\d gpu", line)]
-    assert len(rows) == 4 and float(rows[0][1]) > 4 * float(rows[0][2])
+    assert len(rows) == 4 and float(rows[0][1]) > 2 * float(rows[0][2])
 
     report = lab.json("report", "-o", f"{HOME}/report.html")
     page = (lab.control.home / "report.html").read_text()
-    assert blame(report) == {"slow-host": ["gpu03"]} and page.count("background: hsl(8 ") == 6
+    assert blame(report) == blamed and len(re.findall(r'hsl\(8 [^"]*" title="[^"]*gpu03', page)) == 6

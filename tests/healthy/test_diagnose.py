@@ -6,10 +6,10 @@ from tests.bed.site import blame
 STUCK = """
 import ctypes, os, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
-print("pid", os.getpid())
+os.mkfifo("go"), print("pid", os.getpid())
 def evaluate():
-    while not os.path.exists("go"):
-        time.sleep(0.1)
+    print("evaluating")
+    open("go").read()
 if dist.get_rank() == 2:
     evaluate()
 dist.all_reduce(torch.ones(3))
@@ -28,6 +28,7 @@ def diagnose(lab, job, expect=1):
 def test_the_odd_rank_a_stopped_one_and_one_that_holds_the_gil(lab):
     job = lab.detach(STUCK, "--launcher", "torch", "--nodes", "3", "--diagnose-after", "0")
     lab.await_log(job, "pid", 3)
+    lab.await_log(job, "evaluating")
 
     report, odd = diagnose(lab, job)
     assert blame(report) == {"odd-rank": ["gpu03"]} and (odd["ranks"], odd["file"], odd["line"]) == ([2], "job.py", 7)
@@ -62,7 +63,7 @@ def test_a_silent_mpi_job_is_diagnosed_failed_and_restarted_unattached(lab):
             time.sleep(600)
         MPI.COMM_WORLD.Barrier()
     """
-    options = ["--hosts", "gpu01,gpu02", "--diagnose-after", "6", "--hang-timeout", "12", "--max-restarts", "1"]
+    options = ["--hosts", "gpu01,gpu02", "--diagnose-after", "10", "--hang-timeout", "20", "--max-restarts", "1"]
     job = lab.detach(script, "--launcher", "mpi", *options)
     lab.await_log(job, "restart 1 of 1")
 
@@ -76,9 +77,9 @@ def test_a_rank_that_left_and_ranks_that_wait_on_a_cut_link(lab):
     script = """
         import os, time
         from raybootstrap.job import barrier
+        os.mkfifo("go")
         print("started")
-        while not os.path.exists("go"):
-            time.sleep(0.1)
+        open("go").read()
         if os.environ["NODE_RANK"] != "1":
             barrier("end", timeout=600)
     """

@@ -65,6 +65,8 @@ def test_the_token_keeps_strangers_out_and_stays_private(lab):
     assert (token_file.stat().st_mode & 0o777, token_file.parent.stat().st_mode & 0o777) == (0o600, 0o700)
     assert token_file.stat().st_uid == UID
     assert token not in json.dumps(lab.up_report) and not lab.processes(token)
+    holders = head.sh(f"grep -rlF -D skip {token} /tmp {HOME}").split()
+    assert holders == [f"/tmp/{token_file.parent.name}/token"]
 
     post = (
         "import http.client, sys; c = http.client.HTTPConnection(sys.argv[1]);"

@@ -23,6 +23,7 @@ def test_up_converges_and_down_ends_only_its_own(site):
     for host in site.hosts:
         without_torch(host)
         host.add_to_login("export http_proxy=http://127.0.0.1:9 RAY_ADDRESS=127.0.0.1:1 RAY_AUTH_TOKEN=stale")
+        host.write(".ray/auth_token", "the user's own", 0o600)
         host.sh("mkdir -m 700 /tmp/ray; cp /bin/sleep /tmp/raylet")
     listen = "import socket, time; kept = [socket.create_server(('', p)) for p in (6379, 20003)]; time.sleep(600)"
     strangers = [head.start([sys.executable, "-c", listen]), worker.start(["/tmp/raylet", "600"])]
@@ -52,6 +53,7 @@ def test_up_converges_and_down_ends_only_its_own(site):
     eventually(lambda: site.processes() == theirs)
     assert all(stranger.poll() is None for stranger in strangers)
     assert not [path for host in site.hosts for path in host.root.glob("tmp/rb-*")]
+    assert {(host.home / ".ray/auth_token").read_text() for host in site.hosts} == {"the user's own"}
     assert states(site, 1) == ["stopped", "stopped"]
     assert "http://127.0.0.1:9" in site.cli("logs", job).stdout
     assert (worker.home / f".raybootstrap/clusters/lab/jobs/{job}/work/job.py").exists()
