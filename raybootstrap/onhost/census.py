@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from raybootstrap.onhost import ranks
 from raybootstrap.onhost.session import Json
 
-LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|/\.raybootstrap/code/|^<")
+LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|/\.raybootstrap/code/|/bin/[\w-]+$|^<")
 PREFIX = re.compile(
     r".*(/(site|dist)-packages|/lib(64)?/python3[\d.]*|/\.raybootstrap/code/\w+|/jobs/job-[\w-]+/work)/"
 )

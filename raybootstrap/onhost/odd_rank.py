@@ -87,12 +87,16 @@ def odd_ones(team: Team) -> Iterator[Json]:
 
 
 def _odd(odd: list[Suspect], usual: list[Suspect], here: str, there: str) -> Json:
-    message = f"{named(odd)} {'is' if len(odd) == 1 else 'are'} {here}, and {named(usual)} {there}."
+    message = f"{_subject(odd)} {here}, while {_subject(usual)} {there}."
     remedy = f"See why it differs there, if the job is not just at work on it. {SAME_ORDER}"
     where = odd[0].where
     place = {"file": where.file, "line": where.line} if where else {}
     found = finding("error", "odd-rank", [rank.host for rank in odd], _sentence(message), remedy)
     return {**found, **place, "ranks": [rank.rank for rank in odd]}
+
+
+def _subject(ranks: list[Suspect]) -> str:
+    return f"{named(ranks)} {'is' if len(ranks) == 1 else 'are'}"
 
 
 def _sentence(text: str) -> str:

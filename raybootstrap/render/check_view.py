@@ -46,7 +46,8 @@ def verdict(result: CheckResult) -> Iterator[RenderableType]:
 
 def comparisons(result: CheckResult) -> str:
     seen, parts = result.bandwidth, []
-    if seen and seen.line_rate:
+    # A small message measures latency.
+    if seen and seen.line_rate and seen.bytes >= 1 << 20:
         parts.append(f"{100 * seen.busbw / seen.line_rate:.3g}% of the line rate ({seen.line_rate * 8:g} Gbit/s)")
     if seen and seen.change:
         parts.append(f"{seen.change:.0%} of the last check")
