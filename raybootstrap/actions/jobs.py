@@ -13,7 +13,6 @@ from raybootstrap.model.results import JobResult, JobsResult
 from raybootstrap.transport.fleet import Fleet
 
 POLL_SECONDS = 5
-START_SECONDS = 180
 RECONNECT_SECONDS = 60
 # After the grace, the time it may take to kill what is left and say so.
 KILL_SECONDS = 40

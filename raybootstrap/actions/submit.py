@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from raybootstrap.actions import jobs, running
+from raybootstrap.actions import running
 from raybootstrap.checks import variables
 from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.events import Emit, Note
@@ -59,7 +59,6 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         "slots": [slot.model_dump() for slot in placement.slots],
         "nodes": placement.nodes,
         "folders": {member.name: staged[member.name]["folder"] for member in members},
-        "start_seconds": jobs.START_SECONDS,
     }
     details = Job.model_validate(fleet.ask_head("job_store.submit", spec=spec))
     findings = [finding for member in members for finding in _warnings(request, member, staged, len(members))]

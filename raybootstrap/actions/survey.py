@@ -109,13 +109,14 @@ class _Tests:
         common = environment.common_ifname(chosen.endpoints, self._site.hosts) if chosen else None
 
         def finish(name: str) -> None:
-            self._fleet.call(name, "listener.close_ports")
             if (python := self._site.hosts[name].python) and python.nccl_library:
                 env = environment.network_variables(chosen.endpoints[name], common) if chosen else {}
                 answer = self._fleet.call(
                     name, "ask_nccl.ask", library=python.nccl_library, env=env | self._fleet.hosts[name].env
                 )
                 self._survey.nccl[name] = CommandResult.model_validate(answer)
+            else:
+                self._fleet.call(name, "listener.close_ports")
 
         return finish
 

@@ -24,7 +24,7 @@ LAST_WORDS_SECONDS = 1
 SPARE_SECONDS = 10
 # A stopped rank may be continued, as by a debugger.
 STOPPED_SECONDS = 3
-END_SECONDS = 10
+START_SECONDS, END_SECONDS = 180, 10
 
 
 class _Watch:
@@ -56,7 +56,7 @@ class TrialJob:
         seats, since = list(self._ranks), time.monotonic()
         while any(output.status is None for output in self._follow(seats, None).values()):
             self._raise_if_ended()
-            if time.monotonic() - since > self._options.import_timeout + jobs.START_SECONDS:
+            if time.monotonic() - since > self._options.import_timeout + START_SECONDS:
                 raise Failure(error("collective-timeout", [], "The test's ranks did not start.", self._see_log))
 
     def run(self, trials: list[Trial], leniency: float = 1) -> list[Transcript]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from raybootstrap.onhost import bounded
+from raybootstrap.onhost import bounded, listener
 from raybootstrap.onhost.session import Json, Session
 
 SECONDS = 8
@@ -21,6 +21,8 @@ LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,NET", "NCC
 
 
 def ask(session: Session, library: str, env: dict[str, str]) -> Json:
+    """The last step of a survey, so it also closes the ports, which saves a round trip."""
+    listener.close_ports(session)
     outcome = bounded.run(
         [sys.executable, "-I", "-S", "-c", QUESTION, library], {**session.login_env, **env, **LOGGING}, SECONDS
     )

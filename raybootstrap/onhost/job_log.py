@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from pathlib import Path
 from typing import Any
 
-from raybootstrap.onhost import job_files, log_files, node_state, processes
+from raybootstrap.onhost import job_files, log_files, node_state
 from raybootstrap.onhost.files import write_record
 from raybootstrap.onhost.session import Json
 
@@ -25,14 +24,10 @@ def labelled(record: Json) -> str:
 class JobLog:
     def __init__(self, folder: Path) -> None:
         self._folder, self._writer = folder, log_files.Writer(folder)
-        self._state: Json = {"runner": processes.identity()}
+        self._state: Json = {}
 
     def write(self, records: list[Json]) -> None:
         self._writer.append(records)
-        # Ray's dashboard shows what we print, from a file that has no cap.
-        if self._writer.is_in_first_part:
-            with contextlib.suppress(OSError):
-                os.write(1, "".join(labelled(record) + "\n" for record in records).encode(errors="replace"))
 
     def note(self, text: str) -> None:
         self.write([{"source": "raybootstrap", "text": line} for line in text.splitlines()])

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import shlex
+import subprocess
 import time
 from pathlib import Path
 
-from raybootstrap.onhost import job_files, log_files, node_state, processes, ray_api
-from raybootstrap.onhost.files import CHECK_PREFIX, cluster_dir, list_dir, read_record, write_record
+from raybootstrap.onhost import code_cache, job_files, log_files, node_state, processes, ray_api
+from raybootstrap.onhost.files import CHECK_PREFIX, cluster_dir, list_dir, read_record, read_text, write_record
 from raybootstrap.onhost.session import Json, Refusal, Session
 
-# Ray is asked about a job only if its runner has not shown up by then.
-QUIET_START_SECONDS = 5
+# Longer than Ray may take to accept a job, after which its runner is started.
+ACCEPT_SECONDS = ray_api.SECONDS + 10
 OVERVIEW_SECONDS = 8
 
 
@@ -19,21 +21,40 @@ def submit(session: Session, spec: Json) -> Json:
     node, job = node_state.require(session), spec["id"]
     folder = job_files.job_dir(session.cluster, job)
     write_record(folder / "job.json", {**spec, "submitted": time.time(), "instance": node["instance"]})
-    runner = shlex.join([node["python"], job_files.staged(node, job)["code"], "runner", job])
-    body = {"entrypoint": f"exec {runner}", "submission_id": job, "metadata": {"launcher": spec["launcher"]}}
+    code = Path(job_files.staged(node, job)["code"])
+    entrypoint = shlex.join(code_cache.light_command("job_mirror", job, code=code))
+    body = {"entrypoint": f"exec {entrypoint}", "submission_id": job, "metadata": {"launcher": spec["launcher"]}}
     try:
         ray_api.request(node, "POST", "/api/jobs/", body)
-    except Refusal as refusal:
-        write_record(folder / "state.json", {"state": "failed", "exit_status": 1, "message": str(refusal)})
+        _start_runner(node, job, code)
+    except (Refusal, OSError) as problem:
+        write_record(folder / "state.json", {"state": "failed", "exit_status": 1, "message": str(problem)})
         raise
     busy = {one["id"] for one in list_jobs(session) if one.get("exit_status") is None}
     log_files.prune([job_files.job_dir(session.cluster, one) for one in _ids(session) if one not in busy])
-    return _describe(session, job)
+    return describe(session, job)
+
+
+def _start_runner(node: Json, job: str, code: Path) -> None:
+    """At once, while Ray takes seconds to start the entry point. The metadata makes what it does part of that job."""
+    config = {"runtime_env": {}, "metadata": {"job_submission_id": job, "job_name": job}}
+    private = job_files.private_dir(node, job)
+    with open(private / "runner.log", "wb") as log:
+        runner = subprocess.Popen(
+            [node["python"], str(code), "runner", job],
+            env={**node_state.environment(node), "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd="/",
+            start_new_session=True,
+        )
+    write_record(private / "runner.json", processes.identity(runner.pid))
 
 
 def list_jobs(session: Session) -> list[Json]:
     """Oldest first."""
-    return [_describe(session, job) for job in _ids(session)]
+    return [describe(session, job) for job in _ids(session)]
 
 
 def overview(session: Session) -> Json | None:
@@ -60,9 +81,9 @@ def overview(session: Session) -> Json | None:
 def find(session: Session, job: str | None) -> Json | None:
     """The newest job that a user submitted, if none is named."""
     if job:
-        return _describe(session, job) if job in list_dir(cluster_dir(session.cluster) / "jobs") else None
+        return describe(session, job) if job in list_dir(cluster_dir(session.cluster) / "jobs") else None
     newest = next((job for job in reversed(_ids(session)) if not job.startswith(CHECK_PREFIX)), None)
-    return _describe(session, newest) if newest else None
+    return describe(session, newest) if newest else None
 
 
 def read_log(session: Session, job: str, offset: int, seconds: float) -> Json:
@@ -71,7 +92,7 @@ def read_log(session: Session, job: str, offset: int, seconds: float) -> Json:
     while True:
         before = _changed_at(folder)
         # Looked at first: a job that had ended by now has written its whole log.
-        description = _describe(session, job)
+        description = describe(session, job)
         records, after = log_files.read(folder, offset)
         ended = description.get("exit_status") is not None
         if records or ended or time.monotonic() > deadline:
@@ -109,13 +130,13 @@ def _ids(session: Session) -> list[str]:
     return [spec["id"] for spec in sorted(specs, key=lambda spec: spec["submitted"])]
 
 
-def _describe(session: Session, job: str) -> Json:
+def describe(session: Session, job: str) -> Json:
     folder = job_files.job_dir(session.cluster, job)
     spec, state = read_record(folder / "job.json"), _state(session, job)
     if not spec:
         raise Refusal(f"job {job} was never accepted")
     if not state or state.get("exit_status") is None:
-        cause = _why_lost(session, spec, state)
+        cause = _why_lost(session, spec)
         # Read again, in case it ended by itself just now.
         state = _state(session, job) or {"state": "pending"}
         if cause and state.get("exit_status") is None:
@@ -131,20 +152,14 @@ def _state(session: Session, job: str) -> Json | None:
     return max(filter(None, [state, spare]), key=lambda one: one.get("at", 0), default=None)
 
 
-def _why_lost(session: Session, spec: Json, state: Json | None) -> str | None:
+def _why_lost(session: Session, spec: Json) -> str | None:
     node = node_state.find(session)
     if not node or node["instance"] != spec["instance"] or not node_state.keeper(node):
         return "Ray stopped on the head before the job ended"
-    if state and processes.recognise(state["runner"]):
+    private = job_files.private_dir(node, spec["id"])
+    runner = read_record(private / "runner.json")
+    if not runner:
+        return "its submission was cut short" if time.time() - spec["submitted"] > ACCEPT_SECONDS else None
+    if processes.recognise(runner):
         return None
-    if not state and time.time() - spec["submitted"] < QUIET_START_SECONDS:
-        return None
-    try:
-        known = ray_api.request(node, "GET", f"/api/jobs/{spec['id']}", seconds=5)
-    except Refusal as refusal:
-        known = {"status": "ABSENT" if "answered 404" in str(refusal) else "UNKNOWN", "message": str(refusal)}
-    if state or known["status"] not in ("PENDING", "RUNNING", "UNKNOWN"):
-        return f"the job's runner on the head ended early. Ray says: {known['message'][-1500:]}"
-    if time.time() - spec["submitted"] > spec["start_seconds"]:
-        return f"Ray did not start the job within {spec['start_seconds']:.0f} s. Ray says: {known['message']}"
-    return None
+    return f"the job's runner on the head ended early. {read_text(private / 'runner.log')[-1500:]}".strip()

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from raybootstrap.onhost import node_state, processes
+from raybootstrap.onhost import machine_limits, node_state, processes
 from raybootstrap.onhost.files import read_record, write_record
 from raybootstrap.onhost.probe import network
 from raybootstrap.onhost.session import Json
@@ -24,9 +23,7 @@ def main() -> None:
     # systemd-tmpfiles leaves a locked folder alone, however old its files are.
     with contextlib.suppress(OSError):
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
-    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+    machine_limits.raise_soft_limits()
     command = [node["python"], sys.path[0], "ray_start", *node["command"][1:]]
     status = subprocess.call(command, env=node_state.environment(node), cwd=Path.home()) or _await_agent(node)
     with contextlib.suppress(OSError):

@@ -26,10 +26,6 @@ class Writer:
         self._folder = folder
         self._start = self._size = self._lost = 0
 
-    @property
-    def is_in_first_part(self) -> bool:
-        return not self._start
-
     def append(self, records: list[Json]) -> None:
         if self._size >= PART_BYTES:
             self._start, self._size = self._start + self._size, 0

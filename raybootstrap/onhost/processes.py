@@ -42,11 +42,10 @@ def look_up(pid: int) -> Process | None:
     return Process(pid, front.partition("(")[2], int(fields[1]), int(fields[2]), int(fields[19]))
 
 
-def identity() -> Json:
-    """Of this process, for `recognise`."""
-    own = look_up(os.getpid())
-    assert own
-    return {"pid": own.pid, "started": own.started}
+def identity(pid: int) -> Json:
+    """For `recognise`."""
+    process = look_up(pid)
+    return {"pid": pid, "started": process and process.started}
 
 
 def recognise(known: Json | None) -> Process | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 from raybootstrap.onhost import node_state
@@ -10,6 +11,8 @@ AGENT_PORT_FLAG = "dashboard_agent_listen_port"
 
 
 def main() -> None:
+    # Importing Ray makes many objects and no garbage.
+    gc.set_threshold(100_000)
     from ray._private import services
     from ray.scripts import scripts
 

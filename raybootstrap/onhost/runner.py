@@ -1,16 +1,15 @@
-"""The entry point of every Ray job that we submit. It runs on the head, attached or not."""
+"""Runs one job from the head, attached or not."""
 
 from __future__ import annotations
 
 import gc
 import os
-import signal
 import sys
 import time
 import traceback
 from typing import TYPE_CHECKING
 
-from raybootstrap.onhost import failures, job_files, launchers, mpi_launcher, node_state, ranks
+from raybootstrap.onhost import failures, job_files, launchers, machine_limits, mpi_launcher, node_state, ranks
 from raybootstrap.onhost.attempt import Attempt, Interruption
 from raybootstrap.onhost.crew import Crew, HostLost, LocalCrew
 from raybootstrap.onhost.files import read_record
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
     from raybootstrap.onhost.ray_crew import RayCrew
 
 EXIT_STATUS = {"stopped": 143, "timed-out": 124}
-# `ray job stop` kills three seconds after its SIGTERM.
-RAY_STOP_GRACE_SECONDS = 1
 
 
 class Ended(Exception):
@@ -44,9 +41,7 @@ class Runner:
         self._crew: RayCrew | None = None
         self._hosts: list[str] = []
         self._started: float | None = None
-        self._signalled = False
         self._waiting_for = ""
-        signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def run(self) -> int:
         self._log.update(state="pending")
@@ -64,8 +59,6 @@ class Runner:
         if outcome["message"]:
             self._log.note(f"{outcome['state']}: {outcome['message']}")
         self._log.update(**outcome, ended=time.time())
-        if outcome["state"] == "stopped" and not self._signalled:
-            self._have_ray_record_the_stop()
         return int(outcome["exit_status"])
 
     def _run_attempts(self) -> Json | None:
@@ -139,7 +132,6 @@ class Runner:
 
         if not ray.is_initialized():
             ray.init(self._node["head_address"], logging_level="ERROR", log_to_driver=False)
-            signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def _fence_off(self, hosts: list[str]) -> None:
         from raybootstrap.onhost.reservation import fence_off
@@ -161,12 +153,7 @@ class Runner:
             self._log.update(state="waiting", message=f"waiting for {what}")
             self._log.note(f"waiting for {what}")
 
-    def _on_sigterm(self, *_: object) -> None:
-        self._signalled = True
-
     def _interruption(self) -> Interruption | None:
-        if self._signalled:
-            return Interruption("stopped", "Ray stopped the job", RAY_STOP_GRACE_SECONDS)
         spare = job_files.private_dir(self._node, self._spec["id"])
         request = read_record(self._folder / "stop.json") or read_record(spare / "stop.json")
         if request:
@@ -181,17 +168,11 @@ class Runner:
         if interruption:
             raise Ended(interruption.state, interruption.message)
 
-    def _have_ray_record_the_stop(self) -> None:
-        from raybootstrap.onhost import ray_api
-
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        ray_api.request(self._node, "POST", f"/api/jobs/{self._spec['id']}/stop")
-        time.sleep(5)
-
 
 def main() -> None:
     # Importing Ray makes many objects and no garbage.
     gc.set_threshold(100_000)
+    machine_limits.raise_soft_limits()
     status = Runner(sys.argv[1]).run()
-    # Ray's orderly exit takes half a second, and the job is not over for Ray until we are gone.
+    # Ray's orderly exit takes half a second.
     os._exit(status)

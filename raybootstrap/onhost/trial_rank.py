@@ -21,7 +21,7 @@ POLL_SECONDS = 0.05
 def main() -> None:
     folder = trials.folder_of(node_state.current(), os.environ[JOB_VARIABLE])
     local, done = os.environ["LOCAL_RANK"], None
-    write_record(folder / f"{local}.rank", processes.identity())
+    write_record(folder / f"{local}.rank", processes.identity(os.getpid()))
     _end_if_abandoned(folder)
     # Keeps a stray `torch.cuda.is_available()` from starting CUDA, which would not survive a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

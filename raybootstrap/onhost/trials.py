@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -17,7 +18,7 @@ def folder_of(node: Json, job: str) -> Path:
 
 def take_charge(session: Session, job: str) -> None:
     """The ranks end when this session does, so that no GPU is held for nobody."""
-    write_record(_folder(session, job) / "director", processes.identity())
+    write_record(_folder(session, job) / "director", processes.identity(os.getpid()))
 
 
 def meeting_place(session: Session, job: str, name: str, is_local: bool) -> str:

@@ -225,3 +225,18 @@ def test_fetch_merges_shards_and_overwrites_nothing(lab):
     lab.cli("fetch", report["job"], "out", cwd=HOME, expect=2)
     assert (out / "config").read_text() == "mine"
     assert "output-not-found" in blame(lab.json("fetch", report["job"], "nothing", cwd=HOME, expect=1))
+
+
+def test_rays_own_job_commands_see_and_stop_ours(lab):
+    job = lab.detach("import time; print('started'); time.sleep(600)", "--launcher", "node", "--hosts", "gpu02")
+    script = f"""
+import time
+from ray.job_submission import JobSubmissionClient
+client = JobSubmissionClient("http://127.0.0.1:8265")
+while "[rank 0 gpu02] started" not in client.get_job_logs({job!r}):
+    time.sleep(0.5)
+print(client.get_job_status({job!r}), bool(client.get_job_info({job!r}).job_id), client.stop_job({job!r}))
+"""
+    assert "RUNNING True True" in lab.cli("exec", "--hosts", "gpu01", "--", "python", "-c", script).stdout
+    details = lab.json("logs", "-f", job)["details"]
+    assert (details["state"], details["message"]) == ("stopped", "Ray stopped it") and not lab.processes("job.py")
