@@ -18,6 +18,7 @@ RAY = f"{TOKEN}; {PYTHON_BIN}/ray"
 PATIENT_RAY = (
     f"{TOKEN} RAY_gcs_server_port_wait_time_s=120 RAY_agent_register_timeout_ms=120000; {sys.executable} patient_ray.py"
 )
+AGENT_PORTS = "--dashboard-agent-grpc-port=21001 --metrics-export-port=21002 --runtime-env-agent-port=21003"
 # Until the job that `up` offered has ended, it takes a core.
 SETTLE_SECONDS = 6
 
@@ -60,9 +61,9 @@ def again_and_cold(site, ours_first):
     return again, cold
 
 
-def ssh_ray_start(site, ray=RAY):
+def ssh_ray_start(site, ray=RAY, options=""):
     copy_jobs(site)
-    head, ray = site.hosts[0].fast_address, f"{ray} start {SIZES}"
+    head, ray = site.hosts[0].fast_address, f"{ray} start {SIZES} {options}"
     commands = {host: f"{ray} --node-ip-address={host.fast_address} --address={head}:6379" for host in site.hosts}
     commands[site.hosts[0]] = (
         f"{ray} --node-ip-address={head} --head --disable-usage-stats && python3 await_ray.py {len(site.hosts)}"
@@ -119,5 +120,5 @@ ROWS = {
     "up-again": Row(four, again_and_cold, None, 0.15),
     "ray-up": Row(four, cold_up, ray_up, None),
     "up-far": Row(four_far_away, cold_up, ssh_ray_start, 1.1),
-    "up-12": Row(twelve, cold_up, lambda site: ssh_ray_start(site, PATIENT_RAY), 1.1),
+    "up-12": Row(twelve, cold_up, lambda site: ssh_ray_start(site, PATIENT_RAY, AGENT_PORTS), 1.1),
 }
