@@ -10,6 +10,7 @@ from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.findings import Failure, Finding, error
 from raybootstrap.model.plan import HostPlan, Member
 from raybootstrap.model.results import PlanResult
+from raybootstrap.planning.changes import stragglers
 from raybootstrap.transport.fleet import Fleet
 
 START_SECONDS = 180
@@ -25,6 +26,8 @@ class Start:
         self._fleet, self._planned, self._plan, self._emit = fleet, planned, planned.plan, emit
         self._starting = {host.name: host for host in self._plan.hosts if host.action != "keep"}
         self._members = [Member(**dict(host)).model_dump() for host in self._plan.hosts]
+        known = [*fleet.hosts.values(), *stragglers(planned.facts, planned.dropped)]
+        self._roster = [host.way_in.model_dump() for host in known]
         self._archivists = {self._plan.head.name, *list(fleet.hosts)[:ARCHIVISTS]}
         self._drivers: list[str] = []
         self._handing_over = threading.Lock()
@@ -71,9 +74,7 @@ class Start:
         self._fleet.call(host.name, "node.refresh", changes=self._lists(host), env=env)
 
     def _lists(self, host: HostPlan) -> dict[str, object]:
-        roster = (
-            [one.way_in.model_dump() for one in self._fleet.hosts.values()] if host.name in self._archivists else []
-        )
+        roster = self._roster if host.name in self._archivists else []
         return {"members": self._members if host.is_head else [], "roster": roster}
 
     def _bring_running_drivers(self, name: str) -> None:

@@ -21,6 +21,12 @@ def no_longer_listed(listed: Collection[str], hosts: Mapping[str, Remains]) -> l
     return [host for name, host in known.items() if name not in listed]
 
 
+def stragglers(hosts: Mapping[str, Remains], dropped: Mapping[str, Remains | None]) -> list[Host]:
+    """Removed hosts that can't be reached and are still in Ray. They stay on record, for the next `up` or `down`."""
+    alive = {name for one in hosts.values() if one.ray for name in one.ray.alive or ()}
+    return [host for host in no_longer_listed(hosts, hosts) if host.name in alive and not dropped.get(host.name)]
+
+
 def is_working(name: str, hosts: Mapping[str, Remains]) -> bool:
     """Its processes run, and its head has it."""
     node = hosts[name].node

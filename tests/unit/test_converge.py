@@ -1,6 +1,8 @@
 """What a plan does to a cluster that runs."""
 
-from raybootstrap.model.facts import ActiveJob, Node, RayView
+from raybootstrap.model.facts import ActiveJob, Node, RayView, Remains
+from raybootstrap.model.inventory import Host
+from raybootstrap.planning.changes import stragglers
 from tests.unit.clusters import blamed, facts, plan_of
 
 TRAINING, DRIVER = ActiveJob(id="job-a", hosts=("gpu01", "gpu02")), ActiveJob(id="job-b")
@@ -41,3 +43,10 @@ def test_a_host_that_crashed_or_that_ray_has_lost_is_restarted_without_force():
 
 def test_a_head_whose_dashboard_is_silent_is_rebuilt_but_not_over_a_job():
     assert replan([TRAINING], alive=None)[1] == ["job-a"] and "gpu01" in replan(alive=None)[0]
+
+
+def test_a_removed_host_stays_on_record_only_while_it_is_in_ray_and_out_of_reach():
+    roster = tuple(Host(name=name, hostname=name) for name in ("head", "stopped", "silent", "gone"))
+    head = Remains(node=Node.model_construct(roster=roster), ray=RayView(alive={"head", "stopped", "silent"}, jobs=()))
+    dropped = {"stopped": Remains(), "silent": None, "gone": None}
+    assert [host.name for host in stragglers({"head": head}, dropped)] == ["silent"]
