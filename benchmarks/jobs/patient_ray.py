@@ -1,7 +1,4 @@
-"""`ray start`, which waits for its agent as the stock one does, but without the 15 s limit that crashes the raylet."""
-
-import os
-import time
+"""The `ray` command, with the raylet told its agent's port as `up` tells it. Without that, a slow start crashes it."""
 
 from ray._private import services
 from ray.scripts.scripts import main
@@ -14,6 +11,4 @@ def start_with_port(command, kind, *rest, **options):
 
 
 services.start_ray_process = start_with_port
-main(standalone_mode=False)
-while ":52365 " not in os.popen("ss -Hltn").read():
-    time.sleep(0.5)
+main()
