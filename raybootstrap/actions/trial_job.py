@@ -13,7 +13,7 @@ from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.findings import Failure, error
 from raybootstrap.model.host_ranges import brief
 from raybootstrap.model.results import Backend
-from raybootstrap.model.trials import RankOutput, Seat, Trial
+from raybootstrap.model.trials import RankOutput, Seat, Trial, by_host
 from raybootstrap.onhost.collective import MARK
 from raybootstrap.transport.fleet import Fleet
 
@@ -138,16 +138,16 @@ class TrialJob:
         watch.is_over, since = True, time.monotonic()
         seats, transcript = list(watch.trial.seats), watch.transcript
         while True:
-            self._on_hosts("trials.abort", {host: {"ranks": ranks} for host, ranks in _by_host(seats).items()})
+            self._on_hosts("trials.abort", {host: {"ranks": ranks} for host, ranks in _local_ranks(seats).items()})
             if not (seats := [seat for seat, one in self._follow(seats, self._number).items() if one.status is None]):
                 return
             if time.monotonic() - since > ANSWER_SECONDS:
                 remedy = "It is stuck in the kernel, most often on a GPU. Look for Xid in `dmesg`, and reboot."
-                stuck = error("processes-left", _by_host(seats), "A rank that hung can't be killed.", remedy)
+                stuck = error("processes-left", _local_ranks(seats), "A rank that hung can't be killed.", remedy)
                 raise Failure(*(one.model_copy(update={"hosts": ()}) for one in collective.symptoms(transcript)), stuck)
 
     def _follow(self, seats: Sequence[Seat], number: int | None) -> dict[Seat, RankOutput]:
-        ranks = _by_host(seats)
+        ranks = _local_ranks(seats)
         asked = {host: {"number": number, "ranks": own, "seconds": POLL_SECONDS} for host, own in ranks.items()}
         outputs = {
             Seat(host, local): RankOutput.model_validate(answer)
@@ -159,7 +159,7 @@ class TrialJob:
             with contextlib.suppress(Failure):
                 jobs.await_end(self._fleet, self._job, 2 * END_SECONDS)
             self._raise_if_ended()
-            raise Failure(error("collective-failed", _by_host(gone), "A rank of the test died.", self._see_log))
+            raise Failure(error("collective-failed", _local_ranks(gone), "A rank of the test died.", self._see_log))
         return outputs
 
     def _raise_if_stopped(self, outputs: dict[Seat, RankOutput]) -> None:
@@ -210,8 +210,5 @@ class TrialJob:
             raise Failure(error("host-lost", [host], message, remedy)) from None
 
 
-def _by_host(seats: Sequence[Seat]) -> dict[str, list[int]]:
-    ranks: dict[str, list[int]] = {}
-    for seat in seats:
-        ranks.setdefault(seat.host, []).append(seat.local)
-    return ranks
+def _local_ranks(seats: Sequence[Seat]) -> dict[str, list[int]]:
+    return {host: [seat.local for seat in own] for host, own in by_host(seats).items()}

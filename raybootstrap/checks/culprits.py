@@ -9,7 +9,7 @@ from raybootstrap.model.findings import Finding, error, info
 from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import Backend
-from raybootstrap.model.trials import Seat, Trial
+from raybootstrap.model.trials import Seat, Trial, by_host
 
 Run = Callable[[list[Trial]], list[Transcript]]
 Seats = tuple[Seat, ...]
@@ -28,9 +28,7 @@ class Narrowing:
         self._backend, self._run = backend, run
         self._members = {member.name: member for member in members}
         self._places = {name: index for index, name in enumerate(self._members)}
-        self._seats: dict[str, list[Seat]] = {name: [] for name in self._members}
-        for seat in whole.seats:
-            self._seats[seat.host].append(seat)
+        self._seats = by_host(whole.seats)
         trouble = failed.trouble()
         size = trouble.get("bytes", min(whole.min_bytes, whole.max_bytes))
         # All-to-all uses every link, where a ring uses few.

@@ -10,7 +10,7 @@ from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.findings import Finding, info
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import Backend, CheckResult, Pair
-from raybootstrap.model.trials import Seat, Trial
+from raybootstrap.model.trials import Seat, Trial, by_host
 from raybootstrap.onhost.collective import SMALLEST_BYTES
 
 # How much longer a test that was only given up on gets the second time.
@@ -75,9 +75,7 @@ class Examination:
         return _with(result, [*result.findings, *found]).model_copy(update={"bandwidth": seen})
 
     def _measure(self, groups: list[Group], size: int) -> list[float]:
-        seats: dict[str, list[Seat]] = {}
-        for seat in self._whole.seats:
-            seats.setdefault(seat.host, []).append(seat)
+        seats = by_host(self._whole.seats)
         timings = ("all_reduce",) * TIMINGS_A_PAIR
         trials = [Trial(tuple(seat for host in group for seat in seats[host]), timings, size, size) for group in groups]
         transcripts = self._run(trials, SECOND_CHANCE)

@@ -1,5 +1,6 @@
 """One run of the collective test on some of the ranks."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from raybootstrap.model.base import Frozen
@@ -9,6 +10,13 @@ class Seat(NamedTuple):
     host: str
     # LOCAL_RANK: which of the job's GPUs on the host.
     local: int
+
+
+def by_host(seats: Iterable[Seat]) -> dict[str, list[Seat]]:
+    grouped: dict[str, list[Seat]] = {}
+    for seat in seats:
+        grouped.setdefault(seat.host, []).append(seat)
+    return grouped
 
 
 class Trial(NamedTuple):

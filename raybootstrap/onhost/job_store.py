@@ -30,8 +30,8 @@ def submit(session: Session, spec: Json) -> Json:
     except (Refusal, OSError) as problem:
         write_record(folder / "state.json", {"state": "failed", "exit_status": 1, "message": str(problem)})
         raise
-    busy = {one["id"] for one in list_jobs(session) if one.get("exit_status") is None}
-    log_files.prune([job_files.job_dir(session.cluster, one) for one in _ids(session) if one not in busy])
+    ended = (one["id"] for one in list_jobs(session) if one.get("exit_status") is not None)
+    log_files.prune([job_files.job_dir(session.cluster, one) for one in ended])
     return describe(session, job)
 
 
