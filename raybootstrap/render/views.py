@@ -43,7 +43,7 @@ def view(result: results.Result) -> Iterator[RenderableType]:
                 yield from [plain(output.removesuffix("\n"))] if output else []
         case results.EnvResult():
             yield plain(f"# For a shell on {result.head}\nunset {' '.join(result.unset)}")
-            yield from (plain(f"export {name}={shlex.quote(value)}") for name, value in result.env.items())
+            yield from (plain(f"export {name}={_quoted(value)}") for name, value in result.env.items())
             yield plain(f'export PATH={shlex.quote(result.bin)}:"$PATH"')
         case results.WheelhouseResult():
             yield success(f"{result.folder} has {counted(len(result.wheels), 'wheel')}.")
@@ -108,3 +108,9 @@ def _jobs(jobs: Sequence[Job]) -> RenderableType:
     table = words.table(["Job", "State", "Exit", "Time", "Command"], rows)
     table.columns[0].no_wrap = True
     return table
+
+
+def _quoted(value: str) -> str:
+    """zsh would take a bare `=ens5` for the path of a command."""
+    word = shlex.quote(value)
+    return f"'{word}'" if word.startswith("=") else word

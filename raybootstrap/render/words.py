@@ -29,7 +29,9 @@ def finding_text(finding: Finding) -> Text:
     blamed = f"{fold(finding.hosts)}: " if finding.hosts else ""
     message = finding.message.replace("\n", "\n  ")
     remedy = f"\n  {finding.remedy}" if finding.remedy else ""
-    code = (f" [{finding.code}]", "dim")
+    # A remedy of several lines is there to be pasted, and the code must not end up in it.
+    gap = "\n  " if "\n" in finding.remedy else " "
+    code = (f"{gap}[{finding.code}]", "dim")
     return Text.assemble((f"{mark} ", colour), plain(blamed, "bold"), plain(message), plain(remedy), code)
 
 

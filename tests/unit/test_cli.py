@@ -7,6 +7,8 @@ import typer
 from raybootstrap.cli.main import app
 from raybootstrap.model import catalogue
 from raybootstrap.model.findings import error
+from raybootstrap.model.results import EnvResult
+from raybootstrap.render.views import view
 from raybootstrap.render.words import finding_text
 from tests.bed.machine import CHECKOUT
 
@@ -83,3 +85,10 @@ def test_facts_saved_in_format_1_replay(cli):
     assert [(host["address"], len(host["gpus"])) for host in report["hosts"]] == [
         (f"10.77.0.{n}", 2) for n in (1, 2, 3)
     ]
+
+
+def test_what_is_there_to_be_pasted_can_be():
+    lines = finding_text(error("code", [], "No.", "Add:\nruntime:\n  packages: [torch]")).plain.splitlines()
+    assert lines[-2:] == ["  packages: [torch]", "  [code]"]
+    shell = view(EnvResult(head="a", env={"NCCL_SOCKET_IFNAME": "=ens5"}, unset=(), bin="/bin"))
+    assert "export NCCL_SOCKET_IFNAME='=ens5'" in [line.plain for line in shell]
