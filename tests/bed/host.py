@@ -6,6 +6,7 @@ import subprocess
 import uuid
 from pathlib import Path
 
+from tests.bed.cuda import layer
 from tests.bed.machine import HOME, PYTHON_BIN, Machine
 
 SSHD = "/usr/sbin/sshd -f /dev/null -h /run/host_key -o UsePAM=no -o PidFile=/run/sshd.pid"
@@ -57,26 +58,21 @@ class Host(Machine):
     def mend_links(self):
         self.sh("nft flush ruleset")
 
-    def give_gpus(
-        self,
-        count,
-        *,
-        name="NVIDIA H100 80GB HBM3",
-        memory=81559,
-        apps=(),
-        failure=None,
-        fabric=("Completed", "Success"),
-    ):
+    def give_gpus(self, count, *, name="NVIDIA H100 80GB HBM3", fabric=("Completed", "Success"), **hardware):
+        """Enough for Ray to schedule them. `hardware` is as for `change_gpus`."""
         gpus = [
             {
                 "index": index,
-                "uuid": f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{self.name}.{index}')}",
+                # The stand-in CUDA takes a UUID's last digit for the index.
+                "uuid": f"GPU-{str(uuid.uuid5(uuid.NAMESPACE_DNS, self.name))[:-1]}{index}",
                 "name": name,
                 "pci.bus_id": f"00000000:{0x1A + index:02X}:00.0",
                 "driver_version": "590.48.01",
-                "memory.total": f"{memory} MiB",
+                "memory.total": "81559 MiB",
                 "memory.used": "0 MiB",
-                "utilization.gpu": 97 * any(app["gpu"] == index for app in apps),
+                "utilization.gpu": 0,
+                "display_active": "Disabled",
+                "persistence_mode": "Disabled",
                 "compute_mode": "Default",
                 "mig.mode.current": "Disabled",
                 "ecc.errors.uncorrected.volatile.total": 0,
@@ -85,8 +81,32 @@ class Host(Machine):
             }
             for index in range(count)
         ]
-        self.write("bin/nvidia-smi.json", json.dumps({"gpus": gpus, "apps": apps, "failure": failure}))
+        self._gpus = gpus
+        self.change_gpus(**hardware)
         self.write("bin/nvidia-smi", Path(__file__).with_name("nvidia_smi.py").read_text(), 0o755)
+
+    def change_gpus(self, *, apps=(), failure=None, seconds=0, nvlink=False, faults=None):
+        """What is not given is healthy again.
+
+        `failure` is nvidia-smi's status and text, and `seconds` how long it takes. `faults` maps a GPU's index to
+        wrong-values, ecc, p2p or old-driver, and needs `give_cuda`.
+        """
+        state = {"apps": apps, "failure": failure, "seconds": seconds, "nvlink": nvlink, "faults": faults or {}}
+        self.write("bin/nvidia-smi.draft", json.dumps({"gpus": self._gpus, **state}))
+        (self.home / "bin/nvidia-smi.draft").replace(self.home / "bin/nvidia-smi.json")
+
+    def give_cuda(self, count, **options):
+        """GPUs on which torch and the real NCCL run."""
+        self.give_gpus(count, **options)
+        self.lay_over_packages(layer.for_cpu_torch())
+
+    def lay_over_packages(self, *folders):
+        """The first folder is on top. Processes that already run keep what they have loaded."""
+        lower = ":".join(map(str, [*folders, layer.SITE_PACKAGES]))
+        self.sh(f"mount -t overlay -o ro,lowerdir={lower} packages {layer.SITE_PACKAGES}")
+
+    def remove_top_layer(self):
+        self.sh(f"umount --lazy {layer.SITE_PACKAGES}")
 
     def remove_gpus(self):
         (self.home / "bin/nvidia-smi").unlink()

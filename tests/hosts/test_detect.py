@@ -133,7 +133,7 @@ def test_setup_lines_find_the_python(site, shell):
 
 
 def test_a_hung_nvidia_smi_and_a_hung_login_become_findings(site):
-    site.add_host().give_gpus(1, failure="hang")
+    site.add_host().give_gpus(1, seconds=600)
     site.add_host().add_to_login("sleep 600")
     start = time.monotonic()
     report = plan(site, expect=1, python=sys.executable)
