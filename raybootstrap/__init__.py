@@ -5,8 +5,8 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from raybootstrap.actions.cluster import Cluster, JobFailed, ResultFailure
-    from raybootstrap.model.checking import CheckOptions
-    from raybootstrap.model.findings import Failure, Finding, UsageFailure
+    from raybootstrap.core.findings import Failure, Finding, UsageFailure
+    from raybootstrap.core.nccl_test.options import CheckOptions
 
 __version__ = "0.1.0"
 __all__ = ["CheckOptions", "Cluster", "Failure", "Finding", "JobFailed", "ResultFailure", "UsageFailure"]

@@ -3,20 +3,20 @@
 import contextlib
 
 from raybootstrap.actions import running, submit
-from raybootstrap.actions.trial_job import TrialJob
-from raybootstrap.checks import readiness
-from raybootstrap.checks.examination import Examination
+from raybootstrap.core.findings import Failure, Finding, error, merged, warning
+from raybootstrap.core.nccl_test import readiness
+from raybootstrap.core.nccl_test.check_run import CheckRun
+from raybootstrap.core.nccl_test.options import CheckOptions
+from raybootstrap.core.nccl_test.trial import GpuSlot
 from raybootstrap.model.catalogue import overridden
-from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Software
-from raybootstrap.model.findings import Failure, Finding, error, merged, warning
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import Backend, CheckResult
-from raybootstrap.model.trials import Seat
-from raybootstrap.onhost.files import CHECK_PREFIX
-from raybootstrap.onhost.path_test import broken_paths
+from raybootstrap.onhost.network.reachability import broken_paths
+from raybootstrap.onhost.system.files import CHECK_PREFIX
+from raybootstrap.onhost.trials.driver import TrialDriver
 from raybootstrap.planning.placement import place
 from raybootstrap.transport.fleet import Fleet
 
@@ -39,7 +39,7 @@ def quick_check(fleet: Fleet, options: CheckOptions, emit: Emit) -> CheckResult:
 
 def history(fleet: Fleet) -> list[CheckResult]:
     """Oldest first."""
-    return [CheckResult.model_validate(record) for record in fleet.ask_head("check_history.read")]
+    return [CheckResult.model_validate(record) for record in fleet.ask_head("trials.check_history.read")]
 
 
 def _skipped_if_harmless(finding: Finding) -> Finding:
@@ -52,7 +52,7 @@ def _skipped_if_harmless(finding: Finding) -> Finding:
 def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) -> CheckResult:
     result = CheckResult(backend=options.backend or "nccl")
     request = JobRequest(
-        command=("python", "-m", "raybootstrap.onhost.trial_rank", str(options.import_timeout)),
+        command=("python", "-m", "raybootstrap.onhost.trials.trial_rank", str(options.import_timeout)),
         launcher="torch",
         hosts=options.hosts,
         env=options.env or {},
@@ -69,14 +69,14 @@ def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) ->
         members = [by_name[slot.host] for slot in slots]
         result = CheckResult(backend=_backend(options, members, gloo_will_do))
         _make_sure_it_can_run(fleet, result.backend, members, by_name[fleet.inventory.head])
-        seats = tuple(Seat(slot.host, local) for slot in slots for local in range(slot.processes))
-        emit(Note(f"Testing {result.backend} on {len(seats)} ranks."))
+        slots = tuple(GpuSlot(slot.host, local) for slot in slots for local in range(slot.processes))
+        emit(Note(f"Testing {result.backend} on {len(slots)} ranks."))
         job = submit.new_id(CHECK_PREFIX)
-        fleet.each(_names(members), lambda name: fleet.call(name, "trials.take_charge", job=job)).or_raise()
+        fleet.each(_names(members), lambda name: fleet.call(name, "trials.mailbox.take_charge", job=job)).or_raise()
         submitted = submit.launch(fleet, request, cluster, b"", job)
-        trials = TrialJob(fleet, job, seats, result.backend, options, emit)
-        examination = Examination(result.backend, members, seats, options, trials.run, lambda text: emit(Note(text)))
-        result = _examine(fleet, trials, examination, result.model_copy(update={"world_size": len(seats)}))
+        trials = TrialDriver(fleet, job, slots, result.backend, options, emit)
+        examination = CheckRun(result.backend, members, slots, options, trials.run, lambda text: emit(Note(text)))
+        result = _examine(fleet, trials, examination, result.model_copy(update={"world_size": len(slots)}))
         result = result.model_copy(update={"job": job, "findings": (*submitted.findings, *result.findings)})
     except Failure as failure:
         if failure.exit_status != 1:
@@ -110,7 +110,7 @@ def _make_sure_it_can_run(fleet: Fleet, backend: Backend, members: list[Member],
         raise Failure(*obstacles)
 
 
-def _examine(fleet: Fleet, trials: TrialJob, examination: Examination, blank: CheckResult) -> CheckResult:
+def _examine(fleet: Fleet, trials: TrialDriver, examination: CheckRun, blank: CheckResult) -> CheckResult:
     result = blank
     try:
         earlier = history(fleet)
@@ -129,4 +129,4 @@ def _remember(fleet: Fleet, result: CheckResult) -> None:
     has_verdict = (result.world_size and "gpus-in-use" not in codes) or codes & PATH_FAULTS
     if has_verdict and fleet.logins.is_open(fleet.inventory.head):
         with contextlib.suppress(Failure):
-            fleet.ask_head("check_history.add", check=result.model_dump(mode="json"))
+            fleet.ask_head("trials.check_history.add", check=result.model_dump(mode="json"))

@@ -23,10 +23,10 @@ from raybootstrap.actions import (
     up,
 )
 from raybootstrap.actions.dashboard import Dashboard, open_dashboard
+from raybootstrap.core.findings import Failure
+from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model import results
-from raybootstrap.model.checking import CheckOptions
 from raybootstrap.model.events import Emit, Event, Size
-from raybootstrap.model.findings import Failure
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import Job, JobRequest, Launcher, LogLine
 from raybootstrap.model.results import Backend, Result

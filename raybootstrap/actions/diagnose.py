@@ -1,11 +1,11 @@
 """`diagnose`: why a job does not move."""
 
 from raybootstrap.actions import jobs, running
+from raybootstrap.core.findings import error, info
 from raybootstrap.model.events import Emit, Note
-from raybootstrap.model.findings import error, info
 from raybootstrap.model.jobs import Job
 from raybootstrap.model.results import Diagnosis
-from raybootstrap.onhost import diagnosis
+from raybootstrap.onhost.stacks import diagnosis
 from raybootstrap.transport.fleet import Fleet
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from raybootstrap.actions import jobs, survey
 from raybootstrap.actions.locks import Locks
+from raybootstrap.core.findings import Failure, error, merged
 from raybootstrap.model.events import Emit, Progress
-from raybootstrap.model.findings import Failure, error, merged
 from raybootstrap.model.results import DownResult, StoppedHost
 from raybootstrap.planning import changes
 from raybootstrap.transport.fleet import Fleet, Outcomes
@@ -30,7 +30,9 @@ def stop_nodes(fleet: Fleet, names: Iterable[str], emit: Emit, is_locked: bool =
     def stop(name: str) -> int:
         emit(Progress(name, "stopping Ray"))
         try:
-            outcome = fleet.call(name, "node.stop", is_locked=is_locked, only_by_name=not fleet.was_listed(name))
+            outcome = fleet.call(
+                name, "node.lifecycle.stop", is_locked=is_locked, only_by_name=not fleet.was_listed(name)
+            )
             if outcome["left"]:
                 message = f"These would not die: {', '.join(outcome['left'])}."
                 remedy = "They are stuck in the kernel, often on a GPU or a mount. Reboot the host."

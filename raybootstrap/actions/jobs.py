@@ -4,10 +4,10 @@ import contextlib
 import time
 from collections.abc import Callable, Collection, Mapping
 
-from raybootstrap.checks import messages
+from raybootstrap.core.findings import Failure, Finding, UsageFailure, error
+from raybootstrap.core.nccl import messages
 from raybootstrap.model.events import Emit, Note, Output
 from raybootstrap.model.facts import Remains
-from raybootstrap.model.findings import Failure, Finding, UsageFailure, error
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.results import JobResult, JobsResult
 from raybootstrap.transport.fleet import Fleet
@@ -20,7 +20,7 @@ FORCED_GRACE_SECONDS = 10
 
 
 def list_jobs(fleet: Fleet) -> JobsResult:
-    return JobsResult(jobs=tuple(map(Job.model_validate, fleet.ask_head("job_store.list_jobs"))))
+    return JobsResult(jobs=tuple(map(Job.model_validate, fleet.ask_head("jobs.job_store.list_jobs"))))
 
 
 def active(fleet: Fleet) -> list[Job]:
@@ -28,7 +28,7 @@ def active(fleet: Fleet) -> list[Job]:
 
 
 def find(fleet: Fleet, job: str | None) -> Job:
-    if found := fleet.ask_head("job_store.find", job=job):
+    if found := fleet.ask_head("jobs.job_store.find", job=job):
         return Job.model_validate(found)
     message = f"Cluster {fleet.inventory.name} has no job{f' {job}' if job else 's yet'}."
     raise UsageFailure(error("job-not-found", [], message, "`raybootstrap jobs` lists them."))
@@ -60,7 +60,7 @@ def attach(fleet: Fleet, submitted: JobResult, emit: Emit) -> JobResult:
 def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
     if job.exit_status is None:
         emit(Note(f"Stopping {job.id}. Its processes have {grace:g} s after SIGTERM."))
-        fleet.ask_head("job_store.request_stop", job=job.id, grace=grace, reason="`raybootstrap stop` was run")
+        fleet.ask_head("jobs.job_store.request_stop", job=job.id, grace=grace, reason="`raybootstrap stop` was run")
         job = await_end(fleet, job.id, grace + KILL_SECONDS)
     return JobResult(job=job.id, details=job)
 
@@ -78,10 +78,13 @@ def clear_the_way(
     # Whatever goes wrong here, they end with Ray.
     with contextlib.suppress(Failure):
         for head, job in ours:
-            fleet.call(head, "job_store.request_stop", job=job, grace=FORCED_GRACE_SECONDS, reason=f"{what} was forced")
+            fleet.call(
+                head, "jobs.job_store.request_stop", job=job, grace=FORCED_GRACE_SECONDS, reason=f"{what} was forced"
+            )
         for head, job in ours:
             while (
-                fleet.call(head, "job_store.find", job=job).get("exit_status") is None and time.monotonic() < deadline
+                fleet.call(head, "jobs.job_store.find", job=job).get("exit_status") is None
+                and time.monotonic() < deadline
             ):
                 time.sleep(0.2)
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.events import Emit, Note
-from raybootstrap.model.findings import Failure, error
-from raybootstrap.onhost.lock import LEASE_SECONDS
+from raybootstrap.onhost.node.lock import LEASE_SECONDS
 from raybootstrap.transport.agent import in_background
 from raybootstrap.transport.fleet import Fleet, Outcomes
 
@@ -40,7 +40,9 @@ class Locks:
         """All that answer, or none, so that two commands never wait for each other."""
         names, deadline = list(hosts), time.monotonic() + WAIT_SECONDS
         while True:
-            answers = self._fleet.each(names, lambda name: self._fleet.call(name, "lock.acquire", holder=self._holder))
+            answers = self._fleet.each(
+                names, lambda name: self._fleet.call(name, "node.lock.acquire", holder=self._holder)
+            )
             others = {name: answer["held_by"] for name, answer in answers.values.items() if answer["held_by"]}
             self._held |= answers.values.keys() - others.keys()
             if not others:
@@ -57,13 +59,13 @@ class Locks:
 
     def _release(self) -> None:
         held, self._held = self._held, set()
-        self._fleet.ask_each("lock.release", {name: {} for name in held if self._fleet.logins.is_open(name)})
+        self._fleet.ask_each("node.lock.release", {name: {} for name in held if self._fleet.logins.is_open(name)})
 
     def _renew(self) -> None:
         while not self._done.wait(LEASE_SECONDS / 4):
             for name in filter(self._fleet.logins.is_open, list(self._held)):
                 # Patiently, since it waits its turn behind other requests.
-                in_background(partial(self._fleet.call, name, "lock.renew", WAIT_SECONDS))
+                in_background(partial(self._fleet.call, name, "node.lock.renew", WAIT_SECONDS))
 
 
 def _user() -> str:

@@ -4,9 +4,9 @@ import contextlib
 
 from raybootstrap.actions import check
 from raybootstrap.actions.plan import plan
-from raybootstrap.model.checking import CheckOptions
+from raybootstrap.core.findings import Failure, merged
+from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit
-from raybootstrap.model.findings import Failure, merged
 from raybootstrap.model.results import Backend, CheckResult, ReportResult
 from raybootstrap.transport.fleet import Fleet
 

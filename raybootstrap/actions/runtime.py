@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.findings import Failure, bad_usage, error
 from raybootstrap.model.plan import SECRET_IN_URL
 from raybootstrap.model.results import PlanResult, WheelhouseResult
 from raybootstrap.planning.runtime import requirements, resolved_versions
@@ -36,15 +36,17 @@ def build(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
 
     def build_on(name: str) -> None:
         emit(Progress(name, "building the runtime"))
-        run(name, "runtime.build", versions=versions)
+        run(name, "packages.runtime.build", versions=versions)
         emit(Progress(name, "runtime built", True))
 
     everyone = dict.fromkeys([head, *hosts])
     _send(fleet, spec, {name: _files(fleet, planned.facts[name]) for name in everyone}, plan.head.address, emit)
     emit(Note("Resolving the runtime's versions", passing=True))
-    versions = resolved_versions(planned.facts) or run(head, "runtime.resolve", packages=requirements(settings))
+    versions = resolved_versions(planned.facts) or run(
+        head, "packages.runtime.resolve", packages=requirements(settings)
+    )
     fleet.each(hosts, build_on).or_raise()
-    fleet.ask_each("runtime.tidy", {name: {"spec": spec} for name in everyone})
+    fleet.ask_each("packages.runtime.tidy", {name: {"spec": spec} for name in everyone})
 
 
 def fill_wheelhouse(fleet: Fleet, emit: Emit, platform: Platform | None) -> WheelhouseResult:
@@ -81,7 +83,9 @@ def _send(fleet: Fleet, spec: str, files: dict[str, list[Path]], address: str, e
 
     def lacks(name: str) -> Any:
         wanted = paths.values() if name == head else files[name]
-        return fleet.call(name, "runtime.missing", spec=spec, sizes={path.name: path.stat().st_size for path in wanted})
+        return fleet.call(
+            name, "packages.runtime.missing", spec=spec, sizes={path.name: path.stat().st_size for path in wanted}
+        )
 
     missing = fleet.each(files, lacks).or_raise()
     for number, (name, path) in enumerate(paths.items(), 1):
@@ -89,19 +93,19 @@ def _send(fleet: Fleet, spec: str, files: dict[str, list[Path]], address: str, e
         if name in missing[head]:
             _upload(fleet, spec, path)
         if others := [host for host in missing if host != head and name in missing[host]]:
-            source = fleet.errand(head, "runtime.offer", spec=spec, name=name, address=address)
+            source = fleet.errand(head, "packages.runtime.offer", spec=spec, name=name, address=address)
             fleet.each(others, partial(_fetch, fleet, spec=spec, name=name, source=source)).or_raise()
 
 
 def _fetch(fleet: Fleet, host: str, **arguments: Any) -> None:
-    fleet.errand(host, "runtime.fetch", **arguments)
+    fleet.errand(host, "packages.runtime.fetch", **arguments)
 
 
 def _upload(fleet: Fleet, spec: str, path: Path) -> None:
     with path.open("rb") as file:
         while piece := file.read(PIECE_BYTES):
             part = {"piece": base64.b64encode(piece).decode(), "is_last": not file.peek(1)}
-            fleet.ask_head("runtime.receive", PIECE_SECONDS, spec=spec, name=path.name, **part)
+            fleet.ask_head("packages.runtime.receive", PIECE_SECONDS, spec=spec, name=path.name, **part)
 
 
 def _explained(failure: Failure) -> Failure:

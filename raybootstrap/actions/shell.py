@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from raybootstrap.actions import running
-from raybootstrap.model.findings import bad_usage, error, merged
-from raybootstrap.model.host_ranges import fold
+from raybootstrap.core.findings import bad_usage, error, merged
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.results import EnvResult, ExecResult, HostOutput
 from raybootstrap.transport.fleet import Fleet
 
@@ -18,7 +18,7 @@ def execute(fleet: Fleet, command: Sequence[str], hosts: Sequence[str], seconds:
     def run(name: str) -> HostOutput:
         host = fleet.hosts[name]
         login = {"setup": host.setup, "env": host.env, "log_in": not (fleet.own_python(host) or host.enter)}
-        return HostOutput(name=name, **fleet.errand(name, "commands.run", argv=command, seconds=seconds, **login))
+        return HostOutput(name=name, **fleet.errand(name, "node.commands.run", argv=command, seconds=seconds, **login))
 
     outcomes = fleet.each(dict.fromkeys(hosts or fleet.hosts), run)
     findings = outcomes.findings
@@ -35,4 +35,4 @@ def variables(fleet: Fleet) -> EnvResult:
     running.look(fleet)
     # Left in a shell, these would win over the ones that are set.
     unset = ("RAY_AUTH_TOKEN", "RAY_API_SERVER_ADDRESS")
-    return EnvResult(head=fleet.inventory.head, unset=unset, **fleet.ask_head("commands.shell_variables"))
+    return EnvResult(head=fleet.inventory.head, unset=unset, **fleet.ask_head("node.commands.shell_variables"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from raybootstrap.model.findings import UsageFailure, bad_usage, error
+from raybootstrap.core.findings import UsageFailure, bad_usage, error
 
 MOST_BYTES = 100 << 20
 MOST_FILES = 100_000

@@ -6,8 +6,8 @@ import threading
 import time
 
 from raybootstrap.actions.down import stop_nodes
+from raybootstrap.core.findings import Failure, Finding, error
 from raybootstrap.model.events import Emit, Note, Progress
-from raybootstrap.model.findings import Failure, Finding, error
 from raybootstrap.model.plan import HostPlan, Member
 from raybootstrap.model.results import PlanResult
 from raybootstrap.planning.changes import stragglers
@@ -43,8 +43,8 @@ class Start:
 
     def _change(self) -> None:
         fleet, keeps_head = self._fleet, self._plan.head.action == "keep"
-        token = fleet.ask_head("node.read_token") if keeps_head else secrets.token_hex(32)
-        before = fleet.ask_head("ray_api.alive_nodes") if keeps_head else []
+        token = fleet.ask_head("node.lifecycle.read_token") if keeps_head else secrets.token_hex(32)
+        before = fleet.ask_head("ray_adapter.dashboard_api.alive_nodes") if keeps_head else []
         stale = [host.name for host in self._starting.values() if host.action == "restart"]
         # Before anything forgets how to reach the removed ones.
         stop_nodes(fleet, self._plan.removed, self._emit).or_raise()
@@ -71,7 +71,7 @@ class Start:
 
     def _refresh(self, host: HostPlan) -> None:
         env = {name: host.env[name] for name in host.refreshable}
-        self._fleet.call(host.name, "node.refresh", changes=self._lists(host), env=env)
+        self._fleet.call(host.name, "node.lifecycle.refresh", changes=self._lists(host), env=env)
 
     def _lists(self, host: HostPlan) -> dict[str, object]:
         roster = self._roster if host.name in self._archivists else []
@@ -81,15 +81,15 @@ class Start:
         """Ray may place their actors here as soon as it has joined. The head offers one folder at a time."""
         for job in self._drivers:
             with self._handing_over, contextlib.suppress(Failure):
-                recipe = self._fleet.ask_head("staging.recipe", job=job)
-                self._fleet.call(name, "staging.stage", is_driver=True, **recipe)
+                recipe = self._fleet.ask_head("jobs.staging.recipe", job=job)
+                self._fleet.call(name, "jobs.staging.stage", is_driver=True, **recipe)
 
     def _start(self, host: HostPlan, token: str) -> None:
         try:
             self._emit(Progress(host.name, "starting Ray"))
             self._touched.add(host.name)
             self._fleet.call(
-                host.name, "node.start", node=self._record(host), env=host.env, unset=host.unset, token=token
+                host.name, "node.lifecycle.start", node=self._record(host), env=host.env, unset=host.unset, token=token
             )
             self._bring_running_drivers(host.name)
             if self._await_ray_start(host) and host.is_head:
@@ -116,7 +116,7 @@ class Start:
         """False if another host has failed meanwhile."""
         # Workers wait for the head, so a slow head must be the one to run out of time.
         deadline = time.monotonic() + START_SECONDS + (0 if host.is_head else 10)
-        while (status := self._fleet.call(host.name, "node.await_start", seconds=1)) is None:
+        while (status := self._fleet.call(host.name, "node.lifecycle.await_start", seconds=1)) is None:
             if self._give_up.is_set():
                 return False
             if time.monotonic() > deadline:
@@ -126,14 +126,16 @@ class Start:
         return True
 
     def _prove_jobs(self) -> None:
-        if refusal := self._fleet.ask_head("ray_api.offer_job", ACCEPT_SECONDS + 30, seconds=ACCEPT_SECONDS):
+        if refusal := self._fleet.ask_head(
+            "ray_adapter.dashboard_api.offer_job", ACCEPT_SECONDS + 30, seconds=ACCEPT_SECONDS
+        ):
             raise self._failed("ray-rejects-jobs", self._plan.head.name, f"Ray accepts no job. {refusal}")
 
     def _await_nodes(self, replaced: set[str]) -> None:
         """A node that was replaced lingers in Ray for a while, and must not pass for the new one."""
         deadline = time.monotonic() + JOIN_SECONDS
         while True:
-            nodes = self._fleet.ask_head("ray_api.alive_nodes")
+            nodes = self._fleet.ask_head("ray_adapter.dashboard_api.alive_nodes")
             gpus = {node["name"]: node["gpus"] for node in nodes if node["id"] not in replaced}
             absent = [host for host in self._plan.hosts if gpus.get(host.name) != len(host.gpus)]
             late = time.monotonic() > deadline
@@ -148,7 +150,7 @@ class Start:
         return self._failed("host-not-joined", host.name, what)
 
     def _failed(self, code: str, name: str, what: str) -> Failure:
-        log = self._fleet.call(name, "node.explain_failure")
+        log = self._fleet.call(name, "node.lifecycle.explain_failure")
         message = "".join([f"{what}. Its logs end:", *(f"\n  {line}" for line in log.splitlines())])
         ports = self._plan.ports
         remedy = (

@@ -2,8 +2,8 @@
 
 from raybootstrap.actions import jobs, running
 from raybootstrap.checks.gpus import driver_findings
+from raybootstrap.core.findings import Failure, error, merged, warning
 from raybootstrap.model.facts import Node
-from raybootstrap.model.findings import Failure, error, merged, warning
 from raybootstrap.model.nvidia_smi import Gpu, GpuReport
 from raybootstrap.model.results import GpuUse, HostStatus, StatusResult
 from raybootstrap.transport.fleet import Fleet

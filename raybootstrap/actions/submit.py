@@ -8,15 +8,15 @@ from typing import Any
 
 from raybootstrap.actions import running
 from raybootstrap.checks import variables
+from raybootstrap.core.findings import Finding, merged, warning
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Nic
-from raybootstrap.model.findings import Finding, merged, warning
-from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
-from raybootstrap.onhost.files import JOB_PREFIX
+from raybootstrap.onhost.system.files import JOB_PREFIX
 from raybootstrap.planning.placement import Placement, left_after_exclusion, place
 from raybootstrap.transport.fleet import CALL_SECONDS, Fleet
 
@@ -60,7 +60,7 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         "nodes": placement.nodes,
         "folders": {member.name: staged[member.name]["folder"] for member in members},
     }
-    details = Job.model_validate(fleet.ask_head("job_store.submit", spec=spec))
+    details = Job.model_validate(fleet.ask_head("jobs.job_store.submit", spec=spec))
     findings = [finding for member in members for finding in _warnings(request, member, staged, len(members))]
     if is_driver and (dead := [member.name for member in usable if member.name not in cluster.alive]):
         message = "It is not alive in Ray, so the job can't use it."
@@ -76,7 +76,7 @@ def _stage(fleet: Fleet, job: str, request: JobRequest, members: list[Member], a
     common = {"job": job, "env": request.env, "is_driver": request.launcher == "ray", "cwd": request.cwd}
 
     def stage(name: str, **more: Any) -> Any:
-        return fleet.call(name, "staging.stage", patience, **common, subnets=subnets, **more)
+        return fleet.call(name, "jobs.staging.stage", patience, **common, subnets=subnets, **more)
 
     if not archive:
         return fleet.each([head, *others], stage).or_raise()

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from raybootstrap.core.findings import Failure
+from raybootstrap.core.routes import Dial, Route
 from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.facts import HostFacts, Remains, Survey
-from raybootstrap.model.findings import Failure
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
-from raybootstrap.onhost.routes import Dial, Route
 from raybootstrap.planning import changes, environment, paths
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
@@ -80,7 +80,7 @@ class _Tests:
         # One at a time, since they share the head's links.
         for route in Chooser(self._site, self._survey).routes_to_measure():
             self._survey.measured_mbit[route] = self._fleet.call(
-                route.source, "dial.measure", target=self._target(route)
+                route.source, "network.dial.measure", target=self._target(route)
             )
         while routes := (chooser := Chooser(self._site, self._survey)).routes_to_dial():
             self._dial(routes)
@@ -101,7 +101,7 @@ class _Tests:
             node = site.hosts[name].node
             # A running Ray hands its ports out as it goes, and is not to be raced for them.
             wanted = [] if node and node.processes else paths.ports_to_test(site, ports, name)
-            return self._fleet.call(name, "listener.hold_ports", ports=wanted)
+            return self._fleet.call(name, "network.listener.hold_ports", ports=wanted)
 
         self._dial(paths.port_routes(site, chosen, self._fleet.each(site.hosts, hold).or_raise(), ports.gcs))
 
@@ -112,11 +112,11 @@ class _Tests:
             if (python := self._site.hosts[name].python) and python.nccl_library:
                 env = environment.network_variables(chosen.endpoints[name], common) if chosen else {}
                 answer = self._fleet.call(
-                    name, "ask_nccl.ask", library=python.nccl_library, env=env | self._fleet.hosts[name].env
+                    name, "probe.nccl.ask", library=python.nccl_library, env=env | self._fleet.hosts[name].env
                 )
                 self._survey.nccl[name] = CommandResult.model_validate(answer)
             else:
-                self._fleet.call(name, "listener.close_ports")
+                self._fleet.call(name, "network.listener.close_ports")
 
         return finish
 
@@ -127,7 +127,7 @@ class _Tests:
 
         def greet(source: str) -> list[Dial]:
             targets = [self._target(route) for route in by_source[source]]
-            return [Dial(**answer) for answer in self._fleet.call(source, "dial.greet", targets=targets)]
+            return [Dial(**answer) for answer in self._fleet.call(source, "network.dial.greet", targets=targets)]
 
         for source, dials in self._fleet.each(by_source, greet).or_raise().items():
             self._survey.dials.update(zip(by_source[source], dials, strict=True))

@@ -6,11 +6,11 @@ from raybootstrap.actions import check, jobs, runtime
 from raybootstrap.actions.locks import Locks
 from raybootstrap.actions.plan import plan
 from raybootstrap.actions.start import Start
-from raybootstrap.model.checking import CheckOptions
+from raybootstrap.core.findings import Failure, Finding, bad_usage, error, has_errors, merged, warning
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Node
-from raybootstrap.model.findings import Failure, Finding, bad_usage, error, has_errors, merged, warning
-from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.results import PlanResult, UpResult
 from raybootstrap.transport.fleet import Fleet
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from raybootstrap.checks.compare import odd_ones, table
+from raybootstrap.core.compare import odd_ones, table
+from raybootstrap.core.findings import Finding, error, warning
 from raybootstrap.model.aws import Instance, SecurityGroup
-from raybootstrap.model.findings import Finding, error, warning
 
 
 def efa_is_attached(capable: Sequence[Instance]) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import Gpu
 
 
-class Cluster:
+class ClusterFacts:
     def __init__(self, inventory: Inventory, survey: Survey) -> None:
         self.survey = survey
         self.hosts = {host.name: host for host in inventory.hosts if host.name in survey.hosts}

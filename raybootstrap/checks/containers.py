@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from raybootstrap.checks.cluster import Cluster
+from raybootstrap.checks.cluster import ClusterFacts
+from raybootstrap.core.findings import Finding, error, warning
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.inventory import Host
 
 
@@ -15,7 +15,7 @@ def container_lasts(host: Host, facts: HostFacts) -> Iterator[Finding]:
         yield error("container-not-lasting", [host.name], message, remedy)
 
 
-def networks(cluster: Cluster, is_cut_off: bool) -> Iterator[Finding]:
+def networks(cluster: ClusterFacts, is_cut_off: bool) -> Iterator[Finding]:
     """A network of its own may work, as with macvlan."""
     apart = [name for name, facts in cluster.facts.items() if facts.container and facts.container.has_own_network]
     if apart and len(cluster.facts) > 1:

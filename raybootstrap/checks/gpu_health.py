@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 
-from raybootstrap.checks.cluster import Cluster
-from raybootstrap.checks.compare import grouped, odd_ones, table
+from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.checks.gpus import occupants
-from raybootstrap.model.findings import Finding, error, warning
+from raybootstrap.core.compare import grouped, odd_ones, table
+from raybootstrap.core.findings import Finding, error, warning
 
 OLDEST_DRIVER_FOR_CUDA = {"11": 450, "12": 525, "13": 580}
 START_FABRIC_MANAGER = "Run: sudo systemctl restart nvidia-fabricmanager (its version must be the driver's)"
 
 
-def fabric_manager_runs(cluster: Cluster) -> Iterator[Finding]:
+def fabric_manager_runs(cluster: ClusterFacts) -> Iterator[Finding]:
     for name in cluster.gpus:
         report = cluster.facts[name].gpu_report
         states = {
@@ -27,7 +27,7 @@ def fabric_manager_runs(cluster: Cluster) -> Iterator[Finding]:
             yield error("fabric-manager-down", [name], message, START_FABRIC_MANAGER)
 
 
-def gpus_are_fit(cluster: Cluster) -> Iterator[Finding]:
+def gpus_are_fit(cluster: ClusterFacts) -> Iterator[Finding]:
     for name, cards in cluster.gpus.items():
         report, used = cluster.facts[name].gpu_report, {gpu.index for gpu in cards}
         rows = {index: values for index, values in report.rows(report.health).items() if index in used}
@@ -39,7 +39,7 @@ def gpus_are_fit(cluster: Cluster) -> Iterator[Finding]:
             yield warning("gpu-memory-errors", [name], message, "Reboot the host. If they return, replace the GPU.")
 
 
-def gpus_are_free(cluster: Cluster) -> Iterator[Finding]:
+def gpus_are_free(cluster: ClusterFacts) -> Iterator[Finding]:
     for name, cards in cluster.gpus.items():
         facts = cluster.facts[name]
         # On a running node, they may well be this cluster's own jobs.
@@ -50,7 +50,7 @@ def gpus_are_free(cluster: Cluster) -> Iterator[Finding]:
             yield warning("gpus-in-use", [name], f"Other work holds {', '.join(users)}, and Ray won't know.", remedy)
 
 
-def drivers_agree(cluster: Cluster) -> Iterator[Finding]:
+def drivers_agree(cluster: ClusterFacts) -> Iterator[Finding]:
     for names in _by_model(cluster):
         drivers = {name: cluster.gpus[name][0].driver for name in names}
         if odd := odd_ones(drivers):
@@ -58,7 +58,7 @@ def drivers_agree(cluster: Cluster) -> Iterator[Finding]:
             yield warning("driver-version-mismatch", odd, f"The driver differs on like GPUs:{table(drivers)}", remedy)
 
 
-def driver_suits_torch(cluster: Cluster) -> Iterator[Finding]:
+def driver_suits_torch(cluster: ClusterFacts) -> Iterator[Finding]:
     for name, (gpu, *_) in cluster.gpus.items():
         python, major = cluster.facts[name].python, gpu.driver.partition(".")[0]
         needed = OLDEST_DRIVER_FOR_CUDA.get(((python and python.torch_cuda) or "").partition(".")[0], 0)
@@ -68,7 +68,7 @@ def driver_suits_torch(cluster: Cluster) -> Iterator[Finding]:
             yield warning("driver-too-old", [name], message, "Upgrade the driver, or install torch for an older CUDA.")
 
 
-def counts_agree(cluster: Cluster) -> Iterator[Finding]:
+def counts_agree(cluster: ClusterFacts) -> Iterator[Finding]:
     """Only where most of its like have more, and the inventory does not say what to expect."""
     found = {name: len(cluster.facts[name].gpu_report.parse()[0]) for name in cluster.gpus}
     for names in _by_model(cluster):
@@ -80,7 +80,7 @@ def counts_agree(cluster: Cluster) -> Iterator[Finding]:
             yield warning("gpu-count-mismatch", short, f"It has fewer GPUs than its peers:{table(counts)}", remedy)
 
 
-def _by_model(cluster: Cluster) -> Iterable[list[str]]:
+def _by_model(cluster: ClusterFacts) -> Iterable[list[str]]:
     return grouped({name: cards[0].name for name, cards in cluster.gpus.items()}).values()
 
 

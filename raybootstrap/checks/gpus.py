@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from raybootstrap.checks.cluster import usable_gpus
+from raybootstrap.core.findings import Finding, error, warning
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.inventory import Host
 from raybootstrap.model.nvidia_smi import GpuReport
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from raybootstrap.checks import containers, gpu_health, gpus, nccl, rdma, software, system, variables
-from raybootstrap.checks.cluster import Cluster
-from raybootstrap.checks.compare import grouped
-from raybootstrap.model.findings import Finding, error
+from raybootstrap.checks.cluster import ClusterFacts
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.findings import Finding, error
 
 
-def machines_are_distinct(cluster: Cluster) -> Iterator[Finding]:
+def machines_are_distinct(cluster: ClusterFacts) -> Iterator[Finding]:
     # Containers on one machine share a boot id, and clones a hostname; neither shares its addresses too.
     identities = {name: (facts.boot_id, facts.hostname, facts.nics) for name, facts in cluster.facts.items()}
     for first, *others in grouped(identities).values():
@@ -49,7 +49,7 @@ ACROSS_HOSTS = (
 )
 
 
-def check_hosts(cluster: Cluster) -> Iterator[Finding]:
+def check_hosts(cluster: ClusterFacts) -> Iterator[Finding]:
     for check in EACH_HOST:
         for name, host in cluster.hosts.items():
             yield from check(host, cluster.facts[name])

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator, Mapping
 
-from raybootstrap.checks import nccl_log
-from raybootstrap.checks.cluster import Cluster
-from raybootstrap.checks.compare import grouped, odd_ones, table
-from raybootstrap.model.findings import Finding, error, warning
+from raybootstrap.checks.cluster import ClusterFacts
+from raybootstrap.core.compare import grouped, odd_ones, table
+from raybootstrap.core.findings import Finding, error, warning
+from raybootstrap.core.nccl import nccl_log
 
 # Ranks that disagree on one of these hang, or fail with `message truncated`.
 MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_BUFFSIZE", "NCCL_NET", "NCCL_MAX_NCHANNELS", "NCCL_MIN_NCHANNELS")
 
 
-def versions_agree(cluster: Cluster) -> Iterator[Finding]:
+def versions_agree(cluster: ClusterFacts) -> Iterator[Finding]:
     versions = {name: version for name, version in cluster.nccl_versions.items() if name in cluster.gpus}
     if odd := odd_ones(versions):
         message = f"NCCL's version differs, which fails with what looks like a network error:{table(versions)}"
         yield error("nccl-version-mismatch", odd, message, f"Install NCCL {next(iter(grouped(versions)))} there.")
 
 
-def settings_agree(cluster: Cluster) -> Iterator[Finding]:
+def settings_agree(cluster: ClusterFacts) -> Iterator[Finding]:
     for variable in MUST_AGREE:
         values = {name: cluster.settings[name].get(variable, "unset") for name in cluster.gpus}
         if odd := odd_ones(values):
@@ -26,7 +26,7 @@ def settings_agree(cluster: Cluster) -> Iterator[Finding]:
             yield warning("nccl-settings-differ", odd, f"{variable} differs, so ranks may hang:{table(values)}", remedy)
 
 
-def picks_the_planned_nic(cluster: Cluster, planned: Mapping[str, str]) -> Iterator[Finding]:
+def picks_the_planned_nic(cluster: ClusterFacts, planned: Mapping[str, str]) -> Iterator[Finding]:
     for name, answer in cluster.survey.nccl.items():
         picked = nccl_log.read(answer.stderr.splitlines()).interfaces
         if picked[:1] == (planned[name],):

@@ -3,16 +3,16 @@
 import posixpath
 from collections.abc import Iterator
 
-from raybootstrap.checks.cluster import Cluster
-from raybootstrap.checks.compare import grouped, odd_ones, table
+from raybootstrap.checks.cluster import ClusterFacts
+from raybootstrap.core.compare import grouped, odd_ones, table
+from raybootstrap.core.findings import Finding, error, warning
 from raybootstrap.model.fabric import is_turned_off
-from raybootstrap.model.findings import Finding, error, warning
 
 ENOUGH_LOCKED_BYTES = 1 << 30
 OR_TCP = "To train over TCP instead, set NCCL_NET: Socket in the inventory's `env`."
 
 
-def every_host_has_the_fabric(cluster: Cluster) -> Iterator[Finding]:
+def every_host_has_the_fabric(cluster: ClusterFacts) -> Iterator[Finding]:
     """Otherwise ranks choose different transports, and hang."""
     kinds = {name: fabric.kind for name, fabric in cluster.fabrics.items()}
     working = {name: kind for name, kind in kinds.items() if kind}
@@ -28,7 +28,7 @@ def every_host_has_the_fabric(cluster: Cluster) -> Iterator[Finding]:
         yield error("rdma-mismatch", odd, f"The hosts' fabrics are of different kinds:{table(working)}", OR_TCP)
 
 
-def ports_are_alike(cluster: Cluster) -> Iterator[Finding]:
+def ports_are_alike(cluster: ClusterFacts) -> Iterator[Finding]:
     whole = {name: fabric for name, fabric in cluster.fabrics.items() if fabric.kind and fabric.ports == fabric.active}
     # Another model of server may well have other ports.
     for names in grouped(
@@ -42,7 +42,7 @@ def ports_are_alike(cluster: Cluster) -> Iterator[Finding]:
             yield warning("rdma-degraded", lesser, f"It has less RDMA than its peers:{table(words)}", remedy)
 
 
-def settings_fit_the_ports(cluster: Cluster) -> Iterator[Finding]:
+def settings_fit_the_ports(cluster: ClusterFacts) -> Iterator[Finding]:
     for name, fabric in cluster.fabrics.items():
         if _selects_nothing(cluster, name):
             has = ", ".join(port.name for port in cluster.facts[name].rdma_ports if port.is_active)
@@ -63,7 +63,7 @@ def settings_fit_the_ports(cluster: Cluster) -> Iterator[Finding]:
                 break
 
 
-def memory_can_be_locked(cluster: Cluster) -> Iterator[Finding]:
+def memory_can_be_locked(cluster: ClusterFacts) -> Iterator[Finding]:
     for name, fabric in cluster.fabrics.items():
         limit = cluster.facts[name].limits.locked_bytes
         if fabric.kind and limit is not None and limit < ENOUGH_LOCKED_BYTES:
@@ -74,7 +74,7 @@ def memory_can_be_locked(cluster: Cluster) -> Iterator[Finding]:
             yield error("memlock-limited", [name], f"RDMA pins memory, and only {limit >> 10:,} KiB may be.", remedy)
 
 
-def efa_has_its_plugin(cluster: Cluster) -> Iterator[Finding]:
+def efa_has_its_plugin(cluster: ClusterFacts) -> Iterator[Finding]:
     for name, fabric in cluster.fabrics.items():
         libraries = cluster.facts[name].efa_libraries
         files = map(posixpath.basename, (*libraries.installed, *libraries.loadable))
@@ -84,7 +84,7 @@ def efa_has_its_plugin(cluster: Cluster) -> Iterator[Finding]:
             yield error("efa-plugin-missing", [name], message, f"Run AWS's EFA installer there. {OR_TCP}")
 
 
-def _selects_nothing(cluster: Cluster, name: str) -> bool:
+def _selects_nothing(cluster: ClusterFacts, name: str) -> bool:
     env = cluster.settings[name]
     usable = (port for port in cluster.facts[name].rdma_ports if port.is_active and not is_turned_off(port.kind, env))
     return "NCCL_IB_HCA" in env and not cluster.fabrics[name].ports and any(usable)

@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from raybootstrap.checks.cluster import Cluster
-from raybootstrap.checks.compare import grouped, odd_ones, table
+from raybootstrap.checks.cluster import ClusterFacts
+from raybootstrap.core.compare import grouped, odd_ones, table
+from raybootstrap.core.findings import Finding, error, warning
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.inventory import Host
 
 FIRST_RAY_WITH_TOKENS = (2, 52)
@@ -48,7 +48,7 @@ def has_ray(host: Host, facts: HostFacts) -> Iterator[Finding]:
         yield warning("ray-without-token", [host.name], message, "Upgrade to Ray 2.52 or later.")
 
 
-def versions_agree(cluster: Cluster) -> Iterator[Finding]:
+def versions_agree(cluster: ClusterFacts) -> Iterator[Finding]:
     pythons = {name: python for name, facts in cluster.facts.items() if (python := facts.python)}
     rays = {name: python.ray for name, python in pythons.items()}
     if odd := odd_ones(rays):

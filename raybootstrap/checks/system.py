@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from raybootstrap.core.findings import Finding, warning
 from raybootstrap.model.facts import HostFacts, Logind
-from raybootstrap.model.findings import Finding, warning
 from raybootstrap.model.inventory import Host
 
 ENOUGH = 8192

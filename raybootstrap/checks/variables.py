@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from raybootstrap.core.findings import Finding, warning
 from raybootstrap.model import ifname
 from raybootstrap.model.facts import HostFacts, Nic
-from raybootstrap.model.findings import Finding, warning
 from raybootstrap.model.inventory import Host
 
 ON = r"(?i)[1-9]\d*|true|yes|on"

@@ -11,7 +11,7 @@ from typing import Any
 
 from raybootstrap.actions.cluster import Cluster
 from raybootstrap.cli.options import Common
-from raybootstrap.model.findings import Failure, bad_usage, error
+from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.results import Result
 from raybootstrap.render.prompt import TerminalPrompt
 from raybootstrap.render.screen import Screen

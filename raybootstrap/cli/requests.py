@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from raybootstrap.cli.options import Deadlines, Extent, JobOptions
-from raybootstrap.model.checking import CheckOptions
+from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.sources import arguments
 from raybootstrap.sources.variables import collect_variables

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from typing import Callable, NamedTuple
 
-from raybootstrap.onhost import ranks
+from raybootstrap.core.jobs import ranks
 
 
 class Identity(NamedTuple):

@@ -6,13 +6,14 @@ import os
 import shlex
 from typing import Mapping, Sequence
 
+from raybootstrap.core.jobs import launchers, mpi_launcher
+from raybootstrap.core.jobs.ranks import RENDEZVOUS_VARIABLE
 from raybootstrap.job.placement import reserve_hosts
-from raybootstrap.onhost import job_files, launchers, mpi_launcher
-from raybootstrap.onhost.attempt import Attempt
-from raybootstrap.onhost.job_log import labelled
-from raybootstrap.onhost.ranks import RENDEZVOUS_VARIABLE
-from raybootstrap.onhost.ray_crew import RayCrew
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.controller.attempt import Attempt
+from raybootstrap.onhost.controller.ray_executors import RayExecutors
+from raybootstrap.onhost.jobs import job_files
+from raybootstrap.onhost.jobs.job_log import labelled
+from raybootstrap.onhost.rpc.session import Json
 
 
 class MpiFailed(RuntimeError):
@@ -34,12 +35,12 @@ def mpirun(
     """Runs the command once per GPU, and prints its output. Raises MpiFailed for the first rank to fail."""
     stage, argv = job_files.current(), shlex.split(command) if isinstance(command, str) else list(command)
     variables = {**(env or {}), RENDEZVOUS_VARIABLE: os.environ[RENDEZVOUS_VARIABLE]}
-    crew = RayCrew(stage["job"], reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
+    executors = RayExecutors(stage["job"], reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
     try:
-        launch = launchers.Launch(stage["job"], argv, crew.reservation.slots, crew.open(), 0, 0, variables)
-        failure = Attempt(crew, _print, lambda: None).run(mpi_launcher.mpi(launch, stage["subnets"]))
+        launch = launchers.Launch(stage["job"], argv, executors.reservation.slots, executors.open(), 0, 0, variables)
+        failure = Attempt(executors, _print, lambda: None).run(mpi_launcher.mpi(launch, stage["subnets"]))
     finally:
-        crew.disband()
+        executors.disband()
     if failure:
         message = "\n  ".join([failure["summary"], *failure["last_lines"]])
         raise MpiFailed(message, failure["exit_status"], failure.get("rank"), failure["host"])

@@ -8,8 +8,8 @@ from typing import Sequence
 
 import ray
 
-from raybootstrap.onhost import job_files
-from raybootstrap.onhost.reservation import NeverFits, Reservation, Slot, alive_nodes, reserve
+from raybootstrap.onhost.jobs import job_files
+from raybootstrap.onhost.ray_adapter.reservation import NeverFits, Reservation, Slot, alive_nodes, reserve
 
 __all__ = ["NeverFits", "reserve_hosts"]
 

@@ -9,7 +9,9 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from raybootstrap.onhost import machine_limits, master_port, node_state
+from raybootstrap.onhost.network import master_port
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.system import limits
 
 
 class Worker:
@@ -34,7 +36,7 @@ class Worker:
     def construct(self, env: dict[str, str], recipe: bytes) -> None:
         """The class arrives pickled, because merely importing its module may start CUDA."""
         if not self._threads_are_users:
-            os.environ["OMP_NUM_THREADS"] = str(machine_limits.thread_share(int(env["LOCAL_WORLD_SIZE"])))
+            os.environ["OMP_NUM_THREADS"] = str(limits.thread_share(int(env["LOCAL_WORLD_SIZE"])))
         os.environ.update(env)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         worker_class, args, kwargs = cloudpickle.loads(recipe)

@@ -9,10 +9,10 @@ from typing import Any, Mapping, Sequence
 import ray
 from ray import cloudpickle
 
+from raybootstrap.core.jobs import ranks, root_cause
 from raybootstrap.job.placement import reserve_hosts
 from raybootstrap.job.worker import Worker
-from raybootstrap.onhost import failures, ranks
-from raybootstrap.onhost.reservation import Reservation
+from raybootstrap.onhost.ray_adapter.reservation import Reservation
 
 # A rank that only lost its peer is a victim; the culprit's error may be this far behind.
 CULPRIT_SECONDS = 3
@@ -137,7 +137,7 @@ class WorkerGroup:
                 try:
                     results[rank] = ray.get(call)
                 except ray.exceptions.RayError as error:
-                    is_victim = failures.LOST_A_PEER.search(str(error))
+                    is_victim = root_cause.LOST_A_PEER.search(str(error))
                     errors.insert(len(errors) if is_victim else 0, (rank, error))
                     deadline = (deadline or time.monotonic() + CULPRIT_SECONDS) if is_victim else 0
         if errors:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from raybootstrap.model.findings import Finding
+from raybootstrap.core.findings import Finding
 
 Section = dict[str, tuple[str, str]]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from raybootstrap.model.findings import Finding
+from raybootstrap.core.findings import Finding
 from raybootstrap.model.jobs import LogLine
 from raybootstrap.model.results import PlanResult
 

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from raybootstrap.core.routes import Dial, Route
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.inventory import Host
 from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from raybootstrap.model.plan import Member, Ports
 from raybootstrap.model.rdma import EfaLibraries, RdmaPort
-from raybootstrap.onhost.routes import Dial, Route
 
 ARP_INFINIBAND, ARP_LOOPBACK, ARP_NONE = 32, 772, 65534
 TUNNELS = ("tun", "wireguard", "vxlan", "geneve")

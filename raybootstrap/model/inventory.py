@@ -3,8 +3,8 @@
 from collections.abc import Container
 from ipaddress import IPv4Network
 
+from raybootstrap.core.findings import Finding
 from raybootstrap.model.base import Frozen
-from raybootstrap.model.findings import Finding
 from raybootstrap.model.inventory_file import RaySettings, RuntimeSettings
 
 LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
+from raybootstrap.core.findings import Finding, has_errors
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.facts import HostFacts, Remains
-from raybootstrap.model.findings import Finding, has_errors
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.nvidia_smi import Gpu
 from raybootstrap.model.plan import Member, Plan

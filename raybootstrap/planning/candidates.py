@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Interface
 from typing import NamedTuple
 
+from raybootstrap.core.routes import Dial, Route, account, blame, mesh
 from raybootstrap.model import ifname
 from raybootstrap.model.facts import HostFacts, Nic
 from raybootstrap.model.inventory import Host, Inventory
-from raybootstrap.onhost.routes import Dial, Route, account, blame, mesh
 
 
 class Endpoint(NamedTuple):

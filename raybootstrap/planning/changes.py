@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
+from raybootstrap.core.findings import Finding, warning
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.facts import Remains, Survey
-from raybootstrap.model.findings import Finding, warning
-from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import Plan
-from raybootstrap.onhost.files import CHECK_PREFIX
+from raybootstrap.onhost.system.files import CHECK_PREFIX
 
 
 def with_live_head(inventory: Inventory, hosts: Mapping[str, Remains]) -> Inventory:

@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from raybootstrap.core.routes import Route
 from raybootstrap.model import ifname
 from raybootstrap.model.facts import ARP_INFINIBAND, Survey
 from raybootstrap.model.plan import NetworkChoice
-from raybootstrap.onhost.routes import Route
 from raybootstrap.planning.candidates import Candidate, Site
 
 MOST_MEASURED_WORKERS = 3

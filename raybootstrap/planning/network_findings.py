@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from raybootstrap.core.findings import Finding, error, warning
+from raybootstrap.core.routes import Route
 from raybootstrap.model import ifname
-from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.plan import Ports
-from raybootstrap.onhost.routes import Route
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.paths import firewall_rule

@@ -4,11 +4,11 @@ import shlex
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
 
-from raybootstrap.checks.compare import grouped, odd_ones, table
+from raybootstrap.core.compare import grouped, odd_ones, table
+from raybootstrap.core.findings import Finding, error, warning
+from raybootstrap.core.routes import Route, blame
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.findings import Finding, error, warning
 from raybootstrap.model.plan import Ports
-from raybootstrap.onhost.routes import Route, blame
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
 

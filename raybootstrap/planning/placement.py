@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from raybootstrap.model.findings import Failure, bad_usage, error
-from raybootstrap.model.host_ranges import fold
+from raybootstrap.core.findings import Failure, bad_usage, error
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.jobs import JobRequest, Slot
 from raybootstrap.model.plan import Member
 

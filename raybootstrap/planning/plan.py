@@ -5,13 +5,13 @@ import json
 from collections.abc import Iterator
 
 from raybootstrap.checks import containers, nccl
-from raybootstrap.checks.cluster import Cluster
+from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.checks.hosts import check_hosts
 from raybootstrap.checks.variables import interface_overrides
+from raybootstrap.core.findings import Failure, Finding, has_errors, info, merged
 from raybootstrap.model import ifname
 from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.facts import Survey
-from raybootstrap.model.findings import Failure, Finding, has_errors, info, merged
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import HostPlan, Member, Plan
 from raybootstrap.model.results import PlanResult
@@ -25,7 +25,7 @@ from raybootstrap.planning.rdma import rdma_variables
 
 def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new_instance: str) -> PlanResult:
     """`troubles` are those met while surveying. `new_instance` names the run if the head is to be started."""
-    cluster, plan = Cluster(inventory, survey), None
+    cluster, plan = ClusterFacts(inventory, survey), None
     findings = [*inventory.findings, *troubles, *check_hosts(cluster)]
     # A host that dropped out midway leaves the dials incomplete, and one that is listed twice can't dial itself.
     dials_are_whole = not any(finding.hosts[0] in survey.hosts for finding in troubles if finding.hosts)
@@ -52,7 +52,7 @@ def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new
 
 
 class _Planner:
-    def __init__(self, cluster: Cluster, site: Site) -> None:
+    def __init__(self, cluster: ClusterFacts, site: Site) -> None:
         self._cluster, self._inventory, self._facts = cluster, site.inventory, site.hosts
         if missing := list(network_findings.missing_endpoints(site)):
             raise Failure(*missing)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.findings import Failure, error
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.plan import Ports
 

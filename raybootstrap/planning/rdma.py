@@ -2,7 +2,7 @@
 
 import posixpath
 
-from raybootstrap.checks.cluster import Cluster
+from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.model.fabric import Fabric
 from raybootstrap.model.rdma import EfaLibraries
 
@@ -10,7 +10,7 @@ FIRST_NCCL_THAT_FINDS_GIDS = (2, 21)
 DEFAULT_PLUGIN = "libnccl-net.so"
 
 
-def rdma_variables(cluster: Cluster, name: str) -> dict[str, str]:
+def rdma_variables(cluster: ClusterFacts, name: str) -> dict[str, str]:
     fabric, settings = cluster.fabrics.get(name), cluster.settings[name]
     if not fabric or not fabric.kind:
         return {}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from raybootstrap.checks.compare import grouped
+from raybootstrap.core.compare import grouped
 from raybootstrap.model.facts import HostFacts, Python
 from raybootstrap.model.inventory_file import RuntimeSettings
 

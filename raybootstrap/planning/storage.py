@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.facts import Folder, HostFacts
-from raybootstrap.model.findings import Failure, error
 
 # A socket's path holds 107 bytes, and Ray's own part takes the rest.
 LONGEST_RAY_TEMP_DIR = 43

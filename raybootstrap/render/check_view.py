@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from raybootstrap.checks.bandwidth import headline
-from raybootstrap.checks.compare import grouped
-from raybootstrap.model.host_ranges import fold
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.nccl_test.bandwidth import headline
 from raybootstrap.model.results import CheckResult
 from raybootstrap.render import words
 from raybootstrap.render.matrix import Matrix

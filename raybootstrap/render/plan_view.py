@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from raybootstrap.checks.compare import grouped
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.host_ranges import brief
 from raybootstrap.model.facts import HostFacts, Nic
-from raybootstrap.model.host_ranges import brief
 from raybootstrap.model.plan import HostPlan, NcclSetting, Plan, redacted
 from raybootstrap.model.results import PlanResult
 from raybootstrap.planning.environment import ALWAYS, UNLESS_SET

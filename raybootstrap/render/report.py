@@ -6,9 +6,9 @@ from importlib.resources import files
 import jinja2
 
 from raybootstrap import __version__
-from raybootstrap.checks.compare import grouped
-from raybootstrap.model.findings import SEVERITIES
-from raybootstrap.model.host_ranges import fold
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.findings import SEVERITIES
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.plan import SECRET_IN_URL
 from raybootstrap.model.results import ReportResult
 from raybootstrap.render import words

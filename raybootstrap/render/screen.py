@@ -13,12 +13,12 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from raybootstrap.checks.compare import grouped
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.findings import SEVERITIES, Finding
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.events import Event, Note, Output, Progress, Size
-from raybootstrap.model.findings import SEVERITIES, Finding
-from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.results import PlanResult, Result, UpResult
-from raybootstrap.onhost.job_log import labelled
+from raybootstrap.onhost.jobs.job_log import labelled
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.views import view
 from raybootstrap.render.words import finding_text, plain

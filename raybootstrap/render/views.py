@@ -7,12 +7,12 @@ from datetime import timedelta
 
 from rich.console import RenderableType
 
-from raybootstrap.checks.compare import grouped
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model import results
-from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import Job
-from raybootstrap.onhost.diagnosis import stack_lines
-from raybootstrap.onhost.files import CHECK_PREFIX
+from raybootstrap.onhost.stacks.diagnosis import stack_lines
+from raybootstrap.onhost.system.files import CHECK_PREFIX
 from raybootstrap.render import words
 from raybootstrap.render.check_view import check_view, verdict
 from raybootstrap.render.plan_view import plan_view

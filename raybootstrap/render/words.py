@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from rich.table import Table
 from rich.text import Text
 
-from raybootstrap.model.findings import Finding
-from raybootstrap.model.host_ranges import fold
+from raybootstrap.core.findings import Finding
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.nvidia_smi import Gpu
 
 MARKS = {"error": ("✗", "red"), "warning": ("!", "yellow"), "info": ("•", "cyan")}

@@ -4,7 +4,7 @@ import re
 from ipaddress import IPv6Address
 from typing import NamedTuple
 
-from raybootstrap.model import host_ranges
+from raybootstrap.core import host_ranges
 from raybootstrap.model.inventory_file import HOST_NAME, USER_NAME
 
 # In MPICH's `host:N`, N counts processes. No SSH port is this low, but for 22 and 222.

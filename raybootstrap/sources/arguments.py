@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from raybootstrap.model import host_ranges
-from raybootstrap.model.checking import CheckOptions
-from raybootstrap.model.findings import UsageFailure, bad_usage
+from raybootstrap.core import host_ranges
+from raybootstrap.core.findings import UsageFailure, bad_usage
+from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.inventory_file import ignorable
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.planning.placement import check_request

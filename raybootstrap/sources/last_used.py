@@ -3,8 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from raybootstrap.model.findings import bad_usage
-from raybootstrap.onhost.files import read_record, state_root, write_record
+from raybootstrap.core.findings import bad_usage
+from raybootstrap.onhost.system.files import read_record, state_root, write_record
 
 RECORD = "last-inventory.json"
 

@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-from raybootstrap.model.findings import UsageFailure, error
-from raybootstrap.model.host_ranges import MOST_HOSTS
+from raybootstrap.core.findings import UsageFailure, error
+from raybootstrap.core.host_ranges import MOST_HOSTS
 
 KeyPath = tuple[str | int, ...]
 MOST_SHOWN, MOST_NOTED = 50, 20_000

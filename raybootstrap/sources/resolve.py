@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from raybootstrap.model.findings import Finding
-from raybootstrap.model.host_ranges import fold
+from raybootstrap.core.findings import Finding
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import HostEntry, InventoryFile
 from raybootstrap.sources import addresses

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from raybootstrap.core.findings import UsageFailure, error
 from raybootstrap.model.base import Frozen
-from raybootstrap.model.findings import UsageFailure, error
 from raybootstrap.model.inventory import Host, Inventory
 
 ROOT = Path("/opt/ml")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
-from raybootstrap.model.findings import bad_usage
+from raybootstrap.core.findings import bad_usage
 from raybootstrap.model.inventory_file import VARIABLE_NAME
 from raybootstrap.sources import text_file
 

@@ -12,10 +12,10 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from raybootstrap.model.findings import Failure, bad_usage, error
+from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.inventory_file import RuntimeSettings
 from raybootstrap.model.plan import SECRET_IN_URL
-from raybootstrap.onhost.files import state_root
+from raybootstrap.onhost.system.files import state_root
 
 UV = "uv>=0.5"
 SECONDS = 3600

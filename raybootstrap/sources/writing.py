@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from raybootstrap.model.findings import bad_usage
-from raybootstrap.model.host_ranges import fold, split_list
+from raybootstrap.core.findings import bad_usage
+from raybootstrap.core.host_ranges import fold, split_list
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import InventoryFile, SshSettings
 from raybootstrap.sources.load import read_file

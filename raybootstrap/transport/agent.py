@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, TypeVar
 
-from raybootstrap.model.findings import Failure, error
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.inventory import Host
-from raybootstrap.onhost.agent import REPLY_MARK
+from raybootstrap.onhost.rpc.server import REPLY_MARK
 from raybootstrap.transport.stream import Stream
 
 T = TypeVar("T")

@@ -17,7 +17,7 @@ SHELL_SCRIPT = 'IFS= read -r line; eval "$line"'
 SHELL_COMMAND = ["/bin/sh", "-c", SHELL_SCRIPT]
 # These also travel compiled, for hosts with this machine's version of Python.
 OF_EVERY_PLAN = re.compile(
-    r"/onhost/(probe/|(agent|ask_nccl|bounded|dial|files|listener|node_state|processes|session)\.)"
+    r"/onhost/probe/|/(__init__|debug|dial|files|listener|names|node_state|processes|records|server|session|timeouts)\."
 )
 PROGRAM = "import sys; sys.version_info < (3, 8) and sys.exit(99); exec(sys.stdin.buffer.read({size}))"
 
@@ -43,7 +43,7 @@ def _entry(enter: str | None) -> bytes:
 @functools.cache
 def _payload() -> tuple[bytes, bytes]:
     package = Path(__file__).parents[1]
-    files = sorted(file for name in ("onhost", "job") for file in (package / name).rglob("*.py"))
+    files = sorted(file for name in ("core", "onhost", "job") for file in (package / name).rglob("*.py"))
     sources = {file.relative_to(package.parent).as_posix(): file.read_text(encoding="utf-8") for file in files}
     sources["raybootstrap/__init__.py"] = ""
     compiled = {
@@ -53,4 +53,4 @@ def _payload() -> tuple[bytes, bytes]:
     }
     # Version 4 of the format is read by every Python 3 that may be there.
     packed = marshal.dumps((sources, sys.implementation.cache_tag, compiled), 4)
-    return sources["raybootstrap/onhost/loader.py"].encode(), zlib.compress(packed)
+    return sources["raybootstrap/onhost/rpc/loader.py"].encode(), zlib.compress(packed)

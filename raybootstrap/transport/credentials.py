@@ -7,8 +7,8 @@ import tempfile
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
-from raybootstrap.model.findings import Failure, Finding
-from raybootstrap.model.host_ranges import brief
+from raybootstrap.core.findings import Failure, Finding
+from raybootstrap.core.host_ranges import brief
 
 TRIES = 3
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from raybootstrap.model.findings import Failure, Finding
+from raybootstrap.core.findings import Failure, Finding
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.transport import bootstrap
 from raybootstrap.transport.agent import Agent, in_background
@@ -67,9 +67,11 @@ class Fleet:
 
     def errand(self, host: str, operation: str, /, **arguments: Any) -> Any:
         """Like `call`, for work that takes long and keeps its own deadline."""
-        reply = self.call(host, "errands.begin", operation=operation, arguments=arguments, seconds=ERRAND_SECONDS)
+        reply = self.call(
+            host, "rpc.background.begin", operation=operation, arguments=arguments, seconds=ERRAND_SECONDS
+        )
         while not reply:
-            reply = self.call(host, "errands.follow", seconds=ERRAND_SECONDS)
+            reply = self.call(host, "rpc.background.follow", seconds=ERRAND_SECONDS)
         return reply["value"]
 
     def ask_head(self, operation: str, patience: float = CALL_SECONDS, /, **arguments: Any) -> Any:

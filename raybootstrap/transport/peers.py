@@ -15,7 +15,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from raybootstrap.model.findings import Failure, error
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.transport.agent import in_background
 from raybootstrap.transport.bootstrap import SHELL_COMMAND

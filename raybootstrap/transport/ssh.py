@@ -11,7 +11,7 @@ import fabric
 import paramiko
 from paramiko.ssh_exception import IncompatiblePeer
 
-from raybootstrap.model.findings import Failure, error
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.inventory import Host
 from raybootstrap.transport import ssh_config, ssh_failures
 from raybootstrap.transport.bootstrap import SHELL_COMMAND

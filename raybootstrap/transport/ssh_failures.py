@@ -6,7 +6,7 @@ import socket
 
 import paramiko
 
-from raybootstrap.model.findings import Failure, error
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.inventory import Host
 from raybootstrap.transport.credentials import Credentials, Question
 from raybootstrap.transport.host_keys import RevokedKey, UnknownKey

@@ -12,7 +12,7 @@ from botocore.awsrequest import AWSResponse
 from botocore.stub import Stubber
 from moto import mock_aws
 
-from raybootstrap.model.findings import Failure
+from raybootstrap.core.findings import Failure
 from raybootstrap.sources.aws import account, hyperpod
 from raybootstrap.sources.load import load_inventory
 from tests.bed.machine import CHECKOUT

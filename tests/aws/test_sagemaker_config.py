@@ -4,7 +4,7 @@ import pytest
 from sagemaker_training import mapping
 
 from raybootstrap.actions.sagemaker.verdict import Verdict
-from raybootstrap.model.findings import Failure, error
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.sources.sagemaker import read_job
 from raybootstrap.sources.sagemaker_env import Hardware, container_environment
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from raybootstrap.checks import nccl_log
+from raybootstrap.core.nccl import nccl_log
 from raybootstrap.onhost.collective import MARK
 
 

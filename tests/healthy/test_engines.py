@@ -4,7 +4,7 @@ import ast
 import os
 import re
 
-from raybootstrap.onhost.machine_limits import thread_share
+from raybootstrap.onhost.system.limits import thread_share
 from tests.bed.site import printed
 
 TWO = ["--hosts", "gpu01,gpu03"]

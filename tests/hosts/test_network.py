@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 
-from raybootstrap.checks import nccl_log
+from raybootstrap.core.nccl import nccl_log
 from tests.bed.machine import Machine
 from tests.bed.site import blame
 

@@ -2,10 +2,10 @@
 
 from ipaddress import IPv4Address, IPv4Interface
 
+from raybootstrap.core.routes import Dial
 from raybootstrap.model.facts import Folder, HostFacts, Nic, Python, Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
-from raybootstrap.onhost.routes import Dial
 from raybootstrap.planning.candidates import Site
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.plan import make_plan

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from raybootstrap.cli.main import main
-from raybootstrap.model.findings import Failure
+from raybootstrap.core.findings import Failure
 
 
 @pytest.fixture

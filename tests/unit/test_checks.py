@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
+from raybootstrap.core.routes import Dial, Route, blame
 from raybootstrap.model.facts import Folder, Limits, Logind
-from raybootstrap.onhost.routes import Dial, Route, blame
 from raybootstrap.planning.candidates import Candidate, Endpoint, Site
 from tests.unit.clusters import PYTHON, blamed, eight_gpus, facts, nccl_saying, nic, plan_of
 

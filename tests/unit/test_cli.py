@@ -5,8 +5,8 @@ import pytest
 import typer
 
 from raybootstrap.cli.main import app
+from raybootstrap.core.findings import error
 from raybootstrap.model import catalogue
-from raybootstrap.model.findings import error
 from raybootstrap.model.results import EnvResult
 from raybootstrap.render.views import view
 from raybootstrap.render.words import finding_text

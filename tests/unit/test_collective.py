@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-from raybootstrap.checks import collective, messages, nccl_log
-from raybootstrap.checks.transcript import Transcript, measurement
+from raybootstrap.core.nccl import messages, nccl_log
+from raybootstrap.core.nccl_test import symptoms
+from raybootstrap.core.nccl_test.transcript import Transcript, measurement
+from raybootstrap.core.nccl_test.trial import GpuSlot, RankOutput
 from raybootstrap.model.plan import Member
-from raybootstrap.model.trials import RankOutput, Seat
 from raybootstrap.onhost.collective import MARK, nccl_news
 
 MEMBERS = [Member(name=name, interface="ens5", address="", subnet="", gpus=()) for name in ("a", "b")]
@@ -25,7 +26,7 @@ def judge(lines, backend="nccl", members=MEMBERS, env=None):
         RankOutput(**{key: [text for *at, text in lines if at == [rank, key]] for key in ("lines", "nccl_lines")})
         for rank in (0, 1)
     ]
-    return collective.judge(backend, members, Transcript([Seat("a", 0), Seat("b", 0)], outputs), env or {})
+    return symptoms.judge(backend, members, Transcript([GpuSlot("a", 0), GpuSlot("b", 0)], outputs), env or {})
 
 
 def healthy(second_nic="ens5"):

@@ -1,6 +1,6 @@
 """Which rank is odd, from made-up stacks."""
 
-from raybootstrap.onhost.diagnosis import diagnose
+from raybootstrap.onhost.stacks.diagnosis import diagnose
 
 C10D = "/env/lib/python3.11/site-packages/torch/distributed/distributed_c10d.py"
 JOB = {"id": "job-1", "launcher": "torch", "exited": [3]}
@@ -32,7 +32,7 @@ def verdict(*stacks, counts=None, size=None):
 
     def ask(operation, arguments):
         reports = {host: [report(rank)] if rank < len(stacks) else [] for rank, host in enumerate(hosts)}
-        return reports if operation == "stacks.gather" else {}
+        return reports if operation == "stacks.stack_reader.gather" else {}
 
     return [(one["code"], one["hosts"]) for one in diagnose(ask, JOB, "h0", hosts)["findings"]]
 

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from raybootstrap.model.findings import UsageFailure
+from raybootstrap.core.findings import UsageFailure
 from raybootstrap.sources.load import load_inventory
 from raybootstrap.sources.schema import json_schema
 from tests.bed.machine import CHECKOUT

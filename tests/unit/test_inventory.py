@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybootstrap.model import host_ranges
+from raybootstrap.core import host_ranges
 
 FULL = """\
 name: big

@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybootstrap.onhost import files, machine_limits, node, node_state, processes
-from raybootstrap.onhost.output import Output
-from raybootstrap.onhost.session import Session
+from raybootstrap.onhost.executor.line_reader import LineReader
+from raybootstrap.onhost.node import lifecycle, node_state
+from raybootstrap.onhost.rpc.session import Session
+from raybootstrap.onhost.system import files, processes
 from tests.bed.machine import CHECKOUT
 
 
@@ -33,7 +34,7 @@ def test_the_probe_runs_by_hand_on_the_standard_library_alone():
 )
 def test_lines_survive_any_split_of_the_bytes(lines, line_end, step):
     reader, writer = os.pipe()
-    output, content, seen = Output(reader), "".join(line + line_end for line in lines).encode(), []
+    output, content, seen = LineReader(reader), "".join(line + line_end for line in lines).encode(), []
     for start in range(0, len(content), step):
         os.write(writer, content[start : start + step])
         seen += output.read()
@@ -71,7 +72,7 @@ def test_a_ranks_share_is_of_physical_cores_within_the_quota(tmp_path, limits, s
     }
     for name, text in {**siblings, **limits}.items():
         files.write_private(tmp_path / name, text)
-    assert machine_limits.thread_share(2, tmp_path, set(range(32))) == share
+    assert limits.thread_share(2, tmp_path, set(range(32))) == share
 
 
 def test_a_recycled_pid_is_not_signalled():
@@ -100,11 +101,11 @@ def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypat
     record = {"temp_dir": str(tmp_path / "node"), "python": str(python), "command": ["ray"], "head": "a"}
 
     session.claims["lock"] = None
-    node.start(session, record, {}, [], "token")
+    lifecycle.start(session, record, {}, [], "token")
     try:
-        assert node.await_start(session, 0) is None
+        assert lifecycle.await_start(session, 0) is None
     finally:
-        assert node.stop(session)["left"] == []
+        assert lifecycle.stop(session)["left"] == []
 
 
 def onhost_sources():
@@ -117,7 +118,7 @@ def test_a_recycled_pid_is_not_killed(tmp_path, monkeypatch):
     with subprocess.Popen(["sleep", "60"]) as heir:
         record = {"name": "a", "temp_dir": str(tmp_path / "node"), "keeper_pid": heir.pid}
         files.write_record(node_state.record_path("lab", "a"), record)
-        assert node.stop(session, is_locked=False) == {"stopped": 0, "left": []}
+        assert lifecycle.stop(session, is_locked=False) == {"stopped": 0, "left": []}
         processes.send(processes.look_up(heir.pid)._replace(started=1), signal.SIGKILL)
         heir.terminate()
     assert heir.returncode == -signal.SIGTERM

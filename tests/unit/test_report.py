@@ -1,6 +1,6 @@
 from html.parser import HTMLParser
 
-from raybootstrap.model.findings import error
+from raybootstrap.core.findings import error
 from raybootstrap.model.results import ReportResult
 from raybootstrap.render.report import html
 from tests.unit.clusters import eight_gpus, facts, plan_of

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybootstrap.checks.examination import Examination
-from raybootstrap.checks.search import Search, pairings
-from raybootstrap.checks.transcript import Transcript
-from raybootstrap.model.checking import CheckOptions
+from raybootstrap.core.nccl_test.check_run import CheckRun
+from raybootstrap.core.nccl_test.options import CheckOptions
+from raybootstrap.core.nccl_test.search import Search, pairings
+from raybootstrap.core.nccl_test.transcript import Transcript
+from raybootstrap.core.nccl_test.trial import GpuSlot, RankOutput
 from raybootstrap.model.plan import Member
-from raybootstrap.model.trials import RankOutput, Seat
 from raybootstrap.onhost.collective import MARK
 from tests.unit.clusters import blamed, eight_gpus
 
@@ -90,16 +90,16 @@ def examine(count, fails=lambda trial: False, speed=lambda hosts: 40, earlier=()
 
     def transcript(trial):
         if fails(trial):
-            return Transcript(trial.seats, [RankOutput() for _ in trial.seats], silent_for=60)
-        ranks, size = len(trial.seats), trial.max_bytes
+            return Transcript(trial.slots, [RankOutput() for _ in trial.slots], silent_for=60)
+        ranks, size = len(trial.slots), trial.max_bytes
         seconds = size / 1e9 / speed(trial.hosts) * 2 * (ranks - 1) / ranks or 1
         events = [{"event": "result", "collective": "all_reduce", "bytes": size, "seconds": seconds}, {"event": "done"}]
         lines = [MARK + json.dumps(event) for event in events]
-        return Transcript(trial.seats, [RankOutput(lines=lines[bool(n) :], nccl_lines=log) for n in range(ranks)])
+        return Transcript(trial.slots, [RankOutput(lines=lines[bool(n) :], nccl_lines=log) for n in range(ranks)])
 
-    seats = tuple(Seat(member.name, local) for member in members for local in range(4))
+    slots = tuple(GpuSlot(member.name, local) for member in members for local in range(4))
     run = lambda trials, _: [transcript(trial) for trial in trials]  # noqa: E731
-    return Examination("nccl", members, seats, CheckOptions(**options), run, print).run(list(earlier))
+    return CheckRun("nccl", members, slots, CheckOptions(**options), run, print).run(list(earlier))
 
 
 def test_a_gpu_a_host_a_link_and_the_cluster_are_told_apart():
@@ -108,7 +108,7 @@ def test_a_gpu_a_host_a_link_and_the_cluster_are_told_apart():
         assert found.pop("collective-timeout") == [host for hosts in found.values() for host in hosts]
         return found
 
-    assert codes(4, lambda trial: Seat("h1", 3) in trial.seats) == {"bad-gpu": ["h1"]}
+    assert codes(4, lambda trial: GpuSlot("h1", 3) in trial.slots) == {"bad-gpu": ["h1"]}
     assert codes(4, lambda trial: "h1" in trial.hosts) == {"bad-host": ["h1"]}
     assert codes(4, lambda trial: "h1" in trial.hosts and len(trial.hosts) > 1) == {"bad-host": ["h1"]}
     assert codes(4, lambda trial: {"h0", "h2"} <= set(trial.hosts)) == {"bad-link": ["h0", "h2"]}
@@ -122,7 +122,7 @@ def test_a_gpu_a_host_a_link_and_the_cluster_are_told_apart():
 )
 def test_the_setting_that_helps_is_reported_and_the_check_still_fails(cure, least_hosts, name):
     result = examine(
-        2, lambda trial: len(trial.seats) > 1 and len(trial.hosts) >= least_hosts and cure not in trial.env
+        2, lambda trial: len(trial.slots) > 1 and len(trial.hosts) >= least_hosts and cure not in trial.env
     )
     helps = result.findings[-1]
     assert not result.passed and helps.code == "setting-helps" and name in helps.message and cure in helps.remedy

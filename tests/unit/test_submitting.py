@@ -8,7 +8,7 @@ import pytest
 
 from raybootstrap.actions.shipping import pack
 from raybootstrap.checks.variables import harmful, interface_overrides
-from raybootstrap.model.findings import Failure
+from raybootstrap.core.findings import Failure
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.planning.placement import check_request
 from raybootstrap.sources.variables import collect_variables

@@ -10,7 +10,7 @@ from raybootstrap.actions.down import stop_nodes
 from raybootstrap.actions.sagemaker.head import Head
 from raybootstrap.actions.sagemaker.verdict import Verdict
 from raybootstrap.actions.sagemaker.worker import Worker
-from raybootstrap.model.checking import CheckOptions
+from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest

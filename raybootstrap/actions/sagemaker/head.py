@@ -11,10 +11,10 @@ from raybootstrap.actions.sagemaker.lifeline import Lifeline
 from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, Ending, Verdict
 from raybootstrap.actions.submit import submit
 from raybootstrap.actions.up import up
-from raybootstrap.model.checking import CheckOptions
+from raybootstrap.core.findings import Failure, Finding, error, merged
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit, Note
-from raybootstrap.model.findings import Failure, Finding, error, merged
-from raybootstrap.model.host_ranges import fold
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.results import Result
 from raybootstrap.transport.agent import in_background
@@ -107,7 +107,7 @@ class Head:
 
     def _stop_job(self, grace: float, reason: str) -> None:
         with contextlib.suppress(Failure):
-            self._watcher.ask_head("job_store.request_stop", job=self._job, grace=grace, reason=reason)
+            self._watcher.ask_head("jobs.job_store.request_stop", job=self._job, grace=grace, reason=reason)
 
     def _look_at_ray(self) -> None:
         """A driver would go on with the hosts that are left. A slow answer alone is no loss."""

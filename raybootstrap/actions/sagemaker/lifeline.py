@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, SILENCE_SECONDS, Verdict
-from raybootstrap.model.findings import Finding, error
+from raybootstrap.core.findings import Finding, error
 from raybootstrap.transport.peers import LIFELINE, Peers, receive, send
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from raybootstrap.model.findings import Failure, Finding
-from raybootstrap.model.host_ranges import fold
+from raybootstrap.core.findings import Failure, Finding
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.results import Result
 
 HEARTBEAT_SECONDS = 2

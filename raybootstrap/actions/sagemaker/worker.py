@@ -5,8 +5,8 @@ import socket
 import threading
 
 from raybootstrap.actions.sagemaker.verdict import SILENCE_SECONDS, Ending, Verdict
+from raybootstrap.core.findings import error
 from raybootstrap.model.events import Emit, Note
-from raybootstrap.model.findings import error
 from raybootstrap.model.results import Result
 from raybootstrap.transport.peers import Peers, receive, send
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
-from raybootstrap.onhost import node_state
-from raybootstrap.onhost.bounded import in_parallel
-from raybootstrap.onhost.files import cluster_dir, read_text
+from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import gpus, network, pythons, rdma, shell, storage, system
-from raybootstrap.onhost.session import Json, Refusal, Session
+from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.system.files import cluster_dir, read_text
+from raybootstrap.onhost.system.timeouts import in_parallel
 
 SOFTWARE_SECONDS = gpus.SECONDS + 2
 
@@ -65,7 +65,7 @@ def gather(
         **(software or {}),
     }
     if listen:
-        from raybootstrap.onhost.listener import open_listener
+        from raybootstrap.onhost.network.listener import open_listener
 
         facts["listener"] = open_listener(session)
     return facts
@@ -76,7 +76,7 @@ def remains(session: Session) -> Json:
     node = node_state.describe(session)
     if not node or not node["is_head"]:
         return {"node": node}
-    from raybootstrap.onhost.job_store import overview
+    from raybootstrap.onhost.jobs.job_store import overview
 
     return {"node": node, "ray": overview(session)}
 
@@ -88,7 +88,7 @@ def usage(session: Session) -> Json:
 
 
 def _runtime(env: dict[str, str], spec: str) -> Json:
-    from raybootstrap.onhost import runtime
+    from raybootstrap.onhost.packages import runtime
 
     found = runtime.look(env, spec)
     software = _software(env, found["python"], None) if found["python"] else {"gpu_report": gpus.query(env)}

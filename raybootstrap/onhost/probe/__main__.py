@@ -4,6 +4,6 @@ import json
 import sys
 
 from raybootstrap.onhost.probe import gather
-from raybootstrap.onhost.session import Session
+from raybootstrap.onhost.rpc.session import Session
 
 print(json.dumps(gather(Session({}, "by-hand", "localhost"), own_python=sys.executable), indent=1))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import partial
 
-from raybootstrap.onhost import bounded, processes
-from raybootstrap.onhost.files import list_dir, read_text
 from raybootstrap.onhost.probe.pythons import which
 from raybootstrap.onhost.probe.rdma import pci_path
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system import processes, timeouts
+from raybootstrap.onhost.system.files import list_dir, read_text
 
 # Eight GPUs without persistence mode take several seconds to answer.
 SECONDS = 15
@@ -31,8 +31,8 @@ def query(env: dict[str, str], root: str = "", in_use: bool = False) -> Json:
     if program:
         queries = {"gpus": QUERIES["gpus"], "use": USE} if in_use else QUERIES
         commands = [[program, query, "--format=csv,noheader,nounits"] for query in queries.values()]
-        tasks = [partial(bounded.run, command, env, SECONDS) for command in commands]
-        report.update(zip(queries, bounded.in_parallel([*tasks], SECONDS + 1)))
+        tasks = [partial(timeouts.run, command, env, SECONDS) for command in commands]
+        report.update(zip(queries, timeouts.in_parallel([*tasks], SECONDS + 1)))
         report["gpus"] = report["gpus"] or UNANSWERED["gpus"]
     return report
 

@@ -6,8 +6,8 @@ import ctypes
 import os
 import socket
 
-from raybootstrap.onhost.files import read_text
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system.files import read_text
 
 IFF_UP, IFF_RUNNING = 0x1, 0x40
 TCP_LISTEN = "0A"

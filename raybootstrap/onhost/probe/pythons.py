@@ -7,8 +7,8 @@ import json
 import os
 from functools import partial
 
-from raybootstrap.onhost import bounded
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system import timeouts
 
 SECONDS = 8
 MOST_OFF_PATH = 24
@@ -64,7 +64,7 @@ def search(env: dict[str, str], wanted: str | None, own_python: str | None) -> J
     if not wanted:
         patterns = [os.path.expanduser(f"{place}/bin/python") for place in USUAL_PLACES]
         paths = sorted({path for pattern in patterns for path in glob.glob(pattern)})[:MOST_OFF_PATH]
-        answers = bounded.in_parallel([partial(_inspect, path, env) for path in paths], SECONDS)
+        answers = timeouts.in_parallel([partial(_inspect, path, env) for path in paths], SECONDS)
         found += [{**python, "on_path": False} for python in answers if python]
     return {"pythons": found}
 
@@ -76,7 +76,7 @@ def which(name: str, env: dict[str, str]) -> str | None:
 
 
 def _inspect(path: str, env: dict[str, str]) -> Json:
-    outcome = bounded.run([path, "-c", INSPECT], env, SECONDS)
+    outcome = timeouts.run([path, "-c", INSPECT], env, SECONDS)
     if outcome["status"] == 0:
         return dict(json.loads(outcome["stdout"].splitlines()[-1]))
     last_words = outcome["stderr"].strip().splitlines()[-1:] or [f"no answer in {SECONDS} s"]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import glob
 import os
 
-from raybootstrap.onhost import bounded
-from raybootstrap.onhost.files import list_dir, read_text
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system import timeouts
+from raybootstrap.onhost.system.files import list_dir, read_text
 
 # Ports have room for 256, and use the first few.
 MOST_GIDS = 32
@@ -35,7 +35,7 @@ def efa_libraries(env: dict[str, str], root: str = "") -> Json:
         return sorted(path for folder in folders for name in EFA_LIBRARIES for path in glob.glob(f"{folder}/{name}"))
 
     installed = within([f"{root}/{place}/{lib}" for place in EFA_PLACES for lib in ("lib*", "lib/*-linux-gnu")])
-    cached = [line.rpartition(" ")[2] for line in bounded.run(["/sbin/ldconfig", "-p"], env, 3)["stdout"].splitlines()]
+    cached = [line.rpartition(" ")[2] for line in timeouts.run(["/sbin/ldconfig", "-p"], env, 3)["stdout"].splitlines()]
     loadable = within([*filter(None, env.get("LD_LIBRARY_PATH", "").split(":"))])
     loadable += [path for path in cached if "/libnccl-net" in path or "/libfabric.so" in path]
     return {"installed": installed, "loadable": loadable}

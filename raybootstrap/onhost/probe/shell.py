@@ -6,9 +6,9 @@ import os
 import re
 import shlex
 
-from raybootstrap.onhost import bounded
-from raybootstrap.onhost.files import read_text
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system import timeouts
+from raybootstrap.onhost.system.files import read_text
 
 LOGIN_SECONDS = 8
 SETUP_SECONDS = 30
@@ -37,9 +37,9 @@ def capture(setup: str | None, log_in: bool) -> tuple[dict[str, str], Json]:
         elif os.path.exists("/bin/bash"):
             # /etc/profile defines `module`, and resets PATH.
             script = f"PATH={shlex.quote(env.get('PATH', os.defpath))}\n{script}"
-            outcome = bounded.run(["/bin/bash", "-l", "-c", script + DUMP], env, SETUP_SECONDS)
+            outcome = timeouts.run(["/bin/bash", "-l", "-c", script + DUMP], env, SETUP_SECONDS)
         else:
-            outcome = bounded.run(["/bin/sh", "-e", "-c", f"{setup}\n{DUMP}"], env, SETUP_SECONDS)
+            outcome = timeouts.run(["/bin/sh", "-e", "-c", f"{setup}\n{DUMP}"], env, SETUP_SECONDS)
         env, facts["setup_failure"] = _parse(outcome, env)
     return {name: value for name, value in env.items() if not OF_THIS_SESSION.fullmatch(name)}, facts
 
@@ -64,8 +64,8 @@ def _log_in(shell: str, script: str, env: dict[str, str], seconds: float) -> Jso
     if name.endswith("csh"):
         # With -c, csh does not count itself interactive. A leading dash makes it a login shell.
         typed = f"unset savehist\n{DUMP}\n"
-        return bounded.run([f"-{name}", "-i"], env, seconds, stdin=typed, executable=shell)
-    return bounded.run([shell, "-l", "-i", "-c", script + DUMP], env, seconds)
+        return timeouts.run([f"-{name}", "-i"], env, seconds, stdin=typed, executable=shell)
+    return timeouts.run([shell, "-l", "-i", "-c", script + DUMP], env, seconds)
 
 
 def _parse(outcome: Json, fallback: dict[str, str]) -> tuple[dict[str, str], str | None]:

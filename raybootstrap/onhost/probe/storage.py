@@ -6,9 +6,9 @@ import os
 import re
 from functools import partial
 
-from raybootstrap.onhost.bounded import in_parallel
-from raybootstrap.onhost.files import list_dir, read_text
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system.files import list_dir, read_text
+from raybootstrap.onhost.system.timeouts import in_parallel
 
 SECONDS = 5
 MOST_FOLDERS = 64

@@ -7,9 +7,9 @@ import os
 import re
 import resource
 
-from raybootstrap.onhost import processes
-from raybootstrap.onhost.files import read_text
-from raybootstrap.onhost.session import Json
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.system.files import read_text
 
 LIMITS = {
     "open_files": resource.RLIMIT_NOFILE,
@@ -34,7 +34,7 @@ def ephemeral_ports() -> list[int]:
 
 def logind(env: dict[str, str]) -> Json | None:
     """None where it does not run."""
-    if not os.path.isdir("/run/systemd/seats"):
+    if not os.path.isdir("/run/systemd/slots"):
         return None
     files = [f"{top}/systemd/logind.conf" for top in ("/usr/lib", "/etc")]
     drop_ins = [

@@ -8,7 +8,7 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from raybootstrap.model.findings import Failure, UsageFailure, error
+from raybootstrap.core.findings import Failure, UsageFailure, error
 from raybootstrap.model.inventory_file import AwsSettings
 
 # The standard mode backs off exponentially when throttled.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raybootstrap.checks import aws as checks
+from raybootstrap.core.findings import Failure, Finding, error, warning
 from raybootstrap.model.aws import Instance, SecurityGroup
-from raybootstrap.model.findings import Failure, Finding, error, warning
 from raybootstrap.model.inventory_file import AwsSettings, Ec2Settings, HyperPodSettings
 from raybootstrap.sources.aws import ec2, hyperpod
 from raybootstrap.sources.aws.account import Account

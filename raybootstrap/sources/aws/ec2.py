@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from raybootstrap.core.findings import Failure, Finding, error, warning
 from raybootstrap.model.aws import Instance
-from raybootstrap.model.findings import Failure, Finding, error, warning
 from raybootstrap.model.inventory_file import Ec2Settings
 from raybootstrap.sources.aws.account import Account
 

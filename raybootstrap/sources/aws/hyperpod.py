@@ -3,8 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from raybootstrap.core.findings import Failure, Finding, error, warning
 from raybootstrap.model.aws import Instance
-from raybootstrap.model.findings import Failure, Finding, error, warning
 from raybootstrap.model.inventory_file import HyperPodSettings
 from raybootstrap.sources.aws.account import Account
 from raybootstrap.sources.mistakes import suggestion

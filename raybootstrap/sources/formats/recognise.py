@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raybootstrap.model.host_ranges import MOST_HOSTS
+from raybootstrap.core.host_ranges import MOST_HOSTS
 from raybootstrap.sources import yaml_tree
 from raybootstrap.sources.formats import ansible_ini, ansible_yaml, host_lines, ray_launcher
 from raybootstrap.sources.formats.ansible import AnsibleInventory

@@ -1,0 +1,27 @@
+"""Compares hosts with each other."""
+
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
+
+from raybootstrap.core.host_ranges import fold
+
+T = TypeVar("T", bound=Hashable)
+
+
+def grouped(values: Mapping[str, T]) -> dict[T, list[str]]:
+    """The commonest value first. In a tie, the one that an earlier host has."""
+    groups: dict[T, list[str]] = {}
+    for host, value in values.items():
+        groups.setdefault(value, []).append(host)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def odd_ones(values: Mapping[str, T]) -> list[str]:
+    usual = next(iter(grouped(values)), None)
+    return [host for host, value in values.items() if value != usual]
+
+
+def table(values: Mapping[str, T]) -> str:
+    rows = [(str(value), fold(hosts)) for value, hosts in grouped(values).items()]
+    width = max(len(value) for value, _ in rows)
+    return "".join(f"\n  {value:<{width}}  {hosts}" for value, hosts in rows)

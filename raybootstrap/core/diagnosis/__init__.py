@@ -1,0 +1,1 @@
+"""From a stuck job's stacks to the rank at fault."""

@@ -1,0 +1,150 @@
+"""From the processes that the hosts reported to the job's ranks, and where each one is."""
+
+from __future__ import annotations
+
+import json
+import re
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from raybootstrap.core.jobs import ranks
+from raybootstrap.onhost.rpc.session import Json
+
+LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|/\.raybootstrap/code/|/bin/[\w-]+$|^<")
+PREFIX = re.compile(
+    r".*(/(site|dist)-packages|/lib(64)?/python3[\d.]*|/\.raybootstrap/code/\w+|/jobs/job-[\w-]+/work)/"
+)
+WAITS_FOR_PEERS = re.compile(
+    r"^torch/(distributed|autograd|nn/parallel|cuda)/|^deepspeed/comm/|^raybootstrap/job/sync|^ray/train/.*collective"
+)
+INNER_FRAMES = 6
+COLLECTIVE_CALL = re.compile(r"(?i)\.(barrier|all_?(reduce|gather|to_?all)\w*|bcast|recv|wait(all)?)\(")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    is_users: bool
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+class JobProcess:
+    """A rank, or a process of the job that is none."""
+
+    def __init__(self, host: str, report: Json) -> None:
+        self.host, self.pid, self.name, self.env = host, report["pid"], report["name"], report["env"]
+        self.parent, self.is_stopped, self.kernel_wait = report["parent"], report["stopped"], report["kernel_wait"]
+        looks = report["looks"]
+        self.is_fork = bool(looks) and "is_fork" in looks[0]
+        self.uses_torch = any(look.get("uses_torch") for look in looks)
+        self.via = looks[0].get("via") if looks else None
+        stacks = [_telling_stack(look["threads"], report["source"]) for look in looks]
+        self.stack = stacks[0] if stacks else ()
+        collectives = [_collective(look.get("collective")) for look in looks]
+        self.collective = collectives[-1] if collectives else None
+        self.moves = len({place_of(stack) for stack in stacks}) > 1 or len(set(filter(None, collectives))) > 1
+        self.rank = int(self.env["RANK"]) if self.env.get("RANK", "").isdigit() else None
+        self.group = f"{self.env.get('MASTER_ADDR')}:{self.env.get('MASTER_PORT')}"
+
+    @property
+    def where(self) -> Frame | None:
+        """The innermost frame of the user's own code."""
+        return next((frame for frame in self.stack if frame.is_users), self.stack[0] if self.stack else None)
+
+    @property
+    def waits_for_peers(self) -> bool:
+        inner = list(takewhile(lambda frame: not frame.is_users, self.stack))
+        if self.stack and not inner:
+            # mpi4py's calls have no frame of their own.
+            return bool(COLLECTIVE_CALL.search(self.stack[0].text))
+        return any(WAITS_FOR_PEERS.search(frame.file) for frame in inner[:INNER_FRAMES])
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (pid {self.pid})" if self.rank is None else f"rank {self.rank}"
+
+
+class RankGroup(NamedTuple):
+    """The ranks of one process group."""
+
+    members: list[JobProcess]
+    # Each with the host that should have it, where that is known.
+    missing: dict[int, str | None]
+
+
+def place_of(stack: tuple[Frame, ...]) -> tuple[tuple[str, int], ...]:
+    return tuple(frame[:2] for frame in stack)
+
+
+def take(reports: dict[str, list[Json]]) -> tuple[list[RankGroup], list[JobProcess]]:
+    """The teams, and the other processes that run the user's code or are stopped."""
+    everyone = [JobProcess(host, report) for host, own in reports.items() for report in own]
+    _rank_whole_hosts(everyone)
+    groups: dict[str, dict[int, list[JobProcess]]] = {}
+    for one in everyone:
+        if one.rank is not None:
+            groups.setdefault(one.group, {}).setdefault(one.rank, []).append(one)
+    others = [one for one in everyone if one.rank is None and (one.is_stopped or not one.is_fork)]
+    teams = [_team(by_rank, others) for by_rank in groups.values()]
+    return teams, [one for one in others if one.is_stopped or (one.where and one.where.is_users)]
+
+
+def _rank_whole_hosts(everyone: list[JobProcess]) -> None:
+    """Under `--launcher node` with no launcher of the user's own, each host's process is a rank."""
+    if all(one.rank is None for one in everyone):
+        for one in (one for one in everyone if ranks.RANK_VARIABLE in one.env):
+            one.rank = int(one.env[ranks.RANK_VARIABLE])
+            one.env = {**one.env, ranks.OPEN_GROUP_VARIABLE: "{}"}
+
+
+def _team(by_rank: dict[int, list[JobProcess]], others: list[JobProcess]) -> RankGroup:
+    members = [_speaker(family) for _, family in sorted(by_rank.items())]
+    env = members[0].env
+    layouts = (json.loads(env.get(name, "{}")) for name in (ranks.OPEN_GROUP_VARIABLE, ranks.HOSTS_VARIABLE))
+    spreads = [[host for host, count in layout.items() for _ in range(count)] for layout in layouts]
+    size = int(env.get("WORLD_SIZE") or len(spreads[1]))
+    hosts = next((spread for spread in spreads if len(spread) == size), None)
+    missing = {rank: hosts[rank] if hosts else None for rank in range(size) if rank not in by_rank}
+    # An actor's RANK is set after it starts, so one that does not answer is known only by elimination.
+    kind = members[0].name.partition(".")[0]
+    silent = [
+        one
+        for one in others
+        if one.name.partition(".")[0] == kind and kind.startswith("ray::") and one.via != "witness"
+    ]
+    if len(silent) == len(missing) == 1:
+        silent[0].rank = missing.popitem()[0]
+        others.remove(silent[0])
+        members = sorted([*members, silent[0]], key=lambda one: one.rank or 0)
+    return RankGroup(members, missing)
+
+
+def _speaker(family: list[JobProcess]) -> JobProcess:
+    """A rank's shell, wrappers and data loaders all have its variables."""
+    pids = {one.pid for one in family}
+    return max(
+        family, key=lambda one: (one.is_stopped, one.uses_torch, bool(one.stack), one.parent not in pids, -one.pid)
+    )
+
+
+def _telling_stack(threads: list[list[list[Any]]], source: dict[str, str]) -> tuple[Frame, ...]:
+    """Ray Train runs the user's function outside the main thread."""
+    stacks = [tuple(_frame(source, *frame) for frame in thread) for thread in threads]
+    if stacks and not stacks[0][-1].file.startswith("ray/"):
+        return stacks[0]
+    return next((stack for stack in stacks if any(frame.is_users for frame in stack)), max(stacks, key=len, default=()))
+
+
+def _frame(source: dict[str, str], file: str, line: int, function: str) -> Frame:
+    return Frame(PREFIX.sub("", file), line, function, not LIBRARY.search(file), source.get(f"{file}:{line}", ""))
+
+
+def _collective(entry: Json | None) -> str | None:
+    if not entry:
+        return None
+    count = entry["p2p_seq_id"] if entry.get("is_p2p") else entry["collective_seq_id"]
+    return f"#{count} {entry['profiling_name']} of {entry['input_sizes']}"

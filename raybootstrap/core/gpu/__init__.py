@@ -1,0 +1,1 @@
+"""Reads what nvidia-smi says, and judges it."""

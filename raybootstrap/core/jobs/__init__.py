@@ -1,0 +1,1 @@
+"""A job's records, states and messages, and the decisions about it."""

@@ -1,0 +1,1 @@
+"""Runs a job's processes on one host."""

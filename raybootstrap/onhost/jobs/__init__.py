@@ -1,0 +1,1 @@
+"""What is stored of jobs: their folders, records and logs."""

@@ -1,0 +1,97 @@
+"""A job's log on the disk: its first part and its latest ones, each named by the offset at which it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import time
+from pathlib import Path
+
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system.files import list_dir
+
+PART_BYTES, MOST_PARTS = 32 << 20, 8
+CLUSTER_BYTES = 2 << 30
+CHUNK_BYTES, NOTE_BYTES = 1 << 20, 200
+PART = re.compile(r"log(?:\.(\d+))?\.jsonl")
+
+
+class Writer:
+    """A full disk costs lines, never the job."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._start = self._size = self._lost = 0
+
+    def append(self, records: list[Json]) -> None:
+        if self._size >= PART_BYTES:
+            self._start, self._size = self._start + self._size, 0
+        gap = [_note(f"{self._lost} lines were lost to a full disk")] if self._lost else []
+        now = round(time.time(), 3)
+        data = "".join(json.dumps({"time": now, **record}) + "\n" for record in [*gap, *records]).encode()
+        path = _path(self._folder, self._start)
+        try:
+            with open(path, "ab") as file:
+                file.write(data)
+        except OSError:
+            self._lost += len(records)
+            with contextlib.suppress(OSError):
+                os.truncate(path, self._size)
+            return
+        if not self._size:
+            for start in _starts(self._folder)[1 : 1 - MOST_PARTS]:
+                _path(self._folder, start).unlink()
+        self._size, self._lost = self._size + len(data), 0
+
+
+def read(folder: Path, offset: int) -> tuple[list[Json], int]:
+    """Some records from there on, and the offset after them."""
+    starts = _starts(folder)
+    start = max((one for one in starts if one <= offset), default=0)
+    lines: list[bytes] = []
+    with contextlib.suppress(FileNotFoundError), open(_path(folder, start), "rb") as file:
+        file.seek(offset - start)
+        # What follows a line that was still being written is the rest of that line.
+        lines = list(itertools.takewhile(lambda line: line.endswith(b"\n"), file.readlines(CHUNK_BYTES)))
+    later = [one for one in starts if one > offset]
+    if lines or not later:
+        return [json.loads(line) for line in lines], offset + sum(map(len, lines))
+    return [_note(f"{later[0] - offset:,} bytes of this log were dropped, to keep it within its cap")], later[0]
+
+
+def end(folder: Path) -> int:
+    return max((start + _size(_path(folder, start)) for start in _starts(folder)), default=0)
+
+
+def prune(folders: list[Path]) -> None:
+    """Deletes the logs of the earliest of these jobs, until the rest fit."""
+    total = 0
+    for folder in reversed(folders):
+        parts = [_path(folder, start) for start in _starts(folder)]
+        total += (size := sum(map(_size, parts)))
+        if total > CLUSTER_BYTES and size > NOTE_BYTES:
+            for path in parts:
+                path.unlink()
+            Writer(folder).append([_note("this log was deleted, to keep the cluster's logs within their cap")])
+
+
+def _note(text: str) -> Json:
+    return {"time": round(time.time(), 3), "source": "raybootstrap", "text": text}
+
+
+def _starts(folder: Path) -> list[int]:
+    return sorted(int(found[1] or 0) for found in map(PART.fullmatch, list_dir(folder)) if found)
+
+
+def _path(folder: Path, start: int) -> Path:
+    return folder / (f"log.{start}.jsonl" if start else "log.jsonl")
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

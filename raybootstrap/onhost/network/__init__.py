@@ -1,0 +1,1 @@
+"""Tests the paths between hosts, and sends files along them."""

@@ -1,0 +1,122 @@
+"""Dials peers' listeners."""
+
+from __future__ import annotations
+
+import errno
+import select
+import socket
+import struct
+import time
+from typing import BinaryIO, Generator
+
+from raybootstrap.onhost.network.listener import BULK
+from raybootstrap.onhost.rpc.session import Json, Session
+
+# Long enough for one lost SYN to be sent again.
+SECONDS = 2.5
+# A peer that has accepted may be slow to answer, when every other host is dialling it too.
+ANSWER_SECONDS = 4
+AT_ONCE = 512
+WARM_UP_SECONDS, MEASURE_SECONDS = 0.05, 0.2
+OUTCOMES = {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "unroutable", errno.EHOSTUNREACH: "unroutable"}
+RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+def greet(session: Session, targets: list[Json]) -> list[Json]:
+    """A target with no ticket is only connected to."""
+    return [answer for at in range(0, len(targets), AT_ONCE) for answer in _greet_all(targets[at : at + AT_ONCE])]
+
+
+def measure(session: Session, target: Json) -> float:
+    """Mbit/s from the target to here; 0 if the transfer stalls."""
+    try:
+        with _request(target, "flood", SECONDS) as stream:
+            for seconds in (WARM_UP_SECONDS, MEASURE_SECONDS):
+                start, received = time.monotonic(), 0
+                while time.monotonic() - start < seconds:
+                    received += len(stream.read(1 << 16))
+            return received * 8e-6 / (time.monotonic() - start)
+    except OSError:
+        return 0.0
+
+
+def download(target: Json) -> bytes:
+    with _request(target, "download", 30) as stream:
+        return stream.read()
+
+
+def _request(target: Json, verb: str, seconds: float) -> BinaryIO:
+    with socket.socket() as connection:
+        connection.settimeout(seconds)
+        connection.connect((target["address"], target["port"]))
+        connection.sendall(f"{target['ticket']} {verb}\n".encode())
+        stream = connection.makefile("rb")
+        if not stream.readline(128).startswith(target["nonce"].encode()):
+            raise OSError(f"another machine answered at {target['address']}")
+        if verb == "flood":
+            connection.sendall(b"!")
+        return stream
+
+
+def _greet_all(targets: list[Json]) -> list[Json]:
+    """All at once, on one thread. It gives up when nothing at all has moved for a while."""
+    answers: list[Json] = [{"outcome": "dropped"} for _ in targets]
+    poller = select.poll()
+    talks: dict[int, tuple[Generator[int, None, None], Json]] = {}
+
+    def advance(descriptor: int) -> None:
+        try:
+            poller.register(descriptor, next(talks[descriptor][0]))
+        except (OSError, StopIteration) as end:
+            answer = talks.pop(descriptor)[1]
+            poller.unregister(descriptor)
+            if isinstance(end, OSError) and answer["outcome"] == "dropped":
+                answer["outcome"] = OUTCOMES.get(end.errno or 0, "dropped")
+
+    for target, answer in zip(targets, answers):
+        connection = socket.socket()
+        talks[connection.fileno()] = (_talk(connection, target, answer), answer)
+        poller.register(connection)
+        advance(connection.fileno())
+    while talks:
+        accepted = any("source" in answer for _, answer in talks.values())
+        if not (ready := poller.poll(1000 * (ANSWER_SECONDS if accepted else SECONDS))):
+            break
+        for descriptor, _ in ready:
+            advance(descriptor)
+    for talk, _ in talks.values():
+        talk.close()
+    return answers
+
+
+def _talk(connection: socket.socket, target: Json, answer: Json) -> Generator[int, None, None]:
+    """Yields what it waits for, and leaves in `answer` how far it got."""
+    with connection:
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
+        if (problem := connection.connect_ex((target["address"], target["port"]))) == errno.EINPROGRESS:
+            yield select.POLLOUT
+            problem = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if problem:
+            raise OSError(problem, "")
+        answer["source"], asked = connection.getsockname()[0], time.time()
+        if "ticket" not in target:
+            answer["outcome"] = "ok"
+            return
+        connection.send(f"{target['ticket']} greet\n".encode())
+        yield select.POLLIN
+        nonce, seen_as, clock, *_ = (*connection.recv(128).decode(errors="replace").split(), "", "", "")
+        if nonce != target["nonce"] or seen_as != answer["source"]:
+            answer["outcome"] = "translated" if nonce == target["nonce"] else "stranger"
+            return
+        # Only the part of the difference that the time in flight can't explain.
+        ahead = float(clock) - min(max(float(clock), asked), time.time())
+        answer.update(outcome="ok", stalled=True, clock_ahead=round(ahead, 1))
+        connection.send(b"!")
+        received = 0
+        while received < len(BULK):
+            yield select.POLLIN
+            if not (data := connection.recv(len(BULK))):
+                return
+            received += len(data)
+        answer["stalled"] = False

@@ -1,0 +1,112 @@
+"""Ports that peers dial to test a network, or to fetch a job's files. They close with the session.
+
+A peer sends our ticket and a verb on one line. We answer with our nonce, the address that we saw, and our
+clock; then the verb's bytes follow. The peer hangs up first, so that no port of ours is left in TIME_WAIT.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import select
+import socket
+import time
+from typing import Iterator
+
+from raybootstrap.onhost.rpc.session import Json, Session
+
+Talk = Iterator[None]
+PATIENCE_SECONDS = 30
+# More than a full packet, even with jumbo frames, and less than a new socket's buffer.
+BULK = bytes(10_000)
+PIECE_BYTES = 1 << 20
+
+
+class Listener:
+    """One thread answers every greeting, since hundreds of peers may dial at once."""
+
+    def __init__(self) -> None:
+        self.ticket, self.nonce = os.urandom(16).hex(), os.urandom(16).hex()
+        self.offer = b""
+        self.servers: dict[int, socket.socket] = {}
+        self._poller = select.epoll()
+        self._waiting: dict[int, Talk] = {}
+        _thread.start_new_thread(self._serve, ())
+
+    def listen(self, address: str) -> int:
+        server = socket.create_server((address, 0), backlog=1024)
+        server.setblocking(False)
+        port = int(server.getsockname()[1])
+        self.servers[port] = server
+        self._watch(server, self._accept(server))
+        return port
+
+    def _watch(self, connection: socket.socket, talk: Talk) -> None:
+        self._waiting[connection.fileno()] = talk
+        self._poller.register(connection, select.EPOLLIN)
+
+    def _serve(self) -> None:
+        while True:
+            for descriptor, _ in self._poller.poll():
+                # A socket leaves the poller by being closed.
+                with contextlib.suppress(OSError, StopIteration):
+                    next(self._waiting[descriptor])
+
+    def _accept(self, server: socket.socket) -> Talk:
+        while True:
+            with contextlib.suppress(OSError):
+                while True:
+                    connection, (peer, _) = server.accept()
+                    self._watch(connection, self._answer(connection, peer))
+            yield
+
+    def _answer(self, connection: socket.socket, peer: str) -> Talk:
+        """Goes on each time that the peer has sent something."""
+        with connection:
+            ticket, _, verb = connection.recv(128, socket.MSG_DONTWAIT).strip().partition(b" ")
+            if ticket != self.ticket.encode():
+                return
+            connection.send(f"{self.nonce} {peer} {time.time()}\n".encode())
+            if verb in (b"download", b"flood"):
+                self._poller.unregister(connection)
+                _thread.start_new_thread(self._stream, (connection.dup(), verb))
+                return
+            yield
+            # Only once asked, or it might share a packet with the greeting, and stall that too.
+            if connection.recv(1, socket.MSG_DONTWAIT):
+                connection.send(BULK, socket.MSG_DONTWAIT)
+                yield
+
+    def _stream(self, connection: socket.socket, verb: bytes) -> None:
+        with connection, contextlib.suppress(OSError):
+            connection.settimeout(PATIENCE_SECONDS)
+            if verb == b"download":
+                # In pieces, so that the time-out applies to a stall and not to the whole transfer.
+                for start in range(0, len(self.offer), PIECE_BYTES):
+                    connection.sendall(self.offer[start : start + PIECE_BYTES])
+            elif connection.recv(1):
+                deadline = time.monotonic() + PATIENCE_SECONDS
+                while time.monotonic() < deadline:
+                    connection.sendall(bytes(1 << 18))
+
+
+def open_listener(session: Session, address: str = "0.0.0.0", offer: bytes = b"") -> Json:
+    listener = session.listener = session.listener or Listener()
+    listener.offer = offer
+    return {"port": listener.listen(address), "ticket": listener.ticket, "nonce": listener.nonce}
+
+
+def hold_ports(session: Session, ports: list[int]) -> list[int]:
+    """Returns those that we got. No other may be dialled: a stray connection can break what listens there."""
+    assert session.listener
+    for port in ports:
+        with contextlib.suppress(OSError):
+            # The kernel completes the handshakes, and nothing more is asked of these.
+            session.listener.servers[port] = socket.create_server(("0.0.0.0", port), backlog=1024)
+    return [port for port in ports if port in session.listener.servers]
+
+
+def close_ports(session: Session) -> None:
+    while session.listener and session.listener.servers:
+        session.listener.servers.popitem()[1].close()

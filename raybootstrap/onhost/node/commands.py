@@ -1,0 +1,39 @@
+"""Runs a user's command in the cluster's environment."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.probe import shell
+from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.system import timeouts
+
+MOST_CHARACTERS = 1 << 20
+
+
+def run(session: Session, argv: list[str], seconds: float, setup: str | None, log_in: bool, env: Json) -> Json:
+    """Where Ray is not running, it gets what a login would, with `setup` and `env`."""
+    node = node_state.find(session)
+    if node and node_state.keeper(node):
+        env = {**node_state.environment(node), "RAY_ADDRESS": node["head_address"]}
+        argv = [node["python"], *argv[1:]] if argv[0] in ("python", "python3") else argv
+    else:
+        login, facts = shell.capture(setup, log_in)
+        if facts.get("setup_failure"):
+            raise Refusal(f"the inventory's `setup` failed: {facts['setup_failure']}")
+        env = {**login, **env}
+    outcome = timeouts.run(argv, env, seconds, cwd=Path.home(), merged=True)
+    text = outcome["stdout"] + outcome["stderr"]
+    cut = f"({len(text) - MOST_CHARACTERS:,} earlier characters are left out)\n" * (len(text) > MOST_CHARACTERS)
+    readable = text[-MOST_CHARACTERS:].encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return {"status": outcome["status"], "output": cut + readable}
+
+
+def shell_variables(session: Session) -> Json:
+    """What plain `ray status` and `ray.init()` need, and what a driver started by hand should have."""
+    node = node_state.require(session)
+    env = node_state.environment(node)
+    names = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
+    shown = {name: env[name] for name in (*names, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in env}
+    return {"env": {"RAY_ADDRESS": node["head_address"], **shown}, "bin": str(Path(node["python"]).parent)}

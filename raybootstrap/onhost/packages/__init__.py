@@ -1,0 +1,1 @@
+"""Python environments that we build."""

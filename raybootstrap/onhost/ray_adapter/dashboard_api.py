@@ -1,0 +1,99 @@
+"""Asks the head's dashboard, from the head: no tunnel is needed, and no import of Ray."""
+
+from __future__ import annotations
+
+import http.client
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.system.files import read_text
+
+SECONDS = 20
+# In Ray's state API: the kind, its state while it waits, the key of its job, and the key of its needs.
+PENDING = (
+    ("placement_groups", "PENDING", "creator_job_id", "bundles"),
+    ("actors", "PENDING_CREATION", "job_id", "required_resources"),
+    ("tasks", "PENDING_NODE_ASSIGNMENT", "job_id", "required_resources"),
+)
+
+
+def request(node: Json, method: str, path: str, body: Json | None = None, seconds: float = SECONDS) -> Any:
+    # Unlike urllib, http.client pays no heed to http_proxy.
+    connection = http.client.HTTPConnection(node["dashboard_host"], node["ports"]["dashboard"], seconds)
+    token = read_text(Path(node["temp_dir"], "token"))
+    headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json", "User-Agent": "raybootstrap"}
+    try:
+        connection.request(method, path, json.dumps(body) if body else None, headers)
+        response = connection.getresponse()
+        content = response.read().decode(errors="replace")
+    except (OSError, http.client.HTTPException) as error:
+        raise Refusal(f"Ray's dashboard did not answer: {error}") from None
+    finally:
+        connection.close()
+    if response.status != 200:
+        reason = content.strip().rpartition("\n")[2]
+        raise Refusal(f"Ray's dashboard answered {response.status} {response.reason}: {reason}")
+    return json.loads(content)
+
+
+def alive_nodes(session: Session, seconds: float = SECONDS) -> list[Json]:
+    """As the GCS has them. `ray status` would lag by seconds."""
+    answer = request(node_state.require(session), "GET", "/api/v0/nodes?limit=10000", seconds=seconds)
+    return [
+        {"name": node["node_name"], "id": node["node_id"], "gpus": int(node["resources_total"].get("GPU", 0))}
+        for node in answer["data"]["result"]["result"]
+        if node["state"] == "ALIVE"
+    ]
+
+
+def running_jobs(node: Json, seconds: float) -> list[str]:
+    """Drivers that were started from a shell are among them."""
+    return [
+        job["submission_id"] or f"the driver {job['job_id']}"
+        for job in request(node, "GET", "/api/jobs/", seconds=seconds)
+        if job["status"] in ("PENDING", "RUNNING") and "raybootstrap" not in (job["metadata"] or {})
+    ]
+
+
+def view(session: Session) -> Json:
+    node = node_state.describe(session)
+    leads = node and node["running"] and node["is_head"]
+    return {"node": node, "alive": alive_nodes(session) if leads else []}
+
+
+def offer_job(session: Session, seconds: float) -> str | None:
+    """None once Ray has accepted a job, else why not. A Ray can look healthy and reject every one."""
+    node, deadline = node_state.require(session), time.monotonic() + seconds
+    job = {"entrypoint": "true", "metadata": {"raybootstrap": "proves that jobs are accepted"}}
+    while True:
+        try:
+            request(node, "POST", "/api/jobs/", job)
+            return None
+        except Refusal as refusal:
+            if time.monotonic() > deadline:
+                return str(refusal)
+            time.sleep(0.1)
+
+
+def troubles(session: Session, job: str) -> Json:
+    """Which hosts Ray has, and what it has not placed of a job's."""
+    node = node_state.require(session)
+    number = request(node, "GET", f"/api/jobs/{job}").get("job_id")
+    waits = []
+    for kind, state, owner, wants in PENDING if number else ():
+        query = f"detail=1&limit=1000&filter_keys=state&filter_predicates=%3D&filter_values={state}"
+        for one in request(node, "GET", f"/api/v0/{kind}?{query}")["data"]["result"]["result"]:
+            if one[owner] == number and not str(one.get("type")).startswith("ACTOR"):
+                needs = [bundle["unit_resources"] for bundle in one[wants]] if wants == "bundles" else [one[wants]]
+                waits.append(_wait_in_words(one.get("class_name") or one.get("name") or "a placement group", needs))
+    return {"alive": [one["name"] for one in alive_nodes(session)], "waits": list(dict.fromkeys(waits))}
+
+
+def _wait_in_words(name: str, needs: list[Json]) -> str:
+    kinds = sorted({kind for need in needs for kind in need})
+    totals = ", ".join(f"{sum(need.get(kind, 0) for need in needs):g} {kind}" for kind in kinds)
+    return f"{name}, which needs {totals or 'a worker'}"

@@ -1,0 +1,106 @@
+"""Reserves GPUs in Ray on several hosts, all at once or not at all."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Callable, NamedTuple
+
+import ray
+from ray._private.state import available_resources_per_node
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raybootstrap.onhost.rpc.session import Json
+
+# A sliver of the resource that Ray gives each node for its address pins a bundle to that node.
+PIN = 0.001
+# Free GPUs are seen a moment late, and another job may get them first. A busy Ray gets longer each time.
+FIRST_COMMIT_SECONDS, LONGEST_COMMIT_SECONDS = 3, 24
+# A job that has just ended gives its GPUs back within this time.
+SETTLE_SECONDS = 3
+SLOW_RAY_SECONDS = 90
+
+
+class NeverFits(Exception):
+    pass
+
+
+class Slot(NamedTuple):
+    """What is wanted on one host."""
+
+    host: str
+    address: str
+    processes: int
+    gpus: int
+
+
+class Reservation:
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = slots
+        self._holders = 1
+        bundles = [{f"node:{slot.address}": PIN, "GPU": slot.gpus} for slot in slots]
+        self.group = placement_group([{k: v for k, v in bundle.items() if v} for bundle in bundles])
+
+    def actor_options(self, index: int, gpus: int) -> Json:
+        return {
+            "num_cpus": 0,
+            "num_gpus": gpus,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, index),
+        }
+
+    def share(self) -> Reservation:
+        """It then lasts until this holder too has released it."""
+        self._holders += 1
+        return self
+
+    def release(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            remove_placement_group(self.group)
+
+
+def alive_nodes() -> dict[str, Any]:
+    return {node["NodeName"]: node for node in ray.nodes() if node["Alive"]}
+
+
+def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) -> Reservation:
+    """Takes the first `count` candidates that are free.
+
+    `on_wait` is told what is waited for, or "" while it is too soon to say. It may raise to give up.
+    """
+    start, commit_seconds = time.monotonic(), FIRST_COMMIT_SECONDS
+    while True:
+        nodes = alive_nodes()
+        alive = [slot for slot in candidates if slot.host in nodes]
+        if len(alive) < count:
+            gone = ", ".join(slot.host for slot in candidates if slot not in alive)
+            raise NeverFits(f"{count} hosts are needed, and {len(alive)} are alive in Ray; not {gone}")
+        spare = available_resources_per_node() if any(slot.gpus for slot in alive) else {}
+        free = {slot: spare.get(nodes[slot.host]["NodeID"], {}).get("GPU", 0) for slot in alive}
+        ready = [slot for slot in alive if free[slot] >= slot.gpus]
+        if len(ready) >= count:
+            reservation = Reservation(ready[:count])
+            if reservation.group.wait(commit_seconds):
+                return reservation
+            reservation.release()
+            commit_seconds = min(2 * commit_seconds, LONGEST_COMMIT_SECONDS)
+            what, patience = "Ray to reserve the hosts", SLOW_RAY_SECONDS
+        else:
+            short = [f"{s.gpus} on {s.host} ({free[s]:g} free)" for s in alive if s not in ready]
+            what, patience = f"GPUs that other work holds in Ray: {', '.join(short)}", SETTLE_SECONDS
+        on_wait(what if time.monotonic() - start > patience else "")
+        time.sleep(0.25)
+
+
+def fence_off(hosts: list[str]) -> None:
+    """Holds their CPUs and GPUs until this process ends, one by one, so that a busy one is taken when it is free."""
+    nodes = [node for name, node in alive_nodes().items() if name in hosts]
+    groups = [
+        placement_group([{f"node:{node['NodeManagerAddress']}": PIN, kind: 1}])
+        for node in nodes
+        for kind in ("GPU", "CPU")
+        for _ in range(int(node["Resources"].get(kind, 0)))
+    ]
+    deadline = time.monotonic() + SETTLE_SECONDS
+    for group in groups:
+        group.wait(max(0.01, deadline - time.monotonic()))

@@ -1,0 +1,1 @@
+"""How a host is asked to run one of our functions."""

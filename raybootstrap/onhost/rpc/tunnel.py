@@ -1,0 +1,74 @@
+"""Carries TCP connections over one stream, so that sshd need not allow forwarding. Both ends run this."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import socket
+import struct
+import threading
+from typing import IO, Callable
+
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.rpc.session import Json, Session
+
+# The connection's number, and the length of what follows.
+HEADER = struct.Struct("!Ii")
+OPEN, CLOSE = -1, 0
+
+
+class Tunnel:
+    def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
+        """`read` returns fewer bytes than asked only at the end."""
+        self._read, self._write = read, write
+        self._turn, self._numbers = threading.Lock(), itertools.count()
+        self._connections: dict[int, socket.socket] = {}
+
+    def carry(self, connection: socket.socket) -> None:
+        number = next(self._numbers)
+        self._connections[number] = connection
+        self._send(number, OPEN)
+        threading.Thread(target=self._pump, args=(number, connection), daemon=True).start()
+
+    def run(self, destination: tuple[str, int] | None = None) -> None:
+        """Until the stream ends. The far end has a destination."""
+        while len(header := self._read(HEADER.size)) == HEADER.size:
+            number, length = HEADER.unpack(header)
+            data = self._read(length) if length > 0 else b""
+            try:
+                if length == OPEN and destination:
+                    connection = self._connections[number] = socket.create_connection(destination)
+                    threading.Thread(target=self._pump, args=(number, connection), daemon=True).start()
+                elif length == CLOSE:
+                    with contextlib.suppress(OSError):
+                        self._connections.pop(number).shutdown(socket.SHUT_WR)
+                else:
+                    self._connections[number].sendall(data)
+            except (OSError, KeyError):
+                if length == OPEN:
+                    self._send(number, CLOSE)
+
+    def _pump(self, number: int, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            while data := connection.recv(1 << 15):
+                self._send(number, len(data), data)
+        with contextlib.suppress(OSError):
+            self._send(number, CLOSE)
+
+    def _send(self, number: int, length: int, data: bytes = b"") -> None:
+        with self._turn:
+            self._write(HEADER.pack(number, length) + data)
+
+
+def to_dashboard(session: Session) -> Json:
+    node = node_state.require(session)
+
+    def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+        def write(data: bytes) -> None:
+            replies.write(data)
+            replies.flush()
+
+        Tunnel(requests.read, write).run((node["dashboard_host"], node["ports"]["dashboard"]))
+
+    session.takeover = serve
+    return {}

@@ -1,0 +1,1 @@
+"""Reads the stacks of a running job."""

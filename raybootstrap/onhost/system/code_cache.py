@@ -1,0 +1,45 @@
+"""Puts our sources on a host's disk, for daemons and jobs, which outlive the connection."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+from raybootstrap.onhost.system.files import make_folder_once, state_root
+
+# A running cluster is recognised by the word `keeper` in its daemon's command line.
+PROGRAMS = {
+    "keeper": "node.daemon",
+    "ray_start": "ray_adapter.start",
+    "jobs_entrypoint": "ray_adapter.jobs_entrypoint",
+    "controller": "controller.job_controller",
+    "supervisor": "executor.process_supervisor",
+    "mpi_relay": "executor.mpi_relay",
+    "loopback_store": "executor.loopback_store",
+    "diagnose": "stacks.from_head",
+}
+# Lets `python FOLDER NAME` run one of our modules without touching PYTHONPATH.
+ENTRY = f"""import importlib, sys
+importlib.import_module("raybootstrap.onhost." + {PROGRAMS!r}[sys.argv.pop(1)]).main()
+"""
+
+
+def install(sources: dict[str, str]) -> Path:
+    digest = hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()[:12]
+    folder = state_root() / "code" / digest
+
+    def fill(draft: Path) -> None:
+        extras = {"__main__.py": ENTRY, "sitecustomize.py": sources["raybootstrap/onhost/stacks/stack_server.py"]}
+        for name, text in {**sources, **extras}.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_text(text, encoding="utf-8")
+
+    make_folder_once(folder, fill)
+    return folder
+
+
+def light_command(module: str, *arguments: str, code: Path | None = None) -> list[str]:
+    """Runs one of our modules that needs only the standard library."""
+    return [sys.executable, "-I", "-S", str(code or Path(__file__).parents[3]), module, *arguments]

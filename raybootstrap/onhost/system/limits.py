@@ -1,0 +1,57 @@
+"""What this process may use of the machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import resource
+import signal
+from pathlib import Path
+
+from raybootstrap.onhost.system.files import read_text
+
+
+def shed_handicaps() -> None:
+    """Undoes what a Ray worker hands down: blocked and ignored signals, and first place in the OOM line."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGCHLD):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("0")
+
+
+def raise_soft_limits() -> None:
+    for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel's memory killer has ended since boot."""
+    found = re.search(r"^oom_kill (\d+)", read_text("/proc/vmstat"), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def thread_share(ranks: int, root: Path = Path("/"), cpus: set[int] | None = None) -> int:
+    """One rank's share of the physical cores, within the cgroup's quota."""
+    topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = {read_text(root / topology.format(cpu)) or cpu for cpu in cpus or os.sched_getaffinity(0)}
+    return max(1, int(min([len(cores), *_cpu_quotas(root)]) / ranks))
+
+
+def _cpu_quotas(root: Path) -> list[float]:
+    """Those of our cgroup and of each one above it, in either cgroup version."""
+    quotas = []
+    for line in read_text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        for level in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
+            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+            words = " ".join(read_text(folder / name) for name in names).split()
+            if len(words) == 2 and words[0].isdigit():
+                quotas.append(int(words[0]) / int(words[1]))
+    return quotas

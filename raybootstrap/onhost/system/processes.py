@@ -1,0 +1,100 @@
+"""Finds and ends exactly the processes that we started."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+from typing import Callable, NamedTuple
+
+from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.system.files import list_dir, read_text
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    parent: int
+    group: int
+    # With the start time, a recycled pid is not mistaken for the process that had it.
+    started: int
+
+
+def adopt_orphans() -> None:
+    """Makes every process started below this one stay below it, whatever it does."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def look_up(pid: int) -> Process | None:
+    front, _, back = read_text(f"/proc/{pid}/stat").rpartition(")")
+    fields = back.split()
+    # A zombie with more than one thread is still tearing itself down, and holds its ports and GPUs.
+    if not fields or (fields[0] in "ZX" and fields[17] == "1"):
+        return None
+    return Process(pid, front.partition("(")[2], int(fields[1]), int(fields[2]), int(fields[19]))
+
+
+def identity(pid: int) -> Json:
+    """For `recognise`."""
+    process = look_up(pid)
+    return {"pid": pid, "started": process and process.started}
+
+
+def recognise(known: Json | None) -> Process | None:
+    process = look_up(known["pid"]) if known else None
+    return process if process and known and process.started == known["started"] else None
+
+
+def is_stopped(process: Process) -> bool:
+    return read_text(f"/proc/{process.pid}/stat").rpartition(")")[2].split()[:1] == ["T"]
+
+
+def exit_status(wait_status: int) -> int:
+    """Negative for a signal."""
+    return -os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
+
+
+def all_processes() -> list[Process]:
+    return [*filter(None, (look_up(int(name)) for name in list_dir("/proc") if name.isdigit()))]
+
+
+def descendants(roots: list[int], table: list[Process] | None = None) -> list[Process]:
+    children: dict[int, list[Process]] = {}
+    for process in table or all_processes():
+        children.setdefault(process.parent, []).append(process)
+    found, frontier = [], list(roots)
+    while frontier:
+        for child in children.pop(frontier.pop(), []):
+            found.append(child)
+            frontier.append(child.pid)
+    return found
+
+
+def variable(process: Process, name: str) -> str | None:
+    _, found, rest = ("\0" + read_text(f"/proc/{process.pid}/environ")).partition(f"\0{name}=")
+    return rest.partition("\0")[0] if found else None
+
+
+def send(process: Process, number: int) -> None:
+    current = look_up(process.pid)
+    if current and current.started == process.started:
+        with contextlib.suppress(OSError):
+            os.kill(process.pid, number)
+
+
+def kill_all(find: Callable[[], list[Process]], seconds: float) -> list[Process]:
+    """Repeats, because a process may fork as it is killed. Returns those that would not die."""
+    deadline = time.monotonic() + seconds
+    while (victims := find()) and time.monotonic() < deadline:
+        for victim in victims:
+            send(victim, signal.SIGKILL)
+        time.sleep(0.02)
+    return victims

@@ -1,0 +1,1 @@
+"""Runs the collective test in any group of ranks."""
