@@ -16,5 +16,5 @@ def __getattr__(name: str) -> object:
     """Imported on first use, so that `--help` and `raybootstrap.job` need none of it."""
     if name not in __all__:
         raise AttributeError(f"module 'raybootstrap' has no attribute {name!r}")
-    modules = map(importlib.import_module, ("raybootstrap.model.findings", "raybootstrap.actions.cluster"))
+    modules = map(importlib.import_module, ("raybootstrap.core.findings", "raybootstrap.actions.cluster"))
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,30 +1,22 @@
 """`check-nccl`: the collective test, as a job like any other; then who is at fault, or who is slow."""
 
-import contextlib
+from pydantic import ValidationError
 
-from raybootstrap.actions import running, submit
-from raybootstrap.core.findings import Failure, Finding, error, merged, warning
+from raybootstrap.actions.trial_job import TrialJob
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.findings import Failure, Finding, error, has_errors, merged, warning
 from raybootstrap.core.nccl_test import readiness
 from raybootstrap.core.nccl_test.check_run import CheckRun
-from raybootstrap.core.nccl_test.options import CheckOptions
-from raybootstrap.core.nccl_test.trial import GpuSlot
-from raybootstrap.model.catalogue import overridden
+from raybootstrap.core.nccl_test.options import CheckOptions, quick
+from raybootstrap.core.nccl_test.trial import Backend
+from raybootstrap.core.nccl_test.verdict import PastCheck, Verdict
 from raybootstrap.model.events import Emit, Note
-from raybootstrap.model.facts import Software
-from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.plan import Member
-from raybootstrap.model.results import Backend, CheckResult
-from raybootstrap.onhost.network.reachability import broken_paths
-from raybootstrap.onhost.system.files import CHECK_PREFIX
-from raybootstrap.onhost.trials.driver import TrialDriver
-from raybootstrap.planning.placement import place
+from raybootstrap.model.results import Bandwidth, CheckedHost, CheckResult, Measurement, Pair
+from raybootstrap.onhost.trials import check_history
 from raybootstrap.transport.fleet import Fleet
 
-# Past the size at which NCCL changes protocol, and at which an MTU fault shows.
-QUICK = {"max_bytes": 16 << 20, "budget": 5, "collectives": ("all_reduce",), "compares_hosts": False}
 PATH_FAULTS = {"bad-link", "bad-host", "culprit-unknown"}
-# For when this machine vanishes without the hosts noticing.
-LONGEST_JOB_SECONDS = 3 * 3600
 
 
 def check(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool = False) -> CheckResult:
@@ -32,63 +24,75 @@ def check(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool = 
 
 
 def quick_check(fleet: Fleet, options: CheckOptions, emit: Emit) -> CheckResult:
-    result = _run(fleet, options._replace(**QUICK), emit, gloo_will_do=True)  # type: ignore[arg-type]
+    result = _run(fleet, quick(options), emit, gloo_will_do=True)
     kept = [finding for finding in result.findings if finding.code != "check-limited"]
     return result.model_copy(update={"findings": tuple(map(_skipped_if_harmless, kept))})
 
 
 def history(fleet: Fleet) -> list[CheckResult]:
     """Oldest first."""
-    return [CheckResult.model_validate(record) for record in fleet.ask_head("trials.check_history.read")]
+    checks = []
+    for record in fleet.ask_head(check_history.read):
+        with ignoring(ValidationError, because="a check whose record is damaged can be run again"):
+            checks.append(CheckResult.model_validate(record))
+    return checks
+
+
+def publish(verdict: Verdict, members: list[Member], options: CheckOptions) -> CheckResult:
+    hosts = [
+        CheckedHost(**dict(member), nccl_interfaces=use.interfaces, nccl_transports=use.transports)
+        for member in members
+        if (use := verdict.used.get(member.name))
+    ]
+    return CheckResult(
+        backend=verdict.backend,
+        findings=merged(verdict.findings),
+        hosts=tuple(hosts),
+        world_size=verdict.world_size,
+        passed=verdict.passed,
+        nccl_verified=verdict.passed and verdict.backend == "nccl",
+        tested_bytes=verdict.tested_bytes,
+        results=tuple(Measurement(**one._asdict()) for one in verdict.results),
+        bandwidth=Bandwidth(**verdict.bandwidth._asdict()) if verdict.bandwidth else None,
+        pairs=tuple(Pair(hosts=pair, busbw=busbw) for pair, busbw in verdict.pairs.items()),
+        pair_bytes=verdict.pair_bytes,
+        every_pair=options.pairs and bool(verdict.pairs),
+    )
+
+
+def as_past(result: CheckResult) -> PastCheck:
+    busbw = {one.bytes: one.busbw for one in result.results if one.collective == "all_reduce"}
+    return PastCheck(result.time, result.backend, {host.name: len(host.gpus) for host in result.hosts}, busbw)
 
 
 def _skipped_if_harmless(finding: Finding) -> Finding:
-    if finding.code not in readiness.REASONS_TO_SKIP:
+    if finding.code not in readiness.REASONS_TO_SKIP or finding.severity != "error":
         return finding
     message = f"The check was skipped, so nothing was verified. {finding.message}"
     return warning("check-skipped", finding.hosts, message, finding.remedy)
 
 
 def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) -> CheckResult:
-    result = CheckResult(backend=options.backend or "nccl")
-    request = JobRequest(
-        command=("python", "-m", "raybootstrap.onhost.trials.trial_rank", str(options.import_timeout)),
-        launcher="torch",
-        hosts=options.hosts,
-        env=options.env or {},
-        timeout=LONGEST_JOB_SECONDS,
-        diagnose_after=0,
-        grace=1,
-        may_wait=False,
-    )
+    job, backend = TrialJob(fleet, options, emit), options.backend or "nccl"
     try:
-        fleet.connect_early(options.hosts)
-        cluster = running.look(fleet)
-        by_name = {member.name: member for member in cluster.members}
-        slots = place(request, cluster.members, by_name).slots
-        members = [by_name[slot.host] for slot in slots]
-        result = CheckResult(backend=_backend(options, members, gloo_will_do))
-        _make_sure_it_can_run(fleet, result.backend, members, by_name[fleet.inventory.head])
-        slots = tuple(GpuSlot(slot.host, local) for slot in slots for local in range(slot.processes))
-        emit(Note(f"Testing {result.backend} on {len(slots)} ranks."))
-        job = submit.new_id(CHECK_PREFIX)
-        fleet.each(_names(members), lambda name: fleet.call(name, "trials.mailbox.take_charge", job=job)).or_raise()
-        submitted = submit.launch(fleet, request, cluster, b"", job)
-        trials = TrialDriver(fleet, job, slots, result.backend, options, emit)
-        examination = CheckRun(result.backend, members, slots, options, trials.run, lambda text: emit(Note(text)))
-        result = _examine(fleet, trials, examination, result.model_copy(update={"world_size": len(slots)}))
-        result = result.model_copy(update={"job": job, "findings": (*submitted.findings, *result.findings)})
+        job.place()
+        backend = _backend(options, job.members, gloo_will_do)
+        earlier = [as_past(result) for result in history(fleet) if result.passed]
+        job.test_paths()
+        with job.started(backend) as driver:
+            emit(Note(f"Testing {backend} on {len(job.slots)} ranks."))
+            driver.await_ranks()
+            ignored = fleet.inventory.ignore
+            run = CheckRun(backend, job.hosts, job.slots, options, ignored, driver.run, lambda text: emit(Note(text)))
+            verdict = run.run(earlier)
+            job.passed = verdict.passed
     except Failure as failure:
         if failure.exit_status != 1:
             raise
-        result = result.model_copy(update={"findings": failure.findings})
-    result = result.model_copy(update={"findings": merged(overridden(result.findings, fleet.inventory.ignore))})
-    _remember(fleet, result)
-    return result
-
-
-def _names(members: list[Member]) -> list[str]:
-    return [member.name for member in members]
+        # Whatever its code, what kept the test from its end can't be ignored.
+        verdict = Verdict(backend, failure.findings, len(job.slots) if job.id else 0)
+    verdict = verdict._replace(findings=(*job.notes, *verdict.findings))
+    return _remember(fleet, publish(verdict, job.members, options).model_copy(update={"job": job.id}))
 
 
 def _backend(options: CheckOptions, members: list[Member], gloo_will_do: bool) -> Backend:
@@ -100,33 +104,16 @@ def _backend(options: CheckOptions, members: list[Member], gloo_will_do: bool) -
     return backend
 
 
-def _make_sure_it_can_run(fleet: Fleet, backend: Backend, members: list[Member], head: Member) -> None:
-    # Ray could not even start the ranks over a broken path, and would take a minute to say so.
-    if broken := broken_paths(fleet.ask_each, {member.name: member.address for member in [head, *members]}):
-        raise Failure(*map(Finding.model_validate, broken))
-    found = fleet.each(_names(members), lambda name: fleet.call(name, "probe.readiness")).or_raise()
-    software = {name: Software.model_validate(facts) for name, facts in found.items()}
-    if obstacles := list(readiness.obstacles(backend, members, software)):
-        raise Failure(*obstacles)
-
-
-def _examine(fleet: Fleet, trials: TrialDriver, examination: CheckRun, blank: CheckResult) -> CheckResult:
-    result = blank
-    try:
-        earlier = history(fleet)
-        trials.await_ranks()
-        result = examination.run(earlier)
-    except Failure as failure:
-        result = blank.model_copy(update={"findings": failure.findings})
-    finally:
-        trials.close(result.passed)
-    return result
-
-
-def _remember(fleet: Fleet, result: CheckResult) -> None:
+def _remember(fleet: Fleet, result: CheckResult) -> CheckResult:
     """For `report`, and for the next check to compare with."""
-    codes = {finding.code for finding in result.findings}
-    has_verdict = (result.world_size and "gpus-in-use" not in codes) or codes & PATH_FAULTS
-    if has_verdict and fleet.logins.is_open(fleet.inventory.head):
-        with contextlib.suppress(Failure):
-            fleet.ask_head("trials.check_history.add", check=result.model_dump(mode="json"))
+    was_kept_out = has_errors(one for one in result.findings if one.code == "gpus-in-use")
+    has_verdict = (result.world_size and not was_kept_out) or any(one.code in PATH_FAULTS for one in result.findings)
+    if not has_verdict or not fleet.logins.is_open(fleet.inventory.head):
+        return result
+    try:
+        fleet.ask_head(check_history.add, check=result.model_dump(mode="json"))
+    except Failure as failure:
+        why = failure.findings[0]
+        note = warning("not-recorded", why.hosts, f"This check was not recorded. {why.message}", why.remedy)
+        return result.model_copy(update={"findings": (*result.findings, note)})
+    return result

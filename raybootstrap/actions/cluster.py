@@ -24,6 +24,7 @@ from raybootstrap.actions import (
 )
 from raybootstrap.actions.dashboard import Dashboard, open_dashboard
 from raybootstrap.core.findings import Failure
+from raybootstrap.core.jobs.records import GRACE_SECONDS
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model import results
 from raybootstrap.model.events import Emit, Event, Size
@@ -188,7 +189,7 @@ class Cluster:
             details = jobs.read_log(fleet, found.id, pass_on, follow)
         return results.JobResult(job=details.id, details=details, lines=tuple(kept))
 
-    def stop(self, job: str | None = None, *, grace: float = 100) -> results.JobResult:
+    def stop(self, job: str | None = None, *, grace: float = GRACE_SECONDS) -> results.JobResult:
         with self._at_job(job) as (fleet, found):
             return jobs.stop(fleet, found, grace, self._emit)
 
@@ -255,7 +256,7 @@ class Cluster:
             if not self._fleet:
                 inventory = self.inventory(advise=advise and how == "anew")
                 self._emit(Size(len(inventory.hosts)))
-                self._fleet, self._knows_head = Fleet(inventory, self._credentials), False
+                self._fleet, self._knows_head = Fleet(inventory, self._credentials, self._emit), False
             fleet = self._fleet
             fleet.logins.forget_failures()
             if early is not None:

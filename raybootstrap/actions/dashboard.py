@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from raybootstrap.actions import running
 from raybootstrap.core.findings import Failure, bad_usage, error
-from raybootstrap.onhost.rpc.tunnel import Tunnel
+from raybootstrap.onhost.node import lifecycle
+from raybootstrap.onhost.rpc.hosts import in_background
+from raybootstrap.onhost.rpc.tunnel import Tunnel, to_dashboard
 from raybootstrap.onhost.system.files import state_root, write_private
-from raybootstrap.transport.agent import in_background
 from raybootstrap.transport.fleet import Fleet
 from raybootstrap.transport.stream import hang_up
 
@@ -32,7 +33,7 @@ class Dashboard(NamedTuple):
 @contextlib.contextmanager
 def open_dashboard(fleet: Fleet, port: int | None) -> Iterator[Dashboard]:
     running.look(fleet)
-    head, token = fleet.inventory.head, fleet.ask_head("node.lifecycle.read_token")
+    head, token = fleet.inventory.head, fleet.ask_head(lifecycle.read_token)
     with contextlib.ExitStack() as stack:
         server = _listen(port)
         stack.callback(hang_up, server)
@@ -40,7 +41,7 @@ def open_dashboard(fleet: Fleet, port: int | None) -> Iterator[Dashboard]:
         token_file = state_root() / f"dashboard-{port}.token"
         write_private(token_file, token)
         stack.callback(token_file.unlink, missing_ok=True)
-        fleet.ask_head("rpc.tunnel.to_dashboard")
+        fleet.ask_head(to_dashboard)
         agent = fleet.logins.agent(head)
         stack.callback(agent.close)
         tunnel = Tunnel(agent.read, agent.write)

@@ -1,20 +1,25 @@
 """`down`: stop what `up` started, and nothing else."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from raybootstrap.actions import jobs, survey
 from raybootstrap.actions.locks import Locks
-from raybootstrap.core.findings import Failure, error, merged
+from raybootstrap.core.findings import Failure, Finding, error, merged
 from raybootstrap.model.events import Emit, Progress
 from raybootstrap.model.results import DownResult, StoppedHost
+from raybootstrap.onhost.node import lifecycle
+from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.planning import changes
-from raybootstrap.transport.fleet import Fleet, Outcomes
+from raybootstrap.transport.fleet import Fleet
 
 
 def down(fleet: Fleet, emit: Emit, force: bool = False) -> DownResult:
     with Locks(fleet, "down", emit) as locks:
         locked = locks.acquire(fleet.hosts)
-        seen = survey.remains(fleet, locked.values)
+        looked = survey.remains(fleet, locked.values)
+        seen = looked.values
+        if not force:
+            _refuse_if_jobs_are_unknown(looked.findings, locked.values.keys() - seen.keys())
         dropped = survey.dropped(fleet, seen)
         hosts = {**seen, **{name: remains for name, remains in dropped.items() if remains}}
         if dropped:
@@ -26,13 +31,19 @@ def down(fleet: Fleet, emit: Emit, force: bool = False) -> DownResult:
     return DownResult(cluster=fleet.inventory.name, hosts=counts, findings=findings)
 
 
+def _refuse_if_jobs_are_unknown(reasons: list[Finding], unread: Collection[str]) -> None:
+    """For hosts that can be stopped, but did not say what runs on them."""
+    if unread:
+        message = "It could not say which jobs run, so nothing was stopped."
+        unknown = error("jobs-unknown", sorted(unread), message, "Mend that, or pass --force to stop whatever runs.")
+        raise Failure(*reasons, unknown)
+
+
 def stop_nodes(fleet: Fleet, names: Iterable[str], emit: Emit, is_locked: bool = True) -> Outcomes[int]:
     def stop(name: str) -> int:
         emit(Progress(name, "stopping Ray"))
         try:
-            outcome = fleet.call(
-                name, "node.lifecycle.stop", is_locked=is_locked, only_by_name=not fleet.was_listed(name)
-            )
+            outcome = fleet.call(name, lifecycle.stop, is_locked=is_locked, only_by_name=not fleet.was_listed(name))
             if outcome["left"]:
                 message = f"These would not die: {', '.join(outcome['left'])}."
                 remedy = "They are stuck in the kernel, often on a GPU or a mount. Reboot the host."
@@ -41,6 +52,6 @@ def stop_nodes(fleet: Fleet, names: Iterable[str], emit: Emit, is_locked: bool =
             emit(Progress(name, "not stopped", False))
             raise
         emit(Progress(name, "stopped, and nothing is left" if outcome["stopped"] else "nothing was running", True))
-        return int(outcome["stopped"])
+        return outcome["stopped"]
 
     return fleet.each(names, stop)

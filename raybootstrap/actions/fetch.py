@@ -10,11 +10,11 @@ from raybootstrap.core.findings import Failure, bad_usage, error, info, merged
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.jobs import Job
 from raybootstrap.model.results import FetchResult
+from raybootstrap.onhost.jobs import artifacts
 from raybootstrap.onhost.jobs.artifacts import digest
 from raybootstrap.transport.fleet import Fleet
 
 BATCH_BYTES, BATCH_FILES = 4 << 20, 500
-PATIENCE_SECONDS = 600
 
 
 class Remote(NamedTuple):
@@ -26,9 +26,7 @@ class Remote(NamedTuple):
 
 def fetch(fleet: Fleet, job: Job, path: str, destination: Path, force: bool) -> FetchResult:
     hosts = [name for name in (job.folders if job.launcher == "ray" else job.hosts) if name in fleet.hosts]
-    listed = fleet.each(
-        hosts, lambda host: fleet.call(host, "jobs.artifacts.list_files", job=job.id, cwd=job.cwd, path=path)
-    )
+    listed = fleet.each(hosts, lambda host: fleet.call(host, artifacts.list_files, job=job.id, cwd=job.cwd, path=path))
     files = [Remote(host, got["base"], *item) for host, got in listed.values.items() for item in got["sizes"].items()]
     if not files:
         message = f"{job.id} has no files at {path} on {fold(listed.values) or 'any host'}."
@@ -67,9 +65,7 @@ def _targets(fleet: Fleet, files: list[Remote], destination: Path) -> dict[Path,
 def _digests(fleet: Fleet, files: list[Remote]) -> dict[Remote, str]:
     def of_host(host: str) -> dict[Remote, str]:
         own = [file for file in files if file.host == host]
-        sums = fleet.call(
-            host, "jobs.artifacts.digests", PATIENCE_SECONDS, base=own[0].base, names=[f.name for f in own]
-        )
+        sums = fleet.call(host, artifacts.digests, base=own[0].base, names=[f.name for f in own])
         return dict(zip(own, sums, strict=True))
 
     found = fleet.each({file.host for file in files}, of_host).or_raise()
@@ -85,7 +81,7 @@ def _copy(fleet: Fleet, files: dict[Path, Remote]) -> None:
     host, base, *_ = next(iter(files.values()))
     for batch in _batches(files):
         pieces = [(files[target].name, offset, length) for target, offset, length in batch]
-        contents = fleet.call(host, "jobs.artifacts.read_pieces", PATIENCE_SECONDS, base=base, pieces=pieces)
+        contents = fleet.call(host, artifacts.read_pieces, base=base, pieces=pieces)
         for (target, offset, length), encoded in zip(batch, contents, strict=True):
             content, draft = base64.b64decode(encoded), target.with_name(f".{target.name}.part")
             if len(content) != length:

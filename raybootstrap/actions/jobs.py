@@ -1,15 +1,16 @@
 """`jobs`, `logs` and `stop`."""
 
-import contextlib
 import time
 from collections.abc import Callable, Collection, Mapping
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, Finding, UsageFailure, error
-from raybootstrap.core.nccl import messages
+from raybootstrap.core.jobs import root_cause
 from raybootstrap.model.events import Emit, Note, Output
 from raybootstrap.model.facts import Remains
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.results import JobResult, JobsResult
+from raybootstrap.onhost.jobs import job_store
 from raybootstrap.transport.fleet import Fleet
 
 POLL_SECONDS = 5
@@ -20,15 +21,15 @@ FORCED_GRACE_SECONDS = 10
 
 
 def list_jobs(fleet: Fleet) -> JobsResult:
-    return JobsResult(jobs=tuple(map(Job.model_validate, fleet.ask_head("jobs.job_store.list_jobs"))))
+    return JobsResult(jobs=tuple(map(Job.model_validate, fleet.ask_head(job_store.list_jobs))))
 
 
 def active(fleet: Fleet) -> list[Job]:
     return [job for job in list_jobs(fleet).jobs if job.exit_status is None]
 
 
-def find(fleet: Fleet, job: str | None) -> Job:
-    if found := fleet.ask_head("jobs.job_store.find", job=job):
+def find(fleet: Fleet, job: str | None, head: str | None = None) -> Job:
+    if found := fleet.call(head or fleet.inventory.head, job_store.find, job=job):
         return Job.model_validate(found)
     message = f"Cluster {fleet.inventory.name} has no job{f' {job}' if job else 's yet'}."
     raise UsageFailure(error("job-not-found", [], message, "`raybootstrap jobs` lists them."))
@@ -39,9 +40,9 @@ def read_log(fleet: Fleet, job: str, receive: Callable[[list[LogLine]], None], f
     offset, last_heard = 0, time.monotonic()
     while True:
         try:
-            news = fleet.ask_head("job_store.read_log", job=job, offset=offset, seconds=POLL_SECONDS * follow)
+            news = fleet.ask_head(job_store.read_log, job=job, offset=offset, seconds=POLL_SECONDS * follow)
         except Failure as failure:
-            if failure.findings[0].code != "host-unreachable" or time.monotonic() - last_heard > RECONNECT_SECONDS:
+            if not failure.has("host-unreachable") or time.monotonic() - last_heard > RECONNECT_SECONDS:
                 raise
             time.sleep(1)
             fleet.logins.forget_failures()
@@ -60,7 +61,7 @@ def attach(fleet: Fleet, submitted: JobResult, emit: Emit) -> JobResult:
 def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
     if job.exit_status is None:
         emit(Note(f"Stopping {job.id}. Its processes have {grace:g} s after SIGTERM."))
-        fleet.ask_head("jobs.job_store.request_stop", job=job.id, grace=grace, reason="`raybootstrap stop` was run")
+        fleet.ask_head(job_store.request_stop, job=job.id, grace=grace, reason="`raybootstrap stop` was run")
         job = await_end(fleet, job.id, grace + KILL_SECONDS)
     return JobResult(job=job.id, details=job)
 
@@ -75,18 +76,11 @@ def clear_the_way(
     views = {name: remains.ray for name, remains in hosts.items() if remains and remains.ray}
     ours = [(head, job.id) for head, view in views.items() for job in view.jobs if job.is_ours and job.id in doomed]
     deadline = time.monotonic() + FORCED_GRACE_SECONDS + 5
-    # Whatever goes wrong here, they end with Ray.
-    with contextlib.suppress(Failure):
+    with ignoring(Failure, because="the jobs end with Ray in any case"):
         for head, job in ours:
-            fleet.call(
-                head, "jobs.job_store.request_stop", job=job, grace=FORCED_GRACE_SECONDS, reason=f"{what} was forced"
-            )
+            fleet.call(head, job_store.request_stop, job=job, grace=FORCED_GRACE_SECONDS, reason=f"{what} was forced")
         for head, job in ours:
-            while (
-                fleet.call(head, "jobs.job_store.find", job=job).get("exit_status") is None
-                and time.monotonic() < deadline
-            ):
-                time.sleep(0.2)
+            wait_a_while(fleet, job, deadline - time.monotonic(), head)
 
 
 def verdict(job: Job) -> list[Finding]:
@@ -94,24 +88,23 @@ def verdict(job: Job) -> list[Finding]:
     if job.exit_status in (0, None):
         return []
     if job.failure and job.state == "failed" and job.message == job.failure.summary:
-        failure = job.failure
-        lines = "".join(f"\n  {line}" for line in failure.last_lines)
-        message = f"{failure.summary}.{' Its last lines:' if lines else ''}{lines}"
-        only = "" if failure.rank is None else f" --rank {failure.rank}"
-        remedy = f"Its log: raybootstrap logs {job.id}{only}"
-        if meaning := messages.translate(failure.last_lines):
-            message, remedy = f"{message}\nThat usually means that {meaning.cause}.", f"{meaning.remedy} {remedy}"
-        return [error("job-failed", [failure.host] if failure.host else [], message, remedy)]
+        return [root_cause.as_finding(job.failure.as_record(), job.id)]
     message = f"{job.id} {'failed' if job.state == 'failed' else f'is {job.state}'}: {job.message.rstrip('.')}."
     code = "job-failed" if job.state in ("failed", "lost") else "job-stopped"
     return [error(code, [], message, f"Its log: raybootstrap logs {job.id}")]
 
 
-def await_end(fleet: Fleet, name: str, seconds: float) -> Job:
+def wait_a_while(fleet: Fleet, name: str, seconds: float, head: str | None = None) -> Job:
+    """Returns the job once it has ended, or as it is when the time is up."""
     deadline = time.monotonic() + seconds
-    while (job := find(fleet, name)).exit_status is None:
-        if time.monotonic() > deadline:
-            remedy = "`raybootstrap down --force` ends everything."
-            raise Failure(error("job-not-stopped", job.hosts, f"{job.id} still runs after {seconds:g} s.", remedy))
+    while (job := find(fleet, name, head)).exit_status is None and time.monotonic() < deadline:
         time.sleep(0.2)
+    return job
+
+
+def await_end(fleet: Fleet, name: str, seconds: float) -> Job:
+    job = wait_a_while(fleet, name, seconds)
+    if job.exit_status is None:
+        remedy = "`raybootstrap down --force` ends everything."
+        raise Failure(error("job-not-stopped", job.hosts, f"{job.id} still runs after {seconds:g} s.", remedy))
     return job

@@ -1,6 +1,5 @@
 """Holds the hosts' locks while a command changes them."""
 
-import contextlib
 import getpass
 import os
 import random
@@ -9,13 +8,14 @@ import threading
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.events import Emit, Note
+from raybootstrap.onhost.node import lock
 from raybootstrap.onhost.node.lock import LEASE_SECONDS
-from raybootstrap.transport.agent import in_background
-from raybootstrap.transport.fleet import Fleet, Outcomes
+from raybootstrap.onhost.rpc.hosts import Outcomes, in_background
+from raybootstrap.transport.fleet import Fleet
 
 WAIT_SECONDS = 300
 
@@ -36,13 +36,11 @@ class Locks:
         self._done.set()
         self._release()
 
-    def acquire(self, hosts: Iterable[str]) -> Outcomes[Any]:
+    def acquire(self, hosts: Iterable[str]) -> Outcomes[lock.Acquired]:
         """All that answer, or none, so that two commands never wait for each other."""
         names, deadline = list(hosts), time.monotonic() + WAIT_SECONDS
         while True:
-            answers = self._fleet.each(
-                names, lambda name: self._fleet.call(name, "node.lock.acquire", holder=self._holder)
-            )
+            answers = self._fleet.call_each(names, lock.acquire, holder=self._holder)
             others = {name: answer["held_by"] for name, answer in answers.values.items() if answer["held_by"]}
             self._held |= answers.values.keys() - others.keys()
             if not others:
@@ -59,16 +57,17 @@ class Locks:
 
     def _release(self) -> None:
         held, self._held = self._held, set()
-        self._fleet.ask_each("node.lock.release", {name: {} for name in held if self._fleet.logins.is_open(name)})
+        # A lock that this does not reach ends with its connection.
+        self._fleet.call_each(filter(self._fleet.logins.is_open, held), lock.release)
 
     def _renew(self) -> None:
         while not self._done.wait(LEASE_SECONDS / 4):
             for name in filter(self._fleet.logins.is_open, list(self._held)):
-                # Patiently, since it waits its turn behind other requests.
-                in_background(partial(self._fleet.call, name, "node.lock.renew", WAIT_SECONDS))
+                # If this fails, so does the next step that needs the lock.
+                in_background(partial(self._fleet.call, name, lock.renew))
 
 
 def _user() -> str:
-    with contextlib.suppress(KeyError, OSError):
+    with ignoring(KeyError, OSError, because="the number will do"):
         return getpass.getuser()
     return str(os.getuid())

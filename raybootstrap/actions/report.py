@@ -1,7 +1,5 @@
 """`report`: the hosts as they are now, and the latest check."""
 
-import contextlib
-
 from raybootstrap.actions import check
 from raybootstrap.actions.plan import plan
 from raybootstrap.core.findings import Failure, merged
@@ -16,8 +14,10 @@ def gather(fleet: Fleet, emit: Emit, fresh: bool | None, backend: Backend | None
     planned = plan(fleet, emit)
     findings, latest = list(planned.findings), None
     if fleet.inventory.head in planned.facts:
-        with contextlib.suppress(Failure):
+        try:
             latest = next(reversed(check.history(fleet)), None)
+        except Failure as failure:
+            findings += failure.findings
     if fresh or (fresh is None and not _is_thorough(latest)):
         new = check.check(fleet, CheckOptions(backend=backend, pairs=True), emit, gloo_will_do=True)
         # One that measured nothing does not displace the figures on record.

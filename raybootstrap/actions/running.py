@@ -5,6 +5,8 @@ from typing import NamedTuple
 from raybootstrap.core.findings import Failure, Finding, error
 from raybootstrap.model.facts import Node
 from raybootstrap.model.plan import Member
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -14,8 +16,8 @@ class Running(NamedTuple):
 
 
 def look(fleet: Fleet) -> Running:
-    view = fleet.ask_head("ray_adapter.dashboard_api.view")
-    node = view["node"] and Node.model_validate(view["node"])
+    view = fleet.ask_head(dashboard_api.view)
+    node = Node.model_validate(view["node"]) if view["node"] else None
     if not node or not node.running or not node.is_head:
         raise Failure(not_up(fleet))
     members = [member for member in node.members if member.name in fleet.hosts]
@@ -25,8 +27,10 @@ def look(fleet: Fleet) -> Running:
 def find_head(fleet: Fleet) -> None:
     """Where the inventory names no head, it is wherever the cluster has it, or last had it."""
     inventory = fleet.inventory
-    for asked in ([inventory.head], inventory.names) if inventory.head_may_move and len(inventory.hosts) > 1 else ():
-        answers = fleet.ask_each("node.node_state.known_head", {name: {} for name in asked}).values()
+    if not inventory.head_may_move or len(inventory.hosts) == 1:
+        return
+    for asked in ([inventory.head], inventory.names):
+        answers = fleet.call_each(asked, node_state.known_head).values.values()
         known = [one for one in answers if one and one["head"] in fleet.hosts]
         if best := max(known, key=lambda answer: (answer["is_live"], answer["since"]), default=None):
             fleet.use(inventory.model_copy(update={"head": best["head"]}))

@@ -1,23 +1,26 @@
 """Builds the inventory's `runtime` on the hosts, and fills its wheelhouse."""
 
 import base64
+import contextlib
 import re
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.facts import HostFacts
-from raybootstrap.model.plan import SECRET_IN_URL
 from raybootstrap.model.results import PlanResult, WheelhouseResult
+from raybootstrap.onhost import probe
+from raybootstrap.onhost.packages import runtime
+from raybootstrap.onhost.packages.runtime import UvSettings
 from raybootstrap.planning.runtime import requirements, resolved_versions
 from raybootstrap.sources import wheelhouse
 from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.transport.fleet import Fleet
 
 PIECE_BYTES = 2 << 20
-PIECE_SECONDS = 120
+REMEDY = "Check `runtime.packages`. For hosts with no internet, set `wheelhouse` and run `raybootstrap wheelhouse`."
 
 
 def build(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
@@ -26,27 +29,24 @@ def build(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
     assert settings and plan
     spec, head, hosts = wheelhouse.spec_of(settings), plan.head.name, plan.builds_runtime
 
-    def run(name: str, operation: str, **arguments: Any) -> Any:
-        how = {"env": fleet.hosts[name].env, "python": settings.python, "offline": bool(settings.wheelhouse)}
-        try:
-            return fleet.errand(name, operation, spec=spec, how=how, **arguments)
-        except Failure as failure:
-            emit(Progress(name, "the runtime was not built", False))
-            raise _explained(failure) from None
+    def how(name: str) -> UvSettings:
+        return UvSettings(env=fleet.hosts[name].env, python=settings.python, offline=bool(settings.wheelhouse))
 
     def build_on(name: str) -> None:
         emit(Progress(name, "building the runtime"))
-        run(name, "packages.runtime.build", versions=versions)
+        with _explaining(name, emit):
+            fleet.call(name, runtime.build, spec=spec, versions=versions, how=how(name))
         emit(Progress(name, "runtime built", True))
 
     everyone = dict.fromkeys([head, *hosts])
     _send(fleet, spec, {name: _files(fleet, planned.facts[name]) for name in everyone}, plan.head.address, emit)
     emit(Note("Resolving the runtime's versions", passing=True))
-    versions = resolved_versions(planned.facts) or run(
-        head, "packages.runtime.resolve", packages=requirements(settings)
-    )
+    with _explaining(head, emit):
+        known = resolved_versions(planned.facts)
+        versions = known or fleet.call(head, runtime.resolve, spec=spec, packages=requirements(settings), how=how(head))
     fleet.each(hosts, build_on).or_raise()
-    fleet.ask_each("packages.runtime.tidy", {name: {"spec": spec} for name in everyone})
+    # Wheels that this leaves behind are only a waste of space.
+    fleet.call_each(everyone, runtime.tidy, spec=spec)
 
 
 def fill_wheelhouse(fleet: Fleet, emit: Emit, platform: Platform | None) -> WheelhouseResult:
@@ -56,8 +56,11 @@ def fill_wheelhouse(fleet: Fleet, emit: Emit, platform: Platform | None) -> Whee
         lines = "runtime:\n  packages: [torch]\n  wheelhouse: ./wheels"
         raise bad_usage("The inventory names no wheelhouse.", f"Add these lines:\n{lines}")
     if not platform:
-        how = {"setup": head.setup, "own_python": fleet.own_python(head), "is_entered": bool(head.enter)}
-        platform = _platform(HostFacts.model_validate(fleet.errand(head.name, "probe.gather", runtime="none", **how)))
+        own, is_entered = fleet.own_python(head), bool(head.enter)
+        facts = fleet.call(
+            head.name, probe.gather, runtime="none", setup=head.setup, own_python=own, is_entered=is_entered
+        )
+        platform = _platform(HostFacts.model_validate(facts))
     platform = platform._replace(python=settings.python or platform.python)
     emit(Note(f"Fetching wheels for Python {platform.python} on {platform.machine} with glibc {platform.glibc}."))
     names = wheelhouse.fill(Path(settings.wheelhouse), requirements(settings), platform)
@@ -81,11 +84,9 @@ def _send(fleet: Fleet, spec: str, files: dict[str, list[Path]], address: str, e
     head = fleet.inventory.head
     paths = {path.name: path for own in files.values() for path in own}
 
-    def lacks(name: str) -> Any:
+    def lacks(name: str) -> list[str]:
         wanted = paths.values() if name == head else files[name]
-        return fleet.call(
-            name, "packages.runtime.missing", spec=spec, sizes={path.name: path.stat().st_size for path in wanted}
-        )
+        return fleet.call(name, runtime.missing, spec=spec, sizes={path.name: path.stat().st_size for path in wanted})
 
     missing = fleet.each(files, lacks).or_raise()
     for number, (name, path) in enumerate(paths.items(), 1):
@@ -93,24 +94,26 @@ def _send(fleet: Fleet, spec: str, files: dict[str, list[Path]], address: str, e
         if name in missing[head]:
             _upload(fleet, spec, path)
         if others := [host for host in missing if host != head and name in missing[host]]:
-            source = fleet.errand(head, "packages.runtime.offer", spec=spec, name=name, address=address)
-            fleet.each(others, partial(_fetch, fleet, spec=spec, name=name, source=source)).or_raise()
-
-
-def _fetch(fleet: Fleet, host: str, **arguments: Any) -> None:
-    fleet.errand(host, "packages.runtime.fetch", **arguments)
+            source = fleet.call(head, runtime.offer, spec=spec, name=name, address=address)
+            fleet.call_each(others, runtime.fetch, spec=spec, name=name, source=source).or_raise()
 
 
 def _upload(fleet: Fleet, spec: str, path: Path) -> None:
     with path.open("rb") as file:
         while piece := file.read(PIECE_BYTES):
-            part = {"piece": base64.b64encode(piece).decode(), "is_last": not file.peek(1)}
-            fleet.ask_head("packages.runtime.receive", PIECE_SECONDS, spec=spec, name=path.name, **part)
+            text = base64.b64encode(piece).decode()
+            fleet.ask_head(runtime.receive, spec=spec, name=path.name, piece=text, is_last=not file.peek(1))
 
 
-def _explained(failure: Failure) -> Failure:
-    [cause] = failure.findings
-    if cause.code != "host-refused":
-        return failure
-    remedy = "Check `runtime.packages`. For hosts with no internet, set `wheelhouse` and run `raybootstrap wheelhouse`."
-    return Failure(error("runtime-failed", cause.hosts, SECRET_IN_URL.sub("(hidden)@", cause.message), remedy))
+@contextlib.contextmanager
+def _explaining(host: str, emit: Emit) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        emit(Progress(host, "the runtime was not built", False))
+        [cause] = failure.findings
+        # A refusal that has a remedy of its own, like a full disk, is not about the packages.
+        if cause.code != "host-refused" or cause.remedy:
+            raise
+        message = SECRET_IN_URL.sub("(hidden)@", cause.message)
+        raise Failure(error("runtime-failed", cause.hosts, message, REMEDY)) from None

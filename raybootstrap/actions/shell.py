@@ -6,6 +6,7 @@ from raybootstrap.actions import running
 from raybootstrap.core.findings import bad_usage, error, merged
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.results import EnvResult, ExecResult, HostOutput
+from raybootstrap.onhost.node import commands
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -17,8 +18,10 @@ def execute(fleet: Fleet, command: Sequence[str], hosts: Sequence[str], seconds:
 
     def run(name: str) -> HostOutput:
         host = fleet.hosts[name]
-        login = {"setup": host.setup, "env": host.env, "log_in": not (fleet.own_python(host) or host.enter)}
-        return HostOutput(name=name, **fleet.errand(name, "node.commands.run", argv=command, seconds=seconds, **login))
+        log_in = not (fleet.own_python(host) or host.enter)
+        argv, setup = list(command), host.setup
+        output = fleet.call(name, commands.run, argv=argv, seconds=seconds, setup=setup, log_in=log_in, env=host.env)
+        return HostOutput(name=name, **output)
 
     outcomes = fleet.each(dict.fromkeys(hosts or fleet.hosts), run)
     findings = outcomes.findings
@@ -26,7 +29,7 @@ def execute(fleet: Fleet, command: Sequence[str], hosts: Sequence[str], seconds:
         if one.status is None:
             findings.append(error("command-failed", [one.name], f"It ran for {seconds:g} s.", "Raise --timeout."))
         elif one.status:
-            remedy = "CMD goes through no shell. For one, write: sh -c '...'" * (one.status == 127)
+            remedy = "CMD goes through no shell. For one, write: sh -c '...'" if one.status == 127 else ""
             findings.append(error("command-failed", [one.name], f"It exited with status {one.status}.", remedy))
     return ExecResult(hosts=tuple(outcomes.values.values()), findings=merged(findings))
 
@@ -35,4 +38,4 @@ def variables(fleet: Fleet) -> EnvResult:
     running.look(fleet)
     # Left in a shell, these would win over the ones that are set.
     unset = ("RAY_AUTH_TOKEN", "RAY_API_SERVER_ADDRESS")
-    return EnvResult(head=fleet.inventory.head, unset=unset, **fleet.ask_head("node.commands.shell_variables"))
+    return EnvResult(head=fleet.inventory.head, unset=unset, **fleet.ask_head(commands.shell_variables))

@@ -1,23 +1,30 @@
 """Carries out a plan: starts Ray on the hosts, and sees that Ray itself shows them."""
 
-import contextlib
 import secrets
+import shlex
 import threading
 import time
+from typing import Any
 
 from raybootstrap.actions.down import stop_nodes
-from raybootstrap.core.findings import Failure, Finding, error
+from raybootstrap.core.findings import Failure, Finding, error, warning
+from raybootstrap.core.nccl.messages import quoting
+from raybootstrap.core.records import MemberRecord, NodeRecord
 from raybootstrap.model.events import Emit, Note, Progress
-from raybootstrap.model.plan import HostPlan, Member
+from raybootstrap.model.plan import HostPlan
 from raybootstrap.model.results import PlanResult
+from raybootstrap.onhost import probe
+from raybootstrap.onhost.jobs import staging
+from raybootstrap.onhost.node import lifecycle
+from raybootstrap.onhost.ray_adapter import dashboard_api
+from raybootstrap.onhost.ray_adapter import start as ray_start
 from raybootstrap.planning.changes import stragglers
 from raybootstrap.transport.fleet import Fleet
 
-START_SECONDS = 180
 JOIN_SECONDS = 60
-ACCEPT_SECONDS = 45
+TESTED_RAY = "2.61.*"
 # Beside the head, this many hosts know how to reach the rest, in case the head is the one to be removed.
-ARCHIVISTS = 3
+ROSTER_COPIES = 3
 
 
 class Start:
@@ -25,14 +32,17 @@ class Start:
         assert planned.plan
         self._fleet, self._planned, self._plan, self._emit = fleet, planned, planned.plan, emit
         self._starting = {host.name: host for host in self._plan.hosts if host.action != "keep"}
-        self._members = [Member(**dict(host)).model_dump() for host in self._plan.hosts]
+        self._members = [host.as_record() for host in self._plan.hosts]
         known = [*fleet.hosts.values(), *stragglers(planned.facts, planned.dropped)]
         self._roster = [host.way_in.model_dump() for host in known]
-        self._archivists = {self._plan.head.name, *list(fleet.hosts)[:ARCHIVISTS]}
+        self._roster_keepers = {self._plan.head.name, *list(fleet.hosts)[:ROSTER_COPIES]}
         self._drivers: list[str] = []
         self._handing_over = threading.Lock()
         self._touched: set[str] = set()
         self._give_up = threading.Event()
+        self._head_is_up = threading.Event()
+        # Of running drivers that a new host could not be given.
+        self.warnings: list[Finding] = []
 
     def run(self) -> None:
         if self._planned.changes_something:
@@ -43,8 +53,8 @@ class Start:
 
     def _change(self) -> None:
         fleet, keeps_head = self._fleet, self._plan.head.action == "keep"
-        token = fleet.ask_head("node.lifecycle.read_token") if keeps_head else secrets.token_hex(32)
-        before = fleet.ask_head("ray_adapter.dashboard_api.alive_nodes") if keeps_head else []
+        token = fleet.ask_head(lifecycle.read_token) if keeps_head else secrets.token_hex(32)
+        before = fleet.ask_head(dashboard_api.alive_nodes) if keeps_head else []
         stale = [host.name for host in self._starting.values() if host.action == "restart"]
         # Before anything forgets how to reach the removed ones.
         stop_nodes(fleet, self._plan.removed, self._emit).or_raise()
@@ -67,75 +77,110 @@ class Start:
         self._drivers = [
             job.id for job in jobs if job.is_ours and job.hosts is None and job.id not in self._plan.kills_jobs
         ]
-        self._fleet.each(self._starting, lambda name: self._start(self._starting[name], token)).or_raise()
+        if keeps_head:
+            self._head_is_up.set()
+        outcomes = self._fleet.each(self._starting, lambda name: self._start(self._starting[name], token))
+        # A worker fails too when its head does, and then is not to blame.
+        if failure := outcomes.failures.get(self._plan.head.name):
+            others = [one for one in outcomes.findings if one.code not in ("ray-start-failed", "host-not-joined")]
+            raise Failure(*failure.findings, *others)
+        outcomes.or_raise()
 
     def _refresh(self, host: HostPlan) -> None:
-        env = {name: host.env[name] for name in host.refreshable}
-        self._fleet.call(host.name, "node.lifecycle.refresh", changes=self._lists(host), env=env)
+        env, (members, roster) = {name: host.env[name] for name in host.refreshable}, self._lists(host)
+        self._fleet.call(host.name, lifecycle.refresh, members=members, roster=roster, env=env)
 
-    def _lists(self, host: HostPlan) -> dict[str, object]:
-        roster = self._roster if host.name in self._archivists else []
-        return {"members": self._members if host.is_head else [], "roster": roster}
+    def _lists(self, host: HostPlan) -> tuple[list[MemberRecord], list[dict[str, Any]]]:
+        return self._members if host.is_head else [], self._roster if host.name in self._roster_keepers else []
 
     def _bring_running_drivers(self, name: str) -> None:
         """Ray may place their actors here as soon as it has joined. The head offers one folder at a time."""
         for job in self._drivers:
-            with self._handing_over, contextlib.suppress(Failure):
-                recipe = self._fleet.ask_head("jobs.staging.recipe", job=job)
-                self._fleet.call(name, "jobs.staging.stage", is_driver=True, **recipe)
+            try:
+                with self._handing_over:
+                    recipe = self._fleet.ask_head(staging.recipe_of_driver, job=job)
+                    self._fleet.call(name, staging.stage, recipe=recipe)
+            except Failure as failure:
+                why = failure.findings[0]
+                message = f"It did not get the folder of {job}, whose actors can't start there. {why.message}"
+                self.warnings.append(warning(why.code, [name], message, why.remedy))
 
     def _start(self, host: HostPlan, token: str) -> None:
         try:
             self._emit(Progress(host.name, "starting Ray"))
             self._touched.add(host.name)
-            self._fleet.call(
-                host.name, "node.lifecycle.start", node=self._record(host), env=host.env, unset=host.unset, token=token
-            )
+            node, unset = self._record(host), list(host.unset)
+            self._fleet.call(host.name, lifecycle.start, node=node, env=host.env, unset=unset, token=token)
             self._bring_running_drivers(host.name)
             if self._await_ray_start(host) and host.is_head:
+                self._head_is_up.set()
                 self._prove_jobs()
         except Failure:
             self._give_up.set()
             self._emit(Progress(host.name, "Ray did not start", False))
             raise
 
-    def _record(self, host: HostPlan) -> dict[str, object]:
-        plan = self._plan
-        return {
-            **host.model_dump(include={"is_head", "address", "python", "temp_dir", "command"}),
-            "fingerprint": host.fingerprint,
-            "instance": plan.instance,
-            "head": plan.head.name,
-            "ports": plan.ports.model_dump(),
-            "head_address": f"{plan.head.address}:{plan.ports.gcs}",
-            "dashboard_host": "127.0.0.1" if plan.dashboard_host == "0.0.0.0" else plan.dashboard_host,
-            **self._lists(host),
-        }
+    def _record(self, host: HostPlan) -> NodeRecord:
+        plan, (members, roster) = self._plan, self._lists(host)
+        return NodeRecord(
+            name=host.name,
+            cluster=self._fleet.inventory.name,
+            instance=plan.instance,
+            fingerprint=host.fingerprint,
+            is_head=host.is_head,
+            head=plan.head.name,
+            head_address=f"{plan.head.address}:{plan.ports.gcs}",
+            address=host.address,
+            python=host.python,
+            temp_dir=host.temp_dir,
+            command=list(host.command),
+            ports=plan.ports.as_record(),
+            dashboard_host="127.0.0.1" if plan.dashboard_host == "0.0.0.0" else plan.dashboard_host,
+            members=members,
+            roster=roster,
+            keeper_pid=None,
+        )
 
     def _await_ray_start(self, host: HostPlan) -> bool:
         """False if another host has failed meanwhile."""
-        # Workers wait for the head, so a slow head must be the one to run out of time.
-        deadline = time.monotonic() + START_SECONDS + (0 if host.is_head else 10)
-        while (status := self._fleet.call(host.name, "node.lifecycle.await_start", seconds=1)) is None:
+        seconds, since = ray_start.START_SECONDS, time.monotonic()
+        while (status := self._fleet.call(host.name, lifecycle.await_start, seconds=1)) is None:
+            # A worker's time counts from when its head is up.
+            if not host.is_head and not self._head_is_up.is_set():
+                since = time.monotonic()
             if self._give_up.is_set():
                 return False
-            if time.monotonic() > deadline:
-                raise self._failed("ray-start-failed", host.name, f"`ray start` did not end in {START_SECONDS} s")
+            if time.monotonic() - since > seconds:
+                raise self._failed("ray-start-failed", host.name, f"`ray start` did not end in {seconds} s")
+        if status == ray_start.UNSUPPORTED_STATUS:
+            said = self._fleet.call(host.name, lifecycle.telling_logs)[-1].removeprefix("ray start: ")
+            install = shlex.join([host.python, "-m", "pip", "install", f"ray[default]=={TESTED_RAY}"])
+            raise Failure(error("ray-unsupported", [host.name], f"{said}, which we need.", f"Run: {install}"))
+        if status and not host.is_head and self._head_has_failed():
+            return False
         if status:
             raise self._failed("ray-start-failed", host.name, f"`ray start` exited with status {status}")
         return True
 
+    def _head_has_failed(self) -> bool:
+        """Raises for a head that had started and has died since, which nobody else is watching."""
+        head = self._plan.head.name
+        if not self._head_is_up.is_set():
+            return head in self._touched and bool(self._fleet.ask_head(lifecycle.await_start, seconds=2))
+        node = self._fleet.ask_head(probe.remains)["node"]
+        if not node or not node["running"]:
+            raise self._failed("ray-start-failed", head, "Ray died on the head while the workers were joining")
+        return False
+
     def _prove_jobs(self) -> None:
-        if refusal := self._fleet.ask_head(
-            "ray_adapter.dashboard_api.offer_job", ACCEPT_SECONDS + 30, seconds=ACCEPT_SECONDS
-        ):
+        if refusal := self._fleet.ask_head(dashboard_api.offer_job):
             raise self._failed("ray-rejects-jobs", self._plan.head.name, f"Ray accepts no job. {refusal}")
 
     def _await_nodes(self, replaced: set[str]) -> None:
         """A node that was replaced lingers in Ray for a while, and must not pass for the new one."""
         deadline = time.monotonic() + JOIN_SECONDS
         while True:
-            nodes = self._fleet.ask_head("ray_adapter.dashboard_api.alive_nodes")
+            nodes = self._fleet.ask_head(dashboard_api.alive_nodes)
             gpus = {node["name"]: node["gpus"] for node in nodes if node["id"] not in replaced}
             absent = [host for host in self._plan.hosts if gpus.get(host.name) != len(host.gpus)]
             late = time.monotonic() > deadline
@@ -150,8 +195,8 @@ class Start:
         return self._failed("host-not-joined", host.name, what)
 
     def _failed(self, code: str, name: str, what: str) -> Failure:
-        log = self._fleet.call(name, "node.lifecycle.explain_failure")
-        message = "".join([f"{what}. Its logs end:", *(f"\n  {line}" for line in log.splitlines())])
+        log = self._fleet.call(name, lifecycle.telling_logs)
+        message = quoting(f"{what}. Its logs end:", log)
         ports = self._plan.ports
         remedy = (
             "Mend what the log names, and run `up` again. Between the hosts, Ray needs TCP ports "

@@ -1,18 +1,23 @@
 """`status`: each host as it is, and as Ray sees it."""
 
+from collections.abc import Iterator
+
 from raybootstrap.actions import jobs, running
-from raybootstrap.checks.gpus import driver_findings
-from raybootstrap.core.findings import Failure, error, merged, warning
+from raybootstrap.core.findings import Failure, Finding, error, merged, warning
+from raybootstrap.core.gpu import rules
+from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.jobs.root_cause import head_is_cut_off
 from raybootstrap.model.facts import Node
-from raybootstrap.model.nvidia_smi import Gpu, GpuReport
+from raybootstrap.model.plan import Member
 from raybootstrap.model.results import GpuUse, HostStatus, StatusResult
+from raybootstrap.onhost import probe
 from raybootstrap.transport.fleet import Fleet
 
 DEGRADED = {"dead": "Ray was started there, and is not alive.", "stopped": "Ray is not running there."}
 
 
 def status(fleet: Fleet) -> StatusResult:
-    described = fleet.each(fleet.hosts, lambda name: fleet.call(name, "probe.usage"))
+    described = fleet.call_each(fleet.hosts, probe.usage)
     findings, cluster, active = described.findings, None, []
     try:
         if fleet.inventory.head in described.values:
@@ -22,17 +27,17 @@ def status(fleet: Fleet) -> StatusResult:
     members = {member.name: member for member in cluster.members} if cluster else {}
     hosts = []
     for name in fleet.hosts:
-        seen = described.values.get(name, {})
-        node = Node.model_validate(seen["node"]) if seen.get("node") else None
-        state = _state(name, node, cluster) if seen else "unreachable"
-        if cluster and state in DEGRADED:
-            findings.append(error("host-not-joined", [name], DEGRADED[state], "Run `raybootstrap up`."))
-        report, member = GpuReport.model_validate(seen.get("gpu_report", {})), members.get(name)
-        if member and member.gpus:
-            findings += driver_findings(name, report)
+        seen, member = described.values.get(name), members.get(name)
+        node = Node.model_validate(seen["node"]) if seen and seen["node"] else None
+        report = GpuReport(seen["gpu_report"]) if seen and seen["gpu_report"] else None
+        if member and member.gpus and report:
+            findings += rules.driver_works(name, report)
+        state = _state(name, node, cluster) if seen else _why_unread(described.failures[name])
         facts = {**dict(member or {}), "name": name, "state": state, "is_head": name == fleet.inventory.head}
-        facts |= {"gpus": _in_use(member.gpus if member else (), report), "jobs": sorted(node.jobs) if node else ()}
+        facts |= {"gpus": _in_use(member, report), "jobs": node.jobs if node else ()}
         hosts.append(HostStatus.model_validate(facts))
+    if cluster:
+        findings += _absent(hosts, fleet.inventory.head)
     if cluster and (unlisted := sorted(cluster.alive - fleet.hosts.keys())):
         findings.append(warning("host-left-running", unlisted, "It is in Ray, but not listed.", "`up` stops it."))
     return StatusResult(cluster=fleet.inventory.name, hosts=tuple(hosts), jobs=tuple(active), findings=merged(findings))
@@ -46,7 +51,21 @@ def _state(name: str, node: Node | None, cluster: running.Running | None) -> str
     return "alive" if name in cluster.alive else "dead"
 
 
-def _in_use(gpus: tuple[Gpu, ...], report: GpuReport) -> list[GpuUse]:
-    used = {gpu.uuid: gpu.used_mib for gpu in report.parse()[0]}
-    busy = {index: int(values[0]) for index, values in GpuReport.rows(report.use).items() if values[0].isdigit()}
-    return [GpuUse(**{**dict(gpu), "used_mib": used.get(gpu.uuid)}, utilization=busy.get(gpu.index)) for gpu in gpus]
+def _why_unread(failure: Failure) -> str:
+    return "unknown" if failure.has("internal-error") or failure.has("host-refused") else "unreachable"
+
+
+def _absent(hosts: list[HostStatus], head: str) -> Iterator[Finding]:
+    workers = [host for host in hosts if not host.is_head]
+    if head_is_cut_off({host.name: host.state != "dead" for host in workers}):
+        message = f"Ray has lost all {len(workers)} other hosts, so the head's own link is the likeliest cause."
+        yield error("host-not-joined", [head], message, "Check its NIC and cable, and run `raybootstrap up`.")
+        return
+    for host in (host for host in hosts if host.state in DEGRADED):
+        yield error("host-not-joined", [host.name], DEGRADED[host.state], "Run `raybootstrap up`.")
+
+
+def _in_use(member: Member | None, report: GpuReport | None) -> list[GpuUse]:
+    now = {gpu.uuid: (gpu.used_mib, report.number(gpu, "utilization.gpu")) for gpu in report.gpus} if report else {}
+    uses = ((gpu, *now.get(gpu.uuid, (None, None))) for gpu in (member.gpus if member else ()))
+    return [GpuUse(**{**dict(gpu), "used_mib": used}, utilization=percent) for gpu, used, percent in uses]

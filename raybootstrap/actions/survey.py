@@ -1,15 +1,18 @@
 """Observes the hosts: each by itself, then the paths between them, then what NCCL makes of the choice."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
-from raybootstrap.core.routes import Dial, Route
+from raybootstrap.core.routes import Route
 from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.facts import HostFacts, Remains, Survey
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
+from raybootstrap.onhost import probe
+from raybootstrap.onhost.network import dial, listener, reachability
+from raybootstrap.onhost.probe import nccl
+from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.planning import changes, environment, paths
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
@@ -17,8 +20,6 @@ from raybootstrap.planning.ports import plan_ports
 from raybootstrap.sources import wheelhouse
 from raybootstrap.sources.saved_facts import Observation
 from raybootstrap.transport.fleet import Fleet
-
-PROBE_SECONDS = 70
 
 
 def observe(fleet: Fleet, emit: Emit) -> Observation:
@@ -37,16 +38,15 @@ def observe(fleet: Fleet, emit: Emit) -> Observation:
     return Observation(fleet.inventory, survey, troubles)
 
 
-def remains(fleet: Fleet, names: Iterable[str]) -> dict[str, Remains]:
-    answers = fleet.ask_each("probe.remains", {name: {} for name in names})
-    return {name: Remains.model_validate(answer) for name, answer in answers.items()}
+def remains(fleet: Fleet, names: Iterable[str]) -> Outcomes[Remains]:
+    return fleet.each(names, lambda name: Remains.model_validate(fleet.call(name, probe.remains)))
 
 
 def dropped(fleet: Fleet, listed: Mapping[str, Remains]) -> dict[str, Remains | None]:
     """Members that are no longer listed. Another host's node at the same address is not theirs."""
     hosts = changes.no_longer_listed(fleet.hosts, listed)
     fleet.add_ways_in(hosts)
-    seen = remains(fleet, [host.name for host in hosts])
+    seen = remains(fleet, [host.name for host in hosts]).values
     own = {name: one if one.node and one.node.name == name else Remains() for name, one in seen.items()}
     return {host.name: own.get(host.name) for host in hosts}
 
@@ -54,20 +54,23 @@ def dropped(fleet: Fleet, listed: Mapping[str, Remains]) -> dict[str, Remains | 
 def _probe(fleet: Fleet, name: str, spec: str | None, emit: Emit) -> HostFacts:
     host = fleet.hosts[name]
     emit(Progress(name, "probing"))
-    wanted = {"python": host.python, "setup": host.setup, "temp_dir": fleet.inventory.ray.temp_dir}
-    how = {
-        "own_python": fleet.own_python(host),
-        "listen": len(fleet.hosts) > 1,
-        "runtime": spec,
-        "is_entered": bool(host.enter),
-    }
     try:
-        facts = HostFacts.model_validate(fleet.call(name, "probe.gather", PROBE_SECONDS, **wanted, **how))
+        facts = fleet.call(
+            name,
+            probe.gather,
+            python=host.python,
+            setup=host.setup,
+            temp_dir=fleet.inventory.ray.temp_dir,
+            own_python=fleet.own_python(host),
+            listen=len(fleet.hosts) > 1,
+            runtime=spec,
+            is_entered=bool(host.enter),
+        )
     except Failure as failure:
         emit(Progress(name, failure.findings[0].message.partition("\n")[0], False))
         raise
     emit(Progress(name, "probed", True))
-    return facts
+    return HostFacts.model_validate(facts)
 
 
 class _Tests:
@@ -79,9 +82,7 @@ class _Tests:
         self._dial(self._site.star())
         # One at a time, since they share the head's links.
         for route in Chooser(self._site, self._survey).routes_to_measure():
-            self._survey.measured_mbit[route] = self._fleet.call(
-                route.source, "network.dial.measure", target=self._target(route)
-            )
+            self._survey.measured_mbit[route] = self._fleet.call(route.source, dial.measure, target=self._target(route))
         while routes := (chooser := Chooser(self._site, self._survey)).routes_to_dial():
             self._dial(routes)
         chosen = choice[0] if (choice := chooser.choose()) else None
@@ -91,17 +92,16 @@ class _Tests:
 
     def _dial_planned_ports(self, chosen: Candidate) -> None:
         site, ports = self._site, None
-        # If there are none to be had, planning says so.
-        with contextlib.suppress(Failure):
+        with ignoring(Failure, because="planning says so if there are no ports to be had"):
             ports = plan_ports(site.inventory, site.hosts)
         if not ports:
             return
 
-        def hold(name: str) -> Any:
+        def hold(name: str) -> list[int]:
             node = site.hosts[name].node
             # A running Ray hands its ports out as it goes, and is not to be raced for them.
             wanted = [] if node and node.processes else paths.ports_to_test(site, ports, name)
-            return self._fleet.call(name, "network.listener.hold_ports", ports=wanted)
+            return self._fleet.call(name, listener.hold_ports, ports=wanted)
 
         self._dial(paths.port_routes(site, chosen, self._fleet.each(site.hosts, hold).or_raise(), ports.gcs))
 
@@ -112,30 +112,23 @@ class _Tests:
             if (python := self._site.hosts[name].python) and python.nccl_library:
                 env = environment.network_variables(chosen.endpoints[name], common) if chosen else {}
                 answer = self._fleet.call(
-                    name, "probe.nccl.ask", library=python.nccl_library, env=env | self._fleet.hosts[name].env
+                    name, nccl.ask, library=python.nccl_library, env=env | self._fleet.hosts[name].env
                 )
                 self._survey.nccl[name] = CommandResult.model_validate(answer)
             else:
-                self._fleet.call(name, "network.listener.close_ports")
+                self._fleet.call(name, listener.close_ports)
 
         return finish
 
     def _dial(self, routes: list[Route]) -> None:
-        by_source: dict[str, list[Route]] = {}
-        for route in routes:
-            by_source.setdefault(route.source, []).append(route)
+        targets = {route: self._target(route) for route in routes}
+        for dials in reachability.dial_routes(self._fleet, targets).or_raise().values():
+            self._survey.dials.update(dials)
 
-        def greet(source: str) -> list[Dial]:
-            targets = [self._target(route) for route in by_source[source]]
-            return [Dial(**answer) for answer in self._fleet.call(source, "network.dial.greet", targets=targets)]
-
-        for source, dials in self._fleet.each(by_source, greet).or_raise().items():
-            self._survey.dials.update(zip(by_source[source], dials, strict=True))
-
-    def _target(self, route: Route) -> dict[str, Any]:
+    def _target(self, route: Route) -> dial.Target:
         # Who answers there, and the path's MTU, are known by then from an ephemeral port.
         if route.port:
-            return {"address": route.address, "port": route.port}
-        listener = self._survey.hosts[route.target].listener
-        assert listener
-        return {"address": route.address, **dict(listener)}
+            return dial.bare(route.address, route.port)
+        known = self._survey.hosts[route.target].listener
+        assert known
+        return dial.Target(address=route.address, port=known.port, ticket=known.ticket, nonce=known.nonce)

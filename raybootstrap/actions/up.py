@@ -1,7 +1,5 @@
 """`up`: plan, converge, and prove."""
 
-from typing import Any
-
 from raybootstrap.actions import check, jobs, runtime
 from raybootstrap.actions.locks import Locks
 from raybootstrap.actions.plan import plan
@@ -12,6 +10,7 @@ from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Node
 from raybootstrap.model.results import PlanResult, UpResult
+from raybootstrap.onhost.node.lock import Acquired
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -51,22 +50,24 @@ def _converge(fleet: Fleet, locks: Locks, emit: Emit, force: bool) -> tuple[Plan
         emit(planned.model_copy(update={"findings": () if planned.exit_status else _but_jobs(planned)}))
         if planned.plan:
             jobs.clear_the_way(fleet, {**planned.facts, **planned.dropped}, planned.plan.kills_jobs, "`up`", force)
-            Start(fleet, planned, emit).run()
+            start = Start(fleet, planned, emit)
+            start.run()
+            return planned, [*_but_jobs(planned), *start.warnings]
     except Failure as failure:
         return planned, [*_but_jobs(planned), *failure.findings]
     return planned, [*_but_jobs(planned)]
 
 
 def _but_jobs(planned: PlanResult) -> tuple[Finding, ...]:
-    """The plan's warning becomes an error or a deed."""
+    """The plan's findings, less its warning about running jobs, which the caller acts on."""
     return tuple(finding for finding in planned.findings if finding.code != "jobs-running")
 
 
-def _lock(locks: Locks, planned: PlanResult) -> dict[str, Any]:
+def _lock(locks: Locks, planned: PlanResult) -> dict[str, Acquired]:
     return locks.acquire([*planned.facts, *(name for name, one in planned.dropped.items() if one)]).or_raise()
 
 
-def _is_stale(planned: PlanResult, now: dict[str, Any], locks: Locks) -> bool:
+def _is_stale(planned: PlanResult, now: dict[str, Acquired], locks: Locks) -> bool:
     """Whether another command has been at work since the hosts were probed."""
 
     def identity(node: Node | None) -> object:
@@ -75,14 +76,14 @@ def _is_stale(planned: PlanResult, now: dict[str, Any], locks: Locks) -> bool:
     assert planned.plan
     ports = set(planned.plan.ports.model_dump().values())
     return locks.had_to_wait or any(
-        identity(facts.node) != identity(now[name]["node"] and Node.model_validate(now[name]["node"]))
+        identity(facts.node) != identity(Node.model_validate(now[name]["node"]) if now[name]["node"] else None)
         or ports.intersection(now[name]["used_ports"]) - facts.used_ports
         for name, facts in planned.facts.items()
     )
 
 
 def _leave_out_the_broken(fleet: Fleet, findings: list[Finding], least: int, emit: Emit) -> list[Finding] | None:
-    """None if that would not help."""
+    """Takes the hosts that the errors name out of the fleet, and returns a warning for each. None if none is named."""
     inventory = fleet.inventory
     errors = [one for one in findings if one.severity == "error" and one.code != "cluster-locked"]
     # The source's own errors may name hosts that it did not list, like an instance that is stopped.

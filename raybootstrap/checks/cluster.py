@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 
+from raybootstrap.core.gpu import report
 from raybootstrap.model import ifname
-from raybootstrap.model.fabric import fabrics
+from raybootstrap.model.fabric import fabric_of
 from raybootstrap.model.facts import HostFacts, Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import Gpu
@@ -24,8 +25,13 @@ class ClusterFacts:
         self.nccl_versions = {name: ".".join(map(str, version)) for name, version in versions.items() if version}
         # RDMA matters only between GPU hosts.
         self.fabrics = (
-            fabrics({name: self.facts[name] for name in self.gpus}, self.settings) if len(self.gpus) > 1 else {}
+            {name: fabric_of(self.facts[name], self.settings[name]) for name in self.gpus} if len(self.gpus) > 1 else {}
         )
+
+    def gpu_report(self, name: str) -> tuple[report.GpuReport, list[report.Gpu]]:
+        """With those of its GPUs that jobs will get."""
+        read, usable = self.facts[name].gpu_report.read(), {gpu.uuid for gpu in self.gpus[name]}
+        return read, [gpu for gpu in read.gpus if gpu.uuid in usable]
 
     def nccl_version(self, name: str) -> tuple[int, int, int] | None:
         answer = self.survey.nccl.get(name)

@@ -3,51 +3,32 @@
 from collections.abc import Iterable, Iterator
 
 from raybootstrap.checks.cluster import ClusterFacts
-from raybootstrap.checks.gpus import occupants
 from raybootstrap.core.compare import grouped, odd_ones, table
-from raybootstrap.core.findings import Finding, error, warning
+from raybootstrap.core.findings import Finding, warning
+from raybootstrap.core.gpu import rules
+from raybootstrap.core.gpu.occupancy import occupancy
 
 OLDEST_DRIVER_FOR_CUDA = {"11": 450, "12": 525, "13": 580}
-START_FABRIC_MANAGER = "Run: sudo systemctl restart nvidia-fabricmanager (its version must be the driver's)"
-
-
-def fabric_manager_runs(cluster: ClusterFacts) -> Iterator[Finding]:
-    for name in cluster.gpus:
-        report = cluster.facts[name].gpu_report
-        states = {
-            index: tuple(values) for index, values in report.rows(report.fabric).items() if "N/A" not in values[0]
-        }
-        if unready := {index: state for index, state in states.items() if state != ("Completed", "Success")}:
-            message = (
-                f"The NVLink fabric of GPU {_numbers(unready)} is not ready: {', '.join(next(iter(unready.values())))}."
-            )
-            yield error("fabric-manager-down", [name], message, START_FABRIC_MANAGER)
-        elif not states and report.fabric_manager_runs is False:
-            message = "It has NVSwitches and no Fabric Manager, so CUDA will not start."
-            yield error("fabric-manager-down", [name], message, START_FABRIC_MANAGER)
 
 
 def gpus_are_fit(cluster: ClusterFacts) -> Iterator[Finding]:
-    for name, cards in cluster.gpus.items():
-        report, used = cluster.facts[name].gpu_report, {gpu.index for gpu in cards}
-        rows = {index: values for index, values in report.rows(report.health).items() if index in used}
-        if barred := [index for index, (mode, *_) in rows.items() if mode == "Prohibited"]:
-            message = f"GPU {_numbers(barred)} is in the Prohibited compute mode."
-            yield error("gpu-prohibited", [name], message, "Run: sudo nvidia-smi -c DEFAULT")
-        if damaged := [index for index, (*_, errors) in rows.items() if errors.isdigit() and int(errors)]:
-            message = f"GPU {_numbers(damaged)} has had uncorrectable memory errors since its last reset."
-            yield warning("gpu-memory-errors", [name], message, "Reboot the host. If they return, replace the GPU.")
+    for name in cluster.gpus:
+        yield from rules.are_fit(name, *cluster.gpu_report(name))
 
 
 def gpus_are_free(cluster: ClusterFacts) -> Iterator[Finding]:
-    for name, cards in cluster.gpus.items():
-        facts = cluster.facts[name]
+    for name in cluster.gpus:
+        node = cluster.facts[name].node
         # On a running node, they may well be this cluster's own jobs.
-        if not (facts.node and facts.node.running) and (
-            users := occupants(facts.gpu_report, {gpu.uuid for gpu in cards})
-        ):
+        if node and node.running:
+            continue
+        held = occupancy(*cluster.gpu_report(name))
+        if held.busy:
             remedy = "End that work, or list the free GPUs in CUDA_VISIBLE_DEVICES in the host's `env`."
-            yield warning("gpus-in-use", [name], f"Other work holds {', '.join(users)}, and Ray won't know.", remedy)
+            yield warning(
+                "gpus-in-use", [name], f"Other work holds {', '.join(held.busy)}, and Ray won't know.", remedy
+            )
+        yield from held.notes(name)
 
 
 def drivers_agree(cluster: ClusterFacts) -> Iterator[Finding]:
@@ -82,7 +63,3 @@ def counts_agree(cluster: ClusterFacts) -> Iterator[Finding]:
 
 def _by_model(cluster: ClusterFacts) -> Iterable[list[str]]:
     return grouped({name: cards[0].name for name, cards in cluster.gpus.items()}).values()
-
-
-def _numbers(indices: Iterable[int]) -> str:
-    return ", ".join(map(str, indices))

@@ -22,7 +22,6 @@ EACH_HOST = (
     software.has_ray,
     gpus.driver_works,
     gpus.count_is_expected,
-    gpus.mig_is_off,
     variables.host_variables,
     system.limits_suffice,
     system.shared_memory_suffices,
@@ -33,7 +32,6 @@ EACH_HOST = (
 ACROSS_HOSTS = (
     machines_are_distinct,
     software.versions_agree,
-    gpu_health.fabric_manager_runs,
     gpu_health.gpus_are_fit,
     gpu_health.gpus_are_free,
     gpu_health.drivers_agree,

@@ -12,9 +12,8 @@ from raybootstrap.actions.plan import decide
 from raybootstrap.cli import requests
 from raybootstrap.cli.invocation import Interrupted, Invocation
 from raybootstrap.cli.options import Deadlines, Extent, JobOptions
-from raybootstrap.core.findings import Failure, bad_usage, error, merged
+from raybootstrap.core.findings import Failure, bad_usage, error, merged, overridden
 from raybootstrap.model import results
-from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.events import Note, Output
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest

@@ -4,6 +4,7 @@ import contextlib
 import io
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,12 @@ from typing import Any
 
 from raybootstrap.actions.cluster import Cluster
 from raybootstrap.cli.options import Common
-from raybootstrap.core.findings import Failure, bad_usage, error
+from raybootstrap.core import debug
+from raybootstrap.core.findings import Failure, bad_usage, error, internal_error
 from raybootstrap.model.results import Result
 from raybootstrap.render.prompt import TerminalPrompt
 from raybootstrap.render.screen import Screen
+from raybootstrap.render.words import plain
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -50,6 +53,9 @@ def run(handler: Callable[..., Result], common: Common, *arguments: Any, file: P
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if common.verbose:
+        start = time.monotonic()
+        debug.listen(lambda text: sys.stderr.write(f"debug {time.monotonic() - start:7.3f} {plain(text).plain}\n"))
     with Invocation(common, file) as invocation:
         result, status = _outcome(lambda: handler(invocation, *arguments), common.verbose)
         invocation.screen.finish(result)
@@ -76,5 +82,4 @@ def _outcome(task: Callable[[], Result], verbose: bool) -> tuple[Result, int]:
         return Result(findings=(error("local-error", [], f"On this machine: {problem}.", "Mend that, and retry."),)), 1
     except Exception as problem:
         message = traceback.format_exc() if verbose else f"{type(problem).__name__}: {problem}"
-        remedy = "This is a bug in raybootstrap. Please report it, with the output of --verbose."
-        return Result(findings=(error("internal-error", [], message, remedy),)), 1
+        return Result(findings=(internal_error(message),)), 1

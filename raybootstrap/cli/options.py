@@ -44,7 +44,7 @@ class Common:
     accept_new_host_keys: Annotated[
         bool, Option("--accept-new-host-keys", help="Trust, and record, hosts that are not in known_hosts.")
     ] = False
-    verbose: Annotated[bool, Option("--verbose", "-v", help="Show a traceback for an unexpected error.")] = False
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Log each remote call and each ignored error.")] = False
 
 
 @dataclasses.dataclass
@@ -78,7 +78,7 @@ class Deadlines:
 class Extent:
     hosts: Hosts = None
     env: Env = None
-    max_bytes: Annotated[int, Option(min=4, help="The largest message.")] = 1 << 30
+    max_bytes: Annotated[int, Option(min=4, help="The largest message. All-reduce always goes on to 16 MiB.")] = 1 << 30
     budget: Annotated[float, Option(min=0, help="Seconds to spend climbing through the sizes.")] = 30
     pairs: Annotated[bool, Option("--pairs", help="Measure every pair of hosts, and draw the matrix.")] = False
     min_busbw: Annotated[float | None, Option(min=0, help="Fail under this all-reduce busbw, in GB/s.")] = None

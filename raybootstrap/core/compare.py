@@ -1,7 +1,8 @@
 """Compares hosts with each other."""
 
-from collections.abc import Hashable, Mapping
-from typing import TypeVar
+from __future__ import annotations
+
+from typing import Hashable, Mapping, TypeVar
 
 from raybootstrap.core.host_ranges import fold
 

@@ -1,16 +1,23 @@
 """What is wrong, where, and what to do about it."""
 
-from collections.abc import Iterable
-from typing import Literal
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import Any, Collection, Iterable, Literal, Mapping, TypeVar
 
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.model.base import Frozen
 
+Severity = Literal["error", "warning", "info"]
 SEVERITIES = ("info", "warning", "error")
+F = TypeVar("F", bound="Finding")
 
 
-class Finding(Frozen):
-    severity: Literal["error", "warning", "info"]
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """Hosts make findings too, and have no pydantic. It has the same `model_` methods as the results that hold it."""
+
+    severity: Severity
     code: str
     # The hosts to blame, not the ones that suffer.
     hosts: tuple[str, ...]
@@ -18,19 +25,53 @@ class Finding(Frozen):
     remedy: str
 
     def __str__(self) -> str:
-        return f"{f'{fold(self.hosts)}: ' if self.hosts else ''}{self.message} {self.remedy} [{self.code}]"
+        blamed = f"{fold(self.hosts)}: " if self.hosts else ""
+        return f"{blamed}{self.message} {self.remedy} [{self.code}]"
+
+    def blaming(self: F, hosts: Iterable[str]) -> F:
+        return dataclasses.replace(self, hosts=tuple(dict.fromkeys(hosts)))
+
+    def model_copy(self: F, *, update: Mapping[str, Any] | None = None) -> F:
+        return dataclasses.replace(self, **(update or {}))
+
+    def model_dump(self, *, mode: str = "python", exclude: Collection[str] = ()) -> dict[str, Any]:
+        fields = {name: value for name, value in dataclasses.asdict(self).items() if name not in exclude}
+        return dict(json.loads(json.dumps(fields))) if mode == "json" else fields
+
+    def model_dump_json(self, *, indent: int | None = None) -> str:
+        return json.dumps(self.model_dump(), indent=indent)
+
+    @classmethod
+    def model_validate(cls: type[F], fields: Mapping[str, Any]) -> F:
+        known = {field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields}
+        return cls(**known).blaming(fields["hosts"])
+
+
+@dataclasses.dataclass(frozen=True)
+class RankFinding(Finding):
+    """For `odd-rank`: where it is."""
+
+    ranks: tuple[int, ...] = ()
+    file: str | None = None
+    line: int | None = None
 
 
 def error(code: str, hosts: Iterable[str], message: str, remedy: str) -> Finding:
-    return Finding(severity="error", code=code, hosts=tuple(hosts), message=message, remedy=remedy)
+    return Finding("error", code, tuple(hosts), message, remedy)
 
 
 def warning(code: str, hosts: Iterable[str], message: str, remedy: str) -> Finding:
-    return Finding(severity="warning", code=code, hosts=tuple(hosts), message=message, remedy=remedy)
+    return Finding("warning", code, tuple(hosts), message, remedy)
 
 
 def info(code: str, hosts: Iterable[str], message: str, remedy: str = "") -> Finding:
-    return Finding(severity="info", code=code, hosts=tuple(hosts), message=message, remedy=remedy)
+    return Finding("info", code, tuple(hosts), message, remedy)
+
+
+def internal_error(what: str) -> Finding:
+    """It names no host, since our own bug is never a host's fault."""
+    remedy = "This is a bug in raybootstrap. Please report it, with the output of --verbose."
+    return error("internal-error", [], what, remedy)
 
 
 def has_errors(findings: Iterable[Finding]) -> bool:
@@ -41,8 +82,18 @@ def merged(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Findings that differ only in their hosts become one."""
     hosts: dict[Finding, list[str]] = {}
     for finding in findings:
-        hosts.setdefault(finding.model_copy(update={"hosts": ()}), []).extend(finding.hosts)
-    return tuple(key.model_copy(update={"hosts": tuple(dict.fromkeys(names))}) for key, names in hosts.items())
+        hosts.setdefault(finding.blaming(()), []).extend(finding.hosts)
+    return tuple(finding.blaming(names) for finding, names in hosts.items())
+
+
+def overridden(findings: Iterable[Finding], ignored: Collection[str]) -> list[Finding]:
+    """What is ignored is still shown, as information."""
+    return [
+        dataclasses.replace(one, severity="info", message=f"(ignored) {one.message}")
+        if one.code in ignored and not one.message.startswith("(ignored) ")
+        else one
+        for one in findings
+    ]
 
 
 class Failure(Exception):
@@ -53,6 +104,9 @@ class Failure(Exception):
     def __init__(self, *findings: Finding) -> None:
         self.findings = merged(findings)
         super().__init__("\n".join(map(str, self.findings)))
+
+    def has(self, code: str) -> bool:
+        return any(finding.code == code for finding in self.findings)
 
 
 class UsageFailure(Failure):

@@ -1,9 +1,11 @@
 """`gpu[01-04,07]` and back. The usual libraries sort and drop duplicates; here order picks the head."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from typing import Iterable, Sequence
 
 MOST_HOSTS = 16_384
 BRACKETS = re.compile(r"\[([^\[\]]*)\]")

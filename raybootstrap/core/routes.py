@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Literal, Mapping, NamedTuple, Sequence
 
+Outcome = Literal["ok", "refused", "dropped", "unroutable", "stranger", "translated"]
 ALL_PAIRS_UP_TO = 256
 WHY = {
     "ok": "stalled on large packets",
@@ -25,7 +26,7 @@ class Route(NamedTuple):
 
 
 class Dial(NamedTuple):
-    outcome: Literal["ok", "refused", "dropped", "unroutable", "stranger", "translated"]
+    outcome: Outcome
     # The address that the dialling host's kernel sent from.
     source: str | None = None
     # The greeting passed, and the large transfer after it did not.

@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Callable, NamedTuple
 
 from raybootstrap.core.jobs import ranks
+from raybootstrap.core.names import HOST_VARIABLE
 
 
 class Identity(NamedTuple):
@@ -34,7 +35,7 @@ def identify() -> Identity:
 def _from_our_variables() -> Identity:
     env = os.environ
     counts = json.loads(env[ranks.HOSTS_VARIABLE])
-    group, rank, host = env[ranks.GROUP_VARIABLE], int(env[ranks.RANK_VARIABLE]), env[ranks.HOST_VARIABLE]
+    group, rank, host = env[ranks.GROUP_VARIABLE], int(env[ranks.RANK_VARIABLE]), env[HOST_VARIABLE]
     if ranks.OPEN_GROUP_VARIABLE in env and "LOCAL_WORLD_SIZE" in env:
         # Under --launcher node, the user's own launcher has made the ranks.
         size, rank = int(env["WORLD_SIZE"]), int(env["RANK"])
@@ -70,7 +71,7 @@ def _from_ray_train() -> Identity | None:
         return {", ".join(sorted(Counter(hosts) - Counter(arrived.values()))): missing}
 
     # A restart of the workers makes a new placement group, and so a fresh count of rounds.
-    return Identity(placement.id.hex(), rank, size, os.environ.get(ranks.HOST_VARIABLE, "?"), absent)
+    return Identity(placement.id.hex(), rank, size, os.environ.get(HOST_VARIABLE, "?"), absent)
 
 
 def _spread(counts: dict[str, int]) -> list[str]:

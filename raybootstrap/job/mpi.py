@@ -6,14 +6,15 @@ import os
 import shlex
 from typing import Mapping, Sequence
 
-from raybootstrap.core.jobs import launchers, mpi_launcher
+from raybootstrap.core.jobs import launchers, log_lines
 from raybootstrap.core.jobs.ranks import RENDEZVOUS_VARIABLE
+from raybootstrap.core.jobs.records import LogRecord
 from raybootstrap.job.placement import reserve_hosts
 from raybootstrap.onhost.controller.attempt import Attempt
+from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ray_executors import RayExecutors
 from raybootstrap.onhost.jobs import job_files
-from raybootstrap.onhost.jobs.job_log import labelled
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.node import node_state
 
 
 class MpiFailed(RuntimeError):
@@ -33,18 +34,23 @@ def mpirun(
     wait: float | None = None,
 ) -> None:
     """Runs the command once per GPU, and prints its output. Raises MpiFailed for the first rank to fail."""
-    stage, argv = job_files.current(), shlex.split(command) if isinstance(command, str) else list(command)
+    job, argv = job_files.current_job(), shlex.split(command) if isinstance(command, str) else list(command)
+    subnets = job_files.staged(node_state.current(), job)["subnets"]
     variables = {**(env or {}), RENDEZVOUS_VARIABLE: os.environ[RENDEZVOUS_VARIABLE]}
-    executors = RayExecutors(stage["job"], reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
+    executors = RayExecutors(job, reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
     try:
-        launch = launchers.Launch(stage["job"], argv, executors.reservation.slots, executors.open(), 0, 0, variables)
-        failure = Attempt(executors, _print, lambda: None).run(mpi_launcher.mpi(launch, stage["subnets"]))
+        plan = launchers.LaunchPlan(
+            job, argv, executors.slots, subnets, executors.open(), os.urandom(8).hex(), variables
+        )
+        failure = Attempt(executors, _print).run(launchers.mpi(plan))
+    except NotReady as problem:
+        failure = problem.failure
     finally:
-        executors.disband()
+        executors.release()
     if failure:
         message = "\n  ".join([failure["summary"], *failure["last_lines"]])
-        raise MpiFailed(message, failure["exit_status"], failure.get("rank"), failure["host"])
+        raise MpiFailed(message, failure["exit_status"], failure["rank"], failure["host"])
 
 
-def _print(records: list[Json]) -> None:
-    print("\n".join(map(labelled, records)), flush=True)
+def _print(records: list[LogRecord]) -> None:
+    print(log_lines.as_text(records), end="", flush=True)

@@ -8,8 +8,10 @@ from typing import Sequence
 
 import ray
 
+from raybootstrap.core.jobs.records import SlotRecord
 from raybootstrap.onhost.jobs import job_files
-from raybootstrap.onhost.ray_adapter.reservation import NeverFits, Reservation, Slot, alive_nodes, reserve
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.ray_adapter.reservation import NeverFits, Reservation, alive_nodes, reserve
 
 __all__ = ["NeverFits", "reserve_hosts"]
 
@@ -18,18 +20,26 @@ def reserve_hosts(
     per_host: int | None, use_gpus: bool, nodes: int | None, hosts: Sequence[str] | None, wait: float | None
 ) -> Reservation:
     """By default: every host that has GPUs, with one rank on each GPU; with no GPUs, one rank a host."""
-    of_job = job_files.current()["subnets"]
+    job = job_files.current_job()
+    of_job = job_files.staged(node_state.current(), job)["subnets"]
     if not ray.is_initialized():
         ray.init()
     alive = alive_nodes()
-    gpus = {name: int(alive[name]["Resources"].get("GPU", 0)) * use_gpus for name in of_job if name in alive}
+    gpus = {name: alive[name].gpus if use_gpus else 0 for name in of_job if name in alive}
     if unknown := [name for name in hosts or () if name not in gpus]:
         raise NeverFits(f"{', '.join(unknown)} is not alive in Ray. These are: {', '.join(gpus)}")
     counts = {name: per_host or gpus[name] or 1 for name in hosts or [name for name in gpus if gpus[name]] or gpus}
-    slots = [Slot(name, alive[name]["NodeManagerAddress"], n, n if gpus[name] else 0) for name, n in counts.items()]
-    fitting = [slot for slot in slots if slot.gpus <= gpus[slot.host]]
+    slots = [
+        SlotRecord(host=name, address=alive[name].address, processes=count, gpus=count if gpus[name] else 0)
+        for name, count in counts.items()
+    ]
+    fitting = [slot for slot in slots if slot["gpus"] <= gpus[slot["host"]]]
     if len(fitting) < (count := nodes or len(slots)):
-        short = [f"{s.host} has {gpus[s.host]} GPUs of the {s.gpus} needed" for s in slots if s not in fitting]
+        short = [
+            f"{one['host']} has {gpus[one['host']]} GPUs of the {one['gpus']} needed"
+            for one in slots
+            if one not in fitting
+        ]
         raise NeverFits("; ".join([f"{count} hosts are needed, and {len(fitting)} can take the ranks", *short]))
     start, said = time.monotonic(), set()
 

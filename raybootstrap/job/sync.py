@@ -12,9 +12,9 @@ from collections import Counter
 from typing import Any, TypeVar
 
 from raybootstrap.core.jobs.ranks import RENDEZVOUS_VARIABLE
+from raybootstrap.core.names import NODE_DIR_VARIABLE
 from raybootstrap.job.identity import identify
 from raybootstrap.onhost.controller.barrier_server import secret_of
-from raybootstrap.onhost.system.files import NODE_DIR_VARIABLE
 
 T = TypeVar("T")
 DEFAULT_SECONDS = 1800.0

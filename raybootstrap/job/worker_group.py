@@ -9,7 +9,8 @@ from typing import Any, Mapping, Sequence
 import ray
 from ray import cloudpickle
 
-from raybootstrap.core.jobs import ranks, root_cause
+from raybootstrap.core.jobs import ranks
+from raybootstrap.core.nccl import messages
 from raybootstrap.job.placement import reserve_hosts
 from raybootstrap.job.worker import Worker
 from raybootstrap.onhost.ray_adapter.reservation import Reservation
@@ -59,7 +60,7 @@ class WorkerGroup:
             else reserve_hosts(workers_per_host, use_gpus, nodes, hosts, wait)
         )
         self._is_open = True
-        self.hosts = [slot.host for slot in self._reservation.slots for _ in range(slot.processes)]
+        self.hosts = [slot["host"] for slot in self._reservation.slots for _ in range(slot["processes"])]
         self.world_size = len(self.hosts)
         try:
             self._place(dict(env or {}))
@@ -108,9 +109,9 @@ class WorkerGroup:
         actor_class = ray.remote(Worker)
         more = {"runtime_env": {"env_vars": env}} if env else {}
         for index, slot in enumerate(self._reservation.slots):
-            options = self._reservation.actor_options(index, 0 if self._gpus else min(1, slot.gpus))
-            for _ in range(slot.processes):
-                label = f"{self._class.__name__} rank {len(self._actors)} {slot.host}"
+            options = self._reservation.actor_options(index, 0 if self._gpus else min(1, slot["gpus"]))
+            for _ in range(slot["processes"]):
+                label = f"{self._class.__name__} rank {len(self._actors)} {slot['host']}"
                 self._actors.append(actor_class.options(**options, **more).remote(label))
 
     def _variables(self) -> list[dict[str, str]]:
@@ -118,8 +119,8 @@ class WorkerGroup:
         port = self._actors[0].claim_port.remote()
         gpus = self._gather("its start", {rank: actor.gpu_ids.remote() for rank, actor in enumerate(self._actors)})
         self._gpus = self._gpus or gpus
-        counts = [(slot.host, slot.processes) for slot in slots]
-        assigned = ranks.assign(counts, slots[0].address, ray.get(port), os.urandom(8).hex())
+        counts = [(slot["host"], slot["processes"]) for slot in slots]
+        assigned = ranks.assign(counts, slots[0]["address"], ray.get(port), os.urandom(8).hex())
         # In rank order, so that LOCAL_RANK indexes the list. NCCL needs to see a rank's neighbours.
         visible: dict[str, list[str]] = {}
         for rank in assigned:
@@ -137,7 +138,7 @@ class WorkerGroup:
                 try:
                     results[rank] = ray.get(call)
                 except ray.exceptions.RayError as error:
-                    is_victim = root_cause.LOST_A_PEER.search(str(error))
+                    is_victim = messages.lost_a_peer(str(error).splitlines())
                     errors.insert(len(errors) if is_victim else 0, (rank, error))
                     deadline = (deadline or time.monotonic() + CULPRIT_SECONDS) if is_victim else 0
         if errors:

@@ -1,9 +1,5 @@
 """Every finding code, with its cause and its remedy. `raybootstrap findings` prints it, for the docs too."""
 
-from collections.abc import Collection, Iterable
-
-from raybootstrap.core.findings import Finding
-
 Section = dict[str, tuple[str, str]]
 
 # These leave nothing to start, or are met after the plan, so `ignore` does not apply.
@@ -13,6 +9,8 @@ FIRM: dict[str, Section] = {
         "inventory-invalid": ("The inventory has a mistake.", "Mend the line that is named."),
         "interrupted": ("Ctrl-C was pressed.", "An attached job goes on; `stop` ends it."),
         "local-error": ("A file on this machine could not be used.", "Mend what is named."),
+        "not-recorded": ("A result could not be stored on the head.", "Mend what is named."),
+        "not-observed": ("A part of the answer could not be read.", "Mend what is named, and ask again."),
         "internal-error": ("raybootstrap has a bug.", "Report it, with `--verbose`."),
     },
     "Reaching hosts": {
@@ -40,6 +38,7 @@ FIRM: dict[str, Section] = {
     },
     "Starting and stopping": {
         "ray-start-failed": ("`ray start` failed or hung.", "Mend what its log names."),
+        "ray-unsupported": ("This Ray lacks a private function that we need.", "Install the version that is named."),
         "ray-rejects-jobs": ("Ray runs, but takes no job.", "Mend what its agent's log names."),
         "host-not-joined": ("Ray does not show the host, or its GPUs.", "Run `up`."),
         "host-lost": ("A host or container, or Ray on it, died.", "See its log; then run `up`."),
@@ -47,6 +46,7 @@ FIRM: dict[str, Section] = {
         "cluster-locked": ("Another `up` or `down` has run for minutes.", "Let it end, or interrupt it."),
         "host-left-out": ("`--min-hosts` went on without it.", "Mend it, and run `up`."),
         "jobs-running": ("The command would kill jobs.", "`stop` them, or pass `--force`."),
+        "jobs-unknown": ("The head could not say which jobs run.", "Mend it, or pass `--force`."),
         "processes-left": ("Processes survived SIGKILL.", "Reboot the host."),
     },
     "The collective test": {
@@ -69,7 +69,7 @@ FIRM: dict[str, Section] = {
         "cluster-fault": ("No one host or link explains the failure.", "Look at what the hosts share."),
         "culprit-unknown": ("Two hosts fail together, and there is no third.", "Try each with another."),
         "setting-helps": ("The failed trial passes under another NCCL setting.", "Mend the cause, or set it."),
-        "no-setting-helps": ("It fails with P2P, NVLS or RDMA off too.", "None is needed."),
+        "no-setting-helps": ("It fails with NVLS, MNNVL, P2P or RDMA off too.", "None is needed."),
         "not-reproduced": ("The failure did not come again.", "Run the check again."),
         "busbw-too-low": ("All-reduce is under `--min-busbw`.", "Look at the slow host, or run `--pairs`."),
     },
@@ -77,6 +77,7 @@ FIRM: dict[str, Section] = {
         "odd-rank": ("A rank is elsewhere than the rest.", "Look at the line that is named."),
         "rank-stopped": ("A process is stopped by a signal.", "Send it SIGCONT."),
         "rank-missing": ("A rank has exited, or never started.", "Read its log."),
+        "nccl-rank-missing": ("NCCL's RAS service gets no answer from a rank.", "Look at that process."),
         "waiting-for-resources": ("Ray has not placed the job, or a part of it.", "Ask for less, or free some."),
         "no-odd-rank": ("No rank stands out.", "If it stays so, stop it and run `check-nccl`."),
         "job-at-work": ("Its stacks or collectives move on.", "None is needed."),
@@ -128,6 +129,8 @@ IGNORABLE: dict[str, Section] = {
         "gpu-count-mismatch": ("Its count is not the inventory's, or below its peers'.", "Look for a lost GPU."),
         "gpus-hidden": ("The login shell sets CUDA_VISIBLE_DEVICES.", "Unset it, or put it in `env`."),
         "gpus-in-use": ("Other work holds a GPU.", "Wait for it, or end it."),
+        "gpus-idle-holder": ("A desktop or a daemon has a GPU open.", "None is needed."),
+        "gpu-driver-slow": ("nvidia-smi is slow, and persistence mode is off.", "Run `nvidia-smi -pm 1`."),
         "gpu-mig-enabled": ("MIG is on.", "Turn it off."),
         "gpu-prohibited": ("The compute mode bars all work.", "Run `nvidia-smi -c DEFAULT`."),
         "gpu-memory-errors": ("A GPU has had uncorrectable errors.", "Reboot; replace it if they return."),
@@ -156,6 +159,8 @@ IGNORABLE: dict[str, Section] = {
     },
     "NCCL and RDMA": {
         "nccl-wrong-interface": ("NCCL itself picks another NIC than planned.", "Remove the setting that misleads it."),
+        "nccl-without-nvlink": ("NCCL used shared memory beside NVLink.", "Remove NCCL_P2P_DISABLE."),
+        "nccl-without-gpudirect": ("It used RDMA without GPUDirect, unlike its peers.", "Load nvidia-peermem."),
         "nccl-log-unread": ("NCCL did not name its interface.", "Run with NCCL_DEBUG=INFO."),
         "nccl-version-mismatch": ("NCCL differs between hosts.", "Install one version."),
         "nccl-settings-differ": ("A setting that ranks must share differs.", "Set it once, in `env`."),
@@ -177,16 +182,6 @@ IGNORABLE: dict[str, Section] = {
     },
 }
 IGNORABLE_CODES = [code for section in IGNORABLE.values() for code in section]
-
-
-def overridden(findings: Iterable[Finding], ignored: Collection[str]) -> list[Finding]:
-    """What is ignored is still shown, as information."""
-    return [
-        one.model_copy(update={"severity": "info", "message": f"(ignored) {one.message}"})
-        if one.code in ignored
-        else one
-        for one in findings
-    ]
 
 
 def as_markdown() -> str:

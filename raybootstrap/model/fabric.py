@@ -1,17 +1,22 @@
 """Which RDMA ports NCCL should use on each host."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from raybootstrap.core.nccl_test.transports import is_turned_off
 from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.rdma import RdmaPort
 
 # Two devices whose paths share a root complex and a root port sit behind one PCIe switch.
 SWITCH_DEPTH = 2
+# One kind of port is the fabric if it has this many times the rate of the rest.
+CLEAR_LEAD = 2
+# A DGX Spark shows each 200 Gbit/s cable as two ports of that rate, and two cables carry no more than one.
+MOST_GBIT = {"NVIDIA GB10": 200}
 
 
 class Fabric(NamedTuple):
-    # Whether they are up or not.
+    # Whether they are up or not. One that is down may never have been cabled.
     ports: list[RdmaPort]
     # Other active ports stand beside them, which NCCL would take too.
     has_bystanders: bool
@@ -24,30 +29,46 @@ class Fabric(NamedTuple):
     def kind(self) -> str | None:
         return "/".join(sorted({port.kind or "" for port in self.active})) or None
 
-
-def is_turned_off(kind: str | None, env: Mapping[str, str]) -> bool:
-    switch = env.get("NCCL_NET_PLUGIN") == "none" if kind == "EFA" else env.get("NCCL_IB_DISABLE", "0") not in ("0", "")
-    return switch or env.get("NCCL_NET", "").lower() == "socket"
-
-
-def fabrics(hosts: Mapping[str, HostFacts], settings: Mapping[str, Mapping[str, str]]) -> dict[str, Fabric]:
-    """A port that is down on every host was never cabled, and does not count."""
-    cabled = {port.name for facts in hosts.values() for port in facts.rdma_ports if port.is_active}
-    return {name: _fabric(facts, settings[name], cabled) for name, facts in hosts.items()}
+    def line_gbit(self, gpu_model: str) -> float:
+        """Of the active ports together. A card carries no more than its PCIe link, however many ports it has."""
+        cards: dict[str, list[RdmaPort]] = {}
+        for port in self.active:
+            cards.setdefault(port.card, []).append(port)
+        total = sum(min(_gbit(ports), ports[0].pci_gbit or _gbit(ports)) for ports in cards.values())
+        return min(total, MOST_GBIT.get(gpu_model, total))
 
 
-def _fabric(facts: HostFacts, env: Mapping[str, str], cabled: set[str]) -> Fabric:
-    ports = [
-        port for port in facts.rdma_ports if port.kind and port.name in cabled and not is_turned_off(port.kind, env)
-    ]
+def fabric_of(facts: HostFacts, env: Mapping[str, str]) -> Fabric:
+    ports = [port for port in facts.rdma_ports if port.kind and not is_turned_off(port.kind, env)]
     if efa := [port for port in ports if port.kind == "EFA"]:
         return Fabric(efa, False)
     if "NCCL_IB_HCA" in env:
         return Fabric([port for port in ports if port.is_selected_by(env["NCCL_IB_HCA"])], False)
+    chosen = _beside_the_gpus(facts, ports) or _of_the_leading_kind(ports) or ports
+    return Fabric(chosen, any(port.is_active for port in ports if port not in chosen))
+
+
+def fastest_kind(ports: Sequence[RdmaPort]) -> list[RdmaPort]:
+    """The ports of the kind whose active ones have the highest rate together."""
+    kinds = [[port for port in ports if port.kind == kind] for kind in ("InfiniBand", "RoCE")]
+    return max(kinds, key=_gbit)
+
+
+def _beside_the_gpus(facts: HostFacts, ports: list[RdmaPort]) -> list[RdmaPort] | None:
+    """Sure only if every GPU has a port beside it, and they are all of one kind. One port's rate proves nothing."""
     paths = facts.gpu_report.pci_paths
-    switches = {paths.get(gpu.bus_id[-12:].lower(), ())[:SWITCH_DEPTH] for gpu in facts.gpu_report.parse()[0]}
+    switches = {paths.get(gpu.bus_id[-12:].lower(), ())[:SWITCH_DEPTH] for gpu in facts.gpu_report.read().gpus}
     near = [port for port in ports if len(port.pci_path) > SWITCH_DEPTH and port.pci_path[:SWITCH_DEPTH] in switches]
-    # Sure only if every GPU has a port beside it, and they are all of one kind. The rate proves nothing.
-    if {port.pci_path[:SWITCH_DEPTH] for port in near} == switches and len({port.kind for port in near}) == 1:
-        return Fabric(near, any(port.is_active for port in ports if port not in near))
-    return Fabric(ports, False)
+    kinds = {port.kind for port in near if port.is_active}
+    return near if {port.pci_path[:SWITCH_DEPTH] for port in near} == switches and len(kinds) == 1 else None
+
+
+def _of_the_leading_kind(ports: list[RdmaPort]) -> list[RdmaPort] | None:
+    """For a virtual machine, which hides its PCIe switches. Azure has one Ethernet port beside eight of InfiniBand."""
+    leading = fastest_kind(ports)
+    rest = _gbit([port for port in ports if port not in leading])
+    return leading if rest and _gbit(leading) >= CLEAR_LEAD * rest else None
+
+
+def _gbit(ports: Sequence[RdmaPort]) -> float:
+    return sum(port.gbit for port in ports if port.is_active)

@@ -117,6 +117,8 @@ class Node(Frozen):
     head: str = ""
     # Those that have a process there.
     jobs: tuple[str, ...] = ()
+    # Whether a task or actor runs there that belongs to none of our jobs.
+    has_other_work: bool = False
 
 
 class ActiveJob(Frozen):

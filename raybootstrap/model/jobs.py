@@ -1,13 +1,14 @@
 """Jobs: what is asked for, and what became of it."""
 
 from pathlib import Path
-from typing import Literal
+from typing import cast
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from raybootstrap.core.jobs.records import GRACE_SECONDS, FailureRecord
+from raybootstrap.core.jobs.records import Launcher as Launcher
+from raybootstrap.core.jobs.states import State
 from raybootstrap.model.base import Frozen
-
-Launcher = Literal["ray", "torch", "node", "mpi"]
 
 
 class JobRequest(Frozen):
@@ -26,17 +27,8 @@ class JobRequest(Frozen):
     # Seconds of silence. 0 is never.
     diagnose_after: NonNegativeFloat = 300
     hang_timeout: PositiveFloat | None = None
-    grace: float = 100
+    grace: float = GRACE_SECONDS
     may_wait: bool = True
-
-
-class Slot(Frozen):
-    """What a job takes on one host."""
-
-    host: str
-    address: str
-    processes: int
-    gpus: int
 
 
 class JobFailure(Frozen):
@@ -47,12 +39,15 @@ class JobFailure(Frozen):
     signal: str | None = None
     last_lines: tuple[str, ...]
 
+    def as_record(self) -> FailureRecord:
+        return cast(FailureRecord, self.model_dump(mode="json"))
+
 
 class Job(Frozen):
     id: str
     launcher: Launcher
     command: tuple[str, ...]
-    state: Literal["pending", "waiting", "running", "succeeded", "failed", "stopped", "timed-out", "lost", "busy"]
+    state: State
     submitted: float
     ended: float | None = None
     # None until it has ended.

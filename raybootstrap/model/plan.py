@@ -1,15 +1,16 @@
 """What `plan` prints and `up` carries out."""
 
 import re
-from typing import Literal
+from typing import Literal, cast
 
 from pydantic import Field, field_serializer
 
+from raybootstrap.core.debug import SECRET_IN_URL
+from raybootstrap.core.records import MemberRecord, PortsRecord
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.nvidia_smi import Gpu
 
 SECRET_NAME = re.compile(r"TOKEN(?!_PATH|IZER)|SECRET|PASSW|CREDENTIAL|(?<![A-Z])KEY|APIKEY", re.IGNORECASE)
-SECRET_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 
 
 def redacted(env: dict[str, str]) -> dict[str, str]:
@@ -36,6 +37,9 @@ class Ports(Frozen):
     first_worker: int
     last_worker: int
 
+    def as_record(self) -> PortsRecord:
+        return cast(PortsRecord, self.model_dump())
+
 
 class Member(Frozen):
     """A host's place in the cluster."""
@@ -50,6 +54,9 @@ class Member(Frozen):
     # Line rates: of the interface, and of the fabric's ports together.
     speed_mbit: int | None = None
     fabric_mbit: int | None = None
+
+    def as_record(self) -> MemberRecord:
+        return cast(MemberRecord, self.model_dump(mode="json", include=set(Member.model_fields)))
 
 
 class NcclSetting(Frozen):

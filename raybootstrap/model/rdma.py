@@ -28,6 +28,9 @@ class RdmaPort(Frozen):
     link_layer: str = "InfiniBand"
     vendor: str = ""
     pci_path: tuple[str, ...] = ()
+    # The most that its PCIe link can do, like `32.0 GT/s PCIe` and `16`.
+    pci_speed: str = ""
+    pci_width: str = ""
     nics: tuple[str, ...] = ()
     gids: tuple[Gid, ...] = ()
 
@@ -46,6 +49,16 @@ class RdmaPort(Frozen):
     @property
     def gbit(self) -> float:
         return float(number[0]) if (number := re.match(r"\d+(\.\d+)?", self.rate)) else 0
+
+    @property
+    def card(self) -> str:
+        """The ports of one card are functions of one PCI device."""
+        return self.pci_path[-1].rpartition(".")[0] if self.pci_path else self.device
+
+    @property
+    def pci_gbit(self) -> float | None:
+        speed = re.match(r"\d+(\.\d+)?", self.pci_speed)
+        return float(speed[0]) * int(self.pci_width) if speed and self.pci_width.isdigit() else None
 
     def is_selected_by(self, setting: str) -> bool:
         return nccl_lists.selects(setting, self.device, self.port)

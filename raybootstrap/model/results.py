@@ -6,13 +6,13 @@ from typing import Any, Literal
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from raybootstrap.core.findings import Finding, has_errors
+from raybootstrap.core.findings import RankFinding as RankFinding
+from raybootstrap.core.nccl_test.trial import Backend as Backend
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.facts import HostFacts, Remains
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.nvidia_smi import Gpu
 from raybootstrap.model.plan import Member, Plan
-
-Backend = Literal["nccl", "gloo"]
 
 
 class Result(Frozen):
@@ -116,6 +116,8 @@ class CheckResult(Result):
     # Every rank finished, with the right values.
     passed: bool = False
     nccl_verified: bool = False
+    # The largest all-reduce whose values every rank checked.
+    tested_bytes: int = 0
     results: tuple[Measurement, ...] = ()
     job: str | None = None
     time: float = Field(default_factory=now)
@@ -123,6 +125,10 @@ class CheckResult(Result):
     pairs: tuple[Pair, ...] = ()
     pair_bytes: int | None = None
     every_pair: bool = False
+
+    @property
+    def exit_status(self) -> int:
+        return super().exit_status if self.passed else 1
 
 
 class JobResult(Result):
@@ -141,14 +147,6 @@ class JobResult(Result):
     @property
     def exit_status(self) -> int:
         return (self.details.exit_status or 0) if self.attached else super().exit_status
-
-
-class RankFinding(Finding):
-    """For `odd-rank`: where it is."""
-
-    ranks: tuple[int, ...] = ()
-    file: str | None = None
-    line: int | None = None
 
 
 class Frame(Frozen):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import faulthandler
 import json
+import math
 import os
 import re
 import tempfile
@@ -27,10 +28,13 @@ BUFFERS = 8
 # What one test of a large size costs, with the making and comparing of values.
 RUNS_A_TEST = 4
 TIMING_SECONDS, MOST_REPEATS = 0.1, 20
-NCCL_NEWS = re.compile(r"NCCL version|Bootstrap ?: Using|NET/\w+ ?: Using|Using network| via | WARN |provider is")
+NCCL_NEWS = re.compile(
+    r"NCCL version|Bootstrap ?: Using|NET/\w+ ?: Using|Using network| via | WARN |provider is"
+    r"|Failed to open libibverbs|No device found"
+)
 
 # Runs the collective once; the tensor that then holds its result; what that should be.
-Trial = Tuple[Callable[[], object], Any, Any]
+Case = Tuple[Callable[[], object], Any, Any]
 
 
 def report(event: str, **details: Any) -> None:
@@ -81,27 +85,27 @@ class Tester:
         cycle = self.torch.stack([self.pattern(PERIOD, rank) for rank in range(self.size)]).sum(0)
         return cycle.repeat(count // PERIOD + 1)[:count]
 
-    def all_reduce(self, count: int) -> Trial:
+    def all_reduce(self, count: int) -> Case:
         data = self.pattern(count, self.rank)
         return lambda: self.dist.all_reduce(data), data, self.summed(count)
 
-    def all_gather(self, count: int) -> Trial:
+    def all_gather(self, count: int) -> Case:
         part = count // self.size
         mine, output = self.pattern(part, self.rank), self.pattern(count, 0).fill_(-1)
         expected = self.torch.cat([self.pattern(part, rank) for rank in range(self.size)])
         gather = getattr(self.dist, "all_gather_single", None) or self.dist.all_gather_into_tensor
         return lambda: gather(output, mine), output, expected
 
-    def reduce_scatter(self, count: int) -> Trial:
+    def reduce_scatter(self, count: int) -> Case:
         mine, output = self.pattern(count, self.rank), self.pattern(count // self.size, 0).fill_(-1)
         scatter = getattr(self.dist, "reduce_scatter_single", None) or self.dist.reduce_scatter_tensor
         return lambda: scatter(output, mine), output, self.summed(count).chunk(self.size)[self.rank]
 
-    def broadcast(self, count: int) -> Trial:
+    def broadcast(self, count: int) -> Case:
         data = self.pattern(count, self.rank)
         return lambda: self.dist.broadcast(data, 0), data, self.pattern(count, 0)
 
-    def all_to_all(self, count: int) -> Trial:
+    def all_to_all(self, count: int) -> Case:
         part, peers = count // self.size, range(self.size)
         mine = self.torch.cat([self.pattern(part, self.rank * 3 + peer) for peer in peers])
         expected = self.torch.cat([self.pattern(part, peer * 3 + self.rank) for peer in peers])
@@ -119,7 +123,7 @@ class Tester:
         return self.largest((time.perf_counter() - start) / repeats)
 
     def test(self, collective: str, size: int) -> float:
-        count = max(1, size // ELEMENT_BYTES // self.size) * self.size
+        count = math.ceil(size / ELEMENT_BYTES / self.size) * self.size
         run, output, expected = getattr(self, collective)(count)
         # The first run is compared, and warms up; the later ones are timed.
         first = self.timed(run, 1)
@@ -133,24 +137,34 @@ class Tester:
         return seconds
 
 
-def sweep(tester: Tester, options: argparse.Namespace) -> None:
-    """Climbs through the sizes while memory and the time budget allow."""
+def sweep(tester: Tester, options: argparse.Namespace) -> int:
+    """Climbs through the sizes while memory and the time budget allow. Returns the largest all-reduce's size."""
+
+    def test(collective: str, size: int) -> float:
+        enter(f"{collective} of {size} bytes", options.collective_timeout, collective=collective, bytes=size)
+        return tester.test(collective, size)
+
     room = -tester.largest(-tester.free_bytes()) / BUFFERS
     start, size = time.monotonic(), min(options.min_bytes, options.max_bytes)
+    collectives = list(options.collectives)
+    if options.proof_bytes and "all_reduce" not in collectives:
+        collectives.insert(0, "all_reduce")
     while True:
-        seconds = 0.0
-        for collective in options.collectives:
-            enter(f"{collective} of {size} bytes", options.collective_timeout, collective=collective, bytes=size)
-            seconds += tester.test(collective, size)
+        seconds = sum(test(collective, size) for collective in collectives)
         following = min(size * GROWTH, options.max_bytes)
         # From the timed runs alone: a first run, in which NCCL may connect, says nothing of the next size.
         forecast = tester.largest(time.monotonic() - start + RUNS_A_TEST * seconds * following / size)
         if following == size or tester.largest(tester.saw_wrong_values):
-            return
+            break
         if following > room or forecast > options.budget:
             report("limited", by="memory" if following > room else "the time budget", bytes=size)
-            return
+            break
         size = following
+    # By the same steps, so that each size's time warns of the next one's.
+    while size < options.proof_bytes and not tester.largest(tester.saw_wrong_values):
+        size = min(size * GROWTH, options.proof_bytes)
+        test("all_reduce", size)
+    return size if "all_reduce" in collectives else 0
 
 
 def log_nccl_to(path: str) -> None:
@@ -170,6 +184,7 @@ def parse_options(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--collectives", nargs="+", choices=COLLECTIVES, default=COLLECTIVES)
     parser.add_argument("--min-bytes", type=int, default=SMALLEST_BYTES)
     parser.add_argument("--max-bytes", type=int, default=1 << 30)
+    parser.add_argument("--proof-bytes", type=int, default=0, help="all-reduce climbs this far whatever the limits")
     parser.add_argument("--budget", type=float, default=60)
     parser.add_argument("--import-timeout", type=float, default=300)
     parser.add_argument("--init-timeout", type=float, default=300)
@@ -190,11 +205,11 @@ def run(options: argparse.Namespace, group: dict[str, Any]) -> None:
     tester = Tester(options.backend, options.init_timeout, group)
     # NCCL connects at the first collective.
     tester.largest(0)
-    sweep(tester, options)
+    largest = sweep(tester, options)
     enter("shutdown", options.collective_timeout)
     tester.largest(0)
     tester.dist.destroy_process_group()
-    report("done", backend=options.backend, world_size=tester.size)
+    report("done", backend=options.backend, world_size=tester.size, bytes=largest)
 
 
 def main() -> None:

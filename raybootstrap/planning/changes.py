@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Mapping
 
 from raybootstrap.core.findings import Finding, warning
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.names import CHECK_PREFIX
 from raybootstrap.model.facts import Remains, Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import Plan
-from raybootstrap.onhost.system.files import CHECK_PREFIX
 
 
 def with_live_head(inventory: Inventory, hosts: Mapping[str, Remains]) -> Inventory:
@@ -46,7 +46,15 @@ def jobs_at_stake(hosts: Mapping[str, Remains], stopped: Collection[str]) -> tup
     ]
     nodes = (node for name in stopped if name in hosts and (node := hosts[name].node))
     doomed += [job for node in nodes if node.head not in hosts for job in node.jobs if not job.startswith(CHECK_PREFIX)]
+    # Where Ray does not say which other jobs it has, their workers still show.
+    has_answered = any(one.ray and one.ray.alive is not None for one in hosts.values())
+    if not has_answered and (busy := [name for name in stopped if _has_other_work(hosts.get(name))]):
+        doomed.append(f"the tasks or actors on {fold(sorted(busy))}")
     return tuple(dict.fromkeys(doomed))
+
+
+def _has_other_work(remains: Remains | None) -> bool:
+    return bool(remains and remains.node and remains.node.running and remains.node.has_other_work)
 
 
 def findings(plan: Plan, survey: Survey) -> Iterator[Finding]:

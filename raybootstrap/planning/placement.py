@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.model.jobs import JobRequest, Slot
+from raybootstrap.core.jobs.records import SlotRecord
+from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.plan import Member
 
 LAUNCHERS = re.compile(
@@ -20,7 +21,7 @@ WRAPPERS = re.compile(r"env|exec|time|nice|nohup|uv|poetry|run|\w+=.*")
 
 class Placement(NamedTuple):
     # The job takes the first `nodes` of these that are free.
-    slots: list[Slot]
+    slots: list[SlotRecord]
     nodes: int
 
 
@@ -67,10 +68,10 @@ def left_after_exclusion(request: JobRequest, members: Sequence[Member]) -> list
     return [member for member in members if member.name not in request.exclude]
 
 
-def _slot(request: JobRequest, member: Member) -> Slot:
+def _slot(request: JobRequest, member: Member) -> SlotRecord:
     gpus = (request.nproc_per_node or len(member.gpus)) if member.gpus else 0
     processes = request.nproc_per_node or gpus or 1
-    return Slot(host=member.name, address=member.address, gpus=gpus, processes=processes)
+    return SlotRecord(host=member.name, address=member.address, gpus=gpus, processes=processes)
 
 
 def _nested_launcher(command: Sequence[str]) -> str | None:

@@ -8,9 +8,8 @@ from raybootstrap.checks import containers, nccl
 from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.checks.hosts import check_hosts
 from raybootstrap.checks.variables import interface_overrides
-from raybootstrap.core.findings import Failure, Finding, has_errors, info, merged
+from raybootstrap.core.findings import Failure, Finding, has_errors, info, merged, overridden
 from raybootstrap.model import ifname
-from raybootstrap.model.catalogue import overridden
 from raybootstrap.model.facts import Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import HostPlan, Member, Plan
@@ -117,7 +116,7 @@ class _Planner:
             gpus=tuple(gpus),
             fabric=fabric.kind if fabric else None,
             speed_mbit=endpoint.nic.trusted_speed,
-            fabric_mbit=round(sum(port.gbit for port in fabric.active) * 1000) if fabric else None,
+            fabric_mbit=round(fabric.line_gbit(gpus[0].name) * 1000) if fabric else None,
             **place,
         )
 

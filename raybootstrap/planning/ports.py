@@ -11,7 +11,17 @@ GCS, DASHBOARD = 6379, 8265
 # Below Linux's ephemeral range, and clear of torchrun's 29400 and 29500.
 BLOCKS = (20000, 22000, 24000, 26000, 12000, 14000, 16000, 18000)
 BLOCK_SIZE, FIRST_MASTER, FIRST_WORKER = 2000, 20, 200
-DAEMONS = [name for name in Ports.model_fields if name not in ("gcs", "dashboard") and "st_" not in name]
+DAEMONS = (
+    "node_manager",
+    "object_manager",
+    "runtime_env_agent",
+    "agent_http",
+    "agent_grpc",
+    "metrics",
+    "dashboard_metrics",
+    "autoscaler_metrics",
+    "client",
+)
 
 
 def plan_ports(inventory: Inventory, hosts: Mapping[str, HostFacts]) -> Ports:

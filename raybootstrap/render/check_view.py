@@ -7,7 +7,6 @@ from rich.text import Text
 
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.core.nccl_test.bandwidth import headline
 from raybootstrap.model.results import CheckResult
 from raybootstrap.render import words
 from raybootstrap.render.matrix import Matrix
@@ -33,7 +32,8 @@ def check_view(result: CheckResult) -> Iterator[RenderableType]:
 
 
 def verdict(result: CheckResult) -> Iterator[RenderableType]:
-    largest, name = headline(result), "NCCL" if result.nccl_verified else result.backend
+    largest = max((one for one in result.results if one.collective == "all_reduce"), key=lambda one: one.bytes)
+    name = "NCCL" if result.nccl_verified else result.backend
     speed = f"all-reduce busbw {largest.busbw:.3g} GB/s at {words.size(largest.bytes)}"
     yield success(f"{name} gave the right values on {counted(result.world_size, 'rank')}; {speed}.")
     if standing := comparisons(result):

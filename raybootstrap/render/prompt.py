@@ -4,6 +4,7 @@ import contextlib
 import getpass
 import sys
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.render.screen import Screen
 from raybootstrap.render.words import plain
 
@@ -22,7 +23,7 @@ class TerminalPrompt:
             return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     def secret(self, question: str) -> str:
-        with self._screen.paused(), contextlib.suppress(EOFError):
+        with self._screen.paused(), ignoring(EOFError, because="no answer is an empty one"):
             return getpass.getpass(plain(question).plain)
         return ""
 

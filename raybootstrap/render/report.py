@@ -7,9 +7,9 @@ import jinja2
 
 from raybootstrap import __version__
 from raybootstrap.core.compare import grouped
+from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import SEVERITIES
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.model.plan import SECRET_IN_URL
 from raybootstrap.model.results import ReportResult
 from raybootstrap.render import words
 from raybootstrap.render.chart import Chart

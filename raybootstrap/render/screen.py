@@ -16,15 +16,16 @@ from rich.text import Text
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.findings import SEVERITIES, Finding
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.jobs.log_lines import labelled
 from raybootstrap.model.events import Event, Note, Output, Progress, Size
 from raybootstrap.model.results import PlanResult, Result, UpResult
-from raybootstrap.onhost.jobs.job_log import labelled
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.views import view
 from raybootstrap.render.words import finding_text, plain
 
 # With more hosts than this, those in the same state share a row.
 ROW_EACH_UP_TO = 16
+FOLLOW_AN_ERROR = ("setting-helps", "no-setting-helps", "not-reproduced")
 
 
 class Screen:
@@ -93,7 +94,7 @@ class Screen:
     def _print_event(self, event: Event) -> None:
         if isinstance(event, Output):
             stream = sys.stderr if self.as_json else sys.stdout
-            stream.write("".join(labelled(dict(line)) + "\n" for line in event.lines))
+            stream.write("".join(labelled(line.text, line.source, line.host, line.rank) + "\n" for line in event.lines))
             stream.flush()
         elif isinstance(event, Note):
             _print(self._err, [plain(event.text)])
@@ -107,9 +108,7 @@ class Screen:
 
     def _findings(self, findings: Iterable[Finding]) -> None:
         """Errors come last, where the eye lands."""
-        new = sorted(
-            (one for one in findings if one not in self._shown), key=lambda one: SEVERITIES.index(one.severity)
-        )
+        new = sorted((one for one in findings if one not in self._shown), key=_place)
         self._shown.update(new)
         _print(self._err, map(finding_text, new))
 
@@ -138,6 +137,10 @@ class Screen:
         if progress.succeeded is None:
             return Spinner("dots", text)
         return Text.assemble(("✓ ", "green") if progress.succeeded else ("✗ ", "red"), text)
+
+
+def _place(finding: Finding) -> int:
+    return len(SEVERITIES) if finding.code in FOLLOW_AN_ERROR else SEVERITIES.index(finding.severity)
 
 
 def _console(stderr: bool) -> Console:

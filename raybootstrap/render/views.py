@@ -4,15 +4,16 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from typing import cast
 
 from rich.console import RenderableType
 
 from raybootstrap.core.compare import grouped
+from raybootstrap.core.diagnosis.report import StackGroup, stack_lines
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.names import CHECK_PREFIX
 from raybootstrap.model import results
 from raybootstrap.model.jobs import Job
-from raybootstrap.onhost.stacks.diagnosis import stack_lines
-from raybootstrap.onhost.system.files import CHECK_PREFIX
 from raybootstrap.render import words
 from raybootstrap.render.check_view import check_view, verdict
 from raybootstrap.render.plan_view import plan_view
@@ -34,7 +35,9 @@ def view(result: results.Result) -> Iterator[RenderableType]:
         case results.CheckResult():
             yield from check_view(result)
         case results.Diagnosis():
-            yield from (plain(line) for stack in result.stacks for line in stack_lines(stack.model_dump()))
+            yield from (
+                plain(line) for stack in result.stacks for line in stack_lines(cast(StackGroup, stack.model_dump()))
+            )
         case results.ReportResult():
             yield success(f"Wrote {result.file}.")
         case results.ExecResult():

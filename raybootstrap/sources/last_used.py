@@ -1,22 +1,28 @@
 """Remembers the inventory of the last `up` on this machine."""
 
-import contextlib
 from pathlib import Path
+from typing import TypedDict
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import bad_usage
+from raybootstrap.onhost.rpc.session import Refusal
 from raybootstrap.onhost.system.files import read_record, state_root, write_record
 
 RECORD = "last-inventory.json"
 
 
+class LastUsed(TypedDict):
+    path: str
+    group: str | None
+
+
 def remember(path: Path, group: str | None) -> None:
-    # A read-only home costs only the shortcut.
-    with contextlib.suppress(OSError):
-        write_record(state_root() / RECORD, {"path": str(path.absolute()), "group": group})
+    with ignoring(OSError, because="a read-only home costs only the shortcut"):
+        write_record(state_root() / RECORD, LastUsed(path=str(path.absolute()), group=group))
 
 
 def recall() -> tuple[Path, str | None]:
-    with contextlib.suppress(OSError):
-        if record := read_record(state_root() / RECORD):
-            return Path(record["path"]), record.get("group")
+    with ignoring(OSError, Refusal, because="the inventory can be named"):
+        if record := read_record(state_root() / RECORD, LastUsed):
+            return Path(record["path"]), record["group"]
     raise bad_usage("No inventory was given, and `up` has not been run here.", "Name one with -i FILE.")

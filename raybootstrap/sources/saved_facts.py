@@ -7,13 +7,14 @@ from typing import Literal, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
+from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import Finding, bad_usage
 from raybootstrap.core.routes import Dial, Route
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.facts import HostFacts, Remains, Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
-from raybootstrap.model.plan import SECRET_IN_URL, SECRET_NAME, redacted
+from raybootstrap.model.plan import SECRET_NAME, redacted
 from raybootstrap.onhost.probe.shell import RELEVANT
 
 R = TypeVar("R", bound=Remains)

@@ -12,9 +12,9 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
+from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.inventory_file import RuntimeSettings
-from raybootstrap.model.plan import SECRET_IN_URL
 from raybootstrap.onhost.system.files import state_root
 
 UV = "uv>=0.5"

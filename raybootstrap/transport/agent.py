@@ -2,35 +2,16 @@
 
 import json
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
-from typing import Any, TypeVar
 
-from raybootstrap.core.findings import Failure, error
+from raybootstrap.core.findings import Failure, error, internal_error
 from raybootstrap.model.inventory import Host
-from raybootstrap.onhost.rpc.server import REPLY_MARK
+from raybootstrap.onhost.rpc.hosts import in_background
+from raybootstrap.onhost.rpc.server import REPLY_MARK, Reply, Request
 from raybootstrap.transport.stream import Stream
 
-T = TypeVar("T")
-
-
-class Disconnected(Failure):
-    """The host may or may not have done what was asked."""
-
-
-def in_background(task: Callable[[], T]) -> Future[T]:
-    """On a daemon thread, so that a stuck resolver or socket can't keep the program from ending."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(task())
-        except BaseException as problem:
-            future.set_exception(problem)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+OUR_TRACEBACK = 'File "raybootstrap/'
+SLOWEST_UPLOAD_BYTES_A_SECOND = 100_000
 
 
 class Agent:
@@ -41,14 +22,22 @@ class Agent:
         self._turn = threading.Lock()
         self.closed = False
 
-    def call(self, operation: str, arguments: dict[str, Any], seconds: float) -> Any:
-        request = json.dumps({"operation": operation, "arguments": arguments}).encode() + b"\n"
+    def exchange(self, request: Request, seconds: float) -> Reply:
+        """After `host-unreachable`, the host may or may not have done what was asked."""
+        line = json.dumps(request).encode() + b"\n"
+        seconds += len(line) / SLOWEST_UPLOAD_BYTES_A_SECOND
         try:
-            reply = in_background(lambda: self._exchange(request)).result(seconds)
+            reply = in_background(lambda: self._exchange(line)).result(seconds)
         except FutureTimeout:
             raise self._lost(f"It did not answer within {seconds:.0f} s.") from None
         except (OSError, EOFError):
-            said = "; ".join(self._stream.complaints().strip().splitlines()[-3:])
+            complaints = self._stream.complaints().strip()
+            said = "; ".join(complaints.splitlines()[-3:])
+            if OUR_TRACEBACK in complaints:
+                self.close()
+                raise Failure(
+                    internal_error(f"raybootstrap's own code failed on {self._host}:\n{complaints}")
+                ) from None
             if "no Python" in said:
                 remedy = "Install Python there, or name it with `python:` in the inventory."
                 raise Failure(error("python-missing", [self._host], "It has no Python 3.8 or later.", remedy)) from None
@@ -58,10 +47,7 @@ class Agent:
                 raise Failure(error("enter-failed", [self._host], message, remedy)) from None
             raise self._lost(f"The connection ended{f': {said}' if said else ''}.") from None
         self._is_entering = False
-        if "error" in reply:
-            remedy = "Mend that on the host, and try again. `raybootstrap status` shows the cluster's state."
-            raise Failure(error("host-refused", [self._host], reply["error"].strip().rstrip(".") + ".", remedy))
-        return reply["value"]
+        return reply
 
     def read(self, size: int) -> bytes:
         """For a stream that has been taken over. Fewer bytes mean its end."""
@@ -78,7 +64,7 @@ class Agent:
         self.closed = True
         self._stream.close()
 
-    def _exchange(self, request: bytes) -> Any:
+    def _exchange(self, request: bytes) -> Reply:
         with self._turn:
             # The greeting rides with the first request, which saves a round trip.
             request, self._unsent = self._unsent + request, b""
@@ -87,7 +73,8 @@ class Agent:
                 self._stream.channel.sendall(bytes(view[start : start + (1 << 18)]))
             while not (line := self._read_line()).startswith(REPLY_MARK):
                 pass
-            return json.loads(line[len(REPLY_MARK) :])
+            reply: Reply = json.loads(line[len(REPLY_MARK) :])
+            return reply
 
     def _read_line(self) -> bytes:
         searched = 0
@@ -100,7 +87,7 @@ class Agent:
         del self._received[: end + 1]
         return line
 
-    def _lost(self, message: str) -> Disconnected:
+    def _lost(self, message: str) -> Failure:
         self.close()
         remedy = "Check that the host is up, and that its start-up files neither wait for input nor exit."
-        return Disconnected(error("host-unreachable", [self._host], message, remedy))
+        return Failure(error("host-unreachable", [self._host], message, remedy))

@@ -17,7 +17,7 @@ SHELL_SCRIPT = 'IFS= read -r line; eval "$line"'
 SHELL_COMMAND = ["/bin/sh", "-c", SHELL_SCRIPT]
 # These also travel compiled, for hosts with this machine's version of Python.
 OF_EVERY_PLAN = re.compile(
-    r"/onhost/probe/|/(__init__|debug|dial|files|listener|names|node_state|processes|records|server|session|timeouts)\."
+    r"/onhost/probe/|/(__init__|debug|dial|files|listener|names|node_state|processes|records|report|shapes|server|session|timeouts)\."
 )
 PROGRAM = "import sys; sys.version_info < (3, 8) and sys.exit(99); exec(sys.stdin.buffer.read({size}))"
 

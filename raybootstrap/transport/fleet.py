@@ -2,47 +2,35 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future
-from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
-from raybootstrap.core.findings import Failure, Finding
+from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.onhost.rpc.hosts import Hosts
+from raybootstrap.onhost.rpc.server import Reply, Request
+from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.transport import bootstrap
-from raybootstrap.transport.agent import Agent, in_background
+from raybootstrap.transport.agent import Agent
 from raybootstrap.transport.credentials import Credentials
 from raybootstrap.transport.logins import LOGIN_SECONDS, Logins
 from raybootstrap.transport.stream import Stream, open_local
 
-T = TypeVar("T")
+P = ParamSpec("P")
+R = TypeVar("R")
 # Handshakes share this machine's processor, so a large fleet gets longer.
 SECONDS_A_HOST, HOSTS_FOR_FREE = 0.1, 32
-CALL_SECONDS, ERRAND_SECONDS = 40, 3
 
 
-class Outcomes(Generic[T]):
-    def __init__(self, futures: dict[str, Future[T]]) -> None:
-        self.values: dict[str, T] = {}
-        self.findings: list[Finding] = []
-        for host, future in futures.items():
-            try:
-                self.values[host] = future.result()
-            except Failure as failure:
-                self.findings += failure.findings
-
-    def or_raise(self) -> dict[str, T]:
-        if self.findings:
-            raise Failure(*self.findings)
-        return self.values
-
-
-class Fleet:
-    def __init__(self, inventory: Inventory, credentials: Credentials | None = None) -> None:
+class Fleet(Hosts):
+    def __init__(
+        self, inventory: Inventory, credentials: Credentials | None = None, emit: Emit = lambda event: None
+    ) -> None:
         self.use(inventory)
-        self._credentials = credentials or Credentials()
+        self._credentials, self._emit = credentials or Credentials(), emit
         self._listed, self._known = set(self.hosts), dict(self.hosts)
         self.logins = Logins(lambda name: self._start_agent(self._known[name]), self._credentials)
         self._extra_seconds = max(0, len(self._known) - HOSTS_FOR_FREE) * SECONDS_A_HOST
+        self._awaited: set[str] = set()
 
     def __enter__(self) -> "Fleet":
         return self
@@ -51,7 +39,7 @@ class Fleet:
         self.logins.close()
 
     def use(self, inventory: Inventory) -> None:
-        """Another head, or fewer hosts."""
+        """Goes on with another head, or with fewer hosts."""
         self.inventory, self.hosts = inventory, {host.name: host for host in inventory.hosts}
 
     def was_listed(self, name: str) -> bool:
@@ -61,29 +49,17 @@ class Fleet:
         """Makes hosts callable that the inventory does not list."""
         self._known = {**{host.name: host for host in hosts}, **self._known}
 
-    def call(self, host: str, operation: str, patience: float = CALL_SECONDS, /, **arguments: Any) -> Any:
-        """Runs `module.function` of raybootstrap.onhost on the host."""
-        return self.logins.agent(host).call(operation, arguments, patience + self._extra_seconds)
+    def exchange(self, host: str, request: Request, seconds: float) -> Reply:
+        return self.logins.agent(host).exchange(request, seconds + self._extra_seconds)
 
-    def errand(self, host: str, operation: str, /, **arguments: Any) -> Any:
-        """Like `call`, for work that takes long and keeps its own deadline."""
-        reply = self.call(
-            host, "rpc.background.begin", operation=operation, arguments=arguments, seconds=ERRAND_SECONDS
-        )
-        while not reply:
-            reply = self.call(host, "rpc.background.follow", seconds=ERRAND_SECONDS)
-        return reply["value"]
+    def say_waiting(self, host: str, what: str) -> None:
+        """Once for each thing, since all hosts are often slow alike."""
+        if what not in self._awaited:
+            self._awaited.add(what)
+            self._emit(Note(f"{host}: waiting for {what}."))
 
-    def ask_head(self, operation: str, patience: float = CALL_SECONDS, /, **arguments: Any) -> Any:
-        return self.call(self.inventory.head, operation, patience, **arguments)
-
-    def each(self, hosts: Iterable[str], task: Callable[[str], T]) -> Outcomes[T]:
-        """Runs the task for all hosts side by side. One's failure does not hide another's."""
-        return Outcomes({host: in_background(partial(task, host)) for host in hosts})
-
-    def ask_each(self, operation: str, arguments: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        """A host that does not answer is left out."""
-        return self.each(arguments, lambda host: self.call(host, operation, **arguments[host])).values
+    def ask_head(self, function: Callable[Concatenate[Session, P], R], /, *_: P.args, **keywords: P.kwargs) -> R:
+        return self.call(self.inventory.head, function, *_, **keywords)
 
     def connect_early(self, only: Collection[str] = ()) -> None:
         """Gets the handshakes going while other work is done. The head is always among them."""

@@ -7,7 +7,8 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from raybootstrap.core.findings import Failure, error
-from raybootstrap.transport.agent import Agent, in_background
+from raybootstrap.onhost.rpc.hosts import in_background
+from raybootstrap.transport.agent import Agent
 from raybootstrap.transport.credentials import Credentials, Question
 
 LOGIN_SECONDS = 10

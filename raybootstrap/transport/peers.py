@@ -17,7 +17,7 @@ from typing import Any
 
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.inventory import Host, Inventory
-from raybootstrap.transport.agent import in_background
+from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.transport.bootstrap import SHELL_COMMAND
 from raybootstrap.transport.fleet import Fleet
 from raybootstrap.transport.stream import Stream, hang_up, open_local

@@ -1,12 +1,12 @@
 """A two-way byte stream to a shell on a host."""
 
-import contextlib
 import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.transport.bootstrap import SHELL_COMMAND
 
 
@@ -47,13 +47,13 @@ class Program:
     def close(self) -> None:
         hang_up(self.socket)
         self.process.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with ignoring(subprocess.TimeoutExpired, because="it ends once it notices its closed input"):
             self.process.wait(1)
 
 
 def hang_up(connection: socket.socket) -> None:
     """Unlike a bare close, this also wakes a thread that is reading."""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError, because="the other end has hung up already"):
         connection.shutdown(socket.SHUT_RDWR)
     connection.close()
 

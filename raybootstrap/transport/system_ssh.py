@@ -1,9 +1,9 @@
 """The system's ssh, for what Paramiko lacks: host certificates, security keys, Kerberos, a shared connection."""
 
-import contextlib
 import shlex
 import shutil
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.model.inventory import Host
 from raybootstrap.transport.bootstrap import SHELL_SCRIPT
 from raybootstrap.transport.proxy import start_gently
@@ -31,7 +31,7 @@ def try_system_ssh(host: Host, accept_new_keys: bool, seconds: float) -> Stream 
     ssh = start_gently([program, "-T", *(f"-o{option}" for option in options), *words, command])
     ssh.socket.settimeout(seconds)
     heard = b""
-    with contextlib.suppress(OSError):
+    with ignoring(OSError, because="what ssh said is returned"):
         while LOGGED_IN not in heard and (data := ssh.socket.recv(4096)):
             heard += data
     if LOGGED_IN not in heard:

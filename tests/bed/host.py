@@ -51,8 +51,11 @@ class Host(Machine):
         """Drops packets in silence, as a dead switch port does."""
         self.drop(f"iifname {nic}")
 
-    def drop(self, match):
-        chain = f"chain in {{ type filter hook input priority 0; {match} drop; }}"
+    def refuse(self, match):
+        self.drop(match, "reject with tcp reset")
+
+    def drop(self, match, verdict="drop"):
+        chain = f"chain in {{ type filter hook input priority 0; {match} {verdict}; }}"
         self.sh(f"nft 'table inet cut {{ {chain}; }}'")
 
     def mend_links(self):
@@ -100,10 +103,10 @@ class Host(Machine):
         self.give_gpus(count, **options)
         self.lay_over_packages(layer.for_cpu_torch())
 
-    def lay_over_packages(self, *folders):
+    def lay_over_packages(self, *folders, packages=layer.SITE_PACKAGES):
         """The first folder is on top. Processes that already run keep what they have loaded."""
-        lower = ":".join(map(str, [*folders, layer.SITE_PACKAGES]))
-        self.sh(f"mount -t overlay -o ro,lowerdir={lower} packages {layer.SITE_PACKAGES}")
+        lower = ":".join(map(str, [*folders, packages]))
+        self.sh(f"mount -t overlay -o ro,lowerdir={lower} packages {packages}")
 
     def remove_top_layer(self):
         self.sh(f"umount --lazy {layer.SITE_PACKAGES}")

@@ -35,8 +35,10 @@ class Sysfs:
         for switch, bus in zip(switches, GPU_BUSES, strict=True):
             self.pci(switch, bus, "0x10de", "0x030200")
 
-    def rdma(self, name, switch, bus, layer, rate, *, up=True, vendor="0x15b3", nic=None, ipv4_gid=None):
+    def rdma(self, name, switch, bus, layer, rate, *, up=True, vendor="0x15b3", nic=None, ipv4_gid=None, lanes=16):
         device = self.pci(switch, bus, vendor, "0x020700")
+        self.write(f"{device}/max_link_speed", "32.0 GT/s PCIe")
+        self.write(f"{device}/max_link_width", lanes)
         folder = f"{device}/infiniband/{name}"
         self.write(f"{folder}/ports/1/state", "4: ACTIVE" if up else "1: DOWN")
         self.write(f"{folder}/ports/1/link_layer", layer)
@@ -85,3 +87,39 @@ def p5(root, plugins=("libnccl-net.so", "libnccl-net-ofi.so")):
     tree.write("opt/amazon/efa/lib/libfabric.so.1", "")
     for plugin in plugins:
         tree.write(f"opt/amazon/ofi-nccl/lib/{plugin}", "")
+
+
+def dgx_spark(root, cabled=(0,)):
+    """Its one ConnectX-7 has two sockets, and shows each on both of its two narrow PCIe links."""
+    tree = Sysfs(root)
+    tree.pci(None, GPU_BUSES[0], "0x10de", "0x030000")
+    for link, prefix in enumerate(("rocep1s0", "roceP2p1s0")):
+        for socket in (0, 1):
+            name, bus = f"{prefix}f{socket}", 0x40 + 2 * link + socket
+            tree.rdma(name, None, bus, "Ethernet", 200, up=socket in cabled, nic=f"en{name[4:]}", ipv4_gid=3, lanes=4)
+
+
+def azure_nd_h100(root):
+    """The hypervisor hides the PCIe switches. Accelerated Networking is a ConnectX too."""
+    tree = Sysfs(root)
+    tree.gpus([None] * 8)
+    tree.rdma("mlx5_an0", None, 0x50, "Ethernet", 100, nic="enP1s1")
+    for number in range(8):
+        tree.rdma(f"mlx5_ib{number}", None, 0x40 + number, "InfiniBand", 400, nic=f"ib{number}")
+
+
+def gb200(root):
+    """A compute tray: four ConnectX-7 and two BlueField-3 of two ports each, all on the processors' own root ports."""
+    tree = Sysfs(root)
+    for number in range(4):
+        tree.pci(None, GPU_BUSES[number], "0x10de", "0x030200")
+        tree.rdma(f"mlx5_{number}", None, 0x40 + number, "InfiniBand", 400, nic=f"ibp{number}s0")
+        tree.rdma(f"mlx5_{4 + number}", None, 0x50 + number, "Ethernet", 200, nic=f"enp{number}s0", ipv4_gid=3)
+
+
+def flat_server(root, down=()):
+    """Eight rails and a storage port, which nothing tells apart."""
+    tree = Sysfs(root)
+    tree.gpus([None] * 8)
+    for number in range(9):
+        tree.rdma(f"mlx5_{number}", None, 0x40 + number, "InfiniBand", 400, up=number not in down)

@@ -1,55 +1,113 @@
-"""See `run`. Starts no Ray, and uses loopback only."""
+"""See `run`."""
 
 import json
-import os
-import socket
-import subprocess
+import re
+import signal
 import sys
+import time
+import traceback
 from pathlib import Path
 
-from raybootstrap.core.nccl import nccl_log
-from raybootstrap.onhost.collective import MARK
+from raybootstrap.core.gpu import rules
+from raybootstrap.core.gpu.occupancy import occupancy
+from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.nccl import ras
+from raybootstrap.core.nccl_test.check_run import CheckRun
+from raybootstrap.core.nccl_test.options import CheckOptions
+from raybootstrap.onhost import probe
+from raybootstrap.onhost.rpc.session import Session
+from raybootstrap.onhost.stacks import ras_client
+from tests.gpu.pretend_cluster import JOB, PretendCluster
+
+OPTIONS = CheckOptions(budget=3, collective_timeout=8, compares_hosts=False)
 
 
-def probe(out):
-    text = subprocess.check_output([sys.executable, "-m", "raybootstrap.onhost.probe"], text=True)
-    (out / "probe.json").write_text(text)
-    query = json.loads(text)["gpu_report"].get("gpus")
-    if not query or query["status"] != 0:
-        sys.exit(f"The probe found no working GPU: {query or 'there is no nvidia-smi'}")
-    print(query["stdout"], end="")
-    return len(query["stdout"].splitlines())
+def run_the_probe(out):
+    facts = probe.gather(Session({}, "pretend", "here"), own_python=sys.executable)
+    (out / "probe.json").write_text(json.dumps(facts, indent=1))
+    report = GpuReport(facts["gpu_report"])
+    if not report.gpus:
+        sys.exit(f"The probe found no working GPU: {report.outcome or 'there is no nvidia-smi'}")
+    print(*(f"{gpu.name}, driver {gpu.driver}" for gpu in report.gpus), sep="\n")
+    return report
 
 
-def collective_test(out, name, ranks, backend="nccl", options=()):
-    """`ranks` has each rank's own variables."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(len(ranks))}
-    shared |= {"NCCL_SOCKET_IFNAME": "=lo", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", "raybootstrap.onhost.collective", f"--backend={backend}", *options]
-    logs = [out / f"{name}-rank{rank}.log" for rank in range(len(ranks))]
-    processes = []
-    for rank, (own, log) in enumerate(zip(ranks, logs, strict=True)):
-        with log.open("w") as file:
-            env = {**os.environ, **shared, "RANK": str(rank), **own}
-            processes.append(subprocess.Popen(command, env=env, stdout=file, stderr=file))
-    statuses = [process.wait() for process in processes]
-    lines = [line for log in logs for line in log.read_text().splitlines() if line.startswith(MARK)]
-    events = [json.loads(line.removeprefix(MARK)) for line in lines]
-    kinds = [event["event"] for event in events]
-    used = nccl_log.read(line for event in events if event["event"] == "nccl-log" for line in event["lines"])
-    passed = not any(statuses) and kinds.count("done") == len(ranks) and "wrong" not in kinds
-    passed = passed and (backend != "nccl" or used.interfaces == ("lo",))
-    print(f"{name}: {'passed' if passed else 'FAILED'} on {backend}; {kinds.count('result')} results; {used}")
-    return passed
+def the_gpus_are_fit_and_free(out, report):
+    findings = [*rules.driver_works("here", report), *rules.are_fit("here", report, report.gpus)]
+    assert not findings, findings
+    assert not occupancy(report, report.gpus).busy
+    assert all(outcome["status"] == 0 for outcome in report.answers["outcomes"].values()), report.answers
+
+
+def check(cluster, driver, name):
+    verdict = CheckRun("nccl", cluster.hosts, cluster.slots, OPTIONS, (), driver.run, print).run()
+    text = "\n".join([*map(str, verdict.findings), str(verdict.used), *map(str, verdict.all_reduces[-1:])])
+    (cluster.out / f"{name}.txt").write_text(text)
+    print(text)
+    return verdict
+
+
+def every_gpu_passes(out, report):
+    with PretendCluster(out, {"a": report.gpus}) as cluster:
+        verdict = check(cluster, cluster.driver(OPTIONS), "verdict")
+    assert verdict.passed and verdict.used["a"].interfaces == ("lo",)
+
+
+def hosts_on_one_gpu_pass_and_a_killed_or_hung_one_is_named(out, report):
+    with PretendCluster(out, dict.fromkeys("abc", report.gpus[:1])) as cluster:
+        driver = cluster.driver(OPTIONS)
+        verdict = check(cluster, driver, "healthy")
+        assert verdict.passed and all(use.transports == ("NET/Socket",) for use in verdict.used.values())
+        for fault, symptom in (("killed", "collective-failed"), ("hung", "collective-timeout")):
+            (cluster.root / "c.fault").write_text(fault)
+            verdict = check(cluster, driver, fault)
+            blamed = [(one.code, one.hosts) for one in verdict.findings if one.severity == "error"]
+            assert blamed == [("bad-host", ("c",)), (symptom, ("c",))] and not verdict.passed
+
+
+def the_ddp_example_learns_and_ras_names_a_stopped_rank(out, report):
+    with PretendCluster(out, dict.fromkeys("ab", report.gpus[:1])) as cluster:
+        cluster.start("examples/ddp/train.py", "--steps=1000000", f"--checkpoint={cluster.root}/checkpoint.pt")
+        deadline = time.monotonic() + 200
+        while "step 100 " not in (text := cluster.log(0).read_text()):
+            assert time.monotonic() < deadline and cluster.ranks[0].poll() is None, text
+            time.sleep(0.1)
+        losses = [float(loss) for loss in re.findall(r"step \d+ loss (\S+)", text)]
+        assert "2 ranks on nccl" in text and losses[-1] < losses[0] / 10, text
+
+        cluster.ranks[1].send_signal(signal.SIGSTOP)
+        status = cluster.call("a", ras_client.status, job=JOB)
+        (out / "ras.txt").write_text(status)
+        assert ras.read_status(status).unresponsive == [("127.0.0.1", cluster.ranks[1].pid)], status
+
+        cluster.ranks[1].send_signal(signal.SIGCONT)
+        for rank in cluster.ranks:
+            rank.terminate()
+        assert [rank.wait(60) for rank in cluster.ranks] == [0, 0]
+
+
+STEPS = (
+    the_gpus_are_fit_and_free,
+    every_gpu_passes,
+    hosts_on_one_gpu_pass_and_a_killed_or_hung_one_is_named,
+    the_ddp_example_learns_and_ras_names_a_stopped_rank,
+)
+
+
+def main(out):
+    out.mkdir(parents=True, exist_ok=True)
+    report, failed = run_the_probe(out), 0
+    for step in STEPS:
+        start, outcome = time.monotonic(), "passed"
+        try:
+            step(out / step.__name__, report)
+        except Exception:
+            traceback.print_exc()
+            outcome, failed = "FAILED", failed + 1
+        print(f"== {step.__name__.replace('_', ' ')}: {outcome} in {time.monotonic() - start:.0f} s")
+    print(f"{len(STEPS) - failed} of {len(STEPS)} passed. The output is in {out}")
+    return bool(failed)
 
 
 if __name__ == "__main__":
-    out = Path(sys.argv[1])
-    out.mkdir(parents=True, exist_ok=True)
-    each_gpu = [{"LOCAL_RANK": str(index)} for index in range(probe(out))]
-    # Under different host ids, NCCL takes two ranks on one GPU for two hosts, and joins them by sockets.
-    two_hosts = [{"LOCAL_RANK": "0", "NCCL_HOSTID": f"host{rank}"} for rank in (0, 1)]
-    results = [collective_test(out, "each-gpu", each_gpu), collective_test(out, "two-hosts", two_hosts)]
-    print(f"The output is in {out}")
-    sys.exit(not all(results))
+    sys.exit(main(Path(sys.argv[1])))

@@ -190,10 +190,10 @@ def test_ctrl_c_detaches_and_a_dropped_connection_resumes(lab):
     assert not lab.processes("job.py")
 
 
-def test_a_killed_runner_leaves_no_ranks_and_is_not_waited_for(lab):
+def test_a_killed_controller_leaves_no_ranks_and_is_not_waited_for(lab):
     job = lab.detach("import time; print('started'); time.sleep(600)", "--launcher", "node", "--hosts", "gpu02")
     lab.await_log(job, "started")
-    lab.hosts[0].sh(f"pkill -9 -f 'runne[r] {job}'")
+    lab.hosts[0].sh(f"pkill -9 -f 'controlle[r] {job}'")
     assert lab.json("logs", "-f", job)["details"]["state"] == "lost"
     eventually(lambda: not lab.processes("job.py"))
 

@@ -1,16 +1,17 @@
-"""tests/gpu/run, as far as it goes without a GPU."""
+"""tests/gpu/run, on the stand-in, so that it still works on the day that there is a real GPU."""
 
 import sys
 
-from tests.bed.machine import CHECKOUT
+from tests.bed.machine import CHECKOUT, HOME, SYSTEM_PATH
 
 
-def test_it_refuses_a_machine_without_gpus_and_its_harness_works_on_gloo(site):
-    refused = site.control.run([CHECKOUT / "tests/gpu/run"], env={"PYTHON": sys.executable})
+def test_it_refuses_a_machine_without_gpus_and_passes_on_the_stand_in(site):
+    host = site.add_host(sees_checkout=True, sshd=False)
+    env = {"PYTHON": sys.executable, "PATH": f"{HOME}/bin:{SYSTEM_PATH}"}
+    refused = host.run([CHECKOUT / "tests/gpu/run"], env=env)
     assert refused.returncode == 1 and "no working GPU" in refused.stderr
 
-    script = (
-        "import pathlib; from tests.gpu.on_real_gpus import collective_test as test;"
-        "test(pathlib.Path('/tmp'), 'pair', [{}, {}], 'gloo', ['--max-bytes=4096'])"
-    )
-    assert "pair: passed on gloo; 5 results" in site.control.run([sys.executable, "-c", script], cwd=CHECKOUT).stdout
+    host.give_cuda(2)
+    done = host.run([CHECKOUT / "tests/gpu/run", f"{HOME}/out"], env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "NCCL version" in (host.home / "out/every_gpu_passes/a/1-0.nccl").read_text() and not host.processes()

@@ -10,13 +10,16 @@ from hypothesis import strategies as st
 
 from raybootstrap.onhost.executor.line_reader import LineReader
 from raybootstrap.onhost.node import lifecycle, node_state
-from raybootstrap.onhost.rpc.session import Session
-from raybootstrap.onhost.system import files, processes
+from raybootstrap.onhost.rpc.session import Refusal, Session
+from raybootstrap.onhost.system import files, limits, processes
 from tests.bed.machine import CHECKOUT
+from tests.bed.records import node_record
 
 
 def test_the_hosts_side_is_python_3_8():
-    sources = [file for folder in ("onhost", "job") for file in (CHECKOUT / "raybootstrap" / folder).rglob("*.py")]
+    sources = [
+        file for folder in ("core", "onhost", "job") for file in (CHECKOUT / "raybootstrap" / folder).rglob("*.py")
+    ]
     assert len(sources) > 20
     for file in sources:
         ast.parse(file.read_text(), str(file), feature_version=(3, 8))
@@ -45,7 +48,7 @@ def test_lines_survive_any_split_of_the_bytes(lines, line_end, step):
 
 
 @pytest.mark.parametrize(
-    ("limits", "share"),
+    ("quotas", "share"),
     [
         ({}, 8),
         (
@@ -66,11 +69,11 @@ def test_lines_survive_any_split_of_the_bytes(lines, line_end, step):
         ),
     ],
 )
-def test_a_ranks_share_is_of_physical_cores_within_the_quota(tmp_path, limits, share):
+def test_a_ranks_share_is_of_physical_cores_within_the_quota(tmp_path, quotas, share):
     siblings = {
         f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 16},{n % 16 + 16}" for n in range(32)
     }
-    for name, text in {**siblings, **limits}.items():
+    for name, text in {**siblings, **quotas}.items():
         files.write_private(tmp_path / name, text)
     assert limits.thread_share(2, tmp_path, set(range(32))) == share
 
@@ -85,8 +88,8 @@ def test_a_recycled_pid_is_not_signalled():
 
 def test_a_record_from_a_newer_release_is_not_misread(tmp_path):
     (tmp_path / "node.json").write_text('{"format": 2}')
-    with pytest.raises(OSError, match="newer raybootstrap"):
-        files.read_record(tmp_path / "node.json")
+    with pytest.raises(Refusal, match="newer raybootstrap"):
+        files.read_record(tmp_path / "node.json", dict)
 
 
 def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypatch):
@@ -98,25 +101,25 @@ def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypat
     python = tmp_path / "python"
     python.write_text("#!/bin/sh\nexec /bin/sleep 60")
     python.chmod(0o755)
-    record = {"temp_dir": str(tmp_path / "node"), "python": str(python), "command": ["ray"], "head": "a"}
+    record = node_record(temp_dir=str(tmp_path / "node"), python=str(python))
 
     session.claims["lock"] = None
-    lifecycle.start(session, record, {}, [], "token")
+    lifecycle.start(session, node=record, env={}, unset=[], token="token")
     try:
-        assert lifecycle.await_start(session, 0) is None
+        assert lifecycle.await_start(session, seconds=0) is None
     finally:
         assert lifecycle.stop(session)["left"] == []
 
 
 def onhost_sources():
-    return {str(file.relative_to(CHECKOUT)): file.read_text() for file in CHECKOUT.glob("raybootstrap/onhost/*.py")}
+    return {str(file.relative_to(CHECKOUT)): file.read_text() for file in CHECKOUT.glob("raybootstrap/*/**/*.py")}
 
 
 def test_a_recycled_pid_is_not_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     session = Session({}, "lab", "a")
     with subprocess.Popen(["sleep", "60"]) as heir:
-        record = {"name": "a", "temp_dir": str(tmp_path / "node"), "keeper_pid": heir.pid}
+        record = node_record(temp_dir=str(tmp_path / "node"), keeper_pid=heir.pid)
         files.write_record(node_state.record_path("lab", "a"), record)
         assert lifecycle.stop(session, is_locked=False) == {"stopped": 0, "left": []}
         processes.send(processes.look_up(heir.pid)._replace(started=1), signal.SIGKILL)

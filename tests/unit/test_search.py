@@ -1,6 +1,5 @@
 """The culprit search and the comparison of speeds, on simulated clusters."""
 
-import json
 import math
 from itertools import combinations
 
@@ -8,14 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raybootstrap.core.nccl_test.check_run import CheckRun
-from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.core.nccl_test.search import Search, pairings
-from raybootstrap.core.nccl_test.transcript import Transcript
-from raybootstrap.core.nccl_test.trial import GpuSlot, RankOutput
-from raybootstrap.model.plan import Member
-from raybootstrap.onhost.collective import MARK
-from tests.unit.clusters import blamed, eight_gpus
+from raybootstrap.core.nccl_test.trial import GpuSlot
+from tests.unit.clusters import blamed
+from tests.unit.simulation import check, members, nccl_log, passing, stalled
 
 
 def search(count, broken=(), cut_off=(), links=(), largest=math.inf):
@@ -81,25 +76,18 @@ def test_pairings_meet_every_pair_once(count):
     assert sorted(pair for pairs in pairings(range(count)) for pair in pairs) == list(combinations(range(count), 2))
 
 
-def examine(count, fails=lambda trial: False, speed=lambda hosts: 40, earlier=(), transport="IB", **options):
-    """Hosts of four GPUs on 400 Gbit/s of InfiniBand. `speed` is algbw in GB/s."""
-    gpus = tuple(eight_gpus(4).parse()[0])
-    place = {"interface": "ens5", "address": "", "subnet": "", "speed_mbit": 25_000, "fabric_mbit": 400_000}
-    members = [Member(name=f"h{number}", gpus=gpus, **place) for number in range(count)]
-    log = ("Bootstrap: Using ens5:10.0.0.1<0>", f"Channel 00/0 : 0[0] -> 8[0] [send] via NET/{transport}/0")
+def examine(count, fails=lambda trial: False, speed=lambda hosts: 40, transport="IB", **options):
+    """`speed` is busbw in GB/s."""
 
     def transcript(trial):
-        if fails(trial):
-            return Transcript(trial.slots, [RankOutput() for _ in trial.slots], silent_for=60)
-        ranks, size = len(trial.slots), trial.max_bytes
-        seconds = size / 1e9 / speed(trial.hosts) * 2 * (ranks - 1) / ranks or 1
-        events = [{"event": "result", "collective": "all_reduce", "bytes": size, "seconds": seconds}, {"event": "done"}]
-        lines = [MARK + json.dumps(event) for event in events]
-        return Transcript(trial.slots, [RankOutput(lines=lines[bool(n) :], nccl_lines=log) for n in range(ranks)])
+        busbw = speed(trial.hosts)
+        return (
+            stalled(trial)
+            if fails(trial)
+            else passing(trial, lambda size: busbw, lambda _: nccl_log(f"NET/{transport}/0"))
+        )
 
-    slots = tuple(GpuSlot(member.name, local) for member in members for local in range(4))
-    run = lambda trials, _: [transcript(trial) for trial in trials]  # noqa: E731
-    return CheckRun("nccl", members, slots, CheckOptions(**options), run, print).run(list(earlier))
+    return check(members(count), transcript, **options)
 
 
 def test_a_gpu_a_host_a_link_and_the_cluster_are_told_apart():
@@ -118,7 +106,12 @@ def test_a_gpu_a_host_a_link_and_the_cluster_are_told_apart():
 
 @pytest.mark.parametrize(
     ("cure", "least_hosts", "name"),
-    [("NCCL_P2P_DISABLE", 1, "P2P off"), ("NCCL_NVLS_ENABLE", 1, "NVLS off"), ("NCCL_IB_DISABLE", 2, "RDMA off")],
+    [
+        ("NCCL_P2P_DISABLE", 1, "P2P off"),
+        ("NCCL_NVLS_ENABLE", 1, "NVLS off"),
+        ("NCCL_MNNVL_ENABLE", 2, "MNNVL off"),
+        ("NCCL_IB_DISABLE", 2, "RDMA off"),
+    ],
 )
 def test_the_setting_that_helps_is_reported_and_the_check_still_fails(cure, least_hosts, name):
     result = examine(

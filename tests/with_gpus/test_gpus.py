@@ -27,14 +27,14 @@ def test_gloo_runs_one_rank_per_gpu_and_does_not_verify_nccl(lab):
 
 
 def test_gpus_that_a_stranger_uses_are_not_disturbed(lab):
-    lab.hosts[2].give_gpus(2, apps=[{"gpu": 1, "pid": 77, "process_name": "python"}])
+    lab.hosts[2].give_gpus(2, apps=[{"gpu": 1, "pid": 77, "process_name": "python", "used_gpu_memory": "9000 MiB"}])
     try:
         assert blame(lab.json("check-nccl", "--backend", "gloo", expect=1)) == {"gpus-in-use": ["gpu03"]}
         skipped = lab.json("up", "--backend", "gloo")
     finally:
         lab.hosts[2].give_gpus(2)
     assert blame(skipped) == {"check-skipped": ["gpu03"]}
-    assert "GPU 1 (python (pid 77))" in skipped["findings"][0]["message"]
+    assert "GPU 1 (python, pid 77, 9000 MiB)" in skipped["findings"][0]["message"]
 
 
 def test_each_rank_sees_all_the_jobs_gpus_on_its_host(lab):

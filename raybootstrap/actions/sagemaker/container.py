@@ -1,6 +1,5 @@
 """What every container does, head or worker."""
 
-import contextlib
 import os
 import signal
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from raybootstrap.actions.down import stop_nodes
 from raybootstrap.actions.sagemaker.head import Head
 from raybootstrap.actions.sagemaker.verdict import Verdict
 from raybootstrap.actions.sagemaker.worker import Worker
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit
 from raybootstrap.model.inventory import Inventory
@@ -72,7 +72,7 @@ def _hardware() -> Hardware:
 
 def _record(verdict: Verdict) -> None:
     if verdict.status:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError, because="the container's log and status say it too"):
             path = sagemaker.ROOT / "output/failure"
             # The training script may have left its own reason, which then follows ours.
             earlier = path.read_text(errors="replace") if path.exists() else ""

@@ -1,7 +1,6 @@
 """The head container: runs the usual `up` and `submit`, and watches every other container meanwhile."""
 
 import concurrent.futures
-import contextlib
 import queue
 import time
 from functools import partial
@@ -11,13 +10,15 @@ from raybootstrap.actions.sagemaker.lifeline import Lifeline
 from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, Ending, Verdict
 from raybootstrap.actions.submit import submit
 from raybootstrap.actions.up import up
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, Finding, error, merged
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.results import Result
-from raybootstrap.transport.agent import in_background
+from raybootstrap.onhost.jobs import job_store
+from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.transport.peers import PeerFleet, Peers
 
 # SageMaker kills 120 s after its SIGTERM.
@@ -63,7 +64,9 @@ class Head:
                 raise Failure(
                     *(error("host-missing", [one.worker], words.format(one.obstacle), remedy) for one in missing)
                 )
-            if told != (told := fold(lifeline.worker for lifeline in missing)):
+            names = fold(lifeline.worker for lifeline in missing)
+            if names != told:
+                told = names
                 self._emit(Note(f"Waiting for {told}."))
             time.sleep(0.2)
 
@@ -106,12 +109,13 @@ class Head:
             raise Failure(error("job-stopped", [], "SIGTERM came before the job began.", ""))
 
     def _stop_job(self, grace: float, reason: str) -> None:
-        with contextlib.suppress(Failure):
-            self._watcher.ask_head("jobs.job_store.request_stop", job=self._job, grace=grace, reason=reason)
+        assert self._job
+        with ignoring(Failure, because="the job ends with Ray, when this container does"):
+            self._watcher.ask_head(job_store.request_stop, job=self._job, grace=grace, reason=reason)
 
     def _look_at_ray(self) -> None:
         """A driver would go on with the hosts that are left. A slow answer alone is no loss."""
-        with contextlib.suppress(Failure):
+        with ignoring(Failure, because="it is asked again soon"):
             cluster = running.look(self._watcher)
             if dead := [member.name for member in cluster.members if member.name not in cluster.alive]:
                 self._losses.put(error("host-lost", dead, "Ray died there.", "See that container's log."))

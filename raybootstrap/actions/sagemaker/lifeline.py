@@ -1,12 +1,12 @@
 """The head's standing connection to one worker, by which each knows that the other lives."""
 
-import contextlib
 import socket
 import threading
 import time
 from collections.abc import Callable
 
 from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, SILENCE_SECONDS, Verdict
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Finding, error
 from raybootstrap.transport.peers import LIFELINE, Peers, receive, send
 
@@ -45,7 +45,7 @@ class Lifeline:
         return error("host-lost", [self.worker], f"The container {self.worker} died: {cause}.", "See its log.")
 
     def announce(self, verdict: Verdict) -> None:
-        with self._sending, contextlib.suppress(OSError):
+        with self._sending, ignoring(OSError, because="a worker that hears nothing more ends too"):
             if self._connection:
                 send(self._connection, **verdict._asdict())
 

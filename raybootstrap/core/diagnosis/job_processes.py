@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
+from raybootstrap.core.diagnosis.report import ProcessReport, RawFrame
 from raybootstrap.core.jobs import ranks
-from raybootstrap.onhost.rpc.session import Json
 
 LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|/\.raybootstrap/code/|/bin/[\w-]+$|^<")
 PREFIX = re.compile(
@@ -18,7 +18,7 @@ WAITS_FOR_PEERS = re.compile(
     r"^torch/(distributed|autograd|nn/parallel|cuda)/|^deepspeed/comm/|^raybootstrap/job/sync|^ray/train/.*collective"
 )
 INNER_FRAMES = 6
-COLLECTIVE_CALL = re.compile(r"(?i)\.(barrier|all_?(reduce|gather|to_?all)\w*|bcast|recv|wait(all)?)\(")
+COLLECTIVE_CALL = re.compile(r"(?i)\.(barrier|all_?(reduce|gather|to_?all)\w*|bcast|recv|wait(all)?|item|cpu|tolist)\(")
 
 
 class Frame(NamedTuple):
@@ -35,16 +35,16 @@ class Frame(NamedTuple):
 class JobProcess:
     """A rank, or a process of the job that is none."""
 
-    def __init__(self, host: str, report: Json) -> None:
+    def __init__(self, host: str, report: ProcessReport) -> None:
         self.host, self.pid, self.name, self.env = host, report["pid"], report["name"], report["env"]
         self.parent, self.is_stopped, self.kernel_wait = report["parent"], report["stopped"], report["kernel_wait"]
         looks = report["looks"]
-        self.is_fork = bool(looks) and "is_fork" in looks[0]
-        self.uses_torch = any(look.get("uses_torch") for look in looks)
-        self.via = looks[0].get("via") if looks else None
+        self.is_fork = bool(looks) and looks[0]["via"] is None
+        self.uses_torch = any(look["uses_torch"] for look in looks)
+        self.via = looks[0]["via"] if looks else None
         stacks = [_telling_stack(look["threads"], report["source"]) for look in looks]
         self.stack = stacks[0] if stacks else ()
-        collectives = [_collective(look.get("collective")) for look in looks]
+        collectives = [_collective(look["collective"]) for look in looks]
         self.collective = collectives[-1] if collectives else None
         self.moves = len({place_of(stack) for stack in stacks}) > 1 or len(set(filter(None, collectives))) > 1
         self.rank = int(self.env["RANK"]) if self.env.get("RANK", "").isdigit() else None
@@ -59,7 +59,7 @@ class JobProcess:
     def waits_for_peers(self) -> bool:
         inner = list(takewhile(lambda frame: not frame.is_users, self.stack))
         if self.stack and not inner:
-            # mpi4py's calls have no frame of their own.
+            # mpi4py's calls have no frame of their own. NCCL's return at once, and a rank waits when it reads a result.
             return bool(COLLECTIVE_CALL.search(self.stack[0].text))
         return any(WAITS_FOR_PEERS.search(frame.file) for frame in inner[:INNER_FRAMES])
 
@@ -80,8 +80,8 @@ def place_of(stack: tuple[Frame, ...]) -> tuple[tuple[str, int], ...]:
     return tuple(frame[:2] for frame in stack)
 
 
-def take(reports: dict[str, list[Json]]) -> tuple[list[RankGroup], list[JobProcess]]:
-    """The teams, and the other processes that run the user's code or are stopped."""
+def take(reports: Mapping[str, list[ProcessReport]]) -> tuple[list[RankGroup], list[JobProcess]]:
+    """The groups of ranks, and the other processes that run the user's code or are stopped."""
     everyone = [JobProcess(host, report) for host, own in reports.items() for report in own]
     _rank_whole_hosts(everyone)
     groups: dict[str, dict[int, list[JobProcess]]] = {}
@@ -89,8 +89,8 @@ def take(reports: dict[str, list[Json]]) -> tuple[list[RankGroup], list[JobProce
         if one.rank is not None:
             groups.setdefault(one.group, {}).setdefault(one.rank, []).append(one)
     others = [one for one in everyone if one.rank is None and (one.is_stopped or not one.is_fork)]
-    teams = [_team(by_rank, others) for by_rank in groups.values()]
-    return teams, [one for one in others if one.is_stopped or (one.where and one.where.is_users)]
+    whole = [_group(by_rank, others) for by_rank in groups.values()]
+    return whole, [one for one in others if one.is_stopped or (one.where and one.where.is_users)]
 
 
 def _rank_whole_hosts(everyone: list[JobProcess]) -> None:
@@ -101,8 +101,8 @@ def _rank_whole_hosts(everyone: list[JobProcess]) -> None:
             one.env = {**one.env, ranks.OPEN_GROUP_VARIABLE: "{}"}
 
 
-def _team(by_rank: dict[int, list[JobProcess]], others: list[JobProcess]) -> RankGroup:
-    members = [_speaker(family) for _, family in sorted(by_rank.items())]
+def _group(by_rank: dict[int, list[JobProcess]], others: list[JobProcess]) -> RankGroup:
+    members = [_main_process(family) for _, family in sorted(by_rank.items())]
     env = members[0].env
     layouts = (json.loads(env.get(name, "{}")) for name in (ranks.OPEN_GROUP_VARIABLE, ranks.HOSTS_VARIABLE))
     spreads = [[host for host, count in layout.items() for _ in range(count)] for layout in layouts]
@@ -123,7 +123,7 @@ def _team(by_rank: dict[int, list[JobProcess]], others: list[JobProcess]) -> Ran
     return RankGroup(members, missing)
 
 
-def _speaker(family: list[JobProcess]) -> JobProcess:
+def _main_process(family: list[JobProcess]) -> JobProcess:
     """A rank's shell, wrappers and data loaders all have its variables."""
     pids = {one.pid for one in family}
     return max(
@@ -131,7 +131,7 @@ def _speaker(family: list[JobProcess]) -> JobProcess:
     )
 
 
-def _telling_stack(threads: list[list[list[Any]]], source: dict[str, str]) -> tuple[Frame, ...]:
+def _telling_stack(threads: list[list[RawFrame]], source: dict[str, str]) -> tuple[Frame, ...]:
     """Ray Train runs the user's function outside the main thread."""
     stacks = [tuple(_frame(source, *frame) for frame in thread) for thread in threads]
     if stacks and not stacks[0][-1].file.startswith("ray/"):
@@ -143,7 +143,7 @@ def _frame(source: dict[str, str], file: str, line: int, function: str) -> Frame
     return Frame(PREFIX.sub("", file), line, function, not LIBRARY.search(file), source.get(f"{file}:{line}", ""))
 
 
-def _collective(entry: Json | None) -> str | None:
+def _collective(entry: dict[str, Any] | None) -> str | None:
     if not entry:
         return None
     count = entry["p2p_seq_id"] if entry.get("is_p2p") else entry["collective_seq_id"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Callable, Hashable, Iterator, Sequence
 
 from raybootstrap.core.diagnosis.job_processes import JobProcess, RankGroup, place_of
-from raybootstrap.onhost.rpc.session import Json, finding
+from raybootstrap.core.findings import Finding, RankFinding, Severity, error
 
 SAME_ORDER = "Every rank must call the same collectives, in the same order."
 
@@ -43,30 +43,30 @@ def position(rank: JobProcess) -> str:
     return f"at {where}" + (f" ({where.text})" if where.text else f", calling {called}" if called else "")
 
 
-def stopped(everyone: Sequence[JobProcess]) -> Iterator[Json]:
+def stopped(everyone: Sequence[JobProcess]) -> Iterator[Finding]:
     for one in (one for one in everyone if one.is_stopped):
         message = f"{named([one])} is stopped by a signal{f', {position(one)}' if one.stack else ''}."
-        yield finding("error", "rank-stopped", [one.host], _sentence(message), f"There, run: kill -CONT {one.pid}")
+        yield error("rank-stopped", [one.host], _sentence(message), f"There, run: kill -CONT {one.pid}")
 
 
-def absent(team: RankGroup, exited: Sequence[int] | None, unheard: Sequence[str]) -> Iterator[Json]:
+def absent(peers: RankGroup, exited: Sequence[int] | None, unheard: Sequence[str]) -> Iterator[Finding]:
     """`exited` is known only for the ranks that we started. Hosts in `unheard` are reported by themselves."""
     cases: dict[tuple[str, str | None], list[int]] = {}
-    for rank, host in team.missing.items():
+    for rank, host in peers.missing.items():
         if host not in unheard and (host or not unheard):
             what = "died or never started" if exited is None else "has exited" if rank in exited else "never started"
             cases.setdefault((what, host), []).append(rank)
     # Ranks rightly end one by one, as long as none waits for them.
-    severity = "error" if any(one.waits_for_peers for one in team.members) else "warning"
+    severity: Severity = "error" if any(one.waits_for_peers for one in peers.members) else "warning"
     for (what, host), numbers in cases.items():
-        rest = by_stack(team.members)[0]
+        rest = by_stack(peers.members)[0]
         message = f"Rank {spans(numbers)} {what}, leaving {named(rest)} {position(rest[0])}."
         remedy = f"Look for an early return in the log of rank {numbers[0]}. {SAME_ORDER}"
-        yield finding(severity, "rank-missing", [host] if host else [], message, remedy)
+        yield Finding(severity, "rank-missing", (host,) if host else (), message, remedy)
 
 
-def odd_ones(team: RankGroup) -> Iterator[Json]:
-    seen = [rank for rank in team.members if rank.stack]
+def odd_ones(peers: RankGroup) -> Iterator[Finding]:
+    seen = [rank for rank in peers.members if rank.stack]
     if len(seen) < 2:
         return
     usual, *others = by_stack(seen)
@@ -86,13 +86,13 @@ def odd_ones(team: RankGroup) -> Iterator[Json]:
             )
 
 
-def _odd(odd: list[JobProcess], usual: list[JobProcess], here: str, there: str) -> Json:
+def _odd(odd: list[JobProcess], usual: list[JobProcess], here: str, there: str) -> Finding:
     message = f"{_subject(odd)} {here}, while {_subject(usual)} {there}."
     remedy = f"See why it differs there, if the job is not just at work on it. {SAME_ORDER}"
-    where = odd[0].where
-    place = {"file": where.file, "line": where.line} if where else {}
-    found = finding("error", "odd-rank", [rank.host for rank in odd], _sentence(message), remedy)
-    return {**found, **place, "ranks": [rank.rank for rank in odd]}
+    hosts, where = tuple(dict.fromkeys(rank.host for rank in odd)), odd[0].where
+    numbers = tuple(rank.rank for rank in odd if rank.rank is not None)
+    file, line = where[:2] if where else (None, None)
+    return RankFinding("error", "odd-rank", hosts, _sentence(message), remedy, numbers, file, line)
 
 
 def _subject(ranks: list[JobProcess]) -> str:

@@ -1,63 +1,85 @@
-"""What each launcher asks of each host's warden."""
+"""The processes that each launcher starts on each host."""
 
 from __future__ import annotations
 
 import json
-import os
-from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple
+from typing import Callable, Dict, List, NamedTuple
 
 from raybootstrap.core.jobs import ranks
-from raybootstrap.onhost.rpc.session import Json
-from raybootstrap.onhost.system.files import NODE_DIR_VARIABLE
+from raybootstrap.core.jobs.protocol import Role, Spawn
+from raybootstrap.core.jobs.records import Launcher, SlotRecord
+from raybootstrap.core.names import NODE_DIR_VARIABLE
 
-if TYPE_CHECKING:
-    from raybootstrap.onhost.ray_adapter.reservation import Slot
-
-Orders = Dict[str, List[Json]]
+Orders = Dict[str, List[Spawn]]
 LOOPBACK = "127.0.0.1"
 
 
-class Launch(NamedTuple):
+class LaunchPlan(NamedTuple):
     job: str
     argv: list[str]
-    slots: list[Slot]
+    # For a driver, the head alone.
+    slots: list[SlotRecord]
+    subnets: dict[str, str]
     port: int
-    attempt: int
-    max_restarts: int
+    # Keeps these ranks' barriers apart from any other ranks'.
+    group: str
     env: dict[str, str]
+    attempt: int = 0
+    max_restarts: int = 0
 
     def assign_ranks(self, one_a_host: bool = False) -> list[ranks.Rank]:
-        counts = [(slot.host, 1 if one_a_host else slot.processes) for slot in self.slots]
-        return ranks.assign(counts, self.slots[0].address, self.port, os.urandom(8).hex())
+        counts = [(slot["host"], 1 if one_a_host else slot["processes"]) for slot in self.slots]
+        return ranks.assign(counts, self.slots[0]["address"], self.port, self.group)
 
 
-def helper(name: str, argv: list[str], awaited: bool = False, **more: Any) -> Json:
-    who = {"source": name, "rank": None, "is_users": False, "awaited": awaited}
-    return {"do": "spawn", "who": who, "argv": argv, **more}
+def _spawn(role: Role, argv: list[str], env: dict[str, str]) -> Spawn:
+    return Spawn(
+        do="spawn",
+        role=role,
+        argv=argv,
+        is_ours=False,
+        env=env,
+        defaults={},
+        private_paths={},
+        core_sharers=None,
+        cwd="",
+    )
 
 
-def rank_order(launch: Launch, rank: ranks.Rank, env: dict[str, str], **more: Any) -> Json:
-    who = {"source": "rank", "rank": rank.number, "is_users": True, "awaited": True}
-    return {"do": "spawn", "who": who, "argv": launch.argv, "env": {**launch.env, **env}, **more}
+def helper(name: str, argv: list[str], *, awaited: bool = False, is_ours: bool = False) -> Spawn:
+    order = _spawn(Role(source=name, rank=None, is_users=False, awaited=awaited), argv, {})
+    order["is_ours"] = is_ours
+    return order
 
 
-def driver(launch: Launch, head: str) -> Orders:
-    config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+def _rank(plan: LaunchPlan, number: int, env: dict[str, str]) -> Spawn:
+    return _spawn(Role(source="rank", rank=number, is_users=True, awaited=True), plan.argv, {**plan.env, **env})
+
+
+def ray_job_config(job: str, runtime_env: dict[str, object]) -> dict[str, str]:
+    """The variable that makes a Ray driver part of that entry in Ray's Jobs API."""
+    config = {"runtime_env": runtime_env, "metadata": {"job_submission_id": job, "job_name": job}}
+    return {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config)}
+
+
+def driver(plan: LaunchPlan) -> Orders:
     # Ray hands this to a shell on each host, which fills in that host's folder.
-    config["runtime_env"] = {"py_executable": f'sh "${NODE_DIR_VARIABLE}"/jobs/{launch.job}/worker.sh'}
-    config["runtime_env"]["env_vars"] = launch.env
-    env = {**launch.env, "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}
-    who = {"source": "driver", "rank": None, "is_users": True, "awaited": True}
-    return {head: [{"do": "spawn", "who": who, "argv": launch.argv, "env": env}]}
+    python = f'sh "${NODE_DIR_VARIABLE}"/jobs/{plan.job}/worker.sh'
+    env = {
+        **plan.env,
+        **ray_job_config(plan.job, {"py_executable": python, "env_vars": plan.env}),
+        "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
+    }
+    role = Role(source="driver", rank=None, is_users=True, awaited=True)
+    return {plan.slots[0]["host"]: [_spawn(role, plan.argv, env)]}
 
 
-def torch(launch: Launch) -> Orders:
-    orders: Orders = {slot.host: [] for slot in launch.slots}
-    on_loopback = launch.slots[0].address == LOOPBACK
+def torch(plan: LaunchPlan) -> Orders:
+    orders: Orders = {slot["host"]: [] for slot in plan.slots}
+    on_loopback = plan.slots[0]["address"] == LOOPBACK
     if on_loopback:
-        store = helper("store", ["loopback_store", str(launch.port)], is_module=True)
-        orders[launch.slots[0].host].append(store)
-    for rank in launch.assign_ranks():
+        orders[plan.slots[0]["host"]].append(helper("store", ["loopback_store", str(plan.port)], is_ours=True))
+    for rank in plan.assign_ranks():
         env = {
             **rank.env,
             "GROUP_RANK": rank.env["NODE_RANK"],
@@ -65,26 +87,51 @@ def torch(launch: Launch) -> Orders:
             "ROLE_NAME": "default",
             "ROLE_RANK": rank.env["RANK"],
             "ROLE_WORLD_SIZE": rank.env["WORLD_SIZE"],
-            "TORCHELASTIC_RUN_ID": launch.job,
-            "TORCHELASTIC_RESTART_COUNT": str(launch.attempt),
-            "TORCHELASTIC_MAX_RESTARTS": str(launch.max_restarts),
+            "TORCHELASTIC_RUN_ID": plan.job,
+            "TORCHELASTIC_RESTART_COUNT": str(plan.attempt),
+            "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts),
             "TORCHELASTIC_USE_AGENT_STORE": str(on_loopback),
         }
-        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        order = _rank(plan, rank.number, env)
+        order["defaults"]["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
         if rank.env["LOCAL_WORLD_SIZE"] != "1":
-            defaults["OMP_NUM_THREADS"] = "1"
-        error_file = f"error-{launch.attempt}-{rank.number}.json"
-        paths = {"TORCHELASTIC_ERROR_FILE": error_file}
-        orders[rank.host].append(rank_order(launch, rank, env, defaults=defaults, private_paths=paths))
+            order["defaults"]["OMP_NUM_THREADS"] = "1"
+        order["private_paths"]["TORCHELASTIC_ERROR_FILE"] = f"error-{plan.attempt}-{rank.number}.json"
+        orders[rank.host].append(order)
     return orders
 
 
-def node(launch: Launch) -> Orders:
+def node(plan: LaunchPlan) -> Orders:
     """RANK and its kin are left to the user's own launcher: Accelerate and Lightning act on them."""
+    theirs = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    counts = json.dumps({slot["host"]: slot["processes"] for slot in plan.slots})
     orders: Orders = {}
-    for rank, slot in zip(launch.assign_ranks(one_a_host=True), launch.slots):
-        env = {k: v for k, v in rank.env.items() if k not in ("RANK", "WORLD_SIZE") and "LOCAL" not in k}
-        env["NPROC_PER_NODE"] = str(slot.processes)
-        env[ranks.OPEN_GROUP_VARIABLE] = json.dumps({one.host: one.processes for one in launch.slots})
-        orders[rank.host] = [rank_order(launch, rank, env, core_sharers=slot.processes)]
+    for rank, slot in zip(plan.assign_ranks(one_a_host=True), plan.slots):
+        env = {name: value for name, value in rank.env.items() if name not in theirs}
+        env.update({"NPROC_PER_NODE": str(slot["processes"]), ranks.OPEN_GROUP_VARIABLE: counts})
+        order = _rank(plan, rank.number, env)
+        order["core_sharers"] = slot["processes"]
+        orders[rank.host] = [order]
     return orders
+
+
+def mpi(plan: LaunchPlan) -> Orders:
+    """A real mpiexec, with the job's supervisors in place of SSH.
+
+    mpiexec starts two stand-ins of ours, from `mpi_relay`. One takes the place of ssh, and asks for Open MPI's
+    daemon to be run on a host. The other takes the place of a rank, and asks its host's supervisor to run the
+    real one with the variables that MPI gave it. So MPI ranks are logged and stopped like any others.
+    """
+    orders: Orders = {slot["host"]: [] for slot in plan.slots}
+    for rank in plan.assign_ranks():
+        order = _rank(plan, rank.number, rank.env)
+        order["do"], order["core_sharers"] = "prepare", int(rank.env["LOCAL_WORLD_SIZE"])
+        orders[rank.host].append(order)
+    hosts = ",".join(f"{slot['address']}:{slot['processes']}" for slot in plan.slots)
+    network = ",".join(dict.fromkeys(plan.subnets[slot["host"]] for slot in plan.slots))
+    mpiexec = helper("mpiexec", ["mpi_relay", "mpiexec", hosts, network], awaited=True, is_ours=True)
+    orders[plan.slots[0]["host"]].append(mpiexec)
+    return orders
+
+
+LAUNCHERS: dict[Launcher, Callable[[LaunchPlan], Orders]] = {"ray": driver, "torch": torch, "node": node, "mpi": mpi}

@@ -7,7 +7,6 @@ from typing import NamedTuple, Sequence
 
 GROUP_VARIABLE = "RAYBOOTSTRAP_GROUP"
 RANK_VARIABLE = "RAYBOOTSTRAP_RANK"
-HOST_VARIABLE = "RAYBOOTSTRAP_HOST"
 # How many ranks each host has.
 HOSTS_VARIABLE = "RAYBOOTSTRAP_HOSTS"
 # The same for the ranks that a user's own launcher is expected to start.

@@ -2,42 +2,87 @@
 
 from __future__ import annotations
 
-import re
 import signal
+from typing import Mapping, Sequence
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.findings import Finding, error, internal_error
+from raybootstrap.core.jobs.records import FailureRecord
+from raybootstrap.core.nccl import messages
 
-LOST_A_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|Connection was likely closed"
-    r"|remote process exited|ncclRemoteError|failed to recv, got 0 bytes",
-    re.IGNORECASE,
-)
+BUG = "raybootstrap's own code failed"
+# A process that has lost its peer exits, or aborts. It does not get these.
+OWN_SIGNALS = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 
 
-def of_process(event: Json, last_lines: list[str]) -> Json:
-    who, status = event["who"], event["status"]
-    name = f"rank {who['rank']}" if who["source"] == "rank" else f"the {who['source']}"
+def of_process(
+    host: str, source: str, rank: int | None, status: int, last_lines: list[str], out_of_memory: bool = False
+) -> FailureRecord:
+    """`status` is negative for a signal."""
+    name = f"rank {rank}" if source == "rank" else f"the {source}"
     signal_name = _signal_name(-status) if status < 0 else None
     what = f"was killed by {signal_name}" if signal_name else f"exited with status {status}"
-    if event.get("out_of_memory"):
+    if out_of_memory:
         what += ": the kernel's memory killer ended a process there while it ran"
-    return {
-        "host": event["host"],
-        "rank": who["rank"],
-        "exit_status": 128 - status if status < 0 else status,
-        "signal": signal_name,
-        "summary": f"{name} on {event['host']} {what}",
-        "last_lines": last_lines,
-    }
+    return FailureRecord(
+        summary=f"{name} on {host} {what}",
+        host=host,
+        rank=rank,
+        exit_status=128 - status if status < 0 else status,
+        signal=signal_name,
+        last_lines=last_lines,
+    )
 
 
-def of_host(host: str, reason: str) -> Json:
-    return {"host": host, "exit_status": 1, "summary": f"{host} was lost: {reason}", "last_lines": []}
+def plain(summary: str, host: str | None = None, exit_status: int = 1, rank: int | None = None) -> FailureRecord:
+    """A failure that no process's exit tells of."""
+    return FailureRecord(summary=summary, host=host, rank=rank, exit_status=exit_status, signal=None, last_lines=[])
 
 
-def culprit(failures: list[Json]) -> Json | None:
+def of_host(host: str, reason: str) -> FailureRecord:
+    return plain(f"{host} was lost: {reason}", host)
+
+
+def of_bug(where: str, traceback: str) -> FailureRecord:
+    failure = plain(f"{BUG} on {where}")
+    failure["last_lines"] = traceback.splitlines()
+    return failure
+
+
+def head_is_cut_off(reached: Mapping[str, bool]) -> bool:
+    """`reached` has every other host of the cluster. One link fails more often than several hosts at once."""
+    return len(reached) > 1 and not any(reached.values())
+
+
+def seen_from_the_head(failure: FailureRecord, head: str, reached: Mapping[str, bool]) -> FailureRecord:
+    """For a host that was lost: the head's own link may be what has failed."""
+    if head_is_cut_off(reached):
+        return plain(f"the head, {head}, reaches none of the other {len(reached)} hosts: suspect its own link", head)
+    if list(reached.values()) == [False]:
+        summary = f"{failure['summary'].rstrip('.')}. With no third host to ask, it may be the link of {head} instead"
+        return plain(summary, failure["host"])
+    return failure
+
+
+def culprit(failures: Sequence[FailureRecord]) -> FailureRecord | None:
     """The earliest that does not merely complain of a vanished peer."""
-    return next((one for one in failures if not LOST_A_PEER.search("\n".join(one["last_lines"]))), None)
+    for failure in failures:
+        if failure["signal"] in OWN_SIGNALS or not messages.lost_a_peer(failure["last_lines"]):
+            return failure
+    return None
+
+
+def as_finding(failure: FailureRecord, job: str) -> Finding:
+    """It leads with the cause, where the last lines tell it."""
+    summary, lines = failure["summary"].rstrip("."), failure["last_lines"]
+    if summary.startswith(BUG):
+        return internal_error(messages.quoting(f"{summary}:", lines))
+    only = "" if failure["rank"] is None else f" --rank {failure['rank']}"
+    hosts, see_log = [failure["host"]] if failure["host"] else [], f"Its log: raybootstrap logs {job}{only}"
+    if sign := messages.explain(lines):
+        message = messages.quoting(f"{sign.meaning.sentence} {summary[0].upper()}{summary[1:]}:", sign.quotes)
+        return error("job-failed", hosts, message, f"{sign.meaning.remedy} {see_log}")
+    message = messages.quoting(f"{summary}. Its last lines:", lines) if lines else f"{summary}."
+    return error("job-failed", hosts, message, see_log)
 
 
 def _signal_name(number: int) -> str:

@@ -1,67 +1,80 @@
-"""What NCCL's, CUDA's and gloo's messages usually mean."""
+"""Finds the lines that say why a process failed, among those that don't."""
+
+from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Iterable, NamedTuple, Sequence
+
+from raybootstrap.core.nccl.meanings import MEANINGS, Meaning
+
+QUOTE_CHARACTERS, SEARCHED_CHARACTERS = 400, 2000
+# NCCL warns of these in runs that pass; torch prints the rest around any error.
+HARMLESS = re.compile(
+    r"lib wrapper not initialized|(?i:GDR ?Copy)|Could not find real path|Got non-fatal async event|GID table changed"
+    r"|commDestroySync|commReclaim|^(\[rank\d+\]: ?)?(frame #\d+: |Exception raised from |Last error:$|\s*$)"
+    r"|CUDA kernel errors might be asynchronously|For debugging consider passing|Compile with `TORCH_USE_CUDA_DSA`"
+    r"|Search for `cudaError|destroy_process_group\(\) was not called|hostname of the client socket cannot be retrieved"
+    r"|Stack trace of the failed collective not found|First PG on this rank|Received a dump signal|preparing to dump"
+)
+# Why NCCL went on without RDMA. It does not fail for these.
+FALLBACK = re.compile(
+    r"Failed to open libibverbs|NET/IB : Unable to (open|query)|NET/IB : No device found"
+    r"|NET/OFI.*(initialization failed|Initializing plugin failed|Unable to find a protocol|No eligible providers)"
+)
+LOST_A_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|Connection was likely closed|Call to recv from"
+    r"|remote process exited|ncclRemoteError|failed to recv, got 0 bytes",
+    re.IGNORECASE,
+)
+ERROR_LINE = re.compile(r"^(\[rank\d+\]: ?)?(\s*what\(\):|[\w.]*(Error|Exception|Interrupt)(: |$))")
+PREFIX = re.compile(r"^\[rank\d+\]: ?(\[[EWF]\d+ [^\]]*\] )?|^.* NCCL (WARN|INFO) ")
 
 
-class Meaning(NamedTuple):
-    cause: str
-    remedy: str
+class Sign(NamedTuple):
+    meaning: Meaning
+    # The line that matched, and the error that ended the process.
+    quotes: list[str]
 
 
-OWN_INTERFACE = "Remove your own NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME; `raybootstrap plan` shows their origin."
-# Causes come before the complaints that they bring about elsewhere.
-MEANINGS = {
-    r"no socket interface found|Unable to find address for": Meaning(
-        "the interface variable matches no NIC there", OWN_INTERFACE
-    ),
-    r"Duplicate GPU detected|Multiple ranks (detected|are) using the same GPU": Meaning(
-        "two ranks share one GPU", "Select each rank's device by LOCAL_RANK, and give no two hosts one NCCL_HOSTID."
-    ),
-    r"Mismatched NCCL version": Meaning("the hosts run different versions of NCCL", "Install one torch on all."),
-    r"Failed to bind NVLink SHARP|system not yet initialized": Meaning(
-        "Fabric Manager is down, or was restarted", "Reset the GPUs and restart nvidia-fabricmanager, or reboot."
-    ),
-    r"Call to ibv_modify_qp failed": Meaning(
-        "the RoCE GID index is wrong", "Remove NCCL_IB_GID_INDEX, and compare `show_gids` between the hosts."
-    ),
-    r"ibv_reg_mr|ibv_create_qp": Meaning(
-        "too little memory may be locked for RDMA", "Set `memlock unlimited` in /etc/security/limits.d."
-    ),
-    r"Try selecting NICs of only one link type": Meaning(
-        "InfiniBand and RoCE ports are mixed", "Set NCCL_IB_HCA to the fabric's ports."
-    ),
-    r"Got completion from peer": Meaning(
-        "an RDMA peer does not answer", "Check `ibstat` and the switch; on RoCE, the GID and flow control too."
-    ),
-    r"shared memory segment|failed to extend": Meaning(
-        "/dev/shm is too small", "Remount it larger, or start the container with --shm-size."
-    ),
-    r"network \S+ not found|Failed to initialize any NET plugin": Meaning(
-        "the network that NCCL_NET names is not available", "Remove NCCL_NET, or install its plugin."
-    ),
-    r"(Cuda failure|CUDA).*out of memory": Meaning("a GPU is out of memory", "See who holds it with nvidia-smi."),
-    r"Cuda failure|CUDA error": Meaning(
-        "a GPU or its driver failed", "Look for Xid in `dmesg`, and check that the driver suits torch's CUDA."
-    ),
-    r"Message truncated|preamble\.length|Received data size doesn't match": Meaning(
-        "ranks disagree about a collective or its size", "Make every rank call the same collectives, in one order."
-    ),
-    r"connectFullMesh.*127\.0\.[01]\.1": Meaning("a rank offered its peers a loopback address", OWN_INTERFACE),
-    r"Connect to \S+ (failed|returned)|exceeded (retries|timeouts|error retry count)|connectFullMesh"
-    r"|client socket has timed out": Meaning(
-        "a rank can't connect to a peer", "Run `raybootstrap plan`, which tests every path and prints the ports."
-    ),
-    r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send)": Meaning(
-        "a rank never joined a collective", "Submit with --hang-timeout to have that rank named."
-    ),
-    r"Connection (closed|reset) by (remote )?peer|Call to recv from": Meaning(
-        "another rank died first, or the link to it was reset", "Look for the first rank to fail."
-    ),
-}
+def is_harmless(line: str) -> bool:
+    return bool(HARMLESS.search(line[:SEARCHED_CHARACTERS]))
 
 
-def translate(lines: Iterable[str]) -> Meaning | None:
-    text = "\n".join(lines)
-    return next((meaning for pattern, meaning in MEANINGS.items() if re.search(pattern, text, re.IGNORECASE)), None)
+def bare(line: str) -> str:
+    """Without the rank, time and source file that torch and NCCL put in front."""
+    text = PREFIX.sub("", line[:SEARCHED_CHARACTERS]).strip()
+    return text if len(text) <= QUOTE_CHARACTERS else f"{text[:QUOTE_CHARACTERS]}..."
+
+
+def lost_a_peer(lines: Sequence[str]) -> bool:
+    """Whether that is the process's last error. One that it got over earlier does not count."""
+    for line in reversed(lines):
+        if LOST_A_PEER.search(line):
+            return True
+        if ERROR_LINE.search(line):
+            return False
+    return False
+
+
+def explain(lines: Iterable[str]) -> Sign | None:
+    telling = [line[:SEARCHED_CHARACTERS] for line in lines if not is_harmless(line)]
+    for meaning in MEANINGS:
+        for line in reversed(telling):
+            if re.search(meaning.pattern, line, re.IGNORECASE):
+                return Sign(meaning, distinct([line, *last_error(telling)]))
+    return None
+
+
+def last_error(lines: Sequence[str]) -> list[str]:
+    """The last `Error:` or `what():` line, if there is one."""
+    return [line for line in lines if ERROR_LINE.search(line)][-1:]
+
+
+def distinct(lines: Iterable[str]) -> list[str]:
+    """torch repeats NCCL's warning inside its own error."""
+    texts = list(dict.fromkeys(map(bare, lines)))
+    return [text for text in texts if not any(text in other for other in texts if other != text)]
+
+
+def quoting(message: str, lines: Iterable[str]) -> str:
+    return "\n  ".join([message, *lines])

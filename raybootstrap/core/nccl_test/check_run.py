@@ -1,93 +1,155 @@
 """The course of a check: all ranks together; then the search for a culprit, or the comparison of speeds."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
 
-from raybootstrap.core.findings import Finding, info
-from raybootstrap.core.nccl_test import bandwidth, symptoms
+from typing import Callable, Collection, Iterable, Iterator, Protocol, Sequence
+
+from raybootstrap.core.findings import Finding, error, has_errors, info, merged, overridden
+from raybootstrap.core.nccl_test import bandwidth, symptoms, transports
 from raybootstrap.core.nccl_test.culprits import CulpritSearch
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.core.nccl_test.pair_speeds import Group, PairSpeeds
 from raybootstrap.core.nccl_test.transcript import Transcript
-from raybootstrap.core.nccl_test.trial import GpuSlot, Trial, by_host
-from raybootstrap.model.plan import Member
-from raybootstrap.model.results import Backend, CheckResult, Pair
-from raybootstrap.onhost.collective import SMALLEST_BYTES
+from raybootstrap.core.nccl_test.trial import PROOF_BYTES, SMALLEST_BYTES, Backend, GpuSlot, Trial, TrialHost, by_host
+from raybootstrap.core.nccl_test.verdict import PastCheck, Verdict
 
 # How much longer a test that was only given up on gets the second time.
 SECOND_CHANCE = 4
 # Pairs are timed at the first size that takes this long. Smaller sizes than the least measure latency.
 PAIR_SECONDS, LEAST_PAIR_BYTES = 0.05, 1 << 20
 TIMINGS_A_PAIR = 3
+# The search's answers that name no culprit. They add nothing to a cause that is known.
+GUESSES = ("culprit-unknown", "cluster-fault", "no-setting-helps")
+
+
+class Run(Protocol):
+    def __call__(
+        self, trials: list[Trial], leniency: float = 1, is_doomed: Callable[[Transcript], object] | None = None
+    ) -> list[Transcript]:
+        """Tries disjoint groups side by side, with its usual patience times `leniency`, or very little if doomed."""
 
 
 class CheckRun:
     def __init__(
         self,
         backend: Backend,
-        members: Sequence[Member],
-        slots: tuple[GpuSlot, ...],
+        hosts: Sequence[TrialHost],
+        slots: Sequence[GpuSlot],
         options: CheckOptions,
-        run: Callable[[list[Trial], float], list[Transcript]],
+        ignored: Collection[str],
+        run: Run,
         say: Callable[[str], None],
     ) -> None:
-        """`run` tries disjoint groups side by side, with its usual patience times a factor."""
-        self._backend, self._members, self._options, self._run, self._say = backend, members, options, run, say
-        self._whole = Trial(slots, options.collectives, SMALLEST_BYTES, options.max_bytes)
+        self._backend, self._options, self._ignored, self._run, self._say = backend, options, ignored, run, say
+        self._hosts = {host.name: host for host in hosts}
+        self._whole = Trial(tuple(slots), options.collectives, SMALLEST_BYTES, options.max_bytes, {}, PROOF_BYTES)
+        self._corrupted: Transcript | None = None
 
-    def run(self, earlier: list[CheckResult]) -> CheckResult:
-        [first] = self._run([self._whole], 1)
-        result = self._judge(first) if first.passed else self._after_failure(first)
-        return self._with_speeds(result, earlier) if result.passed else result
+    def run(self, earlier: Sequence[PastCheck] = ()) -> Verdict:
+        [first] = self._run([self._whole], is_doomed=self._known_cause)
+        verdict = self._judge(first) if first.passed else self._after_failure(first)
+        return self._with_speeds(verdict, earlier) if verdict.passed else verdict
 
-    def _judge(self, transcript: Transcript) -> CheckResult:
-        return symptoms.judge(self._backend, self._members, transcript, self._options.env or {})
+    def _known_cause(self, transcript: Transcript) -> list[Finding]:
+        return symptoms.known_cause(self._hosts, transcript, self._ignored)
 
-    def _after_failure(self, first: Transcript) -> CheckResult:
+    def _failed(self, transcript: Transcript, findings: Iterable[Finding]) -> Verdict:
+        used, results = transcript.nccl_use(), tuple(transcript.results)
+        return Verdict(self._backend, merged(findings), len(transcript.slots), used=used, results=results)
+
+    def _judge(self, transcript: Transcript) -> Verdict:
+        """For a trial that passed."""
+        used, tested = transcript.nccl_use(), min(transcript.done.values())
+        seen = transports.judge(self._hosts, used, self._options.env or {}) if self._backend == "nccl" else ()
+        findings = overridden(seen, self._ignored)
+        if tested < PROOF_BYTES:
+            message = f"The test ended at {tested:,} bytes, and it takes {PROOF_BYTES:,} to pass."
+            findings.append(error("collective-failed", [], message, symptoms.SEE_THE_LOG))
+        if has_errors(findings):
+            return self._failed(transcript, findings)
+        verdict = self._failed(transcript, [*findings, *self._limits(transcript)])
+        if self._backend == "gloo":
+            # Sizes are rounded up, to divide among the ranks.
+            largest = self._options.max_bytes + 4 * len(transcript.slots)
+            verdict = verdict._replace(results=tuple(one for one in verdict.results if one.bytes <= largest))
+        return verdict._replace(passed=True, tested_bytes=tested)
+
+    def _limits(self, transcript: Transcript) -> Iterator[Finding]:
+        if self._backend == "gloo":
+            has_gpus = any(host.gpus for host in self._hosts.values())
+            remedy = "Run `raybootstrap check-nccl` to test it." if has_gpus else ""
+            yield info("nccl-not-tested", [], "The test ran on gloo, on CPUs. NCCL was not tested.", remedy)
+        if len(transcript.slots) == 1:
+            yield info("single-rank", [], "There is only one rank, so no link was tested.")
+        if transcript.limit:
+            what, size = transcript.limit
+            remedy = "--budget raises it." if "time" in what else ""
+            yield info("check-limited", [], f"The sweep stopped at {size:,} bytes: more did not fit {what}.", remedy)
+
+    def _after_failure(self, first: Transcript) -> Verdict:
+        if causes := self._known_cause(first):
+            return self._failed(first, causes)
+        seen, said = list(symptoms.symptoms(first)), symptoms.complaint(first)
+        is_link = bool(said and said.sign.meaning.scope == "link")
+        if is_link and len(self._hosts) < 3:
+            return self._failed(first, seen)
         self._say("The test failed. Looking for the cause, in smaller groups.")
-        result = self._judge(first)
-        faults = CulpritSearch(
-            self._backend, self._members, self._whole, first, lambda trials: self._run(trials, 1)
-        ).findings()
+        faults = CulpritSearch(self._backend, self._hosts, self._whole, first, self._run).findings()
         if faults:
-            return _with(result, [*_reassigned(result.findings, first, faults), *faults])
-        if first.silent_for and not first.events["wrong"]:
+            return self._failed(first, _report(seen, [one for one in faults if not (is_link and one.code in GUESSES)]))
+        if first.silent_for and not first.wrong:
             [second] = self._run([self._whole], SECOND_CHANCE)
-            result = self._judge(second)
             if second.passed:
+                verdict = self._judge(second)
                 message = f"The first run stood still for {first.silent_for:.0f} s, and nothing did so again."
-                return _with(result, [*result.findings, info("not-reproduced", [], message, "Look for other load.")])
+                note = info("not-reproduced", [], message, "Look for other load.")
+                return verdict._replace(findings=(*verdict.findings, note))
+            seen = list(symptoms.symptoms(second))
         message = "Each host, the pairs and the whole passed a shorter trial, so the fault comes and goes."
-        return _with(result, [*result.findings, info("not-reproduced", [], message, "Run the check again.")])
+        return self._failed(first, [*seen, info("not-reproduced", [], message, "Run the check again.")])
 
-    def _with_speeds(self, result: CheckResult, earlier: list[CheckResult]) -> CheckResult:
+    def _with_speeds(self, verdict: Verdict, earlier: Sequence[PastCheck]) -> Verdict:
         options, found = self._options, []
-        sizes = [one for one in result.results if one.collective == "all_reduce"]
+        sizes = [one for one in verdict.all_reduces if one.bytes <= options.max_bytes] or verdict.all_reduces[:1]
         long_enough = (one for one in sizes if one.seconds >= PAIR_SECONDS and one.bytes >= LEAST_PAIR_BYTES)
         size = max(next(long_enough, sizes[-1]).bytes, min(LEAST_PAIR_BYTES, options.max_bytes))
-        if len(self._members) > 1 and (options.pairs or (options.compares_hosts and size >= LEAST_PAIR_BYTES)):
+        if len(self._hosts) > 1 and (options.pairs or (options.compares_hosts and size >= LEAST_PAIR_BYTES)):
             self._say("Comparing the hosts.")
-            peers = PairSpeeds(self._members, lambda groups: self._measure(groups, size))
-            found = peers.findings(options.pairs)
-            pairs = tuple(Pair(hosts=group, busbw=busbw) for group, busbw in peers.best.items() if len(group) == 2)
-            result = result.model_copy(update={"pairs": pairs, "pair_bytes": size, "every_pair": options.pairs})
-        seen = bandwidth.assess(result, earlier)
-        found += bandwidth.findings(result, seen, [host for one in found for host in one.hosts], options.min_busbw)
-        return _with(result, [*result.findings, *found]).model_copy(update={"bandwidth": seen})
+            speeds = PairSpeeds(list(self._hosts.values()), lambda groups: self._measure(groups, size))
+            found = speeds.findings(options.pairs)
+            if self._corrupted:
+                return self._after_failure(self._corrupted)._replace(results=verdict.results)
+            pairs: dict[Group, float] = {group: busbw for group, busbw in speeds.best.items() if len(group) == 2}
+            verdict = verdict._replace(passed=not has_errors(found), pairs=pairs, pair_bytes=size)
+        seen, slow_hosts = (
+            bandwidth.assess(self._hosts, verdict, earlier),
+            [host for one in found for host in one.hosts],
+        )
+        found += bandwidth.findings(self._hosts, verdict, seen, slow_hosts, options.min_busbw)
+        return verdict._replace(findings=(*verdict.findings, *overridden(found, self._ignored)), bandwidth=seen)
 
     def _measure(self, groups: list[Group], size: int) -> list[float]:
-        slots = by_host(self._whole.slots)
-        timings = ("all_reduce",) * TIMINGS_A_PAIR
+        slots, timings = by_host(self._whole.slots), ("all_reduce",) * TIMINGS_A_PAIR
         trials = [Trial(tuple(slot for host in group for slot in slots[host]), timings, size, size) for group in groups]
         transcripts = self._run(trials, SECOND_CHANCE)
+        self._corrupted = self._corrupted or next((each for each in transcripts if each.wrong), None)
         return [max(one.busbw for one in each.results) if each.passed else 0 for each in transcripts]
 
 
-def _with(result: CheckResult, findings: list[Finding]) -> CheckResult:
-    return result.model_copy(update={"findings": tuple(findings)})
+def _report(seen: list[Finding], faults: list[Finding]) -> list[Finding]:
+    """The culprits, then the symptoms, then the settings that help. No line is quoted twice.
 
-
-def _reassigned(findings: Sequence[Finding], first: Transcript, faults: list[Finding]) -> list[Finding]:
-    """The hosts at which a symptom showed may be its victims, so the search has the last word."""
-    guilty = tuple(dict.fromkeys(host for fault in faults for host in fault.hosts))
-    symptoms = {symptom.code for symptom in symptoms.symptoms(first)}
-    return [one.model_copy(update={"hosts": guilty}) if one.code in symptoms else one for one in findings]
+    The hosts at which a symptom showed may be its victims, so the search has the last word on who is blamed.
+    """
+    culprits = [one for one in faults if one.severity == "error"]
+    guilty = [host for culprit in culprits for host in culprit.hosts]
+    if culprits:
+        seen = [one.blaming(guilty).model_copy(update={"remedy": ""}) for one in seen]
+    quoted: set[str] = set()
+    report = []
+    for finding in [*culprits, *seen]:
+        first, *quotes = finding.message.split("\n")
+        fresh = [line for line in quotes if line not in quoted]
+        quoted.update(quotes)
+        report.append(finding.model_copy(update={"message": "\n".join([first, *fresh])}))
+    return [*report, *(one for one in faults if one not in culprits)]

@@ -1,38 +1,50 @@
 """Narrows a failed collective test down to a GPU, a host, a link or the cluster."""
 
-from collections.abc import Callable, Iterator, Sequence
+from __future__ import annotations
+
+from typing import Callable, Iterator, List, Mapping, NamedTuple, Sequence, Tuple
 
 from raybootstrap.core.findings import Finding, error, info
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.nccl_test.search import Search
-from raybootstrap.core.nccl_test.symptoms import symptoms
+from raybootstrap.core.nccl_test.symptoms import symptoms, train_around
 from raybootstrap.core.nccl_test.transcript import Transcript
-from raybootstrap.core.nccl_test.trial import GpuSlot, Trial, by_host
-from raybootstrap.model.plan import Member
-from raybootstrap.model.results import Backend
+from raybootstrap.core.nccl_test.trial import Backend, GpuSlot, Trial, TrialHost, by_host
 
-Run = Callable[[list[Trial]], list[Transcript]]
-Slots = tuple[GpuSlot, ...]
+Run = Callable[[List[Trial]], List[Transcript]]
+Slots = Tuple[GpuSlot, ...]
 # Each of these takes rounds of its own.
 MOST_HOSTS_OPENED = MOST_GROUPS_RETRIED = 3
-# The narrowest change first. Each has what to mend if it helps, and the fewest hosts for which it matters.
+
+
+class Setting(NamedTuple):
+    name: str
+    env: dict[str, str]
+    # What to mend if it helps.
+    cure: str
+    least_hosts: int
+
+
+# The narrowest change first.
 SETTINGS = (
-    ("NVLS off", {"NCCL_NVLS_ENABLE": "0"}, "Reset the GPUs and restart nvidia-fabricmanager", 1),
-    ("P2P off", {"NCCL_P2P_DISABLE": "1"}, "Turn off PCIe ACS and the IOMMU, and check `nvidia-smi nvlink -s`", 1),
-    ("RDMA off", {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}, "Check the RDMA ports, their GIDs and the switch", 2),
+    Setting("NVLS off", {"NCCL_NVLS_ENABLE": "0"}, "Reset the GPUs and restart nvidia-fabricmanager", 1),
+    Setting("MNNVL off", {"NCCL_MNNVL_ENABLE": "0"}, "Check IMEX with `nvidia-imex-ctl -N`", 1),
+    Setting("P2P off", {"NCCL_P2P_DISABLE": "1"}, "Turn off PCIe ACS and the IOMMU; see `nvidia-smi nvlink -s`", 1),
+    Setting("RDMA off", {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}, "Check the RDMA ports, GIDs and switch", 2),
 )
 
 
 class CulpritSearch:
-    def __init__(self, backend: Backend, members: Sequence[Member], whole: Trial, failed: Transcript, run: Run) -> None:
-        self._backend, self._run = backend, run
-        self._members = {member.name: member for member in members}
-        self._places = {name: index for index, name in enumerate(self._members)}
+    def __init__(
+        self, backend: Backend, hosts: Mapping[str, TrialHost], whole: Trial, failed: Transcript, run: Run
+    ) -> None:
+        self._backend, self._members, self._run = backend, hosts, run
+        self._places = {name: index for index, name in enumerate(hosts)}
         self._slots = by_host(whole.slots)
         trouble = failed.trouble()
-        size = trouble.get("bytes", min(whole.min_bytes, whole.max_bytes))
+        size = trouble.bytes or min(whole.min_bytes, whole.max_bytes)
         # All-to-all uses every link, where a ring uses few.
-        collectives = (trouble["collective"], "all_to_all") if "collective" in trouble else whole.collectives
+        collectives = (trouble.collective, "all_to_all") if trouble.collective else whole.collectives
         self._pattern = Trial((), tuple(dict.fromkeys(collectives)), size, size)
         self._failures: dict[Slots, Transcript] = {}
 
@@ -40,12 +52,9 @@ class CulpritSearch:
         """Empty if nothing failed again."""
         search = Search(list(self._members), lambda groups: self._try([self._of(group) for group in groups])).find()
         faults = [*self._alone(search.fail_alone), *self._together(search)]
-        found = [
-            finding.model_copy(update={"message": finding.message + self._evidence(slots)}) for finding, slots in faults
-        ]
+        found = [self._with_evidence(finding, slots) for finding, slots in faults]
         if self._backend == "nccl":
-            for finding, slots in faults[:MOST_GROUPS_RETRIED]:
-                found.append(self._retry(finding, slots))
+            found += [self._retry(finding, slots) for finding, slots in faults[:MOST_GROUPS_RETRIED] if len(slots) > 1]
         return found
 
     def _of(self, hosts: Sequence[str]) -> Slots:
@@ -53,13 +62,13 @@ class CulpritSearch:
 
     def _try(self, groups: Sequence[Slots]) -> list[bool]:
         transcripts = self._run([self._pattern._replace(slots=slots) for slots in groups])
-        self._failures.update({slots: one for slots, one in zip(groups, transcripts, strict=True) if not one.passed})
+        self._failures.update({slots: one for slots, one in zip(groups, transcripts) if not one.passed})
         return [one.passed for one in transcripts]
 
-    def _evidence(self, slots: Slots) -> str:
-        symptom = next(symptoms(self._failures[slots]))
-        message = symptom.message.replace("The collective test", "That trial").replace("\n", "\n  ")
-        return f"\n  {message}"
+    def _with_evidence(self, finding: Finding, slots: Slots) -> Finding:
+        """Adds the lines that the failed trial's ranks printed."""
+        _, *quotes = next(symptoms(self._failures[slots])).message.split("\n")
+        return finding.model_copy(update={"message": "\n".join([finding.message, *quotes])})
 
     def _alone(self, hosts: list[str]) -> Iterator[tuple[Finding, Slots]]:
         opened = {host: list(self._inside(host)) for host in hosts[:MOST_HOSTS_OPENED] if len(self._slots[host]) > 1}
@@ -71,33 +80,33 @@ class CulpritSearch:
         elif unexplained:
             message = "It fails even by itself, so the network is not the cause."
             for host in unexplained:
-                yield error("bad-host", [host], message, _around([host], "Look in `dmesg` there.")), self._of([host])
+                yield error("bad-host", [host], message, train_around(host, "Look in `dmesg` there.")), self._of([host])
 
     def _inside(self, host: str) -> Iterator[tuple[Finding, Slots]]:
         search, gpus = Search(self._slots[host], self._try).find(), self._members[host].gpus
-        remedy = _around([host], "Look for Xid in `dmesg`, and run `dcgmi diag -r 2` there.")
+        remedy = train_around(host, "Look for Xid in `dmesg`, and run `dcgmi diag -r 2` there.")
         faults: dict[GpuSlot, Slots] = {
             slot: tuple(sorted([slot, good[0]])) for slot, good in search.fail_with_others.items()
         }
-        if len(search.fail_alone) < len(gpus):
-            faults |= {slot: (slot,) for slot in search.fail_alone}
+        if len(search.fail_alone) < len(self._slots[host]):
+            faults.update({slot: (slot,) for slot in search.fail_alone})
         for slot, group in faults.items():
             gpu, how = gpus[slot.local], "by itself" if len(group) == 1 else "with each GPU that it was tried with"
-            message = f"GPU {gpu.index} ({gpu.uuid}, {gpu.bus_id}) fails {how}; other GPUs there pass."
+            message = f"{gpu} fails {how}; other GPUs there pass."
             yield error("bad-gpu", [host], message, remedy), group
         for link in search.links:
-            message = f"GPUs {' and '.join(str(gpus[slot.local].index) for slot in link)} fail together, and only so."
-            yield error("bad-host", [host], message, _around([host], "Check `nvidia-smi nvlink -s` there.")), link
+            message = f"GPUs {' and '.join(str(gpus[slot.local].number) for slot in link)} fail together, and only so."
+            yield error("bad-host", [host], message, train_around(host, "Check `nvidia-smi nvlink -s` there.")), link
 
     def _together(self, search: Search[str]) -> Iterator[tuple[Finding, Slots]]:
         for host, good in search.fail_with_others.items():
             message = f"It passes by itself, and fails with each of {fold(good)}, which pass with others."
-            remedy = _around([host], "Check its NICs, cables and firewall.")
+            remedy = train_around(host, "Check its NICs, cables and firewall.")
             yield error("bad-host", [host], message, remedy), self._of([host, good[0]])
         for link in search.links:
             message = "These two fail together, though each passes with others, so the path between them is at fault."
             yield (
-                error("bad-link", link, message, _around(link[1:], "Check the switches between them.")),
+                error("bad-link", link, message, train_around(link[1], "Check the switches between them.")),
                 self._of(link),
             )
         if len(hosts := search.undecided) == 2:
@@ -115,17 +124,12 @@ class CulpritSearch:
 
     def _retry(self, fault: Finding, slots: Slots) -> Finding:
         trial = self._pattern._replace(slots=slots)
-        useful = [setting for setting in SETTINGS if len(trial.hosts) >= setting[3] and len(slots) > 1]
-        for name, env, cure, _ in useful:
-            if self._run([trial._replace(env=env)])[0].passed:
-                lines = ", ".join(f"{variable}: {value}" for variable, value in env.items())
-                message = f"With {name}, the trial on {fold(trial.hosts)} passes. The setting was not adopted."
-                remedy = f"{cure}. Or train more slowly, with this in the inventory: env: {{{lines}}}"
+        useful = [setting for setting in SETTINGS if len(trial.hosts) >= setting.least_hosts]
+        for setting in useful:
+            if self._run([trial._replace(env=setting.env)])[0].passed:
+                lines = ", ".join(f"{variable}: {value}" for variable, value in setting.env.items())
+                message = f"With {setting.name}, the trial on {fold(trial.hosts)} passes. The setting was not adopted."
+                remedy = f"{setting.cure}. Or train more slowly, with this in the inventory: env: {{{lines}}}"
                 return info("setting-helps", fault.hosts, message, remedy)
-        tried = ", ".join(setting[0] for setting in useful)
-        message = f"On {fold(trial.hosts)}, none of these helps: {tried}." if tried else "No setting bears on one GPU."
-        return info("no-setting-helps", fault.hosts, message)
-
-
-def _around(hosts: Sequence[str], remedy: str) -> str:
-    return f"{remedy} To train meanwhile: raybootstrap submit --exclude {hosts[0]} ..."
+        tried = ", ".join(setting.name for setting in useful)
+        return info("no-setting-helps", fault.hosts, f"On {fold(trial.hosts)}, none of these helps: {tried}.")

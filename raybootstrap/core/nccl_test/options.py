@@ -1,9 +1,10 @@
 """What a check is asked to do."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
-from raybootstrap.model.results import Backend
-from raybootstrap.onhost.collective import COLLECTIVES
+from raybootstrap.core.nccl_test.trial import COLLECTIVES, PROOF_BYTES, Backend
 
 # Without a deadline from the user, a trial is given up once it has been silent for this long, and so much a rank.
 SILENCE_SECONDS, SECONDS_A_RANK = {"gloo": 8, "nccl": 60}, 0.25
@@ -34,3 +35,11 @@ class CheckOptions(NamedTuple):
         if self.init_timeout if is_connecting else self.collective_timeout:
             return None
         return max(SILENCE_SECONDS[backend] + ranks * SECONDS_A_RANK, slowest_run * SILENCE_IN_SLOWEST_RUNS)
+
+
+def quick(options: CheckOptions) -> CheckOptions:
+    """The least that proves a cluster."""
+    return options._replace(max_bytes=PROOF_BYTES, budget=5, collectives=("all_reduce",), compares_hosts=False)
+
+
+QUICK_CHECK = quick(CheckOptions())

@@ -1,15 +1,18 @@
 """Compares the hosts' bandwidths with each other."""
 
+from __future__ import annotations
+
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from typing import Callable, Iterator, Sequence, Tuple
 
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.findings import Finding, error, warning
 from raybootstrap.core.nccl_test.search import pairings
-from raybootstrap.model.plan import Member
+from raybootstrap.core.nccl_test.symptoms import train_around
+from raybootstrap.core.nccl_test.trial import TrialHost
 
-Group = tuple[str, ...]
+Group = Tuple[str, ...]
 SLOW_SHARE = 0.5
 # Load only ever slows a run, so the best one counts, and what looks slow gets this many more.
 RETRIES = 3
@@ -20,7 +23,7 @@ ALL_PAIRS_UP_TO = 4
 class PairSpeeds:
     """`measure` runs disjoint groups side by side, and gives each one's busbw, or 0 if it failed."""
 
-    def __init__(self, members: Sequence[Member], measure: Callable[[list[Group]], list[float]]) -> None:
+    def __init__(self, members: Sequence[TrialHost], measure: Callable[[list[Group]], list[float]]) -> None:
         self._members, self._measure = members, measure
         self._places = {member.name: index for index, member in enumerate(members)}
         self.best: dict[Group, float] = {}
@@ -30,7 +33,7 @@ class PairSpeeds:
 
     def _run(self, groups: Sequence[Group]) -> None:
         ordered = [tuple(sorted(group, key=self._places.__getitem__)) for group in groups]
-        for group, busbw in zip(ordered, self._measure(ordered) if ordered else [], strict=True):
+        for group, busbw in zip(ordered, self._measure(ordered) if ordered else []):
             self.best[group] = max(busbw, self.best.get(group, 0))
 
     def _within_hosts(self) -> Iterator[Finding]:
@@ -56,9 +59,17 @@ class PairSpeeds:
             self._try_again()
         usual, hosts, links = self._standings()
         for host, busbw in hosts.items():
+            if not busbw:
+                remedy = train_around(host, "Check its NIC, cable and switch port.")
+                yield error("bad-host", [host], "It passed with all hosts together, and fails in every pair.", remedy)
+                continue
             message = f"With any other host, all-reduce reaches at most {_against(busbw, usual)} between its peers."
             remedy = f"Every step waits for it. Check its NIC, cable and switch port, or submit with --exclude {host}."
             yield warning("slow-host", [host], message, remedy)
+        failed = [pair for pair, busbw in self.best.items() if len(pair) == 2 and not busbw]
+        if failed and not usual:
+            message = "The hosts passed together, and then failed in pairs, so the fault comes and goes."
+            yield error("collective-failed", [], message, "Run the check again.")
         for link in links:
             remedy = "Check the switches between them."
             if busbw := self.best[link]:
@@ -81,7 +92,7 @@ class PairSpeeds:
     def _try_again(self) -> None:
         _, hosts, links = self._standings()
         fast = [name for name in self._places if name not in hosts]
-        # A witness that it has not met yet comes first.
+        # A partner that it has not met yet comes first.
         met = {frozenset(group) for group in self.best}
         waiting: list[Group] = list(links)
         for host in hosts:
@@ -101,7 +112,7 @@ class PairSpeeds:
 
 def _ring(names: list[str]) -> list[list[tuple[str, str]]]:
     """The links of a ring through the hosts, in rounds of disjoint pairs."""
-    links = list(zip(names, [*names[1:], names[0]], strict=True))
+    links = list(zip(names, [*names[1:], names[0]]))
     return [links[:-1:2], links[1::2], links[-1:] if len(names) % 2 else []]
 
 

@@ -1,30 +1,42 @@
-"""Whether the collective test can run now."""
+"""Whether a test can run on a host now."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from __future__ import annotations
 
-from raybootstrap.checks import gpus
+from typing import Iterator, TypedDict
+
 from raybootstrap.core.findings import Finding, error
-from raybootstrap.model.facts import Software
-from raybootstrap.model.plan import Member
-from raybootstrap.model.results import Backend
+from raybootstrap.core.gpu import rules
+from raybootstrap.core.gpu.occupancy import occupancy
+from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.nccl_test.trial import Backend, TrialHost
 
 # In `up`, these skip the check; the cluster itself is sound.
 REASONS_TO_SKIP = ("torch-missing", "gpus-in-use")
 
 
-def obstacles(backend: Backend, members: Sequence[Member], hosts: Mapping[str, Software]) -> Iterator[Finding]:
-    for member in members:
-        software = hosts[member.name]
-        python = software.pythons[0] if software.pythons else None
-        if not python or not python.torch:
-            remedy = "Install torch there, then run `raybootstrap check-nccl`."
-            yield error("torch-missing", [member.name], "The collective test needs torch, which is not there.", remedy)
-        elif users := gpus.occupants(software.gpu_report, {gpu.uuid for gpu in member.gpus}):
-            message = f"The collective test would disturb work on {', '.join(users)}."
-            yield error("gpus-in-use", [member.name], message, "Run `raybootstrap check-nccl` once they are free.")
-        elif backend == "nccl" and not python.torch_cuda:
-            message = f"torch {python.torch} is a CPU build: it has no NCCL, and can't use the GPUs."
-            remedy = "Install a CUDA build of torch. `--backend gloo` tests the network without it."
-            yield error("torch-without-cuda", [member.name], message, remedy)
-        if backend == "nccl":
-            yield from gpus.driver_findings(member.name, software.gpu_report)
+class TorchBuild(TypedDict):
+    version: str | None
+    cuda: str | None
+    # Why its Python could not be asked.
+    failure: str | None
+
+
+def obstacles(backend: Backend, host: TrialHost, torch: TorchBuild, report: GpuReport) -> Iterator[Finding]:
+    if torch["failure"]:
+        message = f"The Python that has Ray does not start: {torch['failure']}."
+        yield error("python-missing", [host.name], message, "Mend it there, then run `raybootstrap up`.")
+    elif not torch["version"]:
+        remedy = "Install torch there, then run `raybootstrap check-nccl`."
+        yield error("torch-missing", [host.name], "The collective test needs torch, which is not there.", remedy)
+    elif backend == "nccl" and not torch["cuda"]:
+        message = f"torch {torch['version']} is a CPU build: it has no NCCL, and can't use the GPUs."
+        remedy = "Install a CUDA build of torch. `--backend gloo` tests the network without it."
+        yield error("torch-without-cuda", [host.name], message, remedy)
+    planned = {gpu.uuid for gpu in host.gpus}
+    held = occupancy(report, [gpu for gpu in report.gpus if gpu.uuid in planned])
+    if held.busy:
+        message = f"The collective test would disturb work on {', '.join(held.busy)}."
+        yield error("gpus-in-use", [host.name], message, "Run `raybootstrap check-nccl` once they are free.")
+    yield from held.notes(host.name)
+    if backend == "nccl":
+        yield from rules.driver_works(host.name, report)

@@ -1,14 +1,14 @@
 """Finds which members of a failing group are at fault, by trying parts of it. Members are hosts, or one host's GPUs."""
 
-from bisect import bisect_left
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import combinations, islice
-from typing import Generic, TypeVar
+from typing import Callable, Generic, Hashable, Iterator, Sequence, TypeVar
 
 T = TypeVar("T", bound=Hashable)
 # A member is blamed once it has failed with this many good ones, or with all: more than three bad links could explain.
-WITNESSES = 4
+PARTNERS = 4
 # Up to this many members, a few faults can spoil most pairs, so every pairing may be tried.
 FEW = 7
 # Past this, the fault is the cluster's and not some links'.
@@ -17,11 +17,11 @@ MOST_LINKS = 6
 
 def pairings(members: Sequence[T]) -> Iterator[list[tuple[T, T]]]:
     """Rounds of disjoint pairs, in which each member meets every other once."""
-    slots: list[int | None] = [*range(len(members)), *[None] * (len(members) % 2)]
-    for _ in range(len(slots) - 1):
-        facing = zip(slots[: len(slots) // 2], reversed(slots), strict=False)
+    places: list[int | None] = [*range(len(members)), *[None] * (len(members) % 2)]
+    for _ in range(len(places) - 1):
+        facing = zip(places[: len(places) // 2], reversed(places))
         yield [(members[min(a, b)], members[max(a, b)]) for a, b in facing if a is not None and b is not None]
-        slots.insert(1, slots.pop())
+        places.insert(1, places.pop())
 
 
 class Search(Generic[T]):
@@ -41,11 +41,9 @@ class Search(Generic[T]):
         # Set if this group fails, for no reason that a member or a pair of them shows.
         self.fails_only_together: tuple[T, ...] = ()
 
-    def find(self) -> "Search[T]":
+    def find(self) -> Search[T]:
         members = list(self._order)
-        self.fail_alone = [
-            one for one, passed in zip(members, self._try([(m,) for m in members]), strict=True) if not passed
-        ]
+        self.fail_alone = [one for one, passed in zip(members, self._try([(m,) for m in members])) if not passed]
         rest = [member for member in members if self._known[member,]]
         if len(rest) < 2:
             return self
@@ -60,7 +58,7 @@ class Search(Generic[T]):
     def _try(self, groups: Sequence[Sequence[T]], anew: bool = False) -> list[bool]:
         ordered = [tuple(sorted(group, key=self._order.__getitem__)) for group in groups]
         if untried := [group for group in ordered if anew or group not in self._known]:
-            self._known.update(zip(untried, self._run(untried), strict=True))
+            self._known.update(zip(untried, self._run(untried)))
         for one, other in (group for group in untried if len(group) == 2):
             if self._known[one, other]:
                 self._good.update({one: None, other: None})
@@ -75,13 +73,13 @@ class Search(Generic[T]):
         return len(group) < 2 or self._try([group])[0]
 
     def _try_suspects(self, members: list[T]) -> None:
-        """One that passes is a witness in the next round, so the good double at worst."""
+        """One that passes is a partner in the next round, so the good double at worst."""
         while True:
             free, pairs = dict(self._good), []
             for suspect in (member for member in members if member not in self._good):
                 refusers = self._failed_with[suspect]
                 untried = [*islice((one for one in free if one not in refusers), 1)]
-                if untried and len(refusers & self._good.keys()) < WITNESSES:
+                if untried and len(refusers & self._good.keys()) < PARTNERS:
                     del free[untried[0]]
                     pairs.append((suspect, untried[0]))
             if not pairs:
@@ -115,7 +113,14 @@ class Search(Generic[T]):
 
     def _first_to_spoil(self, fixed: list[T], members: list[T]) -> int:
         """By bisection. The fixed ones are known to fail with all the members."""
-        return bisect_left(range(len(members) - 1), True, key=lambda at: not self._passes(fixed + members[: at + 1]))
+        low, high = 0, len(members) - 1
+        while low < high:
+            middle = (low + high) // 2
+            if self._passes(fixed + members[: middle + 1]):
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
     def _add_link(self, end: T, others: list[T]) -> bool:
         at = self._first_to_spoil([end], others)

@@ -1,132 +1,132 @@
-"""Judges one trial of the collective test."""
+"""What went wrong in one trial, and its cause where the trial itself tells it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from __future__ import annotations
 
-from raybootstrap.core.findings import Finding, error, has_errors, info, merged, warning
+from typing import Collection, Iterator, Mapping, NamedTuple
+
+from raybootstrap.core.compare import odd_ones, table
+from raybootstrap.core.findings import Finding, error, merged
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs import root_cause
-from raybootstrap.core.nccl import messages, nccl_log
+from raybootstrap.core.nccl import messages
+from raybootstrap.core.nccl.meanings import MEANINGS
+from raybootstrap.core.nccl_test import transports
 from raybootstrap.core.nccl_test.transcript import Transcript
-from raybootstrap.model.fabric import is_turned_off
-from raybootstrap.model.plan import Member
-from raybootstrap.model.results import Backend, CheckedHost, CheckResult
+from raybootstrap.core.nccl_test.trial import TrialHost
 
 STUCK_REMEDIES = {
     "import": "If torch is on a slow share, raise --import-timeout.",
     "initialisation": "If the ranks are only slow to connect, raise --init-timeout.",
 }
 STUCK_IN_COLLECTIVE = "If it is only slow, raise --collective-timeout."
+SEE_THE_LOG = "`raybootstrap jobs` names the check's job, whose log has all that the ranks printed."
 
 
-def judge(backend: Backend, members: Sequence[Member], transcript: Transcript, env: Mapping[str, str]) -> CheckResult:
-    """`env` has the variables that were set for this run alone."""
-    used, findings = transcript.nccl_use(), list(symptoms(transcript))
-    if backend == "nccl":
-        findings += _interfaces(members, used, finished=not findings)
-        findings += _fabric_was_used(members, used, env)
-    passed = not has_errors(findings)
-    if passed:
-        findings += _limits(backend, members, transcript)
-    return CheckResult(
-        backend=backend,
-        world_size=len(transcript.hosts),
-        passed=passed,
-        nccl_verified=passed and backend == "nccl",
-        hosts=tuple(
-            CheckedHost(**dict(m), nccl_interfaces=used[m.name].interfaces, nccl_transports=used[m.name].transports)
-            for m in members
-        ),
-        results=tuple(transcript.results),
-        findings=merged(findings),
-    )
+class Complaint(NamedTuple):
+    """The most telling message of a trial, and the ranks that gave it."""
+
+    sign: messages.Sign
+    ranks: list[int]
 
 
 def symptoms(transcript: Transcript) -> Iterator[Finding]:
     """Each names the hosts that this trial alone points to."""
-    yield from _wrong_values(transcript)
+    if transcript.wrong:
+        yield _wrong_values(transcript)
     if not transcript.finished:
         yield _stuck(transcript) if transcript.timed_out else _died(transcript)
 
 
-def _wrong_values(transcript: Transcript) -> Iterator[Finding]:
-    if wrong := transcript.events["wrong"]:
-        first = wrong[0]
-        ranks = {event["rank"] for event in wrong}
-        hosts = {transcript.hosts[rank] for rank in ranks}
-        # Where several hosts got wrong values, any host may have sent them.
-        hosts = hosts if len(hosts) == 1 else set()
-        message = (
-            f"{len(ranks)} of {len(transcript.hosts)} ranks got wrong values, first in {first['collective']} "
-            f"of {first['bytes']} bytes: {first['values']} on rank {first['rank']} ({first['host']})."
-        )
-        yield error("collective-wrong-values", hosts, message, "Do not train on what is at fault.")
+def complaint(transcript: Transcript) -> Complaint | None:
+    signs = {rank: messages.explain(transcript.complaints(rank)) for rank in range(len(transcript.slots))}
+    best = min(filter(None, signs.values()), key=lambda sign: MEANINGS.index(sign.meaning), default=None)
+    if not best:
+        return None
+    return Complaint(best, [rank for rank, sign in signs.items() if sign and sign.meaning == best.meaning])
+
+
+def known_cause(hosts: Mapping[str, TrialHost], transcript: Transcript, ignored: Collection[str]) -> list[Finding]:
+    """The whole report of a failed trial, cause first, if NCCL's log or torch's error leaves nothing to search for."""
+    said, used = complaint(transcript), transcript.nccl_use()
+    code = "collective-timeout" if transcript.timed_out else "collective-failed"
+    versions = {host: use.versions[0] for host, use in used.items() if use.versions}
+    if said and said.sign.meaning.scope == "gpu":
+        causes = [_bad_gpu(hosts, transcript, rank, said.sign) for rank in said.ranks]
+    elif "nccl-version-mismatch" not in ignored and (odd := odd_ones(versions)):
+        message = f"The hosts run different versions of NCCL:{table(versions)}"
+        causes = [error("nccl-version-mismatch", odd, message, "Install one torch on all.")]
+    elif said and said.sign.meaning.scope not in ("link", "unsure"):
+        return [_explained(code, transcript, said)]
+    elif "nccl-wrong-interface" not in ignored and len(used) > 1:
+        causes = list(transports.wrong_interfaces(hosts, used))
+    else:
+        causes = []
+    guilty = [host for cause in causes for host in cause.hosts]
+    effect = f"So the collective test failed, in {transcript.trouble().phase}."
+    return [*merged(causes), error(code, dict.fromkeys(guilty), effect, "")] if causes else []
+
+
+def train_around(host: str, remedy: str) -> str:
+    return f"{remedy} To train meanwhile: raybootstrap submit --exclude {host} ..."
+
+
+def _bad_gpu(hosts: Mapping[str, TrialHost], transcript: Transcript, rank: int, sign: messages.Sign) -> Finding:
+    host, local = transcript.slots[rank]
+    message = messages.quoting(f"{hosts[host].gpus[local]} failed. {sign.meaning.sentence}", sign.quotes)
+    return error("bad-gpu", [host], message, train_around(host, sign.meaning.remedy))
+
+
+def _explained(code: str, transcript: Transcript, said: Complaint) -> Finding:
+    meaning, first = said.sign.meaning, said.ranks[0]
+    hosts = dict.fromkeys(transcript.hosts[rank] for rank in said.ranks)
+    where = (
+        f"The collective test failed in {transcript.trouble().phase}; rank {first} on {transcript.hosts[first]} said:"
+    )
+    message = messages.quoting(f"{meaning.sentence} {where}", said.sign.quotes)
+    # A broken link shows at both of its ends.
+    return error(code, () if meaning.scope == "link" else hosts, message, meaning.remedy)
+
+
+def _wrong_values(transcript: Transcript) -> Finding:
+    first, ranks = min(transcript.wrong), {one.rank for one in transcript.wrong}
+    hosts = {transcript.hosts[rank] for rank in ranks}
+    message = (
+        f"{len(ranks)} of {len(transcript.hosts)} ranks got wrong values, first in {first.collective} "
+        f"of {first.bytes} bytes: {first.values} on rank {first.rank} ({transcript.hosts[first.rank]})."
+    )
+    # Where several hosts got wrong values, any host may have sent them.
+    return error(
+        "collective-wrong-values", hosts if len(hosts) == 1 else (), message, "Do not train until it is mended."
+    )
 
 
 def _died(transcript: Transcript) -> Finding:
-    deaths = transcript.deaths()
+    said, deaths = complaint(transcript), transcript.deaths()
+    if said and said.sign.meaning.scope != "unsure":
+        return _explained("collective-failed", transcript, said)
     if not deaths:
-        message = f"Only {len(transcript.events['done'])} of {len(transcript.hosts)} ranks finished the test."
-        return error("collective-failed", [], message, "")
+        message = f"Only {len(transcript.done)} of {len(transcript.hosts)} ranks finished the test."
+        return error("collective-failed", [], message, SEE_THE_LOG)
     culprit = root_cause.culprit(deaths)
     first = culprit or deaths[0]
-    said = [*first["last_lines"][-3:], *transcript.nccl_use()[first["host"]].warnings[:2]]
-    meaning = messages.translate([*first["last_lines"], *said])
-    lines = [f"The collective test failed: {first['summary']}.", *(f"  {line[:400]}" for line in said)]
-    lines += [f"That usually means that {meaning.cause}."] if meaning else []
-    hosts = [first["host"]] if culprit else []
-    return error("collective-failed", hosts, "\n".join(lines), meaning.remedy if meaning else "")
+    lines, sign = first["last_lines"], messages.explain(first["last_lines"])
+    quotes = sign.quotes if sign else messages.distinct([*messages.last_error(lines), *lines[-1:]])
+    message = messages.quoting(f"The collective test failed: {first['summary']}.", quotes)
+    return error("collective-failed", [first["host"]] if culprit and first["host"] else [], message, SEE_THE_LOG)
 
 
 def _stuck(transcript: Transcript) -> Finding:
     """Blames the ranks that the others were waiting for."""
-    phases = transcript.phases()
-    fewest = min(map(len, phases))
-    behind = [rank for rank, entered in enumerate(phases) if len(entered) == fewest]
-    phase = phases[behind[0]][-1]["phase"] if fewest else "import"
+    said = complaint(transcript)
+    if said and said.sign.meaning.scope != "unsure":
+        return _explained("collective-timeout", transcript, said)
+    fewest = min(map(len, transcript.steps))
+    behind = [rank for rank, steps in enumerate(transcript.steps) if len(steps) == fewest]
+    phase = transcript.steps[behind[0]][-1].phase if fewest else "import"
     hosts = list(dict.fromkeys(transcript.hosts[rank] for rank in behind))
     what = f"made no progress for {transcript.silent_for:.0f} s" if transcript.silent_for else "ran out of time"
     message = f"The collective test {what}, with rank {', '.join(map(str, behind[:16]))} still in {phase}."
-    if len(behind) == len(phases) and len(hosts) > 1:
-        message = f"The collective test {what}, with every rank on {fold(hosts)} waiting in {phase}."
-        hosts = []
-    remedy = STUCK_REMEDIES.get(phase, STUCK_IN_COLLECTIVE)
-    warnings = [line for use in transcript.nccl_use().values() for line in use.warnings]
-    if meaning := messages.translate(warnings):
-        message += f"\n  {warnings[0][:400]}\nNCCL's warnings usually mean that {meaning.cause}."
-        remedy = meaning.remedy
-    return error("collective-timeout", hosts, message, remedy)
-
-
-def _interfaces(members: Sequence[Member], used: dict[str, nccl_log.NcclUse], finished: bool) -> Iterator[Finding]:
-    for member in members:
-        interfaces = used[member.name].interfaces
-        if interfaces and member.interface not in interfaces[:1]:
-            message = f"NCCL used {', '.join(interfaces)}, and the plan is {member.interface}."
-            remedy = "Remove NCCL_SOCKET_IFNAME and NCCL_COMM_ID from `--env` and the inventory."
-            yield error("nccl-wrong-interface", [member.name], message, remedy)
-        elif finished and not interfaces:
-            message = "NCCL's log does not name its interface, so that was not confirmed."
-            yield warning("nccl-log-unread", [member.name], message, "Run a job with --env NCCL_DEBUG=INFO to see.")
-
-
-def _fabric_was_used(
-    members: Sequence[Member], used: dict[str, nccl_log.NcclUse], env: Mapping[str, str]
-) -> Iterator[Finding]:
-    if len(members) > 1 and all(member.fabric and not is_turned_off(member.fabric, env) for member in members):
-        for member in (member for member in members if "NET/Socket" in used[member.name].transports):
-            needs = (
-                "the aws-ofi-nccl plugin and libfabric load" if member.fabric == "EFA" else "libibverbs is installed"
-            )
-            remedy = f"Check that {needs}, and that /dev/infiniband can be opened. To accept TCP, set NCCL_NET: Socket."
-            yield error("nccl-on-sockets", [member.name], f"NCCL used TCP, beside a working {member.fabric}.", remedy)
-
-
-def _limits(backend: Backend, members: Sequence[Member], transcript: Transcript) -> Iterator[Finding]:
-    if backend == "gloo":
-        remedy = "Run `raybootstrap check-nccl` to test it." if any(member.gpus for member in members) else ""
-        yield info("nccl-not-tested", [], "The test ran on gloo, on CPUs. NCCL was not tested.", remedy)
-    if len(transcript.hosts) == 1:
-        yield info("single-rank", [], "There is only one rank, so no link was tested.")
-    for event in transcript.events["limited"][:1]:
-        remedy = "--budget raises it." if "time" in event["by"] else ""
-        yield info("check-limited", [], f"Sizes above {event['bytes']:,} bytes did not fit {event['by']}.", remedy)
+    if len(behind) == len(transcript.slots) and len(hosts) > 1:
+        message, hosts = f"The collective test {what}, with every rank on {fold(hosts)} waiting in {phase}.", []
+    message = messages.quoting(message, said.sign.quotes if said else [])
+    return error("collective-timeout", hosts, message, STUCK_REMEDIES.get(phase, STUCK_IN_COLLECTIVE))

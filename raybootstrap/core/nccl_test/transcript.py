@@ -1,84 +1,104 @@
 """What the ranks of one trial reported."""
 
-import contextlib
+from __future__ import annotations
+
 import json
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Sequence
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import root_cause
-from raybootstrap.core.nccl import nccl_log
-from raybootstrap.core.nccl_test.trial import GpuSlot, RankOutput
-from raybootstrap.model.results import Measurement
-from raybootstrap.onhost.collective import MARK
+from raybootstrap.core.jobs.records import FailureRecord
+from raybootstrap.core.nccl import messages, nccl_log
+from raybootstrap.core.nccl_test.trial import MARK, GpuSlot, RankOutput
+from raybootstrap.core.nccl_test.verdict import Measurement, measurement
 
 # What faulthandler prints when a deadline passes.
 DEADLINE_PASSED = "Timeout ("
+LAST_LINES = 20
 
 
-def measurement(collective: str, size: int, seconds: float, ranks: int) -> Measurement:
-    """By the formulas of nccl-tests, in GB/s."""
-    factor = {"all_reduce": 2 * (ranks - 1) / ranks, "broadcast": 1}.get(collective, (ranks - 1) / ranks)
-    algbw = size / seconds / 1e9
-    return Measurement(collective=collective, bytes=size, seconds=seconds, algbw=algbw, busbw=algbw * factor)
+class Step(NamedTuple):
+    """What a rank was doing. A collective has its name and size too."""
+
+    phase: str
+    collective: str | None = None
+    bytes: int | None = None
+
+
+class WrongValues(NamedTuple):
+    bytes: int
+    rank: int
+    collective: str
+    values: int
 
 
 class Transcript:
-    def __init__(
-        self, slots: Sequence[GpuSlot], outputs: Sequence[RankOutput], silent_for: float | None = None
-    ) -> None:
+    def __init__(self, slots: Sequence[GpuSlot], outputs: Sequence[RankOutput], silent_for: float | None = None):
         """`silent_for` is set if the trial was ended for lack of progress."""
-        self.hosts, self.outputs, self.silent_for = [slot.host for slot in slots], outputs, silent_for
-        self.events: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self.slots, self.outputs, self.silent_for = slots, outputs, silent_for
+        self.hosts = [slot.host for slot in slots]
+        self.steps: list[list[Step]] = [[] for _ in slots]
+        self.results: list[Measurement] = []
+        self.wrong: list[WrongValues] = []
+        # What stopped the climb through the sizes, and where.
+        self.limit: tuple[str, int] | None = None
+        # Of each rank that finished, the largest all-reduce that it checked.
+        self.done: dict[int, int] = {}
         for rank, output in enumerate(outputs):
-            for line in (line for line in output.lines if line.startswith(MARK)):
-                # A library's own output may have landed in the middle of a report.
-                with contextlib.suppress(ValueError):
-                    event = json.loads(line.removeprefix(MARK))
-                    self.events[event["event"]].append({**event, "rank": rank, "host": self.hosts[rank]})
+            for line in (line for line in output["lines"] if line.startswith(MARK)):
+                with ignoring(ValueError, because="a library's own output may land in the middle of a report"):
+                    self._take(rank, json.loads(line[len(MARK) :]))
+
+    def _take(self, rank: int, report: dict[str, Any]) -> None:
+        event = report["event"]
+        if event == "phase":
+            self.steps[rank].append(Step(report["phase"], report.get("collective"), report.get("bytes")))
+        elif event == "result":
+            self.results.append(measurement(report["collective"], report["bytes"], report["seconds"], len(self.slots)))
+        elif event == "wrong":
+            self.wrong.append(WrongValues(report["bytes"], rank, report["collective"], report["values"]))
+        elif event == "limited":
+            self.limit = report["by"], report["bytes"]
+        elif event == "done":
+            self.done[rank] = report["bytes"]
 
     @property
     def finished(self) -> bool:
-        return len(self.events["done"]) == len(self.hosts)
+        return len(self.done) == len(self.slots)
 
     @property
     def passed(self) -> bool:
-        return self.finished and not self.events["wrong"]
+        return self.finished and not self.wrong
 
     @property
     def timed_out(self) -> bool:
-        said = (line for output in self.outputs for line in output.lines)
+        said = (line for output in self.outputs for line in output["lines"])
         return self.silent_for is not None or any(line.startswith(DEADLINE_PASSED) for line in said)
 
-    @property
-    def results(self) -> list[Measurement]:
-        size = len(self.hosts)
-        return [measurement(one["collective"], one["bytes"], one["seconds"], size) for one in self.events["result"]]
-
-    def phases(self) -> list[list[dict[str, Any]]]:
-        entered: list[list[dict[str, Any]]] = [[] for _ in self.hosts]
-        for event in self.events["phase"]:
-            entered[event["rank"]].append(event)
-        return entered
-
-    def trouble(self) -> dict[str, Any]:
-        """The report that names the first collective and size to go wrong, or else the phase."""
-        behind = min(self.phases(), key=len)
-        wrong = min(self.events["wrong"], key=lambda event: event["bytes"], default=None)
-        return wrong or (behind[-1] if behind else {"phase": "import"})
+    def trouble(self) -> Step:
+        """Where things first went wrong."""
+        if self.wrong:
+            first = min(self.wrong)
+            return Step(first.collective, first.collective, first.bytes)
+        behind = min(self.steps, key=len)
+        return behind[-1] if behind else Step("import")
 
     def nccl_use(self) -> dict[str, nccl_log.NcclUse]:
         logged: dict[str, list[str]] = defaultdict(list)
-        for host, output in zip(self.hosts, self.outputs, strict=True):
-            logged[host] += output.nccl_lines
+        for host, output in zip(self.hosts, self.outputs):
+            logged[host] += output["nccl_lines"]
         return {host: nccl_log.read(lines) for host, lines in logged.items()}
 
-    def deaths(self) -> list[dict[str, Any]]:
+    def complaints(self, rank: int) -> list[str]:
+        """NCCL's warnings, and then the rank's own last lines."""
+        output = self.outputs[rank]
+        said = [line for line in output["lines"] if not line.startswith(MARK) and not messages.is_harmless(line)]
+        return [*nccl_log.read(output["nccl_lines"]).warnings, *said[-LAST_LINES:]]
+
+    def deaths(self) -> list[FailureRecord]:
         return [
-            root_cause.of_process(
-                {"who": {"source": "rank", "rank": rank}, "host": self.hosts[rank], "status": output.status},
-                [line for line in output.lines if not line.startswith(MARK)][-20:],
-            )
+            root_cause.of_process(self.hosts[rank], "rank", rank, output["status"], self.complaints(rank))
             for rank, output in enumerate(self.outputs)
-            if output.status
+            if output["status"]
         ]

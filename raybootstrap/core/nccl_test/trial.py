@@ -1,9 +1,38 @@
 """One run of the collective test on some of the ranks."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from __future__ import annotations
 
-from raybootstrap.model.base import Frozen
+from typing import Iterable, Literal, NamedTuple, TypedDict
+
+from raybootstrap.core.gpu.report import Gpu
+from raybootstrap.core.records import MemberRecord
+
+# `onhost/collective.py` must run by itself, so it has its own copy of these. A test holds the two together.
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all")
+MARK = "raybootstrap-check "
+SMALLEST_BYTES = 4 << 10
+
+# Past the size at which NCCL changes protocol, and at which an MTU fault shows. No check passes with less.
+PROOF_BYTES = 16 << 20
+Backend = Literal["nccl", "gloo"]
+
+
+class TrialHost(NamedTuple):
+    """What the plan says of a host."""
+
+    name: str
+    interface: str
+    gpus: tuple[Gpu, ...] = ()
+    fabric: str | None = None
+    speed_mbit: int | None = None
+    fabric_mbit: int | None = None
+    has_nvlink: bool | None = None
+
+    @classmethod
+    def of(cls, member: MemberRecord) -> TrialHost:
+        gpus = tuple(Gpu(gpu["index"], gpu["uuid"], gpu["name"], gpu["bus_id"]) for gpu in member["gpus"])
+        rates = member["speed_mbit"], member["fabric_mbit"]
+        return cls(member["name"], member["interface"], gpus, member["fabric"], *rates)
 
 
 class GpuSlot(NamedTuple):
@@ -25,16 +54,24 @@ class Trial(NamedTuple):
     min_bytes: int
     max_bytes: int
     env: dict[str, str] = {}
+    # All-reduce climbs to this size whatever `max_bytes` and the time budget say.
+    proof_bytes: int = 0
 
     @property
     def hosts(self) -> list[str]:
         return list(dict.fromkeys(slot.host for slot in self.slots))
 
 
-class RankOutput(Frozen):
+class RankOutput(TypedDict):
+    """A host to the driver, about one rank of a trial."""
+
     # None while it runs, and if it had to be ended.
-    status: int | None = None
-    lines: tuple[str, ...] = ()
-    nccl_lines: tuple[str, ...] = ()
-    is_gone: bool = False
-    stopped_pid: int | None = None
+    status: int | None
+    lines: list[str]
+    nccl_lines: list[str]
+    is_gone: bool
+    stopped_pid: int | None
+
+
+def rank_output(lines: Iterable[str] = (), nccl_lines: Iterable[str] = (), status: int | None = None) -> RankOutput:
+    return RankOutput(status=status, lines=list(lines), nccl_lines=list(nccl_lines), is_gone=False, stopped_pid=None)

@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict, deque
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Optional, Tuple
 
-from raybootstrap.core.jobs import root_cause
-from raybootstrap.core.jobs.launchers import helper
+from raybootstrap.core.jobs import log_lines, root_cause
+from raybootstrap.core.jobs.launchers import Orders, helper
+from raybootstrap.core.jobs.protocol import Event, Exit, Role, Stop, unhandled
+from raybootstrap.core.jobs.records import FailureRecord, LogRecord
+from raybootstrap.core.jobs.states import State
+from raybootstrap.core.nccl import messages
 from raybootstrap.onhost.controller.executors import Executors
-from raybootstrap.onhost.rpc.session import Json
 
 LAST_LINES = 20
 # A rank that died of a lost connection is a victim; the culprit may need this long to finish exiting.
 CULPRIT_SECONDS = 3
-# With the wardens' last second, the rest are gone within 10 s of a failure.
+# With the supervisors' last second, the rest are gone within 10 s of a failure.
 FAILURE_GRACE_SECONDS = 4
 CLOSE_SECONDS = 20
 
+ProcessKey = Tuple[str, str, Optional[int]]
+
 
 class Interruption(NamedTuple):
-    state: str
+    """The job must end, through no failure of its own."""
+
+    state: State
     message: str
     grace: float
 
@@ -29,29 +36,32 @@ class Attempt:
     def __init__(
         self,
         executors: Executors,
-        write: Callable[[list[Json]], None],
-        interruption: Callable[[], Interruption | None],
-        hang: Callable[[], Json | None] = lambda: None,
+        write: Callable[[list[LogRecord]], None],
+        interruption: Callable[[], Interruption | None] = lambda: None,
+        watch: Callable[[Attempt], FailureRecord | None] = lambda attempt: None,
     ) -> None:
-        self._executors, self._write, self._interruption, self._hang = executors, write, interruption, hang
+        """`interruption` and `watch` are called several times a second, and either may end the attempt."""
+        self._executors, self._write, self._interruption, self._watch = executors, write, interruption, watch
+        self.hosts = [slot["host"] for slot in executors.slots]
+        # Hosts whose supervisor still runs, and those where the user's processes may too.
+        self._open, self._busy = set(self.hosts), set(self.hosts)
+        self._awaited: set[ProcessKey] = set()
+        self._tails: dict[ProcessKey, deque[str]] = defaultdict(lambda: deque(maxlen=LAST_LINES))
+        self._failures: list[FailureRecord] = []
         self.exited: list[int] = []
-        self._open = set(executors.hosts)
-        self._busy = set(executors.hosts)
-        self._awaited: set[str] = set()
-        self._tails: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=LAST_LINES))
-        self._failures: list[Json] = []
         self.lost_hosts: set[str] = set()
         self.interrupted: Interruption | None = None
 
-    def run(self, orders: dict[str, list[Json]]) -> Json | None:
+    def run(self, orders: Orders) -> FailureRecord | None:
         """Returns the first failure, if there was one."""
         for host, batch in orders.items():
-            self._awaited |= {_key(host, order["who"]) for order in batch if order["who"]["awaited"]}
+            self._awaited |= {_key(host, order["role"]) for order in batch if order["role"]["awaited"]}
             self._executors.order(host, batch)
         while self._awaited and not self._failures and not self.interrupted:
             self._follow()
             self.interrupted = self._interruption() if self._awaited else None
-            self._failures += filter(None, [self._hang()])
+            if failure := self._watch(self):
+                self._failures.append(failure)
         if self._failures:
             self._follow_until(lambda: not self._awaited or root_cause.culprit(self._failures), CULPRIT_SECONDS)
         first = root_cause.culprit(self._failures) or next(iter(self._failures), None)
@@ -64,57 +74,70 @@ class Attempt:
 
     def _stop(self, grace: float) -> None:
         for host in self._open:
-            self._executors.order(host, [{"do": "stop"}])
+            self._executors.order(host, [Stop(do="stop")])
         start = time.monotonic()
 
-        def done() -> bool:
+        def is_done() -> bool:
             # A second `stop` may shorten the grace of the first.
             latest = self._interruption()
             return not self._busy or bool(latest and time.monotonic() - start > latest.grace)
 
-        self._follow_until(done, grace)
+        self._follow_until(is_done, grace)
         if self._busy:
-            hosts = ", ".join(sorted(self._busy))
-            self._write([{"source": "raybootstrap", "text": f"killing what still runs on {hosts}"}])
+            self._write([log_lines.record(f"killing what still runs on {', '.join(sorted(self._busy))}")])
 
-    def _follow_until(self, done: Callable[[], object], seconds: float) -> None:
+    def _follow_until(self, is_done: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._open and not done() and time.monotonic() < deadline:
+        while self._open and not is_done() and time.monotonic() < deadline:
             self._follow()
 
     def _follow(self) -> None:
-        records = []
-        for event in self._executors.events(0.2):
-            host, who = event["host"], event.get("who", {})
-            if event["kind"] == "line":
-                self._tails[_key(host, who)].append(event["text"])
-                records.append({"source": who["source"], "rank": who["rank"], "host": host, "text": event["text"]})
-            elif event["kind"] == "note":
-                records.append({"source": "raybootstrap", "host": host, "text": event["text"]})
-            else:
-                self._react(host, who, event)
-        if records:
-            self._write(records)
+        records = [self._react(host, event) for host, event in self._executors.events(0.2)]
+        if lines := [record for record in records if record]:
+            self._write(lines)
 
-    def _react(self, host: str, who: Json, event: Json) -> None:
-        kind = event["kind"]
-        if kind == "exit":
-            self._awaited.discard(_key(host, who))
-            self.exited += [who["rank"]] if who["source"] == "rank" else []
-            if event["status"]:
-                self._failures.append(root_cause.of_process(event, list(self._tails[_key(host, who)])))
-        elif kind == "launch":
-            daemon = helper("prted", ["sh", "-c", event["command"]])
-            self._executors.order(self._executors.hosts[event["index"]], [daemon])
-        elif kind == "quiet":
+    def _react(self, host: str, event: Event) -> LogRecord | None:
+        if event["kind"] == "line":
+            role, text = event["role"], event["text"]
+            # A C++ stack trace would push the error itself out of the last lines.
+            if not messages.is_harmless(text):
+                self._tails[_key(host, role)].append(text)
+            return log_lines.record(text, role["source"], host, role["rank"])
+        if event["kind"] == "note":
+            return log_lines.record(event["text"], host=host)
+        if event["kind"] == "exit":
+            self._on_exit(host, event)
+        elif event["kind"] == "launch":
+            self._executors.order(self.hosts[event["index"]], [helper("prted", ["sh", "-c", event["command"]])])
+        elif event["kind"] == "quiet":
             self._busy.discard(host)
+        elif event["kind"] == "bug":
+            self._failures.append(root_cause.of_bug(host, event["traceback"]))
+        elif event["kind"] == "closed":
+            self._on_end(host, root_cause.plain(f"the job's supervisor on {host} was killed", host))
+        elif event["kind"] == "lost":
+            self.lost_hosts.add(host)
+            self._on_end(host, root_cause.of_host(host, event["reason"]))
         else:
-            self._open.discard(host)
-            self._busy.discard(host)
-            self._failures.append(root_cause.of_host(host, event.get("reason", "the job's warden was killed")))
-            if kind == "lost":
-                self.lost_hosts.add(host)
+            unhandled(event)
+        return None
+
+    def _on_exit(self, host: str, event: Exit) -> None:
+        role, key = event["role"], _key(host, event["role"])
+        self._awaited.discard(key)
+        if role["rank"] is not None:
+            self.exited.append(role["rank"])
+        if status := event["status"]:
+            lines = list(self._tails[key])
+            failure = root_cause.of_process(host, role["source"], role["rank"], status, lines, event["out_of_memory"])
+            self._failures.append(failure)
+
+    def _on_end(self, host: str, failure: FailureRecord) -> None:
+        """The failure counts only if the attempt's outcome is still open."""
+        self._open.discard(host)
+        self._busy.discard(host)
+        self._failures.append(failure)
 
 
-def _key(host: str, who: Json) -> str:
-    return f"{host} {who['source']} {who['rank']}"
+def _key(host: str, role: Role) -> ProcessKey:
+    return host, role["source"], role["rank"]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import hmac
 import json
 import socket
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.debug import ignoring
 
 
 def secret_of(node_dir: str) -> str:
@@ -19,9 +18,20 @@ def secret_of(node_dir: str) -> str:
     return hashlib.sha256(b"rendezvous" + Path(node_dir, "token").read_bytes()).hexdigest()[:32]
 
 
+class Arrival(TypedDict):
+    """From `job.sync`, in a rank."""
+
+    round: str
+    rank: int
+    size: int
+    host: str
+    value: str | None
+    seconds: float
+
+
 class Round:
     def __init__(self) -> None:
-        self.arrivals: dict[int, Json] = {}
+        self.arrivals: dict[int, Arrival] = {}
         self.reply: bytes | None = None
         self.ended = threading.Event()
 
@@ -42,12 +52,12 @@ class BarrierServer:
 
     def _serve(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with contextlib.suppress(OSError), connection, connection.makefile("rb") as stream:
+        with ignoring(OSError, because="a rank has gone"), connection, connection.makefile("rb") as stream:
             if hmac.compare_digest(stream.readline(64).strip(), self._secret.encode()):
                 for line in stream:
                     connection.sendall(self._meet(json.loads(line)))
 
-    def _meet(self, arrival: Json) -> bytes:
+    def _meet(self, arrival: Arrival) -> bytes:
         with self._lock:
             meeting = self._rounds.get(arrival["round"]) or self._rounds.setdefault(arrival["round"], Round())
             if meeting.reply:

@@ -3,81 +3,72 @@
 from __future__ import annotations
 
 import json
-import threading
 import time
+from typing import Callable
 
+from raybootstrap.core.diagnosis.report import Diagnosis, log_text
+from raybootstrap.core.findings import Finding, RankFinding, info
+from raybootstrap.core.jobs import root_cause
+from raybootstrap.core.jobs.records import FailureRecord, JobSpec, LogRecord
+from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.jobs.job_log import JobLog
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Json, finding
-from raybootstrap.onhost.stacks import diagnosis
 from raybootstrap.onhost.system import timeouts
 
-DIAGNOSIS_SECONDS = 120
+DIAGNOSIS_SECONDS = 150
 HUNG_STATUS = 124
 
 
 class HangWatchdog:
-    def __init__(self, node: Json, spec: Json, log: JobLog) -> None:
-        self._node, self._spec, self._log = node, spec, log
+    def __init__(self, spec: JobSpec, log: JobLog, diagnose: Callable[[], Diagnosis]) -> None:
+        self._spec, self._log, self._diagnose = spec, log, diagnose
         self._since = time.monotonic()
-        self._inquiry: threading.Thread | None = None
-        self._result: Json | None = None
+        # With the start of the silence that it is about.
+        self._inquiry: tuple[timeouts.Task[Diagnosis], float] | None = None
         self._has_reported = False
-        # The findings of this spell of silence.
-        self._findings: list[Json] | None = None
+        # Of this spell of silence.
+        self._findings: list[Finding] | None = None
 
-    def write(self, records: list[Json]) -> None:
+    def write(self, records: list[LogRecord]) -> None:
         self._since, self._findings = time.monotonic(), None
         self._log.write(records)
 
-    def failure(self) -> Json | None:
+    def failure(self) -> FailureRecord | None:
         """To be called often. Never blocks."""
-        seconds = time.monotonic() - self._since
-        is_hung = bool(self._spec["hang_timeout"]) and seconds > self._spec["hang_timeout"]
-        is_due = (
-            bool(self._spec["diagnose_after"]) and seconds > self._spec["diagnose_after"] and not self._has_reported
-        )
+        seconds, hang_timeout = time.monotonic() - self._since, self._spec["hang_timeout"]
+        is_hung = hang_timeout is not None and seconds > hang_timeout
+        is_due = 0 < self._spec["diagnose_after"] < seconds and not self._has_reported
         if self._inquiry:
-            if not self._inquiry.is_alive():
-                self._report(seconds)
+            self._report_if_done(*self._inquiry)
         elif self._findings is not None and is_hung:
             return self._hung(self._findings)
         elif is_hung or is_due:
-            self._inquiry = threading.Thread(target=self._inquire, args=(self._since,), daemon=True)
-            self._inquiry.start()
+            self._inquiry = timeouts.Task(self._diagnose), self._since
         return None
 
-    def _inquire(self, since: float) -> None:
-        job, node = self._spec["id"], self._node
-        command = [node["python"], job_files.staged(node, job)["code"], "diagnose", job]
-        outcome = timeouts.run(command, node_state.environment(node), DIAGNOSIS_SECONDS)
-        try:
-            result = json.loads(outcome["stdout"].splitlines()[-1])
-        except (ValueError, IndexError):
-            why = outcome["stderr"].strip().rpartition("\n")[2] or "it took too long"
-            result = {"stacks": [], "findings": [finding("info", "no-stacks", [], f"The diagnosis failed: {why}.")]}
-        self._result = {**result, "since": since}
-
-    def _report(self, seconds: float) -> None:
-        result, self._inquiry = self._result, None
-        # A job that has spoken meanwhile was not stuck.
-        if not result or result["since"] != self._since:
+    def _report_if_done(self, inquiry: timeouts.Task[Diagnosis], since: float) -> None:
+        if not (diagnosis := inquiry.wait(0)):
             return
-        self._findings, self._has_reported = result["findings"], True
-        lines = [f"The job has printed nothing for {seconds:.0f} s. Where it is:"]
-        lines += [line for stack in result["stacks"] for line in diagnosis.stack_lines(stack)]
-        for one in result["findings"]:
-            blamed = f"{','.join(one['hosts'])}: " if one["hosts"] else ""
-            lines.append(f"{blamed}{one['message']} {one['remedy']} [{one['code']}]")
-        self._log.note("\n".join(lines))
+        self._inquiry = None
+        # A job that has spoken meanwhile was not stuck.
+        if since == self._since:
+            self._findings, self._has_reported = diagnosis.findings, True
+            seconds = time.monotonic() - since
+            self._log.note(f"The job has printed nothing for {seconds:.0f} s. Where it is:\n{log_text(diagnosis)}")
 
-    def _hung(self, findings: list[Json]) -> Json:
-        cause = max(findings, key=lambda one: one["severity"] == "error")
-        return {
-            "host": cause["hosts"][0] if len(cause["hosts"]) == 1 else None,
-            "rank": cause.get("ranks", [None])[0],
-            "exit_status": HUNG_STATUS,
-            "summary": f"it printed nothing for {self._spec['hang_timeout']:g} s. {cause['message'].rstrip('.')}",
-            "last_lines": [],
-        }
+    def _hung(self, findings: list[Finding]) -> FailureRecord:
+        cause = max(findings, key=lambda one: one.severity == "error")
+        summary = f"it printed nothing for {self._spec['hang_timeout']:g} s. {cause.message.rstrip('.')}"
+        rank = cause.ranks[0] if isinstance(cause, RankFinding) and cause.ranks else None
+        return root_cause.plain(summary, cause.hosts[0] if len(cause.hosts) == 1 else None, HUNG_STATUS, rank)
+
+
+def diagnose_apart(node: NodeRecord, job: str) -> Diagnosis:
+    """In a process of its own, so that the controller comes to no harm."""
+    command = [node["python"], job_files.staged(node, job)["code"], "diagnose", job]
+    outcome = timeouts.run(command, node_state.environment(node), DIAGNOSIS_SECONDS)
+    if outcome["status"] == 0:
+        return Diagnosis.from_json(json.loads(outcome["stdout"].splitlines()[-1]))
+    why = outcome["stderr"].strip().rpartition("\n")[2] or "it took too long"
+    return Diagnosis([info("no-stacks", [], f"The diagnosis failed: {why}.")], [])

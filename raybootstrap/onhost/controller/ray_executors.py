@@ -1,15 +1,18 @@
-"""A station on each host, as Ray actors that hold the job's GPUs."""
+"""An executor on each host, as Ray actors that hold the job's GPUs."""
 
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, Sequence
 
 import ray
 
-from raybootstrap.onhost.controller.executors import HostLost
+from raybootstrap.core.jobs import root_cause
+from raybootstrap.core.jobs.protocol import Bug, Event, Lost, Order
+from raybootstrap.onhost.controller.executors import NotReady
+from raybootstrap.onhost.executor.host_executor import HostExecutor
+from raybootstrap.onhost.ray_adapter import actors
 from raybootstrap.onhost.ray_adapter.reservation import Reservation
-from raybootstrap.onhost.rpc.session import Json
 
 POLL_SECONDS = 5
 # Ray notices most dead hosts sooner than this.
@@ -17,95 +20,85 @@ SILENCE_SECONDS = 60
 START_SECONDS = 120
 
 
-def _actor_class() -> Any:
-    # Defined here so that it travels by value: workers without a runtime_env start sooner.
-    class JobExecutor:
-        def __init__(self, job: str) -> None:
-            import json
-            import os
-            import sys
-
-            with open(os.path.join(os.environ["RAYBOOTSTRAP_NODE_DIR"], "jobs", job, "staged.json")) as file:
-                sys.path.insert(0, json.load(file)["code"])
-            from raybootstrap.onhost.executor.host_executor import HostExecutor
-
-            self.station = HostExecutor(job, [str(gpu) for gpu in ray.get_gpu_ids()])
-
-        def call(self, method: str, *arguments: Any) -> Any:
-            return getattr(self.station, method)(*arguments)
-
-        # In a thread of its own, so that orders are taken meanwhile, and in order.
-        @ray.method(concurrency_group="events")  # type: ignore[untyped-decorator]
-        def events(self, seconds: float) -> Any:
-            return self.station.events(seconds)
-
-    return ray.remote(concurrency_groups={"events": 1})(JobExecutor)
+class GpuExecutor(HostExecutor):
+    def __init__(self, job: str) -> None:
+        super().__init__(job, [str(gpu) for gpu in ray.get_gpu_ids()])
 
 
 class RayExecutors:
     def __init__(self, job: str, reservation: Reservation) -> None:
-        self.reservation = reservation
-        self.hosts = [slot.host for slot in reservation.slots]
-        actor = _actor_class()
+        self.slots, self._reservation = reservation.slots, reservation
         self._actors = {
-            slot.host: actor.options(**reservation.actor_options(index, slot.gpus)).remote(job)
-            for index, slot in enumerate(reservation.slots)
+            slot["host"]: actors.start(GpuExecutor, job, (job,), **reservation.actor_options(index, slot["gpus"]))
+            for index, slot in enumerate(self.slots)
         }
+        # Each call that waits for events, with its host and when it was made.
         self._polls: dict[Any, tuple[str, float]] = {}
+        self._gpu_ids: dict[str, list[str]] = {}
 
     def open(self) -> int:
-        port = self._actors[self.hosts[0]].call.remote("claim_port")
+        first = self.slots[0]["host"]
         calls = [(host, actor.call.remote("open")) for host, actor in self._actors.items()]
+        calls.append((first, self._actors[first].call.remote("claim_port")))
         deadline = time.monotonic() + START_SECONDS
-        for host, call in [*calls, (self.hosts[0], port)]:
-            try:
-                answer = ray.get(call, timeout=max(0.1, deadline - time.monotonic()))
-            except ray.exceptions.RayError as error:
-                raise HostLost(host, _reason(error)) from None
-        for host in self.hosts:
+        answers = [self._await(host, call, deadline) for host, call in calls]
+        self._gpu_ids = dict(zip(self._actors, answers))
+        for host in self._actors:
             self._poll(host)
-        return int(answer)
+        return int(answers[-1])
 
-    def order(self, host: str, orders: list[Json]) -> None:
+    def order(self, host: str, orders: Sequence[Order]) -> None:
         self._actors[host].call.remote("order", orders)
 
     def close(self) -> None:
         for actor in self._actors.values():
             actor.call.remote("close")
 
-    def events(self, seconds: float) -> list[Json]:
-        events: list[Json] = []
+    def events(self, seconds: float) -> list[tuple[str, Event]]:
+        events: list[tuple[str, Event]] = []
         ray.wait(list(self._polls), timeout=seconds)
         ready, waiting = ray.wait(list(self._polls), num_returns=len(self._polls), timeout=0)
         for poll in ready:
             host, _ = self._polls.pop(poll)
-            try:
-                news = ray.get(poll)
-            except ray.exceptions.RayError as error:
-                news = [{"kind": "lost", "reason": _reason(error)}]
-            events += [{**event, "host": host} for event in news]
+            news = _news(poll)
+            events += [(host, event) for event in news]
             if not any(event["kind"] in ("closed", "lost") for event in news):
                 self._poll(host)
         for poll in waiting:
             if time.monotonic() - self._polls[poll][1] > SILENCE_SECONDS:
-                reason = f"it has not answered for {SILENCE_SECONDS} s"
-                events.append({"kind": "lost", "host": self._polls.pop(poll)[0], "reason": reason})
+                lost = Lost(kind="lost", reason=f"it has not answered for {SILENCE_SECONDS} s")
+                events.append((self._polls.pop(poll)[0], lost))
         return events
 
-    def disband(self) -> None:
+    def gpu_ids(self, host: str) -> list[str]:
+        return self._gpu_ids[host]
+
+    def release(self) -> None:
         for actor in self._actors.values():
             ray.kill(actor)
-        self.reservation.release()
+        self._reservation.release()
+
+    def _await(self, host: str, call: Any, deadline: float) -> Any:
+        try:
+            return actors.result(call, max(0.1, deadline - time.monotonic()))
+        except actors.Unreachable as lost:
+            is_late = time.monotonic() > deadline
+            reason = f"Ray did not start the job there within {START_SECONDS} s" if is_late else str(lost)
+            raise NotReady(root_cause.of_host(host, reason), is_lost=True) from None
+        except actors.Failed as failed:
+            if failed.problem["code"] == "internal-error":
+                raise NotReady(root_cause.of_bug(host, str(failed)), is_lost=False) from None
+            summary = f"it can't start on {host}: {failed}. {failed.problem['remedy']}"
+            raise NotReady(root_cause.plain(summary, host), is_lost=False) from None
 
     def _poll(self, host: str) -> None:
-        self._polls[self._actors[host].events.remote(POLL_SECONDS)] = (host, time.monotonic())
+        self._polls[self._actors[host].call_aside.remote("events", POLL_SECONDS)] = (host, time.monotonic())
 
 
-def _reason(error: Exception) -> str:
-    text = str(error)
-    if isinstance(error, ray.exceptions.OutOfMemoryError) or "low on memory" in text:
-        return "Ray's memory monitor killed the job there, because the host was nearly out of memory"
-    if isinstance(error, ray.exceptions.GetTimeoutError):
-        return f"Ray did not start the job there within {START_SECONDS} s"
-    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("\t")]
-    return f"Ray says: {' '.join(lines[-2:])[:500]}"
+def _news(poll: Any) -> list[Event]:
+    try:
+        return list(actors.result(poll, None))
+    except actors.Unreachable as lost:
+        return [Lost(kind="lost", reason=str(lost))]
+    except actors.Failed as failed:
+        return [Bug(kind="bug", traceback=str(failed)), Lost(kind="lost", reason="its executor failed")]

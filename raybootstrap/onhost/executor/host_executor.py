@@ -1,4 +1,4 @@
-"""A job's post on one host: turns requests into a warden's orders, and collects its events."""
+"""Acts for a job on one host: starts a supervisor for each attempt, passes orders to it, and collects its events."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import os
 import queue
 import subprocess
 import threading
-from typing import IO
+from typing import IO, Sequence
 
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs.placement import in_mask_order
+from raybootstrap.core.jobs.protocol import Bug, Closed, Event, Note, Order, Spawn
+from raybootstrap.onhost.executor import orphans
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.network import master_port
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.system import code_cache, limits
 
 # Beyond this backlog, processes that print are made to wait.
@@ -21,15 +25,16 @@ BATCHES_A_REPLY = 50
 
 
 class HostExecutor:
-    def __init__(self, job: str, gpu_ids: list[str] | None = None) -> None:
+    def __init__(self, job: str, gpu_ids: Sequence[str] = ()) -> None:
         self._node = node_state.current()
         stage = job_files.staged(self._node, job)
         self._folder, self._code = stage["folder"], stage["code"]
         self._private = job_files.private_dir(self._node, job)
         self._env = job_files.job_environment(self._node, job)
+        self._gpu_ids = in_mask_order(gpu_ids, node_state.environment(self._node).get("CUDA_VISIBLE_DEVICES"))
         if gpu_ids:
-            self._env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
-        self._events: queue.Queue[list[Json]] = queue.Queue(MOST_BATCHES)
+            self._env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_ids)
+        self._events: queue.Queue[list[Event]] = queue.Queue(MOST_BATCHES)
         self._orders: IO[bytes] | None = None
         self._port: master_port.Claim | None = None
 
@@ -37,54 +42,59 @@ class HostExecutor:
         self._port = master_port.claim(self._node)
         return self._port.port
 
-    def open(self) -> None:
+    def open(self) -> list[str]:
+        """Starts a supervisor, and returns the GPUs that its processes will get."""
         relay = os.path.join(self._node["temp_dir"], f"relay-{os.urandom(4).hex()}")
         command = code_cache.light_command("supervisor", relay)
         launcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
         launcher.wait()
         self._orders = launcher.stdin
-        threading.Thread(target=self._collect, args=(launcher.stdout,), daemon=True).start()
+        threading.Thread(target=self._collect, args=(launcher.stdout, relay), daemon=True).start()
+        return self._gpu_ids
 
-    def order(self, orders: list[Json]) -> None:
-        if self._orders and not self._orders.closed:
-            lines = (json.dumps(self._complete(order) if "argv" in order else order) for order in orders)
-            # Nobody waits for this call, so a failure must travel as an event.
-            try:
-                self._orders.write("".join(line + "\n" for line in lines).encode())
+    def order(self, orders: Sequence[Order]) -> None:
+        if not self._orders or self._orders.closed:
+            return
+        # Nobody waits for this call, so a failure must travel as an event.
+        try:
+            completed = [order if order["do"] == "stop" else self._complete(order) for order in orders]
+            with ignoring(BrokenPipeError, because="the supervisor's end is an event of its own"):
+                self._orders.write("".join(json.dumps(order) + "\n" for order in completed).encode())
                 self._orders.flush()
-            except Exception as error:
-                self._events.put([{"kind": "lost", "reason": f"its processes could not be directed: {error!r}"}])
+        except Exception as error:
+            self._events.put([Bug(kind="bug", traceback=problem_of(error)["message"])])
 
     def close(self) -> None:
         if self._orders:
-            self._orders.close()
+            with ignoring(BrokenPipeError, because="the supervisor has ended already"):
+                self._orders.close()
 
-    def events(self, seconds: float) -> list[Json]:
-        events: list[Json] = []
-        try:
-            for _ in range(BATCHES_A_REPLY):
+    def events(self, seconds: float) -> list[Event]:
+        events: list[Event] = []
+        for _ in range(BATCHES_A_REPLY):
+            try:
                 events += self._events.get(block=not events, timeout=seconds)
-        except queue.Empty:
-            pass
+            except queue.Empty:
+                break
         return events
 
-    def _collect(self, stream: IO[bytes]) -> None:
+    def _collect(self, stream: IO[bytes], relay: str) -> None:
         with stream:
             for line in stream:
                 if line.endswith(b"\n"):
                     self._events.put(json.loads(line))
-        self._events.put([{"kind": "closed"}])
+        # A supervisor that ends in good order removes its socket.
+        left = orphans.end_abandoned(self._node["temp_dir"]) if os.path.exists(relay) else []
+        notes = [Note(kind="note", text=f"{process.name} (pid {process.pid}) would not die") for process in left]
+        self._events.put([*notes, Closed(kind="closed")])
 
-    def _complete(self, order: Json) -> Json:
-        """An order's `env` beats the job's variables; its `defaults` yield to them."""
-        defaults = dict(order.get("defaults", {}))
-        if "core_sharers" in order:
+    def _complete(self, order: Spawn) -> Spawn:
+        defaults = dict(order["defaults"])
+        if order["core_sharers"]:
             defaults["OMP_NUM_THREADS"] = str(limits.thread_share(order["core_sharers"]))
-        defaults.update({name: str(self._private / file) for name, file in order.get("private_paths", {}).items()})
-        env = {**defaults, **self._env, **order.get("env", {})}
-        ours = [self._node["python"], self._code, *order["argv"]]
-        argv = ours if order.get("is_module") else self._resolve(order["argv"])
-        return {**order, "argv": argv, "env": env, "cwd": self._folder}
+        defaults.update({name: str(self._private / file) for name, file in order["private_paths"].items()})
+        argv = [self._node["python"], self._code, *order["argv"]] if order["is_ours"] else self._resolve(order["argv"])
+        return {**order, "argv": argv, "env": {**defaults, **self._env, **order["env"]}, "cwd": self._folder}
 
     def _resolve(self, argv: list[str]) -> list[str]:
         """`python` means the Python that has Ray, and a bare script is run by it, as torchrun does."""

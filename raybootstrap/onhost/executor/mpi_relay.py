@@ -1,4 +1,4 @@
-"""The programs that run around mpiexec. See mpi_launcher."""
+"""The programs that run around mpiexec. `core.jobs.launchers.mpi` explains them."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import socket
 import sys
 from pathlib import Path
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.names import NODE_DIR_VARIABLE, RELAY_VARIABLE
 from raybootstrap.onhost.system import code_cache
-from raybootstrap.onhost.system.files import NODE_DIR_VARIABLE, RELAY_VARIABLE, write_private
+from raybootstrap.onhost.system.files import write_private
 
 ADDRESSES_VARIABLE = "RAYBOOTSTRAP_MPI_ADDRESSES"
 
@@ -25,7 +25,7 @@ def run_mpiexec(hosts: str, subnets: str) -> None:
     slots = dict(entry.split(":") for entry in hosts.split(","))
     # Open MPI splits the agent's command at spaces, so it goes in a file with a plain path.
     agent = Path(os.environ[NODE_DIR_VARIABLE], "mpi-agent")
-    write_private(agent, f'exec {shlex.join(code_cache.light_command("mpi_relay", "agent"))} "$@"\n')
+    write_private(agent, f'exec {shlex.join(code_cache.light_command("mpi_relay", "agent"))} "$@"\n', sync=False)
     # A scheduler's variables would make mpiexec use that scheduler, and its allocation.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "PBS_", "LSB_"))}
     env[ADDRESSES_VARIABLE] = ",".join(slots)
@@ -45,15 +45,15 @@ def run_mpiexec(hosts: str, subnets: str) -> None:
 
 def act_as_ssh(address: str, *command: str) -> None:
     index = os.environ[ADDRESSES_VARIABLE].split(",").index(address)
-    _tell_warden({"index": index, "command": " ".join(command)}).close()
+    _tell_supervisor({"index": index, "command": " ".join(command)}).close()
 
 
 def act_as_rank() -> None:
-    """Lives until the warden hangs up, which it does when the real rank has ended well."""
-    _tell_warden({"rank": int(os.environ["OMPI_COMM_WORLD_RANK"]), "env": dict(os.environ)}).recv(1)
+    """Lives until the supervisor hangs up, which it does when the real rank has ended well."""
+    _tell_supervisor({"rank": int(os.environ["OMPI_COMM_WORLD_RANK"]), "env": dict(os.environ)}).recv(1)
 
 
-def _tell_warden(message: Json) -> socket.socket:
+def _tell_supervisor(message: dict[str, object]) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(os.environ[RELAY_VARIABLE])
     connection.sendall(json.dumps(message).encode() + b"\n")

@@ -6,7 +6,6 @@ everything below this process is ended.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import selectors
@@ -15,21 +14,23 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 from functools import partial
-from typing import Callable
+from typing import Callable, Sequence
 
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs.protocol import Bug, Event, Exit, Launch, Line, Note, Order, Quiet, Spawn, unhandled
+from raybootstrap.core.names import RELAY_VARIABLE
 from raybootstrap.onhost.executor.line_reader import LineReader
-from raybootstrap.onhost.rpc.session import Json
 from raybootstrap.onhost.system import limits, processes
-from raybootstrap.onhost.system.files import RELAY_VARIABLE
 
 LEFTOVER_SECONDS = 1
 
 
 class Child:
-    def __init__(self, order: Json, process: subprocess.Popen[bytes], relay: socket.socket | None) -> None:
+    def __init__(self, order: Spawn, process: subprocess.Popen[bytes], relay: socket.socket | None) -> None:
         assert process.stdout
-        self.who: Json = order["who"]
+        self.role = order["role"]
         self.process, self.relay = process, relay
         self.output = LineReader(process.stdout.fileno())
         self.running = True
@@ -40,7 +41,7 @@ class ProcessSupervisor:
     def __init__(self, relay_path: str) -> None:
         self._selector = selectors.DefaultSelector()
         self._children: dict[int, Child] = {}
-        self._prepared: dict[int, Json] = {}
+        self._prepared: dict[int | None, Spawn] = {}
         self._orders = b""
         self._open, self._stopping, self._quiet = True, False, False
         self._relay = socket.create_server(relay_path, family=socket.AF_UNIX, backlog=1024)
@@ -62,6 +63,8 @@ class ProcessSupervisor:
             deadline = time.monotonic() + LEFTOVER_SECONDS
             while below() and time.monotonic() < deadline:
                 self._step(0.02)
+        except Exception:
+            self._emit([Bug(kind="bug", traceback=traceback.format_exc())])
         finally:
             left = processes.kill_all(partial(processes.descendants, [os.getpid()]), 10)
             os.unlink(self._relay.getsockname())
@@ -69,18 +72,18 @@ class ProcessSupervisor:
         for child in self._children.values():
             self._forward(child, to_the_end=True)
         for process in left:
-            self._emit([{"kind": "note", "text": f"{process.name} (pid {process.pid}) would not die"}])
+            self._emit([Note(kind="note", text=f"{process.name} (pid {process.pid}) would not die")])
 
     def _step(self, seconds: float | None) -> None:
         for key, _ in self._selector.select(seconds):
             key.data()
         self._reap()
         if self._stopping and not self._quiet:
-            groups = {pid for pid, child in self._children.items() if child.who["is_users"]}
+            groups = {pid for pid, child in self._children.items() if child.role["is_users"]}
             self._quiet = not any(process.group in groups for process in processes.descendants([os.getpid()]))
             if self._quiet:
                 self._reap()
-                self._emit([{"kind": "quiet"}])
+                self._emit([Quiet(kind="quiet")])
 
     def _watch(self, descriptor: int, react: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, react)
@@ -88,16 +91,21 @@ class ProcessSupervisor:
     def _read_orders(self) -> None:
         data = os.read(0, 1 << 16)
         *lines, self._orders = (self._orders + data).split(b"\n")
-        for order in map(json.loads, lines):
-            if order["do"] == "stop":
-                self._stop()
-            elif order["do"] == "prepare":
-                self._prepared[order["who"]["rank"]] = order
-            else:
-                self._spawn(order)
+        for line in lines:
+            self._obey(json.loads(line))
         if not data:
             self._open = False
             self._selector.unregister(0)
+
+    def _obey(self, order: Order) -> None:
+        if order["do"] == "stop":
+            self._stop()
+        elif order["do"] == "prepare":
+            self._prepared[order["role"]["rank"]] = order
+        elif order["do"] == "spawn":
+            self._spawn(order)
+        else:
+            unhandled(order["do"])
 
     def _answer_relay(self) -> None:
         """Serves the programs that mpiexec runs in place of ssh and of each rank."""
@@ -108,9 +116,9 @@ class ProcessSupervisor:
             order = self._prepared.pop(message["rank"])
             self._spawn({**order, "env": {**message["env"], **order["env"]}}, connection)
         elif "command" in message:
-            self._emit([{"kind": "launch", **message}])
+            self._emit([Launch(kind="launch", index=message["index"], command=message["command"])])
 
-    def _spawn(self, order: Json, relay: socket.socket | None = None) -> None:
+    def _spawn(self, order: Spawn, relay: socket.socket | None = None) -> None:
         try:
             process = subprocess.Popen(
                 order["argv"],
@@ -123,9 +131,9 @@ class ProcessSupervisor:
                 preexec_fn=processes.die_with_parent,
             )
         except OSError as error:
-            line = {"kind": "line", "who": order["who"], "text": f"{error.filename}: {error.strerror}"}
+            line = Line(kind="line", role=order["role"], text=f"{error.filename}: {error.strerror}")
             status = 127 if isinstance(error, FileNotFoundError) else 126
-            self._emit([line, {"kind": "exit", "who": order["who"], "status": status}])
+            self._emit([line, Exit(kind="exit", role=order["role"], status=status, out_of_memory=False)])
             return
         child = self._children[process.pid] = Child(order, process, relay)
         self._watch(child.output.descriptor, partial(self._forward, child))
@@ -134,11 +142,11 @@ class ProcessSupervisor:
         """Signals the ranks alone, so that their data loaders live on while they write a checkpoint."""
         self._stopping = True
         for pid, child in self._children.items():
-            if child.who["is_users"]:
+            if child.role["is_users"]:
                 _terminate(pid, whole_group=not child.running)
 
     def _reap(self) -> None:
-        with contextlib.suppress(ChildProcessError):
+        with ignoring(ChildProcessError, because="no child is left"):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 child = self._children.get(ended[0])
                 if child and child.running:
@@ -150,7 +158,7 @@ class ProcessSupervisor:
         self._forward(child, to_the_end=True)
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
         out_of_memory = killed and limits.oom_kills() > child.oom_kills
-        self._emit([{"kind": "exit", "who": child.who, "status": status, "out_of_memory": out_of_memory}])
+        self._emit([Exit(kind="exit", role=child.role, status=status, out_of_memory=out_of_memory)])
         if self._stopping:
             _terminate(child.process.pid, whole_group=True)
         elif child.relay and status == 0:
@@ -159,13 +167,13 @@ class ProcessSupervisor:
 
     def _forward(self, child: Child, to_the_end: bool = False) -> None:
         lines = child.output.read(to_the_end)
-        self._emit([{"kind": "line", "who": child.who, "text": text} for text in lines])
+        self._emit([Line(kind="line", role=child.role, text=text) for text in lines])
         if child.output.closed and child.output.descriptor in self._selector.get_map():
             self._selector.unregister(child.output.descriptor)
 
-    def _emit(self, events: list[Json]) -> None:
+    def _emit(self, events: Sequence[Event]) -> None:
         pending = memoryview(json.dumps(events).encode() + b"\n" if events else b"")
-        with contextlib.suppress(BrokenPipeError):
+        with ignoring(BrokenPipeError, because="the executor has gone, so the input ends too"):
             while pending:
                 pending = pending[os.write(1, pending) :]
 
@@ -173,7 +181,7 @@ class ProcessSupervisor:
 def _terminate(pid: int, whole_group: bool) -> None:
     # A stopped process acts on SIGTERM only once it is continued.
     for number in (signal.SIGTERM, signal.SIGCONT):
-        with contextlib.suppress(OSError):
+        with ignoring(ProcessLookupError, PermissionError, because="it has ended, or the kill follows"):
             (os.killpg if whole_group else os.kill)(pid, number)
 
 
@@ -183,5 +191,5 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     processes.adopt_orphans()
-    limits.shed_handicaps()
+    limits.undo_rays_settings()
     ProcessSupervisor(sys.argv[1]).run()

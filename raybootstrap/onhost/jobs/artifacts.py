@@ -6,12 +6,19 @@ import base64
 import hashlib
 import os
 from pathlib import Path
+from typing import TypedDict
 
 from raybootstrap.onhost.jobs import job_files
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.onhost.rpc.session import Session, operation
 
 
-def list_files(session: Session, job: str, cwd: str | None, path: str) -> Json:
+class Listing(TypedDict):
+    base: str
+    sizes: dict[str, int]
+
+
+@operation()
+def list_files(session: Session, *, job: str, cwd: str | None, path: str) -> Listing:
     """Names are relative to `base`, and begin with the last part of the path."""
     folder = Path.home() / os.path.expanduser(cwd) if cwd else job_files.job_dir(session.cluster, job) / "work"
     wanted = Path(os.path.normpath(folder / path))
@@ -21,7 +28,8 @@ def list_files(session: Session, job: str, cwd: str | None, path: str) -> Json:
     return {"base": str(base), "sizes": sizes}
 
 
-def digests(session: Session, base: str, names: list[str]) -> list[str]:
+@operation(600)
+def digests(session: Session, *, base: str, names: list[str]) -> list[str]:
     return [digest(Path(base, name)) for name in names]
 
 
@@ -33,7 +41,8 @@ def digest(path: Path) -> str:
     return hasher.hexdigest()
 
 
-def read_pieces(session: Session, base: str, pieces: list[tuple[str, int, int]]) -> list[str]:
+@operation(600)
+def read_pieces(session: Session, *, base: str, pieces: list[tuple[str, int, int]]) -> list[str]:
     contents = []
     for name, offset, length in pieces:
         with open(Path(base, name), "rb") as file:

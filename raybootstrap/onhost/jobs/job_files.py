@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
+from raybootstrap.core.jobs.records import FAILURE_DEFAULTS, SPEC_DEFAULTS, JobSpec, JobState, Staged, new_state
+from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.core.nccl import ras
+from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Json
-from raybootstrap.onhost.system.files import JOB_VARIABLE, cluster_dir, read_record
+from raybootstrap.onhost.system.files import cluster_dir, read_record, require_record
 
 
 def job_dir(cluster: str, job: str) -> Path:
@@ -15,26 +19,44 @@ def job_dir(cluster: str, job: str) -> Path:
     return cluster_dir(cluster) / "jobs" / job
 
 
-def private_dir(node: Json, job: str) -> Path:
+def private_dir(node: NodeRecord, job: str) -> Path:
     """On the local disk, and gone after `down`: this is where secrets go."""
     return Path(node["temp_dir"], "jobs", job)
 
 
-def staged(node: Json, job: str) -> Json:
-    return dict(read_record(private_dir(node, job) / "staged.json"))
+def read_spec(folder: Path) -> JobSpec | None:
+    return read_record(folder / "job.json", JobSpec, lambda old: {**SPEC_DEFAULTS, **old})
 
 
-def current() -> Json:
-    """What was staged for the job that this process belongs to."""
+def read_state(folder: Path) -> JobState | None:
+    def complete(old: dict[str, Any]) -> dict[str, Any]:
+        failure = old.get("failure")
+        whole = {**FAILURE_DEFAULTS, **failure} if isinstance(failure, dict) else failure
+        return {**new_state(), **old, "state": old.get("state"), "failure": whole}
+
+    return read_record(folder / "state.json", JobState, complete)
+
+
+def staged(node: NodeRecord, job: str) -> Staged:
+    return require_record(private_dir(node, job) / "staged.json", Staged)
+
+
+def current_job() -> str:
+    """The job that this process belongs to."""
     if JOB_VARIABLE not in os.environ:
         raise RuntimeError("This needs a job's folder on each host. Start the driver with `raybootstrap submit`.")
-    return {**staged(node_state.current(), os.environ[JOB_VARIABLE]), "job": os.environ[JOB_VARIABLE]}
+    return os.environ[JOB_VARIABLE]
 
 
-def job_environment(node: Json, job: str) -> dict[str, str]:
+def job_defaults(job: str) -> dict[str, str]:
+    """Variables that a host's own settings and the job's both beat."""
+    return {"PYTHONUNBUFFERED": "1", ras.VARIABLE: ras.address_of(job)}
+
+
+def job_environment(node: NodeRecord, job: str) -> dict[str, str]:
     """Built from the record, so that nothing a Ray worker did to its own environment is inherited."""
     stage = staged(node, job)
-    env = {"PYTHONUNBUFFERED": "1", **node_state.environment(node), **stage["env"], JOB_VARIABLE: job}
+    env = {**job_defaults(job), **node_state.environment(node), **stage["env"], JOB_VARIABLE: job}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*stage["python_path"], env.get("PYTHONPATH")]))
     env["RAYBOOTSTRAP_PYTHON"] = node["python"]
     return {**env, "RAY_ADDRESS": node["head_address"], "PWD": stage["folder"]}

@@ -2,42 +2,47 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from pathlib import Path
-from typing import Any
 
-from raybootstrap.onhost.jobs import job_files, log_segments
-from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs import log_lines, states
+from raybootstrap.core.jobs.records import LogRecord, new_state
+from raybootstrap.core.jobs.states import State
+from raybootstrap.onhost.jobs import log_segments
 from raybootstrap.onhost.system.files import write_record
 
 
-def labelled(record: Json) -> str:
-    """A driver's lines stay bare; Ray has already labelled those that came from its workers."""
-    source = record["source"]
-    if source == "driver":
-        return str(record["text"])
-    label = f"rank {record['rank']}" if source == "rank" else source
-    return f"[{' '.join(filter(None, [label, record.get('host')]))}] {record['text']}"
-
-
 class JobLog:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._writer = folder, log_segments.Writer(folder)
-        self._state: Json = {}
+    def __init__(self, folder: Path, spare_folder: Path) -> None:
+        """`spare_folder` takes the state while the home is full. As a rule it is on another disk."""
+        self._folder, self._spare_folder = folder, spare_folder
+        self._writer = log_segments.Writer(folder)
+        self.state = new_state()
 
-    def write(self, records: list[Json]) -> None:
+    def write(self, records: list[LogRecord]) -> None:
         self._writer.append(records)
 
     def note(self, text: str) -> None:
-        self.write([{"source": "raybootstrap", "text": line} for line in text.splitlines()])
+        self.write([log_lines.record(line) for line in text.splitlines()])
 
-    def update(self, **state: Any) -> None:
-        self._state.update(state, at=time.time())
-        try:
-            write_record(self._folder / "state.json", self._state)
-        except OSError:
-            # The home is full. The node's own folder is on another disk, as a rule.
-            with contextlib.suppress(OSError):
-                write_record(job_files.private_dir(node_state.current(), self._folder.name) / "state.json", self._state)
+    def enter(self, state: State, message: str = "") -> None:
+        """Saves `self.state` too, with whatever else was changed in it."""
+        states.check_transition(self.state["state"], state)
+        self.state["state"], self.state["message"] = state, message
+        self.save()
+
+    def end(self, state: State, message: str, exit_status: int | None = None) -> None:
+        if message:
+            self.note(f"{state}: {message}")
+        self._writer.sync()
+        self.state["ended"] = time.time()
+        self.state["exit_status"] = states.EXIT_STATUS[state] if exit_status is None else exit_status
+        self.enter(state, message)
+
+    def save(self) -> None:
+        self.state["at"] = time.time()
+        for folder in (self._folder, self._spare_folder):
+            with ignoring(OSError, because="a full disk must not end the job"):
+                write_record(folder / "state.json", self.state)
+                return

@@ -7,11 +7,13 @@ import itertools
 import json
 import os
 import re
-import time
 from pathlib import Path
 
-from raybootstrap.onhost.rpc.session import Json
-from raybootstrap.onhost.system.files import list_dir
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs import log_lines
+from raybootstrap.core.jobs.records import LogRecord
+from raybootstrap.core.shapes import conforms
+from raybootstrap.onhost.system.files import list_dir, sync_to_disk
 
 PART_BYTES, MOST_PARTS = 32 << 20, 8
 CLUSTER_BYTES = 2 << 30
@@ -26,28 +28,31 @@ class Writer:
         self._folder = folder
         self._start = self._size = self._lost = 0
 
-    def append(self, records: list[Json]) -> None:
+    def append(self, records: list[LogRecord]) -> None:
         if self._size >= PART_BYTES:
             self._start, self._size = self._start + self._size, 0
-        gap = [_note(f"{self._lost} lines were lost to a full disk")] if self._lost else []
-        now = round(time.time(), 3)
-        data = "".join(json.dumps({"time": now, **record}) + "\n" for record in [*gap, *records]).encode()
+        gap = [log_lines.record(f"{self._lost} lines were lost to a full disk")] if self._lost else []
+        data = "".join(json.dumps(record) + "\n" for record in [*gap, *records]).encode()
         path = _path(self._folder, self._start)
         try:
             with open(path, "ab") as file:
                 file.write(data)
         except OSError:
             self._lost += len(records)
-            with contextlib.suppress(OSError):
+            with ignoring(OSError, because="a part of a line is read as a damaged line"):
                 os.truncate(path, self._size)
             return
         if not self._size:
             for start in _starts(self._folder)[1 : 1 - MOST_PARTS]:
-                _path(self._folder, start).unlink()
+                _path(self._folder, start).unlink(missing_ok=True)
         self._size, self._lost = self._size + len(data), 0
 
+    def sync(self) -> None:
+        with ignoring(OSError, because="there may be no log, or no room for it"):
+            sync_to_disk(_path(self._folder, self._start))
 
-def read(folder: Path, offset: int) -> tuple[list[Json], int]:
+
+def read(folder: Path, offset: int) -> tuple[list[LogRecord], int]:
     """Some records from there on, and the offset after them."""
     starts = _starts(folder)
     start = max((one for one in starts if one <= offset), default=0)
@@ -58,8 +63,10 @@ def read(folder: Path, offset: int) -> tuple[list[Json], int]:
         lines = list(itertools.takewhile(lambda line: line.endswith(b"\n"), file.readlines(CHUNK_BYTES)))
     later = [one for one in starts if one > offset]
     if lines or not later:
-        return [json.loads(line) for line in lines], offset + sum(map(len, lines))
-    return [_note(f"{later[0] - offset:,} bytes of this log were dropped, to keep it within its cap")], later[0]
+        return [_parse(line) for line in lines], offset + sum(map(len, lines))
+    return [
+        log_lines.record(f"{later[0] - offset:,} bytes of this log were dropped, to keep it within its cap")
+    ], later[0]
 
 
 def end(folder: Path) -> int:
@@ -74,12 +81,18 @@ def prune(folders: list[Path]) -> None:
         total += (size := sum(map(_size, parts)))
         if total > CLUSTER_BYTES and size > NOTE_BYTES:
             for path in parts:
-                path.unlink()
-            Writer(folder).append([_note("this log was deleted, to keep the cluster's logs within their cap")])
+                path.unlink(missing_ok=True)
+            Writer(folder).append(
+                [log_lines.record("this log was deleted, to keep the cluster's logs within their cap")]
+            )
 
 
-def _note(text: str) -> Json:
-    return {"time": round(time.time(), 3), "source": "raybootstrap", "text": text}
+def _parse(line: bytes) -> LogRecord:
+    with ignoring(ValueError, TypeError, RecursionError, because="the reader is told of it"):
+        record: LogRecord = {"rank": None, "host": None, **json.loads(line)}  # type: ignore[typeddict-item]
+        if conforms(record, LogRecord):
+            return record
+    return log_lines.record(f"{len(line):,} bytes of this log are damaged")
 
 
 def _starts(folder: Path) -> list[int]:

@@ -8,72 +8,89 @@ import os
 import shlex
 import tarfile
 from pathlib import Path
+from typing import TypedDict
 
+from raybootstrap.core.jobs.records import Staged
+from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.network import file_transfer
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import network, shell
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import code_cache
-from raybootstrap.onhost.system.files import JOB_VARIABLE, make_folder_once, read_record, write_private, write_record
+from raybootstrap.onhost.system.files import make_folder_once, write_private, write_record
 
 
-def stage(
-    session: Session,
-    job: str,
-    env: dict[str, str],
-    is_driver: bool,
-    subnets: dict[str, str],
-    cwd: str | None = None,
-    archive: str | None = None,
-    source: Json | None = None,
-    share: bool = False,
-) -> Json:
-    """`subnets` has the job's hosts, in order.
+class Recipe(TypedDict):
+    job: str
+    env: dict[str, str]
+    is_driver: bool
+    # Of the job's hosts, in order.
+    subnets: dict[str, str]
+    cwd: str | None
+    # Where to fetch the job's files, on the fast network.
+    source: file_transfer.Offer | None
 
-    The head gets the `archive` and shares it; the rest fetch it from that `source`, on the fast network.
-    """
-    node = node_state.require(session)
-    reply: Json = {}
-    if cwd:
-        folder = Path.home() / os.path.expanduser(cwd)
-        if session.host in subnets and not folder.is_dir():
-            raise Refusal(f"--cwd {cwd} is not a folder here")
+
+class Ready(TypedDict):
+    folder: str
+    # What the job will see, for the control machine to warn of.
+    env: dict[str, str]
+    nics: list[network.NicFacts]
+    source: file_transfer.Offer | None
+
+
+@operation(300, is_long=True)
+def stage(session: Session, *, recipe: Recipe, archive: str | None = None, share: bool = False) -> Ready:
+    """The head gets the `archive` and shares it; the rest fetch it from there."""
+    node, job, offer = node_state.require(session), recipe["job"], None
+    private = job_files.private_dir(node, job)
+    if recipe["cwd"]:
+        folder = Path.home() / os.path.expanduser(recipe["cwd"])
+        if session.host in recipe["subnets"] and not folder.is_dir():
+            raise Refusal(f"--cwd {recipe['cwd']} is not a folder here", "Make it on every host, or leave --cwd out.")
     else:
         folder = job_files.job_dir(session.cluster, job) / "work"
-        content = file_transfer.fetch(source) if source else base64.b64decode(archive or "")
+        content = file_transfer.fetch(recipe["source"]) if recipe["source"] else base64.b64decode(archive or "")
         make_folder_once(folder, lambda draft: _unpack(content, draft))
-        if is_driver and archive:
-            write_private(job_files.private_dir(node, job) / "archive", content)
+        if recipe["is_driver"] and archive:
+            write_private(private / "archive", content, sync=False)
         if share:
-            reply["source"] = file_transfer.offer(session, node["address"], content)
+            offer = file_transfer.offer(session, node["address"], content)
     code = str(code_cache.install(session.sources))
-    python_path = [code, str(folder)] if is_driver else [code]
-    record = {"folder": str(folder), "env": env, "code": code, "python_path": python_path, "subnets": subnets}
-    write_record(job_files.private_dir(node, job) / "staged.json", record)
-    if is_driver:
-        write_private(job_files.private_dir(node, job) / "worker.sh", _worker_script(node, job, record))
+    python_path = [code, str(folder)] if recipe["is_driver"] else [code]
+    record = Staged(
+        folder=str(folder), env=recipe["env"], code=code, python_path=python_path, subnets=recipe["subnets"]
+    )
+    write_record(private / "staged.json", record)
+    if recipe["is_driver"]:
+        write_private(private / "worker.sh", _worker_script(node, job, record), sync=False)
     seen = shell.relevant(job_files.job_environment(node, job))
-    return {**reply, "folder": str(folder), "env": seen, "nics": network.nics()}
+    return Ready(folder=str(folder), env=seen, nics=network.nics(), source=offer)
 
 
-def recipe(session: Session, job: str) -> Json:
-    """On the head: the arguments of `stage` for a host that joins while the driver runs."""
+@operation()
+def recipe_of_driver(session: Session, *, job: str) -> Recipe:
+    """On the head, for a host that joins while the driver runs."""
     node = node_state.require(session)
     staged, archive = job_files.staged(node, job), job_files.private_dir(node, job) / "archive"
     source = file_transfer.offer(session, node["address"], archive.read_bytes()) if archive.exists() else None
-    cwd = read_record(job_files.job_dir(session.cluster, job) / "job.json")["cwd"]
-    return {"job": job, "env": staged["env"], "subnets": staged["subnets"], "cwd": cwd, "source": source}
+    spec = job_files.read_spec(job_files.job_dir(session.cluster, job))
+    cwd = spec["cwd"] if spec else None
+    return Recipe(job=job, env=staged["env"], is_driver=True, subnets=staged["subnets"], cwd=cwd, source=source)
 
 
-def _worker_script(node: Json, job: str, stage: Json) -> str:
+def _worker_script(node: NodeRecord, job: str, stage: Staged) -> str:
     """Starts a driver's Ray workers in the job's folder, with its variables.
 
     Ray's own `env_vars` would show secrets in command lines and in job metadata. Whatever the driver's
     runtime_env has already changed is left as it is.
     """
-    inherited, quote = node_state.raylets_environment(node), shlex.quote
-    refreshed = {name: value for name, value in node_state.environment(node).items() if value != inherited.get(name)}
+    stored, quote = node_state.stored_environment(node), shlex.quote
+    inherited = stored["raylet"] or stored["env"]
+    current = {**job_files.job_defaults(job), **stored["env"]}
+    refreshed = {name: value for name, value in current.items() if value != inherited.get(name)}
     lines = [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage["folder"])}']
     for name, value in {**refreshed, **stage["env"], JOB_VARIABLE: job}.items():
         lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')

@@ -7,10 +7,11 @@ import select
 import socket
 import struct
 import time
-from typing import BinaryIO, Generator
+from typing import BinaryIO, Generator, Mapping, TypedDict
 
-from raybootstrap.onhost.network.listener import BULK
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.core.routes import Outcome
+from raybootstrap.onhost.network.listener import BULK, Credentials
+from raybootstrap.onhost.rpc.session import Session, operation
 
 # Long enough for one lost SYN to be sent again.
 SECONDS = 2.5
@@ -18,16 +19,53 @@ SECONDS = 2.5
 ANSWER_SECONDS = 4
 AT_ONCE = 512
 WARM_UP_SECONDS, MEASURE_SECONDS = 0.05, 0.2
-OUTCOMES = {errno.ECONNREFUSED: "refused", errno.ENETUNREACH: "unroutable", errno.EHOSTUNREACH: "unroutable"}
+OUTCOMES: dict[int, Outcome] = {
+    errno.ECONNREFUSED: "refused",
+    errno.ENETUNREACH: "unroutable",
+    errno.EHOSTUNREACH: "unroutable",
+}
 RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-def greet(session: Session, targets: list[Json]) -> list[Json]:
-    """A target with no ticket is only connected to."""
-    return [answer for at in range(0, len(targets), AT_ONCE) for answer in _greet_all(targets[at : at + AT_ONCE])]
+class Target(Credentials):
+    address: str
 
 
-def measure(session: Session, target: Json) -> float:
+class Answer(TypedDict):
+    """`core.routes.Dial` explains the fields."""
+
+    outcome: Outcome
+    source: str | None
+    stalled: bool
+    clock_ahead: float
+
+
+def at(address: str, listener: Credentials) -> Target:
+    return {**listener, "address": address}
+
+
+def bare(address: str, port: int) -> Target:
+    """One that is only connected to."""
+    return Target(address=address, port=port, ticket="", nonce="")
+
+
+def answering(addresses: Mapping[str, str], port: int) -> dict[str, bool]:
+    """Which of these hosts can be reached from here. A refusal too shows that the path works."""
+    answers = _greet_in_batches([bare(address, port) for address in addresses.values()])
+    return {host: answer["outcome"] in ("ok", "refused") for host, answer in zip(addresses, answers)}
+
+
+@operation()
+def greet(session: Session, *, targets: list[Target]) -> list[Answer]:
+    return _greet_in_batches(targets)
+
+
+def _greet_in_batches(targets: list[Target]) -> list[Answer]:
+    return [one for start in range(0, len(targets), AT_ONCE) for one in _greet_all(targets[start : start + AT_ONCE])]
+
+
+@operation()
+def measure(session: Session, *, target: Target) -> float:
     """Mbit/s from the target to here; 0 if the transfer stalls."""
     try:
         with _request(target, "flood", SECONDS) as stream:
@@ -40,12 +78,12 @@ def measure(session: Session, target: Json) -> float:
         return 0.0
 
 
-def download(target: Json) -> bytes:
+def download(target: Target) -> bytes:
     with _request(target, "download", 30) as stream:
         return stream.read()
 
 
-def _request(target: Json, verb: str, seconds: float) -> BinaryIO:
+def _request(target: Target, verb: str, seconds: float) -> BinaryIO:
     with socket.socket() as connection:
         connection.settimeout(seconds)
         connection.connect((target["address"], target["port"]))
@@ -58,11 +96,11 @@ def _request(target: Json, verb: str, seconds: float) -> BinaryIO:
         return stream
 
 
-def _greet_all(targets: list[Json]) -> list[Json]:
+def _greet_all(targets: list[Target]) -> list[Answer]:
     """All at once, on one thread. It gives up when nothing at all has moved for a while."""
-    answers: list[Json] = [{"outcome": "dropped"} for _ in targets]
+    answers = [Answer(outcome="dropped", source=None, stalled=False, clock_ahead=0) for _ in targets]
     poller = select.poll()
-    talks: dict[int, tuple[Generator[int, None, None], Json]] = {}
+    talks: dict[int, tuple[Generator[int, None, None], Answer]] = {}
 
     def advance(descriptor: int) -> None:
         try:
@@ -79,7 +117,7 @@ def _greet_all(targets: list[Json]) -> list[Json]:
         poller.register(connection)
         advance(connection.fileno())
     while talks:
-        accepted = any("source" in answer for _, answer in talks.values())
+        accepted = any(answer["source"] for _, answer in talks.values())
         if not (ready := poller.poll(1000 * (ANSWER_SECONDS if accepted else SECONDS))):
             break
         for descriptor, _ in ready:
@@ -89,7 +127,7 @@ def _greet_all(targets: list[Json]) -> list[Json]:
     return answers
 
 
-def _talk(connection: socket.socket, target: Json, answer: Json) -> Generator[int, None, None]:
+def _talk(connection: socket.socket, target: Target, answer: Answer) -> Generator[int, None, None]:
     """Yields what it waits for, and leaves in `answer` how far it got."""
     with connection:
         connection.setblocking(False)
@@ -100,7 +138,7 @@ def _talk(connection: socket.socket, target: Json, answer: Json) -> Generator[in
         if problem:
             raise OSError(problem, "")
         answer["source"], asked = connection.getsockname()[0], time.time()
-        if "ticket" not in target:
+        if not target["ticket"]:
             answer["outcome"] = "ok"
             return
         connection.send(f"{target['ticket']} greet\n".encode())
@@ -111,7 +149,7 @@ def _talk(connection: socket.socket, target: Json, answer: Json) -> Generator[in
             return
         # Only the part of the difference that the time in flight can't explain.
         ahead = float(clock) - min(max(float(clock), asked), time.time())
-        answer.update(outcome="ok", stalled=True, clock_ahead=round(ahead, 1))
+        answer.update({"outcome": "ok", "stalled": True, "clock_ahead": round(ahead, 1)})
         connection.send(b"!")
         received = 0
         while received < len(BULK):

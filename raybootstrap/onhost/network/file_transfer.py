@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import hashlib
+from typing import TypedDict
 
-from raybootstrap.onhost.network import dial
-from raybootstrap.onhost.network.listener import open_listener
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.network import dial, listener
+from raybootstrap.onhost.rpc.session import Refusal, Session
 
-
-def offer(session: Session, address: str, content: bytes) -> Json:
-    return {**open_listener(session, address, content), "address": address, "sha256": digest(content)}
+REMEDY = "Try again. `raybootstrap plan` tests the path between the hosts."
 
 
-def fetch(source: Json) -> bytes:
+class Offer(TypedDict):
+    target: dial.Target
+    sha256: str
+
+
+def offer(session: Session, address: str, content: bytes) -> Offer:
+    return Offer(target=dial.at(address, listener.listen(session, address, content)), sha256=digest(content))
+
+
+def fetch(source: Offer) -> bytes:
     try:
-        content = dial.download(source)
+        content = dial.download(source["target"])
     except OSError as error:
-        raise Refusal(f"could not fetch files from the head at {source['address']}: {error}") from None
+        raise Refusal(
+            f"it could not fetch files from the head at {source['target']['address']}: {error}", REMEDY
+        ) from None
     if digest(content) != source["sha256"]:
-        raise Refusal("files arrived damaged from the head")
+        raise Refusal("files arrived damaged from the head", REMEDY)
     return content
 
 

@@ -12,15 +12,24 @@ import os
 import select
 import socket
 import time
-from typing import Iterator
+from typing import Iterator, TypedDict
 
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.rpc.session import Session, operation
 
 Talk = Iterator[None]
 PATIENCE_SECONDS = 30
 # More than a full packet, even with jumbo frames, and less than a new socket's buffer.
 BULK = bytes(10_000)
 PIECE_BYTES = 1 << 20
+
+
+class Credentials(TypedDict):
+    """What a peer needs to dial a listener, and to know it from a stranger."""
+
+    port: int
+    ticket: str
+    nonce: str
 
 
 class Listener:
@@ -50,12 +59,12 @@ class Listener:
         while True:
             for descriptor, _ in self._poller.poll():
                 # A socket leaves the poller by being closed.
-                with contextlib.suppress(OSError, StopIteration):
+                with contextlib.suppress(StopIteration), ignoring(OSError, because="the peer judges its own dial"):
                     next(self._waiting[descriptor])
 
     def _accept(self, server: socket.socket) -> Talk:
         while True:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(BlockingIOError), ignoring(OSError, because="the peer judges its own dial"):
                 while True:
                     connection, (peer, _) = server.accept()
                     self._watch(connection, self._answer(connection, peer))
@@ -79,7 +88,7 @@ class Listener:
                 yield
 
     def _stream(self, connection: socket.socket, verb: bytes) -> None:
-        with connection, contextlib.suppress(OSError):
+        with connection, ignoring(OSError, because="the peer has had enough, or will see that it stalled"):
             connection.settimeout(PATIENCE_SECONDS)
             if verb == b"download":
                 # In pieces, so that the time-out applies to a stall and not to the whole transfer.
@@ -91,22 +100,29 @@ class Listener:
                     connection.sendall(bytes(1 << 18))
 
 
-def open_listener(session: Session, address: str = "0.0.0.0", offer: bytes = b"") -> Json:
+@operation()
+def open_listener(session: Session) -> Credentials:
+    return listen(session, "0.0.0.0", b"")
+
+
+def listen(session: Session, address: str, offer: bytes) -> Credentials:
     listener = session.listener = session.listener or Listener()
     listener.offer = offer
-    return {"port": listener.listen(address), "ticket": listener.ticket, "nonce": listener.nonce}
+    return Credentials(port=listener.listen(address), ticket=listener.ticket, nonce=listener.nonce)
 
 
-def hold_ports(session: Session, ports: list[int]) -> list[int]:
+@operation()
+def hold_ports(session: Session, *, ports: list[int]) -> list[int]:
     """Returns those that we got. No other may be dialled: a stray connection can break what listens there."""
     assert session.listener
     for port in ports:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError, because="a port that is taken is left out"):
             # The kernel completes the handshakes, and nothing more is asked of these.
             session.listener.servers[port] = socket.create_server(("0.0.0.0", port), backlog=1024)
     return [port for port in ports if port in session.listener.servers]
 
 
+@operation()
 def close_ports(session: Session) -> None:
     while session.listener and session.listener.servers:
         session.listener.servers.popitem()[1].close()

@@ -6,7 +6,8 @@ import random
 import socket
 from typing import NamedTuple
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.records import NodeRecord
+from raybootstrap.onhost.rpc.session import Refusal
 
 
 class Claim(NamedTuple):
@@ -16,7 +17,7 @@ class Claim(NamedTuple):
     lock: socket.socket
 
 
-def claim(node: Json) -> Claim:
+def claim(node: NodeRecord) -> Claim:
     ports = list(range(node["ports"]["first_master"], node["ports"]["last_master"] + 1))
     random.SystemRandom().shuffle(ports)
     for port in ports:
@@ -28,4 +29,4 @@ def claim(node: Json) -> Claim:
             return Claim(port, lock)
         except OSError:
             lock.close()
-    raise OSError(f"ports {min(ports)}-{max(ports)} on {node['name']} are all in use")
+    raise Refusal(f"ports {min(ports)}-{max(ports)} on {node['name']} are all in use", "Wait for other jobs to end.")

@@ -2,49 +2,64 @@
 
 from __future__ import annotations
 
+from typing import Mapping, NamedTuple
+
+from raybootstrap.core.findings import Finding, error
 from raybootstrap.core.routes import Dial, Route, blame, mesh
-from raybootstrap.onhost.rpc.session import Ask, Json, finding
+from raybootstrap.onhost.network import dial, listener
+from raybootstrap.onhost.network.dial import Target
+from raybootstrap.onhost.rpc.hosts import Hosts, Outcomes
 
 
-def broken_paths(ask: Ask, addresses: dict[str, str]) -> list[Json]:
-    """Findings. Hosts that can't be asked are left out."""
+class PathTest(NamedTuple):
+    findings: list[Finding]
+    # Hosts that could not be asked to listen or to dial, each with why.
+    untested: dict[str, Finding]
+
+
+def test_paths(hosts: Hosts, addresses: Mapping[str, str]) -> PathTest:
     if len(addresses) < 2:
-        return []
-    listeners = ask("network.listener.open_listener", {host: {} for host in addresses})
-    routes = mesh({host: address for host, address in addresses.items() if host in listeners})
-    dials = _dial(ask, routes, listeners)
+        return PathTest([], {})
+    opened = hosts.call_each(addresses, listener.open_listener)
+    routes = mesh({host: address for host, address in addresses.items() if host in opened.values})
+    targets = {route: dial.at(route.address, opened.values[route.target]) for route in routes}
+    failures = dict(opened.failures)
+    dials: dict[Route, Dial] = {}
     # A host under full load may miss one dial.
-    dials.update(_dial(ask, _failed(dials), listeners))
-    ask("network.listener.close_ports", {host: {} for host in listeners})
+    for _ in range(2):
+        outcomes = dial_routes(hosts, {route: targets[route] for route in routes})
+        failures.update(outcomes.failures)
+        for own in outcomes.values.values():
+            dials.update(own)
+        routes = [route for route, one in dials.items() if one.outcome != "ok" or one.stalled]
+    hosts.call_each(opened.values.keys() - failures.keys(), listener.close_ports)
     blamed: dict[str, list[str]] = {}
-    for host, why in blame(_failed(dials), list(dials), dials).items():
+    for host, why in blame(routes, list(dials), dials).items():
         blamed.setdefault(why, []).append(host)
-    return [_finding(hosts, why, len(listeners)) for why, hosts in blamed.items()]
+    findings = [_finding(names, why, len(opened.values)) for why, names in blamed.items()]
+    return PathTest(findings, {host: failure.findings[0] for host, failure in failures.items()})
 
 
-def _failed(dials: dict[Route, Dial]) -> list[Route]:
-    return [route for route, dial in dials.items() if dial.outcome != "ok" or dial.stalled]
-
-
-def _dial(ask: Ask, routes: list[Route], listeners: dict[str, Json]) -> dict[Route, Dial]:
+def dial_routes(hosts: Hosts, targets: Mapping[Route, Target]) -> Outcomes[dict[Route, Dial]]:
+    """Each route's source dials it."""
     by_source: dict[str, list[Route]] = {}
-    for route in routes:
+    for route in targets:
         by_source.setdefault(route.source, []).append(route)
-    targets = {
-        source: {"targets": [{**listeners[route.target], "address": route.address} for route in own]}
-        for source, own in by_source.items()
-    }
-    answers = ask("network.dial.greet", targets)
-    return {route: Dial(**one) for source in answers for route, one in zip(by_source[source], answers[source])}
+
+    def greet(source: str) -> dict[Route, Dial]:
+        answers = hosts.call(source, dial.greet, targets=[targets[route] for route in by_source[source]])
+        return {route: Dial(**answer) for route, answer in zip(by_source[source], answers)}
+
+    return hosts.each(by_source, greet)
 
 
-def _finding(hosts: list[str], why: str, count: int) -> Json:
+def _finding(hosts: list[str], why: str, count: int) -> Finding:
     more = "`raybootstrap plan` prints the ports that must be open."
     if count == 2:
         message = f"TCP does not pass: {why}. With two hosts, either host or the link between them may be at fault."
-        return finding("error", "culprit-unknown", hosts, message, f"Check both firewalls and the switch. {more}")
+        return error("culprit-unknown", hosts, message, f"Check both firewalls and the switch. {more}")
     if len(hosts) == 2:
         message = f"TCP does not pass between these two, though each reaches the rest: {why}."
-        return finding("error", "bad-link", hosts, message, f"Check their firewalls and the path between them. {more}")
-    remedy = f"Check its firewall, NIC and cable. {more}"
-    return finding("error", "bad-host", hosts, f"TCP does not pass between it and several hosts: {why}.", remedy)
+        return error("bad-link", hosts, message, f"Check their firewalls and the path between them. {more}")
+    message = f"TCP does not pass between it and several hosts: {why}."
+    return error("bad-host", hosts, message, f"Check its firewall, NIC and cable. {more}")

@@ -3,34 +3,49 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TypedDict
 
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import shell
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import timeouts
 
 MOST_CHARACTERS = 1 << 20
 
 
-def run(session: Session, argv: list[str], seconds: float, setup: str | None, log_in: bool, env: Json) -> Json:
+class CommandOutput(TypedDict):
+    status: int | None
+    output: str
+
+
+class ShellVariables(TypedDict):
+    env: dict[str, str]
+    bin: str
+
+
+@operation(float("inf"), is_long=True)
+def run(
+    session: Session, *, argv: list[str], seconds: float, setup: str | None, log_in: bool, env: dict[str, str]
+) -> CommandOutput:
     """Where Ray is not running, it gets what a login would, with `setup` and `env`."""
     node = node_state.find(session)
-    if node and node_state.keeper(node):
+    if node and node_state.is_alive(node):
         env = {**node_state.environment(node), "RAY_ADDRESS": node["head_address"]}
         argv = [node["python"], *argv[1:]] if argv[0] in ("python", "python3") else argv
     else:
         login, facts = shell.capture(setup, log_in)
-        if facts.get("setup_failure"):
-            raise Refusal(f"the inventory's `setup` failed: {facts['setup_failure']}")
+        if facts["setup_failure"]:
+            raise Refusal(f"the inventory's `setup` failed: {facts['setup_failure']}", "Run its lines by hand there.")
         env = {**login, **env}
     outcome = timeouts.run(argv, env, seconds, cwd=Path.home(), merged=True)
     text = outcome["stdout"] + outcome["stderr"]
-    cut = f"({len(text) - MOST_CHARACTERS:,} earlier characters are left out)\n" * (len(text) > MOST_CHARACTERS)
+    cut = f"({len(text) - MOST_CHARACTERS:,} earlier characters are left out)\n" if text[MOST_CHARACTERS:] else ""
     readable = text[-MOST_CHARACTERS:].encode(errors="surrogateescape").decode(errors="backslashreplace")
-    return {"status": outcome["status"], "output": cut + readable}
+    return CommandOutput(status=outcome["status"], output=cut + readable)
 
 
-def shell_variables(session: Session) -> Json:
+@operation()
+def shell_variables(session: Session) -> ShellVariables:
     """What plain `ray status` and `ray.init()` need, and what a driver started by hand should have."""
     node = node_state.require(session)
     env = node_state.environment(node)

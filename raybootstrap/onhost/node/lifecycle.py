@@ -8,36 +8,45 @@ import shutil
 import subprocess
 import time
 from pathlib import Path
+from typing import Any, TypedDict
 
-from raybootstrap.core.jobs.ranks import HOST_VARIABLE
+from raybootstrap.core.names import HOST_VARIABLE, NODE_DIR_VARIABLE
+from raybootstrap.core.records import LastHead, MemberRecord, NodeEnvironment, NodeRecord
 from raybootstrap.onhost.node import lock, node_state
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system import code_cache, processes
-from raybootstrap.onhost.system.files import NODE_DIR_VARIABLE, read_record, read_text, write_private, write_record
+from raybootstrap.onhost.system.files import read_text, write_private, write_record
 
 STOP_SECONDS = 15
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 TROUBLE = re.compile(r"error|fail|exception|refused|in use|denied| [CEF] \d+ \d+\]", re.IGNORECASE)
 
 
-def start(session: Session, node: Json, env: dict[str, str], unset: list[str], token: str) -> None:
+class Stopped(TypedDict):
+    stopped: int
+    # Those that would not die, in words.
+    left: list[str]
+
+
+@operation()
+def start(session: Session, *, node: NodeRecord, env: dict[str, str], unset: list[str], token: str) -> None:
     lock.require(session)
     folder = Path(node["temp_dir"])
     code = code_cache.install(session.sources)
-    node = {**node, "name": session.host, "cluster": session.cluster}
     record = node_state.record_path(session.cluster, session.host)
     # Recorded before anything is made, so that `down` finds it whenever we are interrupted.
     write_record(record, node)
-    write_record(node_state.last_head_path(session), {"head": node["head"], "since": time.time()})
+    write_record(node_state.last_head_path(session), LastHead(head=node["head"], since=time.time()))
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder.mkdir(mode=0o700)
     inherited = {name: value for name, value in session.login_env.items() if name not in unset}
     marker = {NODE_DIR_VARIABLE: str(folder)}
     write_private(folder / "token", token)
-    write_record(folder / "env.json", {"env": {**inherited, **env, **marker, HOST_VARIABLE: session.host}})
+    whole = {**inherited, **env, **marker, HOST_VARIABLE: session.host}
+    write_record(folder / "env.json", NodeEnvironment(env=whole, raylet=whole))
     write_record(folder / "node.json", node)
     with open(folder / "start.log", "wb") as log:
-        keeper = subprocess.Popen(
+        daemon = subprocess.Popen(
             code_cache.light_command("keeper", str(folder), code=code),
             env={**os.environ, **marker},
             stdin=subprocess.DEVNULL,
@@ -46,30 +55,33 @@ def start(session: Session, node: Json, env: dict[str, str], unset: list[str], t
             cwd="/",
             start_new_session=True,
         )
-    node["keeper_pid"] = keeper.pid
+    node["keeper_pid"] = daemon.pid
     write_record(record, node)
-    # Popen returns before the kernel shows the new command line, by which the keeper is recognised.
-    while not node_state.keeper(node) and keeper.poll() is None:
+    # Popen returns before the kernel shows the new command line, by which the daemon is recognised.
+    while not node_state.daemon(node) and daemon.poll() is None:
         time.sleep(0.005)
 
 
-def await_start(session: Session, seconds: float) -> int | None:
+@operation()
+def await_start(session: Session, *, seconds: float) -> int | None:
     """The exit status of `ray start`, or None while it runs."""
     node = node_state.find(session)
     assert node
     deadline = time.monotonic() + seconds
     while True:
-        alive = node_state.keeper(node)
-        outcome = read_record(Path(node["temp_dir"], "started.json"))
-        if outcome or not alive:
-            return int(outcome["status"]) if outcome else 1
+        # Looked at first: a daemon that had ended by now has written the status.
+        is_alive = node_state.daemon(node)
+        status = node_state.start_status(node)
+        if status is not None or not is_alive:
+            return 1 if status is None else status
         if time.monotonic() > deadline:
             return None
         time.sleep(0.05)
 
 
-def explain_failure(session: Session) -> str:
-    """The telling lines of Ray's logs."""
+@operation()
+def telling_logs(session: Session) -> list[str]:
+    """The lines of Ray's logs that may say why it did not start."""
     node = node_state.find(session)
     assert node
     folder = Path(node["temp_dir"])
@@ -77,39 +89,45 @@ def explain_failure(session: Session) -> str:
     lines = [f"ray start: {line}" for line in _lines(folder / "start.log")[-3:]]
     for name in ("gcs_server.err", "raylet.err", "dashboard.err", "dashboard.log", "dashboard_agent.log"):
         lines += [f"{name}: {line}" for line in _lines(logs / name) if TROUBLE.search(line)][-2:]
-    return "\n".join(line[:400] for line in lines)
+    return [line[:400] for line in lines]
 
 
+@operation()
 def read_token(session: Session) -> str:
-    return read_text(Path(node_state.require(session)["temp_dir"], "token"))
+    return Path(node_state.require(session)["temp_dir"], "token").read_text()
 
 
-def refresh(session: Session, changes: Json, env: dict[str, str]) -> None:
-    """What follows from the list of hosts changes without a restart."""
+@operation()
+def refresh(
+    session: Session, *, members: list[MemberRecord], roster: list[dict[str, Any]], env: dict[str, str]
+) -> None:
+    """Updates what follows from the list of hosts, which needs no restart."""
     lock.require(session)
     node = node_state.require(session)
-    path = Path(node["temp_dir"], "env.json")
-    old = read_record(path)
-    write_record(path, {"env": {**old["env"], **env}, "raylet": old.get("raylet", old["env"])})
-    write_record(node_state.record_path(session.cluster, node["name"]), {**node, **changes})
+    old = node_state.stored_environment(node)
+    new = NodeEnvironment(env={**old["env"], **env}, raylet=old["raylet"] or old["env"])
+    write_record(Path(node["temp_dir"], "env.json"), new)
+    node["members"], node["roster"] = members, roster
+    write_record(node_state.record_path(session.cluster, node["name"]), node)
 
 
-def stop(session: Session, is_locked: bool = True, only_by_name: bool = False) -> Json:
+@operation()
+def stop(session: Session, *, is_locked: bool = True, only_by_name: bool = False) -> Stopped:
     """`only_by_name` is for a host that is no longer listed: its address may now be a listed host's."""
     if is_locked:
         lock.require(session)
     node = node_state.find(session)
     if not node or (only_by_name and node["name"] != session.host):
-        return {"stopped": 0, "left": []}
-    count = len(node_state.members(node))
-    # The keeper goes last, so that orphans of the others are still found below it.
-    left = processes.kill_all(lambda: node_state.members(node), STOP_SECONDS)
-    left = left or processes.kill_all(lambda: [*filter(None, [node_state.keeper(node)])], STOP_SECONDS)
+        return Stopped(stopped=0, left=[])
+    count = len(node_state.own_processes(node))
+    # The daemon goes last, so that orphans of the others are still found below it.
+    left = processes.kill_all(lambda: node_state.own_processes(node), STOP_SECONDS)
+    left = left or processes.kill_all(lambda: [*filter(None, [node_state.daemon(node)])], STOP_SECONDS)
     if not left:
         if os.path.exists(node["temp_dir"]):
             shutil.rmtree(node["temp_dir"])
         node_state.record_path(session.cluster, node["name"]).unlink(missing_ok=True)
-    return {"stopped": count, "left": [f"{process.name} (pid {process.pid})" for process in left]}
+    return Stopped(stopped=count, left=[f"{process.name} (pid {process.pid})" for process in left])
 
 
 def _lines(path: Path) -> list[str]:

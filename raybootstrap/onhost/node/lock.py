@@ -10,17 +10,27 @@ import os
 import socket
 import threading
 import time
+from typing import TypedDict
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import network
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 
 # sshd does not notice a laptop that has gone to sleep.
 LEASE_SECONDS = 40
 
 
-def acquire(session: Session, holder: str) -> Json:
-    """With it comes what another holder may have changed. Otherwise `held_by` names that holder."""
+class Acquired(TypedDict):
+    # Set if another command has it.
+    held_by: str | None
+    # What an earlier holder may have changed.
+    node: node_state.NodeView | None
+    used_ports: list[int]
+
+
+@operation()
+def acquire(session: Session, *, holder: str) -> Acquired:
     name = f"\0raybootstrap lock {os.getuid()}"
     if not renew(session):
         server = socket.socket(socket.AF_UNIX)
@@ -28,31 +38,36 @@ def acquire(session: Session, holder: str) -> Json:
             server.bind(name)
         except OSError:
             server.close()
-            return {"held_by": _holder(name)}
+            return Acquired(held_by=_holder(name), node=None, used_ports=[])
         server.listen(16)
         session.claims["lock"] = server
         threading.Thread(target=_keep, args=(session, server, holder), daemon=True).start()
-    return {"held_by": None, "node": node_state.describe(session), "used_ports": network.listening_ports()}
+    return Acquired(held_by=None, node=node_state.describe(session), used_ports=network.listening_ports())
 
 
+# It waits its turn behind other requests.
+@operation(300)
 def renew(session: Session) -> bool:
     return "lock" in session.claims
 
 
+@operation()
 def release(session: Session) -> None:
     server = session.claims.pop("lock", None)
     if server:
-        with server, contextlib.suppress(OSError):
+        with server, ignoring(OSError, because="closing it frees the name too"):
             server.shutdown(socket.SHUT_RDWR)
 
 
 def require(session: Session) -> None:
     if not renew(session):
-        raise Refusal("the connection dropped or stood still, so another command may have changed this host")
+        raise Refusal(
+            "the connection dropped or stood still, so another command may have changed this host", "Try again."
+        )
 
 
 def _holder(name: str) -> str:
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+    with ignoring(OSError, because="only the holder's name is lost"), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(2)
         connection.connect(name)
         return connection.recv(200).decode(errors="replace") or "another command"
@@ -62,8 +77,10 @@ def _holder(name: str) -> str:
 def _keep(session: Session, server: socket.socket, holder: str) -> None:
     server.settimeout(1)
     while session.claims.get("lock") is server:
-        with contextlib.suppress(OSError), server.accept()[0] as connection:
-            connection.sendall(holder.encode())
+        with ignoring(OSError, because="whoever asked only loses our name"), contextlib.suppress(socket.timeout):
+            connection, _ = server.accept()
+            with connection:
+                connection.sendall(holder.encode())
         idle_since = session.idle_since
         if idle_since and time.monotonic() - idle_since > LEASE_SECONDS:
             release(session)

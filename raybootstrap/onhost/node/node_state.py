@@ -4,11 +4,39 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any, TypedDict
 from urllib.parse import quote
 
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.names import JOB_VARIABLE, NODE_DIR_VARIABLE
+from raybootstrap.core.records import LastHead, MemberRecord, NodeEnvironment, NodeRecord, PortsRecord, StartOutcome
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import processes
-from raybootstrap.onhost.system.files import JOB_VARIABLE, NODE_DIR_VARIABLE, cluster_dir, read_record, read_text
+from raybootstrap.onhost.system.files import DamagedRecord, cluster_dir, read_record, read_text, require_record
+from raybootstrap.onhost.system.processes import Process
+
+
+class NodeView(TypedDict):
+    """`model.facts.Node` explains the fields."""
+
+    name: str
+    head: str
+    instance: str
+    fingerprint: str
+    is_head: bool
+    address: str
+    temp_dir: str
+    ports: PortsRecord
+    members: list[MemberRecord]
+    roster: list[dict[str, Any]]
+    running: bool
+    processes: int
+    jobs: list[str]
+    has_other_work: bool
+
+
+class KnownHead(LastHead):
+    is_live: bool
 
 
 def record_path(cluster: str, host: str) -> Path:
@@ -19,73 +47,135 @@ def last_head_path(session: Session) -> Path:
     return cluster_dir(session.cluster) / "last-head.json"
 
 
-def known_head(session: Session) -> Json | None:
+@operation()
+def known_head(session: Session) -> KnownHead | None:
     """The head that this host last joined. It outlasts `down`, since the job logs are there."""
-    record, node = read_record(last_head_path(session)), find(session)
-    is_live = bool(node and keeper(node))
-    return (
-        {**record, "head": node["head"] if node and is_live else record["head"], "is_live": is_live} if record else None
-    )
+    last, node = None, find(session)
+    with ignoring(DamagedRecord, because="the other hosts know the head too"):
+        last = read_record(last_head_path(session), LastHead)
+    if node and is_alive(node):
+        return KnownHead(head=node["head"], since=last["since"] if last else 0, is_live=True)
+    return KnownHead(head=last["head"], since=last["since"], is_live=False) if last else None
 
 
-def find(session: Session) -> Json | None:
+def find(session: Session) -> NodeRecord | None:
     path = record_path(session.cluster, session.host)
+    try:
+        if own := _read(path):
+            return own
+    except DamagedRecord:
+        return next((node for node in running_here() if node["cluster"] == session.cluster), None)
     # The home may be shared by all hosts, and the inventory may now call this one by another name.
-    others = (read_record(other) for other in path.parent.glob("*.json"))
-    return read_record(path) or next((node for node in others if node and keeper(node)), None)
-
-
-def require(session: Session) -> Json:
-    node = find(session)
-    if not node or not keeper(node):
-        raise Refusal(f"Ray is not running here for cluster {session.cluster}")
-    return node
-
-
-def current() -> Json:
-    """The node that this process runs under."""
-    return dict(read_record(Path(os.environ[NODE_DIR_VARIABLE], "node.json")))
-
-
-def members_of_cluster(node: Json) -> list[Json]:
-    """On the head. Its record has them as they are now."""
-    return list(read_record(record_path(node["cluster"], node["name"]))["members"])
-
-
-def environment(node: Json) -> dict[str, str]:
-    return dict(read_record(Path(node["temp_dir"], "env.json"))["env"])
-
-
-def raylets_environment(node: Json) -> dict[str, str]:
-    record = read_record(Path(node["temp_dir"], "env.json"))
-    return dict(record.get("raylet", record["env"]))
-
-
-def keeper(node: Json) -> processes.Process | None:
-    pid = node.get("keeper_pid")
-    # The folder's name is random, so a recycled pid does not match.
-    if pid and read_text(f"/proc/{pid}/cmdline").endswith(f"\0keeper\0{node['temp_dir']}\0"):
-        return processes.look_up(pid)
+    for other in path.parent.glob("*.json"):
+        with ignoring(DamagedRecord, because="it is another host's"):
+            node = _read(other)
+            if node and daemon(node):
+                return node
     return None
 
 
-def members(node: Json) -> list[processes.Process]:
-    """Everything below the keeper. The variable finds them even if the keeper was killed."""
-    table, root = processes.all_processes(), keeper(node)
+def running_here() -> list[NodeRecord]:
+    """This user's nodes on this host, of any cluster, as their own folders have them."""
+    nodes, table = [], processes.all_processes()
+    for folder in filter(None, {processes.variable(process, NODE_DIR_VARIABLE) for process in table}):
+        with ignoring(Refusal, PermissionError, because="it is not a node that this login can use"):
+            if node := _read(Path(folder, "node.json")):
+                node["keeper_pid"] = next((one.pid for one in table if _is_daemon(one.pid, folder)), None)
+                nodes.append(node)
+    return nodes
+
+
+def require(session: Session) -> NodeRecord:
+    node = find(session)
+    if not node or not is_alive(node):
+        raise Refusal(f"Ray is not running here for cluster {session.cluster}", "Run `raybootstrap up`.")
+    return node
+
+
+def current() -> NodeRecord:
+    """The node that this process runs under, as it was started."""
+    return require_record(Path(os.environ[NODE_DIR_VARIABLE], "node.json"), NodeRecord, _complete)
+
+
+def members_of_cluster(node: NodeRecord) -> list[MemberRecord]:
+    """On the head. Its record in the home has them as they are now."""
+    return (find(Session({}, node["cluster"], node["name"])) or node)["members"]
+
+
+def stored_environment(node: NodeRecord) -> NodeEnvironment:
+    return require_record(Path(node["temp_dir"], "env.json"), NodeEnvironment, lambda old: {"raylet": None, **old})
+
+
+def environment(node: NodeRecord) -> dict[str, str]:
+    return stored_environment(node)["env"]
+
+
+def start_status(node: NodeRecord) -> int | None:
+    """That of `ray start`, once it has ended."""
+    outcome = read_record(Path(node["temp_dir"], "started.json"), StartOutcome)
+    return outcome["status"] if outcome else None
+
+
+def daemon(node: NodeRecord) -> Process | None:
+    pid = node["keeper_pid"]
+    return processes.look_up(pid) if pid and _is_daemon(pid, node["temp_dir"]) else None
+
+
+def is_alive(node: NodeRecord) -> bool:
+    """Ray and its jobs go on if our daemon is killed."""
+    return bool(daemon(node)) or any(process.name == "raylet" for process in own_processes(node))
+
+
+def own_processes(node: NodeRecord) -> list[Process]:
+    """Everything below the daemon, and everything that has its variable."""
+    table, root = processes.all_processes(), daemon(node)
     marked = [process for process in table if processes.variable(process, NODE_DIR_VARIABLE) == node["temp_dir"]]
     below = processes.descendants([process.pid for process in [*marked, *filter(None, [root])]], table)
-    return sorted({*marked, *below} - {root})
+    return sorted(process for process in {*marked, *below} if process != root)
 
 
-def describe(session: Session) -> Json | None:
+def describe(session: Session) -> NodeView | None:
     node = find(session)
     if not node:
         return None
-    root = keeper(node)
-    alive = processes.descendants([root.pid]) if root else members(node)
+    alive = own_processes(node)
     needed = {"raylet", "gcs_server"} if node["is_head"] else {"raylet"}
-    outcome = root and read_record(Path(node["temp_dir"], "started.json"))
-    running = outcome == {"status": 0} and needed <= {process.name for process in alive}
-    shown = ("name", "head", "instance", "fingerprint", "is_head", "address", "temp_dir", "ports", "members", "roster")
-    jobs = {processes.variable(process, JOB_VARIABLE) for process in alive} - {None}
-    return {**{key: node[key] for key in shown}, "running": running, "processes": len(alive), "jobs": [*jobs]}
+    jobs = {process: processes.variable(process, JOB_VARIABLE) for process in alive}
+    has_started = False
+    with ignoring(DamagedRecord, because="a node whose start is in doubt is started again"):
+        has_started = start_status(node) == 0
+    return NodeView(
+        name=node["name"],
+        head=node["head"],
+        instance=node["instance"],
+        fingerprint=node["fingerprint"],
+        is_head=node["is_head"],
+        address=node["address"],
+        temp_dir=node["temp_dir"],
+        ports=node["ports"],
+        members=node["members"],
+        roster=node["roster"],
+        running=has_started and needed <= {process.name for process in alive},
+        processes=len(alive),
+        jobs=sorted({job for job in jobs.values() if job}),
+        has_other_work=any(not job and _is_users_worker(process) for process, job in jobs.items()),
+    )
+
+
+def _is_users_worker(process: Process) -> bool:
+    """Ray gives a worker the name of its task or actor."""
+    idle_or_ours = ("ray::IDLE", "ray::Raybootstr", "ray::JobSupervi", "ray::Dashboard", "ray::RuntimeEnv", "ray::_")
+    return process.name.startswith("ray::") and not process.name.startswith(idle_or_ours)
+
+
+def _is_daemon(pid: int, folder: str) -> bool:
+    # The folder's name is random, so a recycled pid does not match.
+    return read_text(f"/proc/{pid}/cmdline").endswith(f"\0keeper\0{folder}\0")
+
+
+def _read(path: Path) -> NodeRecord | None:
+    return read_record(path, NodeRecord, _complete)
+
+
+def _complete(record: dict[str, Any]) -> dict[str, Any]:
+    return {"keeper_pid": None, **record}

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import os
 import shutil
 import sys
 import zipfile
 from functools import partial
 from pathlib import Path
+from typing import TypedDict
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.network import file_transfer, listener
 from raybootstrap.onhost.probe.pythons import which
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import timeouts
 from raybootstrap.onhost.system.files import (
+    DamagedRecord,
     list_dir,
     make_folder_once,
     make_private_dir,
@@ -29,15 +31,41 @@ STEP_SECONDS = 3600
 VERSION = "import platform; print(platform.python_version())"
 
 
-def look(env: dict[str, str], spec: str) -> Json:
+class RuntimeFacts(TypedDict):
+    """`model.facts.Runtime` explains the fields."""
+
+    python: str | None
+    versions: str | None
+    has_uv: bool
+    base_version: str
+    machine: str
+    glibc: str
+
+
+class Built(TypedDict):
+    """`SPEC.json`: the folder that a spec was built in, and what it was resolved to."""
+
+    name: str
+    versions: str
+
+
+class UvSettings(TypedDict):
+    env: dict[str, str]
+    python: str | None
+    offline: bool
+
+
+def look(env: dict[str, str], spec: str) -> RuntimeFacts:
     """`spec` stands for what was asked for, and leads to what it was resolved to."""
-    built = read_record(_root() / f"{spec}.json")
-    python = built and _root() / built["name"] / "bin/python"
-    is_built = bool(python) and python.exists()
+    built = None
+    with ignoring(DamagedRecord, because="the runtime is then resolved and built again"):
+        built = read_record(_root() / f"{spec}.json", Built)
+    python = _root() / built["name"] / "bin/python" if built else None
+    is_built = bool(python and python.exists())
     version = "" if is_built else timeouts.run([_base_python(env), "-I", "-c", VERSION], env, 8)["stdout"].strip()
     return {
         "python": str(python) if is_built else None,
-        "versions": built and built["versions"],
+        "versions": built["versions"] if built else None,
         "has_uv": bool(_uv(env)),
         "base_version": version,
         "machine": os.uname().machine,
@@ -45,7 +73,8 @@ def look(env: dict[str, str], spec: str) -> Json:
     }
 
 
-def missing(session: Session, spec: str, sizes: dict[str, int]) -> list[str]:
+@operation()
+def missing(session: Session, *, spec: str, sizes: dict[str, int]) -> list[str]:
     """The drafts of an earlier run that was cut short go first."""
     for folder in (_root(), _wheels(spec)):
         for name in (name for name in list_dir(folder) if name.startswith(_draft_mark(session))):
@@ -54,7 +83,8 @@ def missing(session: Session, spec: str, sizes: dict[str, int]) -> list[str]:
     return [name for name, size in sizes.items() if have.get(name) != size]
 
 
-def receive(session: Session, spec: str, name: str, piece: str, is_last: bool) -> None:
+@operation(120)
+def receive(session: Session, *, spec: str, name: str, piece: str, is_last: bool) -> None:
     draft = make_private_dir(_wheels(spec)) / f"{_draft_mark(session)}{name}"
     with open(draft, "ab") as file:
         file.write(base64.b64decode(piece))
@@ -62,24 +92,28 @@ def receive(session: Session, spec: str, name: str, piece: str, is_last: bool) -
         draft.replace(_wheels(spec) / name)
 
 
-def offer(session: Session, spec: str, name: str, address: str) -> Json:
+@operation(STEP_SECONDS, is_long=True)
+def offer(session: Session, *, spec: str, name: str, address: str) -> file_transfer.Offer:
     listener.close_ports(session)
     return file_transfer.offer(session, address, (_wheels(spec) / name).read_bytes())
 
 
-def fetch(session: Session, spec: str, name: str, source: Json) -> None:
+@operation(STEP_SECONDS, is_long=True)
+def fetch(session: Session, *, spec: str, name: str, source: file_transfer.Offer) -> None:
     # On a shared home, the head's copy is ours.
     if not (_wheels(spec) / name).exists():
         write_private(_wheels(spec) / name, file_transfer.fetch(source))
 
 
-def resolve(session: Session, spec: str, packages: list[str], how: Json) -> str:
+@operation(2 * STEP_SECONDS, is_long=True)
+def resolve(session: Session, *, spec: str, packages: list[str], how: UvSettings) -> str:
     uv = _Uv(session, spec, **how)
     words = ["pip", "compile", "-", "--no-header", "--no-annotate", "--python", uv.python, *uv.sources]
     return uv.run(words, "\n".join(packages))
 
 
-def build(session: Session, spec: str, versions: str, how: Json) -> None:
+@operation(4 * STEP_SECONDS, is_long=True)
+def build(session: Session, *, spec: str, versions: str, how: UvSettings) -> None:
     uv = _Uv(session, spec, **how)
     name = file_transfer.digest(f"{versions} {uv.python}".encode())[:12]
 
@@ -96,10 +130,11 @@ def build(session: Session, spec: str, versions: str, how: Json) -> None:
     if folder.exists() and not (folder / "bin/python").exists():
         shutil.rmtree(folder)
     make_folder_once(folder, fill, _draft_mark(session))
-    write_record(_root() / f"{spec}.json", {"name": name, "versions": versions})
+    write_record(_root() / f"{spec}.json", Built(name=name, versions=versions))
 
 
-def tidy(session: Session, spec: str) -> None:
+@operation()
+def tidy(session: Session, *, spec: str) -> None:
     listener.close_ports(session)
     shutil.rmtree(_wheels(spec), ignore_errors=True)
 
@@ -126,7 +161,7 @@ class _Uv:
 
 
 def _unpack_uv(wheel: Path, folder: Path) -> None:
-    with zipfile.ZipFile(wheel) as archive, contextlib.suppress(StopIteration):
+    with zipfile.ZipFile(wheel) as archive:
         (folder / "uv").write_bytes(archive.read(next(one for one in archive.namelist() if one.endswith("/uv"))))
         (folder / "uv").chmod(0o700)
 

@@ -1,21 +1,69 @@
-"""Gathers raw facts about a host, and decides nothing. Needs only Python 3.8's standard library."""
+"""Gathers raw facts about a host, and decides nothing. `model.facts` explains each of them."""
 
 from __future__ import annotations
 
 import os
 import sys
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
+from raybootstrap.core.gpu.report import GpuAnswers
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import gpus, network, pythons, rdma, shell, storage, system
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system.files import cluster_dir, read_text
-from raybootstrap.onhost.system.timeouts import in_parallel
+from raybootstrap.onhost.system.timeouts import Task
 
-SOFTWARE_SECONDS = gpus.SECONDS + 2
+if TYPE_CHECKING:
+    from raybootstrap.core.nccl_test.readiness import TorchBuild
+    from raybootstrap.onhost.jobs.job_store import Overview
+    from raybootstrap.onhost.network.listener import Credentials
+    from raybootstrap.onhost.packages.runtime import RuntimeFacts
+
+T = TypeVar("T")
+FILE_SECONDS, REMAINS_SECONDS, PYTHON_SECONDS = 18, 40, 100
+# Longer than all of the probe's own deadlines together.
+PROBE_SECONDS = 400
 
 
+class Remains(TypedDict):
+    node: node_state.NodeView | None
+    ray: Overview | None
+
+
+class Facts(Remains, storage.Storage):
+    hostname: str
+    boot_id: str
+    shell: shell.ShellFacts
+    env: dict[str, str]
+    nccl_files: dict[str, str]
+    nics: list[network.NicFacts]
+    rdma_ports: list[rdma.PortFacts]
+    efa_libraries: rdma.EfaLibraries
+    used_ports: list[int]
+    ephemeral_ports: list[int]
+    limits: dict[str, int | None]
+    logind: system.LogindFacts | None
+    container: system.ContainerFacts | None
+    gpu_report: GpuAnswers
+    pythons: list[pythons.PythonFacts]
+    runtime: RuntimeFacts | None
+    listener: Credentials | None
+
+
+class Usage(TypedDict):
+    node: node_state.NodeView | None
+    gpu_report: GpuAnswers | None
+
+
+class Readiness(TypedDict):
+    torch: TorchBuild
+    gpu_report: GpuAnswers
+
+
+@operation(PROBE_SECONDS, is_long=True)
 def gather(
     session: Session,
+    *,
     python: str | None = None,
     setup: str | None = None,
     temp_dir: str | None = None,
@@ -23,86 +71,97 @@ def gather(
     listen: bool = False,
     runtime: str | None = None,
     is_entered: bool = False,
-) -> Json:
+) -> Facts:
     """`own_python` is set where we run in the user's own shell, so that no login is needed.
 
     Nor is there one in a container, whose image has set the environment.
     """
     if sys.platform != "linux":
-        raise Refusal(f"hosts must run Linux, and this one runs {sys.platform}")
-    session.login_env, shell_facts = shell.capture(setup, log_in=own_python is None and not is_entered)
-    env = session.login_env
+        raise Refusal(f"hosts must run Linux, and this one runs {sys.platform}", "Take it off the inventory.")
+    env, shell_facts = shell.capture(setup, log_in=own_python is None and not is_entered)
+    session.login_env = env
     # Each of these reads files that may be on a dead mount.
-    software, disks, nccl_files, node = in_parallel(
-        [
-            lambda: _runtime(env, runtime) if runtime else _software(env, python, own_python),
-            lambda: storage.survey(temp_dir, env),
-            lambda: shell.nccl_files(env),
-            lambda: remains(session),
-        ],
-        SOFTWARE_SECONDS + 1,
-    )
-    if not node:
-        raise Refusal(f"{cluster_dir(session.cluster)} can't be read. Its mount may hang, or a file in it be damaged")
+    software = Task(lambda: _software(env, python, own_python, runtime))
+    gpu_answers = Task(lambda: gpus.query(env, session=session))
+    disks = Task(lambda: storage.survey(temp_dir, env))
+    nccl_files = Task(lambda: shell.nccl_files(env))
+    left = _in_time(Task(lambda: remains(session)), REMAINS_SECONDS, str(cluster_dir(session.cluster)))
+    found_pythons, runtime_facts = _in_time(software, PYTHON_SECONDS, "a folder on PATH, or a Python's")
     rdma_ports = rdma.ports()
     has_efa = any(port["vendor"] == rdma.AMAZON for port in rdma_ports)
-    facts = {
+    return {
+        **left,
+        **_in_time(disks, FILE_SECONDS, "/etc/exports"),
         "hostname": os.uname().nodename,
         "boot_id": read_text("/proc/sys/kernel/random/boot_id"),
         "shell": shell_facts,
         "env": shell.relevant(env),
-        "nccl_files": nccl_files or {},
+        "nccl_files": _in_time(nccl_files, FILE_SECONDS, "NCCL's configuration file"),
         "nics": network.nics(),
         "rdma_ports": rdma_ports,
-        "efa_libraries": rdma.efa_libraries(env) if has_efa else {},
+        "efa_libraries": rdma.efa_libraries(env) if has_efa else {"installed": [], "loadable": []},
         "used_ports": network.listening_ports(),
         "ephemeral_ports": system.ephemeral_ports(),
         "limits": system.limits(),
         "logind": system.logind(env),
         "container": system.container() if is_entered else None,
-        **node,
-        **(disks or {}),
-        **(software or {}),
+        "gpu_report": _in_time(gpu_answers, gpus.SECONDS + 5, "a folder on PATH"),
+        "pythons": found_pythons,
+        "runtime": runtime_facts,
+        "listener": _listen(session) if listen else None,
     }
-    if listen:
-        from raybootstrap.onhost.network.listener import open_listener
-
-        facts["listener"] = open_listener(session)
-    return facts
 
 
-def remains(session: Session) -> Json:
+@operation(REMAINS_SECONDS + 10)
+def remains(session: Session) -> Remains:
     """What an earlier `up` has left here."""
     node = node_state.describe(session)
     if not node or not node["is_head"]:
-        return {"node": node}
+        return Remains(node=node, ray=None)
     from raybootstrap.onhost.jobs.job_store import overview
 
-    return {"node": node, "ray": overview(session)}
+    return Remains(node=node, ray=overview(session))
 
 
-def usage(session: Session) -> Json:
-    node = node_state.find(session)
-    report = gpus.query(node_state.environment(node), in_use=True) if node and node_state.keeper(node) else {}
-    return {"node": node_state.describe(session), "gpu_report": report}
+@operation(PROBE_SECONDS, is_long=True)
+def usage(session: Session) -> Usage:
+    node, report = node_state.find(session), None
+    if node and node_state.is_alive(node):
+        report = gpus.query(node_state.environment(node), session=session, only=("gpus", "use"))
+    return Usage(node=node_state.describe(session), gpu_report=report)
 
 
-def _runtime(env: dict[str, str], spec: str) -> Json:
-    from raybootstrap.onhost.packages import runtime
-
-    found = runtime.look(env, spec)
-    software = _software(env, found["python"], None) if found["python"] else {"gpu_report": gpus.query(env)}
-    return {**software, "runtime": found}
-
-
-def readiness(session: Session) -> Json:
+@operation(PROBE_SECONDS, is_long=True)
+def readiness(session: Session) -> Readiness:
     """GPUs and torch as a job would find them now."""
     node = node_state.require(session)
-    return _software(node_state.environment(node), node["python"], None)
+    env = node_state.environment(node)
+    inspecting = Task(lambda: pythons.inspect(node["python"], env))
+    report = gpus.query(env, session=session)
+    python = _in_time(inspecting, PYTHON_SECONDS, node["python"])
+    torch: TorchBuild = {"version": python["torch"], "cuda": python["torch_cuda"], "failure": python["failure"]}
+    return Readiness(torch=torch, gpu_report=report)
 
 
-def _software(env: dict[str, str], python: str | None, own_python: str | None) -> Json:
-    found_gpus, found_pythons = in_parallel(
-        [lambda: gpus.query(env), lambda: pythons.search(env, python, own_python)], SOFTWARE_SECONDS
-    )
-    return {"gpu_report": found_gpus or gpus.UNANSWERED, **(found_pythons or {"pythons": []})}
+def _in_time(task: Task[T], seconds: float, what: str) -> T:
+    value = task.by(seconds)
+    if value is None:
+        raise Refusal(f"reading {what} took over {seconds:g} s", "Look for a mount that hangs there.")
+    return value
+
+
+def _software(
+    env: dict[str, str], python: str | None, own_python: str | None, runtime: str | None
+) -> tuple[list[pythons.PythonFacts], RuntimeFacts | None]:
+    if not runtime:
+        return pythons.search(env, python, own_python), None
+    from raybootstrap.onhost.packages.runtime import look
+
+    found = look(env, runtime)
+    return pythons.search(env, found["python"], None) if found["python"] else [], found
+
+
+def _listen(session: Session) -> Credentials:
+    from raybootstrap.onhost.network.listener import open_listener
+
+    return open_listener(session)

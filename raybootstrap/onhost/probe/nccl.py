@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 
+from raybootstrap.core.records import CommandOutcome
 from raybootstrap.onhost.network import listener
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system import timeouts
 
 SECONDS = 8
@@ -21,11 +22,15 @@ os._exit(status)
 LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,BOOTSTRAP,NET", "NCCL_DEBUG_FILE": "/dev/stderr"}
 
 
-def ask(session: Session, library: str, env: dict[str, str]) -> Json:
+@operation(60)
+def ask(session: Session, *, library: str, env: dict[str, str]) -> CommandOutcome:
     """The last step of a survey, so it also closes the ports, which saves a round trip."""
     listener.close_ports(session)
     outcome = timeouts.run(
-        [sys.executable, "-I", "-S", "-c", QUESTION, library], {**session.login_env, **env, **LOGGING}, SECONDS
+        [sys.executable, "-I", "-S", "-c", QUESTION, library],
+        {**session.login_env, **env, **LOGGING},
+        SECONDS,
+        longer_if_busy=True,
     )
     # NCCL echoes the variables that it reads, and only these lines are needed.
     telling = [line for line in outcome["stderr"].splitlines() if "Bootstrap" in line or "Error" in line]

@@ -5,12 +5,22 @@ from __future__ import annotations
 import ctypes
 import os
 import socket
+from typing import TypedDict
 
-from raybootstrap.onhost.rpc.session import Json
 from raybootstrap.onhost.system.files import read_text
 
 IFF_UP, IFF_RUNNING = 0x1, 0x40
 TCP_LISTEN = "0A"
+
+
+class NicFacts(TypedDict):
+    name: str
+    addresses: list[str]
+    up: bool
+    speed_mbit: int | None
+    mtu: int | None
+    arp_type: int | None
+    kind: str | None
 
 
 class _Entry(ctypes.Structure):
@@ -25,12 +35,12 @@ class _Entry(ctypes.Structure):
     )
 
 
-def nics() -> list[Json]:
+def nics() -> list[NicFacts]:
     """Those with an IP address, in getifaddrs order, which is the order NCCL picks in."""
     libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         raise OSError(ctypes.get_errno(), "getifaddrs failed")
-    found: dict[str, Json] = {}
+    found: dict[str, NicFacts] = {}
     pointer = first.value
     while pointer:
         entry = _Entry.from_address(pointer)
@@ -50,12 +60,17 @@ def nics() -> list[Json]:
 
 
 def listening_ports() -> list[int]:
+    return sorted(set(listening_sockets().values()))
+
+
+def listening_sockets() -> dict[str, int]:
+    """Each one's port, by the name that it has in /proc/PID/fd."""
     tables = (read_text(f"/proc/net/{table}").splitlines()[1:] for table in ("tcp", "tcp6"))
     rows = [line.split() for table in tables for line in table]
-    return sorted({int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == TCP_LISTEN})
+    return {f"socket:[{row[9]}]": int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == TCP_LISTEN}
 
 
-def _describe(name: str, flags: int) -> Json:
+def _describe(name: str, flags: int) -> NicFacts:
     folder = f"/sys/class/net/{name.partition(':')[0]}"
     uevent = dict(line.partition("=")[::2] for line in read_text(f"{folder}/uevent").splitlines())
     return {

@@ -6,8 +6,8 @@ import glob
 import json
 import os
 from functools import partial
+from typing import TypedDict
 
-from raybootstrap.onhost.rpc.session import Json
 from raybootstrap.onhost.system import timeouts
 
 SECONDS = 8
@@ -52,21 +52,33 @@ os._exit(0)
 """
 
 
-def search(env: dict[str, str], wanted: str | None, own_python: str | None) -> Json:
+class PythonFacts(TypedDict):
+    path: str
+    on_path: bool
+    failure: str | None
+    version: str | None
+    ray: str | None
+    torch: str | None
+    torch_cuda: str | None
+    nccl_library: str | None
+    missing_ray_extras: list[str]
+
+
+def search(env: dict[str, str], wanted: str | None, own_python: str | None) -> list[PythonFacts]:
     """Stops at the first Python on PATH that has Ray; failing that, reports all the usual places."""
     names = [os.path.expanduser(wanted)] if wanted else ["python", "python3"]
-    found: list[Json] = []
+    found: list[PythonFacts] = []
     candidates = [which(name, env) for name in names] + ([] if wanted else [own_python])
     for path in dict.fromkeys(filter(None, candidates)):
-        found.append(_inspect(path, env))
-        if found[-1].get("ray"):
-            return {"pythons": found}
+        found.append(inspect(path, env))
+        if found[-1]["ray"]:
+            return found
     if not wanted:
         patterns = [os.path.expanduser(f"{place}/bin/python") for place in USUAL_PLACES]
         paths = sorted({path for pattern in patterns for path in glob.glob(pattern)})[:MOST_OFF_PATH]
-        answers = timeouts.in_parallel([partial(_inspect, path, env) for path in paths], SECONDS)
+        answers = timeouts.in_parallel([partial(inspect, path, env) for path in paths], SECONDS * timeouts.BUSY_FACTOR)
         found += [{**python, "on_path": False} for python in answers if python]
-    return {"pythons": found}
+    return found
 
 
 def which(name: str, env: dict[str, str]) -> str | None:
@@ -75,9 +87,21 @@ def which(name: str, env: dict[str, str]) -> str | None:
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
-def _inspect(path: str, env: dict[str, str]) -> Json:
-    outcome = timeouts.run([path, "-c", INSPECT], env, SECONDS)
+def inspect(path: str, env: dict[str, str]) -> PythonFacts:
+    facts = PythonFacts(
+        path=path,
+        on_path=True,
+        failure=None,
+        version=None,
+        ray=None,
+        torch=None,
+        torch_cuda=None,
+        nccl_library=None,
+        missing_ray_extras=[],
+    )
+    outcome = timeouts.run([path, "-c", INSPECT], env, SECONDS, longer_if_busy=True)
     if outcome["status"] == 0:
-        return dict(json.loads(outcome["stdout"].splitlines()[-1]))
-    last_words = outcome["stderr"].strip().splitlines()[-1:] or [f"no answer in {SECONDS} s"]
-    return {"path": path, "failure": last_words[0]}
+        facts.update(json.loads(outcome["stdout"].splitlines()[-1]))
+    else:
+        facts["failure"] = outcome["stderr"].strip().rpartition("\n")[2] or f"no answer in {SECONDS} s"
+    return facts

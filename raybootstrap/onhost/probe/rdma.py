@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import glob
 import os
+from typing import TypedDict
 
-from raybootstrap.onhost.rpc.session import Json
 from raybootstrap.onhost.system import timeouts
-from raybootstrap.onhost.system.files import list_dir, read_text
+from raybootstrap.onhost.system.files import list_visible, read_text
 
 # Ports have room for 256, and use the first few.
 MOST_GIDS = 32
@@ -16,10 +16,38 @@ EFA_PLACES = ("opt/amazon/ofi-nccl", "opt/amazon/aws-ofi-nccl", "opt/aws-ofi-ncc
 EFA_LIBRARIES = ("libnccl-net*.so", "libfabric.so.1")
 
 
-def ports(root: str = "") -> list[Json]:
+class GidFacts(TypedDict):
+    index: int
+    value: str
+    type: str
+    nic: str
+
+
+class PortFacts(TypedDict):
+    device: str
+    port: str
+    state: str
+    rate: str
+    link_layer: str
+    vendor: str
+    pci_path: list[str]
+    pci_speed: str
+    pci_width: str
+    nics: list[str]
+    gids: list[GidFacts]
+
+
+class EfaLibraries(TypedDict):
+    installed: list[str]
+    loadable: list[str]
+
+
+def ports(root: str = "") -> list[PortFacts]:
     devices = f"{root}/sys/class/infiniband"
     return [
-        _port(f"{devices}/{name}", port) for name in list_dir(devices) for port in list_dir(f"{devices}/{name}/ports")
+        _port(f"{devices}/{name}", port)
+        for name in list_visible(devices)
+        for port in list_visible(f"{devices}/{name}/ports")
     ]
 
 
@@ -28,7 +56,7 @@ def pci_path(device: str) -> list[str]:
     return [part for part in os.path.realpath(device).rpartition("/devices/")[2].split("/") if ":" in part]
 
 
-def efa_libraries(env: dict[str, str], root: str = "") -> Json:
+def efa_libraries(env: dict[str, str], root: str = "") -> EfaLibraries:
     """The files where AWS installs them, and those that the loader would find."""
 
     def within(folders: list[str]) -> list[str]:
@@ -41,21 +69,25 @@ def efa_libraries(env: dict[str, str], root: str = "") -> Json:
     return {"installed": installed, "loadable": loadable}
 
 
-def _port(device: str, number: str) -> Json:
+def _port(device: str, number: str) -> PortFacts:
     folder = f"{device}/ports/{number}"
-    values = {key: read_text(f"{folder}/{key}") for key in ("state", "rate", "link_layer")}
+    link_layer = read_text(f"{folder}/link_layer")
     return {
-        **values,
+        "state": read_text(f"{folder}/state"),
+        "rate": read_text(f"{folder}/rate"),
+        "link_layer": link_layer,
+        "pci_speed": read_text(f"{device}/device/max_link_speed"),
+        "pci_width": read_text(f"{device}/device/max_link_width"),
         "device": os.path.basename(device),
         "port": number,
         "vendor": read_text(f"{device}/device/vendor"),
         "pci_path": pci_path(f"{device}/device"),
-        "nics": list_dir(f"{device}/device/net"),
-        "gids": _gids(folder) if values["link_layer"] == "Ethernet" else [],
+        "nics": list_visible(f"{device}/device/net"),
+        "gids": _gids(folder) if link_layer == "Ethernet" else [],
     }
 
 
-def _gids(port: str) -> list[Json]:
+def _gids(port: str) -> list[GidFacts]:
     values = {index: read_text(f"{port}/gids/{index}") for index in range(MOST_GIDS)}
     return [
         {

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import shlex
+from typing import TypedDict
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.records import CommandOutcome
 from raybootstrap.onhost.system import timeouts
 from raybootstrap.onhost.system.files import read_text
 
@@ -23,8 +24,13 @@ RELEVANT = re.compile(
 SECRET = re.compile(r"TOKEN|SECRET|PASSW|KEY|(?i:(https?|all)_proxy)")
 
 
-def capture(setup: str | None, log_in: bool) -> tuple[dict[str, str], Json]:
-    env, facts = dict(os.environ), {}
+class ShellFacts(TypedDict):
+    login_failure: str | None
+    setup_failure: str | None
+
+
+def capture(setup: str | None, log_in: bool) -> tuple[dict[str, str], ShellFacts]:
+    env, facts = dict(os.environ), ShellFacts(login_failure=None, setup_failure=None)
     shell = env.get("SHELL") or "/bin/sh"
     # conda and Lmod define shell functions, so setup runs inside the login shell where it can.
     together = bool(setup) and log_in and os.path.basename(shell) in ("bash", "zsh")
@@ -59,16 +65,16 @@ def nccl_files(env: dict[str, str]) -> dict[str, str]:
     return {path: read_text(path) for path in paths if os.path.isfile(path)}
 
 
-def _log_in(shell: str, script: str, env: dict[str, str], seconds: float) -> Json:
+def _log_in(shell: str, script: str, env: dict[str, str], seconds: float) -> CommandOutcome:
     name = os.path.basename(shell)
     if name.endswith("csh"):
         # With -c, csh does not count itself interactive. A leading dash makes it a login shell.
         typed = f"unset savehist\n{DUMP}\n"
-        return timeouts.run([f"-{name}", "-i"], env, seconds, stdin=typed, executable=shell)
-    return timeouts.run([shell, "-l", "-i", "-c", script + DUMP], env, seconds)
+        return timeouts.run([f"-{name}", "-i"], env, seconds, stdin=typed, executable=shell, longer_if_busy=True)
+    return timeouts.run([shell, "-l", "-i", "-c", script + DUMP], env, seconds, longer_if_busy=True)
 
 
-def _parse(outcome: Json, fallback: dict[str, str]) -> tuple[dict[str, str], str | None]:
+def _parse(outcome: CommandOutcome, fallback: dict[str, str]) -> tuple[dict[str, str], str | None]:
     _, mark, dump = outcome["stdout"].rpartition(f"{MARK}\n")
     if mark and "\0" in dump:
         pairs = (entry.partition("=") for entry in dump.split("\0")[:-1])

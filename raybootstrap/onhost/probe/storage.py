@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 from functools import partial
+from typing import TypedDict
 
-from raybootstrap.onhost.rpc.session import Json
-from raybootstrap.onhost.system.files import list_dir, read_text
+from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.system.files import list_visible, read_text
 from raybootstrap.onhost.system.timeouts import in_parallel
 
 SECONDS = 5
@@ -15,24 +16,43 @@ MOST_FOLDERS = 64
 SYSTEM = re.compile(r"/$|/(proc|sys|dev|run|boot|snap|etc|usr|var/lib)(/|$)")
 
 
-def survey(temp_dir: str | None, env: dict[str, str]) -> Json:
+class FolderFacts(TypedDict):
+    path: str
+    filesystem: str
+    source: str
+    device: int
+    inode: int
+    writable: bool
+    free_bytes: int
+
+
+class Storage(TypedDict):
+    temp_folders: list[FolderFacts]
+    folders: list[FolderFacts]
+    home: FolderFacts | None
+    shared_memory: FolderFacts | None
+    hung_folders: list[str]
+
+
+def survey(temp_dir: str | None, env: dict[str, str]) -> Storage:
     temp = [temp_dir] if temp_dir else ["/tmp", "/var/tmp", env.get("TMPDIR"), "/scratch"]
     temp_paths = [os.path.expanduser(path) for path in temp if path]
     # An NFS server sees its exports as plain local folders.
-    exports = ["/etc/exports", *(f"/etc/exports.d/{name}" for name in list_dir("/etc/exports.d"))]
+    exports = ["/etc/exports", *(f"/etc/exports.d/{name}" for name in list_visible("/etc/exports.d"))]
     exported = [path for file in exports for path in re.findall(r"(?m)^/\S+", read_text(file))]
     mounted = [point for point, kind, _ in _mounts() if kind != "autofs" and not SYSTEM.match(point)]
     home = os.path.expanduser("~")
     paths = list(dict.fromkeys([home, *exported, *mounted]))[:MOST_FOLDERS]
     wanted, mounts = list(dict.fromkeys([*temp_paths, *paths, "/dev/shm"])), _mounts()
-    found = dict(zip(wanted, in_parallel([partial(_describe, path, mounts) for path in wanted], SECONDS)))
-    return {
-        "temp_folders": [found[path] for path in temp_paths if found[path]],
-        "folders": [found[path] for path in paths if found[path]],
-        "home": found[home] or None,
-        "shared_memory": found["/dev/shm"] or None,
-        "hung_folders": [path for path in wanted if found[path] is None],
-    }
+    answers = dict(zip(wanted, in_parallel([partial(_describe, path, mounts) for path in wanted], SECONDS)))
+    found = {path: answer[0] for path, answer in answers.items() if answer}
+    return Storage(
+        temp_folders=[found[path] for path in temp_paths if path in found],
+        folders=[found[path] for path in paths if path in found],
+        home=found.get(home),
+        shared_memory=found.get("/dev/shm"),
+        hung_folders=[path for path, answer in answers.items() if answer is None],
+    )
 
 
 def _mounts() -> list[tuple[str, str, str]]:
@@ -40,15 +60,14 @@ def _mounts() -> list[tuple[str, str, str]]:
     return [(row[1].replace("\\040", " "), row[2], row[0]) for row in rows]
 
 
-def _describe(path: str, mounts: list[tuple[str, str, str]]) -> Json:
+def _describe(path: str, mounts: list[tuple[str, str, str]]) -> list[FolderFacts]:
     """Empty for one that may not be looked at."""
-    try:
-        return _look_at(path, mounts)
-    except OSError:
-        return {}
+    with ignoring(OSError, because="such a folder is of no use to us"):
+        return [_look_at(path, mounts)]
+    return []
 
 
-def _look_at(path: str, mounts: list[tuple[str, str, str]]) -> Json:
+def _look_at(path: str, mounts: list[tuple[str, str, str]]) -> FolderFacts:
     existing = os.path.realpath(path)
     while not os.path.exists(existing):
         existing = os.path.dirname(existing)

@@ -6,8 +6,8 @@ import glob
 import os
 import re
 import resource
+from typing import TypedDict
 
-from raybootstrap.onhost.rpc.session import Json
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import read_text
 
@@ -19,7 +19,19 @@ LIMITS = {
 CAP_IPC_LOCK = 14
 
 
-def limits() -> Json:
+class LogindFacts(TypedDict):
+    user: str
+    uid: int
+    lingers: bool
+    lines: list[str]
+
+
+class ContainerFacts(TypedDict):
+    has_own_network: bool
+    is_fleeting: bool
+
+
+def limits() -> dict[str, int | None]:
     """The hard ones, since Ray is started with each raised that far. None is no limit."""
     hard = {name: resource.getrlimit(limit)[1] for name, limit in LIMITS.items()}
     capabilities = re.search(r"CapEff:\s*(\w+)", read_text("/proc/self/status"))
@@ -32,7 +44,7 @@ def ephemeral_ports() -> list[int]:
     return [int(port) for port in (read_text("/proc/sys/net/ipv4/ip_local_port_range") or "32768 60999").split()]
 
 
-def logind(env: dict[str, str]) -> Json | None:
+def logind(env: dict[str, str]) -> LogindFacts | None:
     """None where it does not run."""
     if not os.path.isdir("/run/systemd/slots"):
         return None
@@ -50,7 +62,7 @@ def logind(env: dict[str, str]) -> Json | None:
     }
 
 
-def container() -> Json:
+def container() -> ContainerFacts | None:
     """Compares our namespaces with those of the shell that ran `enter`."""
     outside = os.environ.get("RAYBOOTSTRAP_OUTSIDE", "").split()
     network, pids = (os.readlink(f"/proc/self/ns/{kind}") not in outside for kind in ("net", "pid"))
@@ -59,4 +71,4 @@ def container() -> Json:
         ancestor = processes.look_up(ancestor.parent)
     # A process that joined a running container descends from none of its processes.
     is_fleeting = pids and bool(ancestor and ancestor.pid == 1)
-    return {"has_own_network": network, "is_fleeting": is_fleeting} if outside else {}
+    return {"has_own_network": network, "is_fleeting": is_fleeting} if outside else None

@@ -6,13 +6,16 @@ import http.client
 import json
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system.files import read_text
 
 SECONDS = 20
+ACCEPT_SECONDS = 90
+REMEDY = "If the head is only busy, try again. Else `raybootstrap up` restarts it."
 # In Ray's state API: the kind, its state while it waits, the key of its job, and the key of its needs.
 PENDING = (
     ("placement_groups", "PENDING", "creator_job_id", "bundles"),
@@ -21,7 +24,24 @@ PENDING = (
 )
 
 
-def request(node: Json, method: str, path: str, body: Json | None = None, seconds: float = SECONDS) -> Any:
+class RayNode(TypedDict):
+    name: str
+    id: str
+    gpus: int
+
+
+class ClusterView(TypedDict):
+    node: node_state.NodeView | None
+    alive: list[RayNode]
+
+
+class Troubles(TypedDict):
+    alive: list[str]
+    # What Ray has not placed, in words.
+    waits: list[str]
+
+
+def request(node: NodeRecord, method: str, path: str, body: object = None, seconds: float = SECONDS) -> Any:
     # Unlike urllib, http.client pays no heed to http_proxy.
     connection = http.client.HTTPConnection(node["dashboard_host"], node["ports"]["dashboard"], seconds)
     token = read_text(Path(node["temp_dir"], "token"))
@@ -31,26 +51,27 @@ def request(node: Json, method: str, path: str, body: Json | None = None, second
         response = connection.getresponse()
         content = response.read().decode(errors="replace")
     except (OSError, http.client.HTTPException) as error:
-        raise Refusal(f"Ray's dashboard did not answer: {error}") from None
+        raise Refusal(f"Ray's dashboard did not answer: {error}", REMEDY) from None
     finally:
         connection.close()
     if response.status != 200:
         reason = content.strip().rpartition("\n")[2]
-        raise Refusal(f"Ray's dashboard answered {response.status} {response.reason}: {reason}")
+        raise Refusal(f"Ray's dashboard answered {response.status} {response.reason}: {reason}", REMEDY)
     return json.loads(content)
 
 
-def alive_nodes(session: Session, seconds: float = SECONDS) -> list[Json]:
+@operation()
+def alive_nodes(session: Session, *, seconds: float = SECONDS) -> list[RayNode]:
     """As the GCS has them. `ray status` would lag by seconds."""
     answer = request(node_state.require(session), "GET", "/api/v0/nodes?limit=10000", seconds=seconds)
     return [
-        {"name": node["node_name"], "id": node["node_id"], "gpus": int(node["resources_total"].get("GPU", 0))}
+        RayNode(name=node["node_name"], id=node["node_id"], gpus=int(node["resources_total"].get("GPU", 0)))
         for node in answer["data"]["result"]["result"]
         if node["state"] == "ALIVE"
     ]
 
 
-def running_jobs(node: Json, seconds: float) -> list[str]:
+def running_jobs(node: NodeRecord, seconds: float) -> list[str]:
     """Drivers that were started from a shell are among them."""
     return [
         job["submission_id"] or f"the driver {job['job_id']}"
@@ -59,15 +80,17 @@ def running_jobs(node: Json, seconds: float) -> list[str]:
     ]
 
 
-def view(session: Session) -> Json:
+@operation()
+def view(session: Session) -> ClusterView:
     node = node_state.describe(session)
     leads = node and node["running"] and node["is_head"]
-    return {"node": node, "alive": alive_nodes(session) if leads else []}
+    return ClusterView(node=node, alive=alive_nodes(session) if leads else [])
 
 
-def offer_job(session: Session, seconds: float) -> str | None:
+@operation(ACCEPT_SECONDS + 2 * SECONDS)
+def offer_job(session: Session) -> str | None:
     """None once Ray has accepted a job, else why not. A Ray can look healthy and reject every one."""
-    node, deadline = node_state.require(session), time.monotonic() + seconds
+    node, deadline = node_state.require(session), time.monotonic() + ACCEPT_SECONDS
     job = {"entrypoint": "true", "metadata": {"raybootstrap": "proves that jobs are accepted"}}
     while True:
         try:
@@ -79,8 +102,8 @@ def offer_job(session: Session, seconds: float) -> str | None:
             time.sleep(0.1)
 
 
-def troubles(session: Session, job: str) -> Json:
-    """Which hosts Ray has, and what it has not placed of a job's."""
+@operation()
+def troubles(session: Session, *, job: str) -> Troubles:
     node = node_state.require(session)
     number = request(node, "GET", f"/api/jobs/{job}").get("job_id")
     waits = []
@@ -90,10 +113,10 @@ def troubles(session: Session, job: str) -> Json:
             if one[owner] == number and not str(one.get("type")).startswith("ACTOR"):
                 needs = [bundle["unit_resources"] for bundle in one[wants]] if wants == "bundles" else [one[wants]]
                 waits.append(_wait_in_words(one.get("class_name") or one.get("name") or "a placement group", needs))
-    return {"alive": [one["name"] for one in alive_nodes(session)], "waits": list(dict.fromkeys(waits))}
+    return Troubles(alive=[one["name"] for one in alive_nodes(session)], waits=list(dict.fromkeys(waits)))
 
 
-def _wait_in_words(name: str, needs: list[Json]) -> str:
+def _wait_in_words(name: str, needs: list[dict[str, float]]) -> str:
     kinds = sorted({kind for need in needs for kind in need})
     totals = ", ".join(f"{sum(need.get(kind, 0) for need in needs):g} {kind}" for kind in kinds)
     return f"{name}, which needs {totals or 'a worker'}"

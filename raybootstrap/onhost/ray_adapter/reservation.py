@@ -6,11 +6,12 @@ import time
 from typing import Any, Callable, NamedTuple
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.jobs.placement import too_few_hosts
+from raybootstrap.core.jobs.records import SlotRecord
+from raybootstrap.onhost.ray_adapter import private_api
 
 # A sliver of the resource that Ray gives each node for its address pins a bundle to that node.
 PIN = 0.001
@@ -25,28 +26,25 @@ class NeverFits(Exception):
     pass
 
 
-class Slot(NamedTuple):
-    """What is wanted on one host."""
-
-    host: str
+class RayNode(NamedTuple):
+    id: str
     address: str
-    processes: int
     gpus: int
+    cpus: int
 
 
 class Reservation:
-    def __init__(self, slots: list[Slot]) -> None:
+    def __init__(self, slots: list[SlotRecord]) -> None:
         self.slots = slots
         self._holders = 1
-        bundles = [{f"node:{slot.address}": PIN, "GPU": slot.gpus} for slot in slots]
-        self.group = placement_group([{k: v for k, v in bundle.items() if v} for bundle in bundles])
+        bundles = [
+            {f"node:{slot['address']}": PIN, **({"GPU": slot["gpus"]} if slot["gpus"] else {})} for slot in slots
+        ]
+        self.group = placement_group(bundles)
 
-    def actor_options(self, index: int, gpus: int) -> Json:
-        return {
-            "num_cpus": 0,
-            "num_gpus": gpus,
-            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group, index),
-        }
+    def actor_options(self, index: int, gpus: int) -> dict[str, Any]:
+        strategy = PlacementGroupSchedulingStrategy(self.group, index)
+        return {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": strategy}
 
     def share(self) -> Reservation:
         """It then lasts until this holder too has released it."""
@@ -59,11 +57,24 @@ class Reservation:
             remove_placement_group(self.group)
 
 
-def alive_nodes() -> dict[str, Any]:
-    return {node["NodeName"]: node for node in ray.nodes() if node["Alive"]}
+def connect(address: str, **options: Any) -> None:
+    if not ray.is_initialized():
+        ray.init(address, logging_level="ERROR", log_to_driver=False, **options)
 
 
-def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) -> Reservation:
+def alive_nodes() -> dict[str, RayNode]:
+    return {
+        node["NodeName"]: RayNode(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            *(int(node["Resources"].get(kind, 0)) for kind in ("GPU", "CPU")),
+        )
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+
+
+def reserve(candidates: list[SlotRecord], count: int, on_wait: Callable[[str], None]) -> Reservation:
     """Takes the first `count` candidates that are free.
 
     `on_wait` is told what is waited for, or "" while it is too soon to say. It may raise to give up.
@@ -71,13 +82,13 @@ def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) 
     start, commit_seconds = time.monotonic(), FIRST_COMMIT_SECONDS
     while True:
         nodes = alive_nodes()
-        alive = [slot for slot in candidates if slot.host in nodes]
+        alive = [slot for slot in candidates if slot["host"] in nodes]
         if len(alive) < count:
-            gone = ", ".join(slot.host for slot in candidates if slot not in alive)
-            raise NeverFits(f"{count} hosts are needed, and {len(alive)} are alive in Ray; not {gone}")
-        spare = available_resources_per_node() if any(slot.gpus for slot in alive) else {}
-        free = {slot: spare.get(nodes[slot.host]["NodeID"], {}).get("GPU", 0) for slot in alive}
-        ready = [slot for slot in alive if free[slot] >= slot.gpus]
+            down = [slot["host"] for slot in candidates if slot not in alive]
+            raise NeverFits(too_few_hosts(count, [slot["host"] for slot in alive], down))
+        spare = private_api.free_gpus() if any(slot["gpus"] for slot in alive) else {}
+        free = {slot["host"]: spare.get(nodes[slot["host"]].id, 0) for slot in alive}
+        ready = [slot for slot in alive if free[slot["host"]] >= slot["gpus"]]
         if len(ready) >= count:
             reservation = Reservation(ready[:count])
             if reservation.group.wait(commit_seconds):
@@ -86,7 +97,9 @@ def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) 
             commit_seconds = min(2 * commit_seconds, LONGEST_COMMIT_SECONDS)
             what, patience = "Ray to reserve the hosts", SLOW_RAY_SECONDS
         else:
-            short = [f"{s.gpus} on {s.host} ({free[s]:g} free)" for s in alive if s not in ready]
+            short = [
+                f"{one['gpus']} on {one['host']} ({free[one['host']]:g} free)" for one in alive if one not in ready
+            ]
             what, patience = f"GPUs that other work holds in Ray: {', '.join(short)}", SETTLE_SECONDS
         on_wait(what if time.monotonic() - start > patience else "")
         time.sleep(0.25)
@@ -94,12 +107,11 @@ def reserve(candidates: list[Slot], count: int, on_wait: Callable[[str], None]) 
 
 def fence_off(hosts: list[str]) -> None:
     """Holds their CPUs and GPUs until this process ends, one by one, so that a busy one is taken when it is free."""
-    nodes = [node for name, node in alive_nodes().items() if name in hosts]
     groups = [
-        placement_group([{f"node:{node['NodeManagerAddress']}": PIN, kind: 1}])
-        for node in nodes
-        for kind in ("GPU", "CPU")
-        for _ in range(int(node["Resources"].get(kind, 0)))
+        placement_group([{f"node:{node.address}": PIN, kind: 1}])
+        for name, node in alive_nodes().items()
+        if name in hosts
+        for kind in ["GPU"] * node.gpus + ["CPU"] * node.cpus
     ]
     deadline = time.monotonic() + SETTLE_SECONDS
     for group in groups:

@@ -3,32 +3,57 @@
 from __future__ import annotations
 
 import gc
-from typing import Any
+import os
+import socket
+import sys
+import time
 
+from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.ray_adapter import private_api
+from raybootstrap.onhost.system import processes
 
-AGENT_PORT_FLAG = "dashboard_agent_listen_port"
+# How long `up` waits for a host. None of Ray's own deadlines may pass first.
+START_SECONDS = 180
+PATIENCE = (
+    "RAY_raylet_start_wait_time_s",
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
+    "RAY_NUM_REDIS_GET_RETRIES",
+)
+UNSUPPORTED_STATUS, NO_HEAD_STATUS = 96, 97
 
 
 def main() -> None:
     # Importing Ray makes many objects and no garbage.
     gc.set_threshold(100_000)
-    from ray._private import services
-    from ray.scripts import scripts
+    node = node_state.current()
+    for name in PATIENCE:
+        os.environ.setdefault(name, str(START_SECONDS))
+    if lacking := private_api.missing():
+        print(f"Ray {sys.modules['ray'].__version__} lacks {', '.join(lacking)}")
+        sys.exit(UNSUPPORTED_STATUS)
+    private_api.tell_the_raylet_its_agents_port(node["ports"]["agent_http"])
+    private_api.wait_longer_for_the_raylet(START_SECONDS, _raylet_lives)
+    if not node["is_head"]:
+        _await_head(node)
+    private_api.run_command_line()
 
-    if hasattr(services, "start_ray_process"):
-        _tell_the_raylet_its_agents_port(services, node_state.current()["ports"]["agent_http"])
-    scripts.main()
+
+def _raylet_lives() -> bool:
+    return any(process.name == "raylet" for process in processes.descendants([os.getpid()]))
 
 
-def _tell_the_raylet_its_agents_port(services: Any, port: int) -> None:
-    """Left to find it out, the raylet crashes if its agent takes over 15 s to start, as from a cold share."""
-    start = services.start_ray_process
-
-    def start_with_port(command: list[str], process_type: str, *rest: Any, **options: Any) -> Any:
-        if process_type == "raylet":
-            # With `undefok`, a raylet that has no such flag passes over it.
-            command = [*command, f"--undefok={AGENT_PORT_FLAG}", f"--{AGENT_PORT_FLAG}={port}"]
-        return start(command, process_type, *rest, **options)
-
-    services.start_ray_process = start_with_port
+def _await_head(node: NodeRecord) -> None:
+    """Workers start beside the head, and Ray itself would wait only 40 s for the head's raylet."""
+    raylet = node["head_address"].rpartition(":")[0], node["ports"]["node_manager"]
+    deadline = time.monotonic() + START_SECONDS + 20
+    while True:
+        try:
+            socket.create_connection(raylet, 5).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                print(f"The head's raylet at {raylet[0]}:{raylet[1]} did not answer: {error}")
+                sys.exit(NO_HEAD_STATUS)
+        time.sleep(0.1)

@@ -1,24 +1,76 @@
-"""Answers the control machine's requests, one JSON line each, until it hangs up."""
+"""Answers requests, one JSON line each, until the other end hangs up.
+
+Both ends are of one release, since the control machine sends this code with each connection.
+"""
 
 from __future__ import annotations
 
+import errno
 import importlib
 import json
 import os
 import sys
 import time
+from collections import deque
+from typing import Any, TypedDict
 
-from raybootstrap.onhost.rpc.session import Json, Refusal, Session
+from raybootstrap.core import debug
+from raybootstrap.onhost.rpc.session import OPERATIONS, Refusal, Session, operation
 from raybootstrap.onhost.system import timeouts
 
 # Start-up files may print anything, so replies are marked.
 REPLY_MARK = b"\x1eraybootstrap "
+POLL_SECONDS = 4
+# An OSError of any other kind means that our code is wrong.
+REMEDIES = {
+    errno.ENOSPC: "Free some space there.",
+    errno.EDQUOT: "Free some of your quota there.",
+    errno.EROFS: "Make that file system writable.",
+    errno.EACCES: "Give your login the right to it.",
+    errno.EPERM: "Give your login the right to it.",
+    errno.EIO: "Check that disk, or its file server.",
+    errno.ESTALE: "Mount that share again.",
+    errno.ENOTCONN: "Mount that share again.",
+    errno.EMFILE: "Raise your limit on open files there.",
+    errno.ENFILE: "Raise the host's limit on open files.",
+    errno.ENOMEM: "Free some memory there.",
+    errno.EAGAIN: "Raise your limit on processes there.",
+}
+
+_ignored: deque[str] = deque(maxlen=100)
+
+
+class Request(TypedDict):
+    module: str
+    function: str
+    arguments: dict[str, Any]
+
+
+class Problem(TypedDict):
+    # A finding's code, message and remedy.
+    code: str
+    message: str
+    remedy: str
+
+
+class Reply(TypedDict):
+    value: Any
+    problem: Problem | None
+    # For the debug log.
+    ignored: list[str]
+
+
+class Progress(TypedDict):
+    task: int
+    # None while it runs.
+    reply: Reply | None
+    waiting_for: str
 
 
 def serve(sources: dict[str, str]) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    session = Session(sources, **json.loads(sys.stdin.buffer.readline()))
+    session = open_session(sources, **json.loads(sys.stdin.buffer.readline()))
     try:
         for line in sys.stdin.buffer:
             session.idle_since = None
@@ -27,20 +79,52 @@ def serve(sources: dict[str, str]) -> None:
             session.idle_since = time.monotonic()
             if session.takeover:
                 session.takeover(sys.stdin.buffer, replies)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
     finally:
         timeouts.kill_what_still_runs()
         # A thread stuck on a dead mount must not keep us here.
         os._exit(0)
 
 
-def answer(session: Session, request: Json) -> Json:
-    module, _, function = request["operation"].rpartition(".")
-    try:
-        operation = getattr(importlib.import_module(f"raybootstrap.onhost.{module}"), function)
-        return {"value": operation(session, **request["arguments"])}
-    except (Refusal, OSError) as error:
-        return {"error": str(error)}
-    except Exception:
-        import traceback
+def open_session(sources: dict[str, str], cluster: str, host: str) -> Session:
+    debug.listen(_ignored.append)
+    return Session(sources, cluster, host)
 
-        return {"error": traceback.format_exc()}
+
+def answer(session: Session, request: Request) -> Reply:
+    reply = Reply(value=None, problem=None, ignored=[])
+    try:
+        function = getattr(importlib.import_module(request["module"]), request["function"])
+        if function not in OPERATIONS:
+            raise TypeError(f"{request['function']} is not an operation")
+        reply["value"] = function(session, **request["arguments"])
+    except Exception as error:
+        reply["problem"] = problem_of(error)
+    reply["ignored"] = [_ignored.popleft() for _ in range(len(_ignored))]
+    return reply
+
+
+def problem_of(error: Exception) -> Problem:
+    if isinstance(error, Refusal):
+        return Problem(code=error.code, message=str(error), remedy=error.remedy)
+    if isinstance(error, OSError) and error.errno in REMEDIES:
+        where = f": {error.filename}" if error.filename else ""
+        return Problem(code="host-refused", message=f"{error.strerror}{where}", remedy=REMEDIES[error.errno])
+    import traceback
+
+    lines = traceback.format_exception(type(error), error, error.__traceback__)
+    return Problem(code="internal-error", message="".join(lines), remedy="")
+
+
+@operation()
+def begin(session: Session, *, request: Request) -> Progress:
+    session.tasks.append(timeouts.Task(lambda: answer(session, request)))
+    return follow(session, task=len(session.tasks) - 1)
+
+
+@operation()
+def follow(session: Session, *, task: int) -> Progress:
+    if task >= len(session.tasks):
+        raise Refusal("The connection dropped, and the work with it", "Try again.", "host-unreachable")
+    return Progress(task=task, reply=session.tasks[task].wait(POLL_SECONDS), waiting_for=session.waiting_for)

@@ -1,24 +1,25 @@
-"""What one connection to a host remembers between requests."""
+"""What one connection to a host remembers, and which functions may be called through it."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable
+from typing import IO, TYPE_CHECKING, Any, Callable, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
+    import socket
+
     from raybootstrap.onhost.network.listener import Listener
+    from raybootstrap.onhost.rpc.server import Reply
+    from raybootstrap.onhost.system.timeouts import Task
 
-Json = Dict[str, Any]
-# Runs one of our functions on several hosts, each with its own arguments. A host that does not answer is left out.
-Ask = Callable[[str, Dict[str, Json]], Dict[str, Any]]
-
-
-def finding(severity: str, code: str, hosts: Iterable[str], message: str, remedy: str = "") -> Json:
-    blamed = list(dict.fromkeys(hosts))
-    return {"severity": severity, "code": code, "hosts": blamed, "message": message, "remedy": remedy}
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Refusal(Exception):
-    """A request that can't be done, for a reason that the user can act on."""
+    """A request that can't be done, for a reason that the user can act on. Any other exception is our bug."""
+
+    def __init__(self, message: str, remedy: str = "", code: str = "host-refused") -> None:
+        super().__init__(message)
+        self.remedy, self.code = remedy, code
 
 
 class Session:
@@ -30,9 +31,30 @@ class Session:
         self.login_env: dict[str, str] = {}
         self.listener: Listener | None = None
         # Sockets that claim something for as long as the session lasts.
-        self.claims: dict[str, Any] = {}
+        self.claims: dict[str, socket.socket] = {}
         # None while a request is being answered.
         self.idle_since: float | None = None
-        # Set by a request after which the stream carries something else than requests.
-        self.takeover: Callable[[Any, Any], None] | None = None
-        self.errand: Any = None
+        # Set by a request after which the stream carries something other than requests.
+        self.takeover: Callable[[IO[bytes], IO[bytes]], None] | None = None
+        self.tasks: list[Task[Reply]] = []
+        # What a long operation is waiting for, to be shown to the user.
+        self.waiting_for = ""
+
+
+class Timing(NamedTuple):
+    seconds: float
+    # It runs in the background and is asked after every few seconds, so that a dead host is noticed early.
+    is_long: bool
+
+
+OPERATIONS: dict[Callable[..., Any], Timing] = {}
+
+
+def operation(seconds: float = 40, *, is_long: bool = False) -> Callable[[F], F]:
+    """Lets a function be called from elsewhere. It takes the session and keywords; they and its result are JSON."""
+
+    def register(function: F) -> F:
+        OPERATIONS[function] = Timing(seconds, is_long)
+        return function
+
+    return register

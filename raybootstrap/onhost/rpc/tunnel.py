@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import socket
 import struct
 import threading
 from typing import IO, Callable
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.onhost.rpc.session import Session, operation
 
 # The connection's number, and the length of what follows.
 HEADER = struct.Struct("!Ii")
@@ -40,7 +40,7 @@ class Tunnel:
                     connection = self._connections[number] = socket.create_connection(destination)
                     threading.Thread(target=self._pump, args=(number, connection), daemon=True).start()
                 elif length == CLOSE:
-                    with contextlib.suppress(OSError):
+                    with ignoring(OSError, because="one end of a connection has gone"):
                         self._connections.pop(number).shutdown(socket.SHUT_WR)
                 else:
                     self._connections[number].sendall(data)
@@ -49,10 +49,10 @@ class Tunnel:
                     self._send(number, CLOSE)
 
     def _pump(self, number: int, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError):
+        with ignoring(OSError, because="one end of a connection has gone"):
             while data := connection.recv(1 << 15):
                 self._send(number, len(data), data)
-        with contextlib.suppress(OSError):
+        with ignoring(OSError, because="one end of a connection has gone"):
             self._send(number, CLOSE)
 
     def _send(self, number: int, length: int, data: bytes = b"") -> None:
@@ -60,7 +60,8 @@ class Tunnel:
             self._write(HEADER.pack(number, length) + data)
 
 
-def to_dashboard(session: Session) -> Json:
+@operation()
+def to_dashboard(session: Session) -> None:
     node = node_state.require(session)
 
     def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
@@ -71,4 +72,3 @@ def to_dashboard(session: Session) -> Json:
         Tunnel(requests.read, write).run((node["dashboard_host"], node["ports"]["dashboard"]))
 
     session.takeover = serve
-    return {}

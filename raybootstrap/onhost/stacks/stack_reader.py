@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import linecache
 import os
 import re
 import socket
 import time
-from typing import Any
 
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.diagnosis.report import Look, ProcessReport, RawFrame
+from raybootstrap.core.names import JOB_VARIABLE
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe.pythons import which
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.stacks import stack_server
 from raybootstrap.onhost.system import processes, timeouts
-from raybootstrap.onhost.system.files import JOB_VARIABLE, list_dir, read_text
+from raybootstrap.onhost.system.files import list_visible, read_text
 
 LOOKS, SECONDS_APART = 3, 0.6
 ANSWER_SECONDS, ALL_SECONDS = 3, 25
@@ -25,16 +26,19 @@ DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 OUR_HELPER = re.compile(r"/\.raybootstrap/code/\w+ |^\S*(prted|prterun|mpiexec) ")
 
 
-def gather(session: Session, job: str) -> list[Json]:
+@operation()
+def gather(session: Session, *, job: str) -> list[ProcessReport]:
     env = node_state.environment(node_state.require(session))
     table = processes.all_processes()
-    ours = [one for one in table if processes.variable(one, JOB_VARIABLE) == job and not OUR_HELPER.search(_title(one))]
-    tasks = [_Subject(process, job, session.host, which("py-spy", env)).describe for process in ours]
-    return [*filter(None, timeouts.in_parallel([*tasks], ALL_SECONDS))]
-
-
-def _title(process: processes.Process) -> str:
-    return read_text(f"/proc/{process.pid}/cmdline").replace("\0", " ").strip()
+    ours = [
+        one
+        for one in table
+        if processes.variable(one, JOB_VARIABLE) == job and not OUR_HELPER.search(processes.title(one))
+    ]
+    subjects = [_Subject(process, job, session.host, which("py-spy", env)) for process in ours]
+    # One that takes too long is there all the same, and must not be taken for missing.
+    reports = timeouts.in_parallel([subject.describe for subject in subjects], ALL_SECONDS)
+    return [report or subject.outline() for subject, report in zip(subjects, reports) if subject.lives()]
 
 
 class _Subject:
@@ -42,11 +46,16 @@ class _Subject:
         self._process, self._py_spy = process, py_spy
         self._address = stack_server.address(job, host, process.pid)
         self._proc = f"/proc/{process.pid}"
+        # Those that it has set itself, which /proc does not show.
+        self._own_variables: dict[str, str] = {}
 
-    def describe(self) -> Json | None:
+    def lives(self) -> bool:
+        return bool(processes.look_up(self._process.pid))
+
+    def outline(self) -> ProcessReport:
         pairs = (entry.partition("=") for entry in read_text(f"{self._proc}/environ").split("\0"))
-        title = _title(self._process)
-        found: Json = {
+        title = processes.title(self._process)
+        return {
             "pid": self._process.pid,
             "parent": self._process.parent,
             # Arguments may hold secrets.
@@ -55,32 +64,40 @@ class _Subject:
             "stopped": processes.is_stopped(self._process),
             "kernel_wait": read_text(f"{self._proc}/wchan").strip("0"),
             "looks": [],
+            "source": {},
         }
+
+    def describe(self) -> ProcessReport:
+        found = self.outline()
         for read in [self._spy] if found["stopped"] else [self._ask, self._spy, self._signal]:
             if first := read():
-                found["env"].update(first.pop("env", {}))
-                found.update(looks=[first], source=self._source_lines(first["threads"]))
+                found["env"].update(self._own_variables)
+                found["looks"], found["source"] = [first], self._source_lines(first["threads"])
                 for _ in range(LOOKS - 1 if first["threads"] else 0):
                     time.sleep(SECONDS_APART)
                     found["looks"] += filter(None, [read()])
                 break
-        return found if processes.look_up(self._process.pid) else None
+        return found
 
-    def _ask(self) -> Json | None:
+    def _ask(self) -> Look | None:
         seen = None
-        with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as connection:
+        with ignoring(OSError, ValueError, because="it is then read in another way"), socket.socket(
+            socket.AF_UNIX
+        ) as connection:
             connection.settimeout(ANSWER_SECONDS)
             try:
                 connection.connect(self._address)
             except ConnectionRefusedError:
-                # A fork, such as a data loader, has the witness's file but not its thread.
-                return {"threads": [], "is_fork": True} if self._dump_file() else None
+                # A fork, such as a data loader, has the stack server's file but not its thread.
+                return Look(threads=[], via=None, uses_torch=False, collective=None) if self._dump_file() else None
             with connection.makefile("rb") as stream:
-                seen = {**json.loads(stream.readline()), "via": "witness"}
+                answer = json.loads(stream.readline())
+                self._own_variables = answer["env"]
+                seen = Look(threads=answer["threads"], via="witness", uses_torch=answer["uses_torch"], collective=None)
                 seen["collective"] = json.loads(stream.read())
         return seen
 
-    def _spy(self) -> Json | None:
+    def _spy(self) -> Look | None:
         if not self._py_spy:
             return None
         command = [self._py_spy, "dump", "--json", "--nonblocking", "--full-filenames", "--pid", str(self._process.pid)]
@@ -88,28 +105,29 @@ class _Subject:
         if outcome["status"] != 0:
             return None
         threads = [
-            [[one["filename"], one["line"], one["name"]] for one in thread["frames"]]
+            [(one["filename"], one["line"], one["name"]) for one in thread["frames"]]
             for thread in json.loads(outcome["stdout"])
         ]
         return _look(threads, "py-spy")
 
-    def _signal(self) -> Json | None:
-        """Safe only because the witness did not answer: one thread has the GIL, so no frame is changing."""
-        path, thread = self._dump_file(), self._witness_thread()
+    def _signal(self) -> Look | None:
+        """Safe only because the stack server did not answer: one thread has the GIL, so no frame is changing."""
+        path, thread = self._dump_file(), self._server_thread()
         if not path or not thread:
             return None
-        with open(path, errors="replace") as dump:
+        parts = []
+        with ignoring(OSError, because="the process has ended"), open(path, errors="replace") as dump:
             dump.read()
-            # To the witness's own thread, so that no call of the program's is interrupted.
+            # To the stack server's own thread, so that no call of the program's is interrupted.
             os.kill(thread, stack_server.SIGNAL)
             time.sleep(SECONDS_APART)
             parts = dump.read().split("\n\n")
         return _look(
-            [[[file, int(line), name] for file, line, name in DUMPED_FRAME.findall(part)] for part in parts], "signal"
+            [[(file, int(line), name) for file, line, name in DUMPED_FRAME.findall(part)] for part in parts], "signal"
         )
 
-    def _witness_thread(self) -> int | None:
-        for name in list_dir(f"{self._proc}/task"):
+    def _server_thread(self) -> int | None:
+        for name in list_visible(f"{self._proc}/task"):
             masks = dict(re.findall(r"Sig(Blk|Cgt):\s*(\w+)", read_text(f"{self._proc}/task/{name}/status")))
             blocked, caught = (int(masks.get(kind, "0"), 16) >> (stack_server.SIGNAL - 1) for kind in ("Blk", "Cgt"))
             if caught & 1 and blocked & 3 == 2:
@@ -117,13 +135,13 @@ class _Subject:
         return None
 
     def _dump_file(self) -> str | None:
-        for path in (f"{self._proc}/fd/{name}" for name in list_dir(f"{self._proc}/fd")):
-            with contextlib.suppress(OSError):
+        for path in (f"{self._proc}/fd/{name}" for name in list_visible(f"{self._proc}/fd")):
+            with ignoring(OSError, because="it was closed meanwhile"):
                 if os.readlink(path).startswith(f"/memfd:{stack_server.DUMP_NAME}"):
                     return path
         return None
 
-    def _source_lines(self, threads: list[list[list[Any]]]) -> dict[str, str]:
+    def _source_lines(self, threads: list[list[RawFrame]]) -> dict[str, str]:
         linecache.checkcache()
         places = {(file, line or 0) for thread in threads for file, line, _ in thread}
         lines = {
@@ -132,7 +150,8 @@ class _Subject:
         return {place: text.strip()[:200] for place, text in lines.items()}
 
 
-def _look(threads: list[list[list[Any]]], via: str) -> Json | None:
-    """Without the witness's own thread, and with the main one first."""
+def _look(threads: list[list[RawFrame]], via: str) -> Look | None:
+    """Without the stack server's own thread, and with the main one first."""
     kept = [thread for thread in threads if thread and thread[-1][2] != "_serve"]
-    return {"threads": sorted(kept, key=lambda thread: thread[-1][2] != "<module>"), "via": via} if kept else None
+    kept.sort(key=lambda thread: thread[-1][2] != "<module>")
+    return Look(threads=kept, via=via, uses_torch=False, collective=None) if kept else None

@@ -47,6 +47,7 @@ def _serve(server: "Any") -> None:
             if int.from_bytes(peer[4:8], sys.byteorder) == os.getuid():
                 _answer(connection, sockets.MSG_NOSIGNAL)
         except Exception:
+            # The user's program must not hear of it. Whoever asked sees no answer, and tries py-spy.
             pass
         connection.close()
 
@@ -88,6 +89,7 @@ def _rank() -> "dict[str, str]":
                 context = sys.modules["ray.train"].get_context()
                 return {"RANK": str(context.get_world_rank()), "WORLD_SIZE": str(context.get_world_size())}
     except Exception:
+        # The process is then shown without a rank.
         pass
     return {}
 
@@ -111,5 +113,6 @@ if __name__ == "sitecustomize":
         if not os.environ.get(OFF_VARIABLE):
             _listen()
     except Exception:
+        # It must start all the same, and py-spy can still read it.
         pass
     _run_the_sites_own()

@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from raybootstrap.onhost.system.files import make_folder_once, state_root
+from raybootstrap.onhost.system.files import make_folder_once, state_root, sync_to_disk, write_private
 
 # A running cluster is recognised by the word `keeper` in its daemon's command line.
 PROGRAMS = {
@@ -33,8 +33,10 @@ def install(sources: dict[str, str]) -> Path:
     def fill(draft: Path) -> None:
         extras = {"__main__.py": ENTRY, "sitecustomize.py": sources["raybootstrap/onhost/stacks/stack_server.py"]}
         for name, text in {**sources, **extras}.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_text(text, encoding="utf-8")
+            write_private(draft / name, text.encode(), sync=False)
+        # Or a power cut would leave empty files under the final name, for good.
+        for path in draft.rglob("*"):
+            sync_to_disk(path)
 
     make_folder_once(folder, fill)
     return folder

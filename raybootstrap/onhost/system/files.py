@@ -1,18 +1,23 @@
-"""Where things live on a host, and how they are written safely."""
+"""Where things live on a host, and how they are written so that a power cut loses nothing."""
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Mapping, TypeVar
 
+from raybootstrap.core.shapes import conforms
+from raybootstrap.onhost.rpc.session import Refusal
+
+T = TypeVar("T")
 FORMAT = 1
-# How the ids of jobs begin: those of users, and those of the collective test.
-JOB_PREFIX, CHECK_PREFIX = "job-", "check-"
-NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
-JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
-RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"
+
+
+class DamagedRecord(Refusal):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"the record {path} is damaged", "Run `raybootstrap down --force`, then `up`.")
 
 
 def state_root() -> Path:
@@ -30,20 +35,36 @@ def make_private_dir(path: Path) -> Path:
     return path
 
 
-def write_private(path: Path, content: str | bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
+def write_private(path: Path, content: str | bytes, *, sync: bool = True) -> None:
+    """Readers see the old file or the new one, never a part. With `sync`, that holds after a power cut too."""
     make_private_dir(path.parent)
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(os.fsencode(content))
+        if sync:
+            sync_to_disk(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    if sync:
+        sync_to_disk(path.parent)
+
+
+def sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some shares can't sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def make_folder_once(folder: Path, fill: Callable[[Path], None], mark: str = ".") -> None:
-    """It appears whole or not at all. Hosts that share a home race for it, and any of them may win.
+    """Makes a folder that appears whole or not at all. Hosts that share a home race for it, and any may win.
 
     The draft's name starts with `mark`.
     """
@@ -62,25 +83,39 @@ def make_folder_once(folder: Path, fill: Callable[[Path], None], mark: str = "."
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_record(path: Path, record: dict[str, Any]) -> None:
-    write_private(path, json.dumps({**record, "format": FORMAT}, indent=1))
+def write_record(path: Path, record: Mapping[str, object], *, sync: bool = True) -> None:
+    write_private(path, json.dumps({**record, "format": FORMAT}, indent=1), sync=sync)
 
 
-def read_record(path: Path) -> Any:
-    """None where there is no such file."""
+def read_record(path: Path, shape: type[T], complete: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> T | None:
+    """None where there is no such file. `complete` adds the keys that an earlier release did not write."""
     try:
         record = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except ValueError as error:
-        raise OSError(f"{path} is damaged ({error}). Delete it.") from None
+    except (ValueError, RecursionError):
+        raise DamagedRecord(path) from None
+    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+        raise DamagedRecord(path)
     if record.pop("format") > FORMAT:
-        raise OSError(f"{path} was written by a newer raybootstrap. Upgrade this one.")
+        raise Refusal(f"the record {path} was written by a newer raybootstrap", "Upgrade this one.")
+    completed: Any = complete(record)
+    if not conforms(completed, shape):
+        raise DamagedRecord(path)
+    checked: T = completed
+    return checked
+
+
+def require_record(path: Path, shape: type[T], complete: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> T:
+    record = read_record(path, shape, complete)
+    if record is None:
+        remedy = "Keep whatever cleans that folder away from it, then run `raybootstrap down --force` and `up`."
+        raise Refusal(f"the record {path} has been deleted", remedy)
     return record
 
 
 def read_text(path: str | Path) -> str:
-    """Empty where unreadable: sysfs answers EINVAL for what a driver does not know."""
+    """For /proc and /sys. Empty where unreadable: sysfs answers EINVAL for what a driver does not know."""
     try:
         with open(path, errors="replace") as file:
             return file.read().strip()
@@ -89,7 +124,16 @@ def read_text(path: str | Path) -> str:
 
 
 def list_dir(path: str | Path) -> list[str]:
+    """Empty where there is no such folder. One that can't be read is not an empty one."""
     try:
         return sorted(os.listdir(path))
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
+        return []
+
+
+def list_visible(path: str) -> list[str]:
+    """For /proc and /sys, parts of which a container or another user may hide."""
+    try:
+        return list_dir(path)
+    except PermissionError:
         return []

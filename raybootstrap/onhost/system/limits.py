@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import resource
 import signal
 from pathlib import Path
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.system.files import read_text
 
 
-def shed_handicaps() -> None:
+def undo_rays_settings() -> None:
     """Undoes what a Ray worker hands down: blocked and ignored signals, and first place in the OOM line."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGCHLD):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
-    with contextlib.suppress(OSError):
+    with ignoring(OSError, because="the job then keeps its place in the memory killer's line"):
         Path("/proc/self/oom_score_adj").write_text("0")
 
 
 def raise_soft_limits() -> None:
     for limit in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC, resource.RLIMIT_MEMLOCK):
-        with contextlib.suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError, because="`plan` warns of a limit that is too low"):
             resource.setrlimit(limit, (resource.getrlimit(limit)[1],) * 2)
 
 

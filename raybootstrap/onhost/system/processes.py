@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import signal
 import time
 from typing import Callable, NamedTuple
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.records import ProcessIdentity
 from raybootstrap.onhost.system.files import list_dir, read_text
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
@@ -42,15 +42,26 @@ def look_up(pid: int) -> Process | None:
     return Process(pid, front.partition("(")[2], int(fields[1]), int(fields[2]), int(fields[19]))
 
 
-def identity(pid: int) -> Json:
+def identity(pid: int) -> ProcessIdentity:
     """For `recognise`."""
     process = look_up(pid)
-    return {"pid": pid, "started": process and process.started}
+    return ProcessIdentity(pid=pid, started=process.started if process else None)
 
 
-def recognise(known: Json | None) -> Process | None:
+def recognise(known: ProcessIdentity | None) -> Process | None:
     process = look_up(known["pid"]) if known else None
     return process if process and known and process.started == known["started"] else None
+
+
+def title(process: Process) -> str:
+    return read_text(f"/proc/{process.pid}/cmdline").replace("\0", " ").strip()
+
+
+def work_done(pid: int) -> list[str]:
+    """Changes whenever the process or one below it gets the processor."""
+    family = [pid, *(process.pid for process in descendants([pid]))]
+    times = (read_text(f"/proc/{one}/stat").rpartition(")")[2].split()[11:15] for one in family)
+    return [ticks for own in times for ticks in own]
 
 
 def is_stopped(process: Process) -> bool:
@@ -86,7 +97,7 @@ def variable(process: Process, name: str) -> str | None:
 def send(process: Process, number: int) -> None:
     current = look_up(process.pid)
     if current and current.started == process.started:
-        with contextlib.suppress(OSError):
+        with ignoring(ProcessLookupError, PermissionError, because="whoever waits for its end sees whether it came"):
             os.kill(process.pid, number)
 
 

@@ -2,42 +2,98 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import subprocess
 import threading
 import time
-from typing import Any, Callable, TypeVar
+from pathlib import Path
+from typing import IO, Callable, Generic, Iterable, TypeVar
 
-from raybootstrap.onhost.rpc.session import Json
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.records import CommandOutcome
+from raybootstrap.onhost.system import processes
 
 T = TypeVar("T")
+# A program that is still computing is slow, not hung, and may get this many times its deadline.
+BUSY_FACTOR, BUSY_LOOK_SECONDS = 6, 2
+
 _groups: set[int] = set()
 
 
+class Task(Generic[T]):
+    """Starts at once, on a thread that is left behind if it hangs."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._value: T | None = None
+        self._error: Exception | None = None
+        self._started = time.monotonic()
+        self._thread = threading.Thread(target=self._run, args=(work,), daemon=True)
+        self._thread.start()
+
+    def wait(self, seconds: float) -> T | None:
+        """None if it is still running. Raises what the work raised."""
+        self._thread.join(max(0, seconds))
+        if self._error:
+            raise self._error
+        return self._value
+
+    def by(self, seconds: float) -> T | None:
+        """Like `wait`, but counted from its start."""
+        return self.wait(self._started + seconds - time.monotonic())
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self._value = work()
+        except Exception as error:
+            self._error = error
+
+
+def in_parallel(works: Iterable[Callable[[], T]], seconds: float) -> list[T | None]:
+    """None stands for one that is still running."""
+    tasks = [Task(work) for work in works]
+    return [task.by(seconds) for task in tasks]
+
+
 def run(
-    argv: list[str], env: dict[str, str], seconds: float, stdin: str = "", merged: bool = False, **options: Any
-) -> Json:
-    """The status is None if it ran out of time."""
+    argv: list[str],
+    env: dict[str, str],
+    seconds: float,
+    stdin: str = "",
+    *,
+    merged: bool = False,
+    cwd: Path | None = None,
+    executable: str | None = None,
+    longer_if_busy: bool = False,
+) -> CommandOutcome:
     # Files, not pipes: a daemon that it starts would hold a pipe open for ever.
     with _scratch() as given, _scratch() as out, _scratch() as err:
         given.write(stdin.encode())
         given.seek(0)
         try:
             process = subprocess.Popen(
-                argv, env=env, stdin=given, stdout=out, stderr=out if merged else err, start_new_session=True, **options
+                argv,
+                env=env,
+                cwd=cwd,
+                executable=executable,
+                stdin=given,
+                stdout=out,
+                stderr=out if merged else err,
+                start_new_session=True,
             )
         except OSError as error:
-            return {"status": 127, "stdout": "", "stderr": str(error)}
+            return CommandOutcome(status=127, stdout="", stderr=str(error))
         _groups.add(process.pid)
-        status = in_parallel([process.wait], seconds)[0]
+        ending = Task(process.wait)
+        status = ending.wait(seconds)
+        if status is None and longer_if_busy:
+            status = _wait_while_busy(process.pid, ending, (BUSY_FACTOR - 1) * seconds)
         _groups.discard(process.pid)
         if status is None:
             _kill(process.pid)
         out.seek(0)
         err.seek(0)
-        return {"status": status, "stdout": os.fsdecode(out.read()), "stderr": os.fsdecode(err.read())}
+        return CommandOutcome(status=status, stdout=os.fsdecode(out.read()), stderr=os.fsdecode(err.read()))
 
 
 def kill_what_still_runs() -> None:
@@ -45,30 +101,23 @@ def kill_what_still_runs() -> None:
         _kill(group)
 
 
+def _wait_while_busy(pid: int, ending: Task[int], seconds: float) -> int | None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        before = processes.work_done(pid)
+        status = ending.wait(BUSY_LOOK_SECONDS)
+        if status is not None or processes.work_done(pid) == before:
+            return status
+    return None
+
+
 def _kill(group: int) -> None:
     # Not waited for: a process stuck in the kernel does not die.
-    with contextlib.suppress(OSError):
+    with ignoring(ProcessLookupError, PermissionError, because="it has ended, or has become root's"):
         os.killpg(group, signal.SIGKILL)
 
 
-def in_parallel(tasks: list[Callable[[], T]], seconds: float) -> list[T | None]:
-    """None stands for a task that is still running, or that met an OSError."""
-    results: list[T | None] = [None] * len(tasks)
-
-    def attempt(index: int) -> None:
-        with contextlib.suppress(OSError):
-            results[index] = tasks[index]()
-
-    threads = [threading.Thread(target=attempt, args=(index,), daemon=True) for index in range(len(tasks))]
-    deadline = time.monotonic() + seconds
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
-    return list(results)
-
-
-def _scratch() -> Any:
+def _scratch() -> IO[bytes]:
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("scratch"), "w+b")
     import tempfile

@@ -1,22 +1,30 @@
-"""The head's record of the latest checks. It outlasts `down`."""
+"""The head's record of the latest checks. It outlasts `down`. Only the control machine reads what is in one."""
 
 from __future__ import annotations
 
 import time
+from typing import Any
 
-from raybootstrap.onhost.rpc.session import Json, Session
+from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system.files import cluster_dir, list_dir, read_record, write_record
 
 KEPT = 20
 
 
-def add(session: Session, check: Json) -> None:
+@operation()
+def add(session: Session, *, check: dict[str, Any]) -> None:
     folder = cluster_dir(session.cluster) / "checks"
     write_record(folder / f"{time.time_ns()}.json", check)
     for name in list_dir(folder)[:-KEPT]:
         (folder / name).unlink(missing_ok=True)
 
 
-def read(session: Session) -> list[Json]:
-    folder = cluster_dir(session.cluster) / "checks"
-    return [*filter(None, (read_record(folder / name) for name in list_dir(folder) if not name.startswith(".")))]
+@operation()
+def read(session: Session) -> list[dict[str, Any]]:
+    """Oldest first."""
+    folder, checks = cluster_dir(session.cluster) / "checks", []
+    for name in (name for name in list_dir(folder) if not name.startswith(".")):
+        with ignoring(Refusal, because="a check can be run again"):
+            checks.append(read_record(folder / name, dict))
+    return [check for check in checks if check]

@@ -1,25 +1,26 @@
-"""The check's job, whose ranks run trials in any groups."""
+"""Runs trials on the waiting ranks of a job, and gives up on those that stand still."""
 
-import contextlib
+from __future__ import annotations
+
 import time
-from collections.abc import Sequence
-from typing import Any
+from typing import Callable, Sequence, TypeVar
 
-from raybootstrap.actions import jobs
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import brief
 from raybootstrap.core.nccl_test import symptoms
 from raybootstrap.core.nccl_test.options import CheckOptions
-from raybootstrap.core.nccl_test.transcript import DEADLINE_PASSED, Transcript
-from raybootstrap.core.nccl_test.trial import GpuSlot, RankOutput, Trial, by_host
-from raybootstrap.model.events import Emit, Note
-from raybootstrap.model.results import Backend
-from raybootstrap.onhost.collective import MARK
-from raybootstrap.transport.fleet import Fleet
+from raybootstrap.core.nccl_test.transcript import Transcript
+from raybootstrap.core.nccl_test.trial import Backend, GpuSlot, RankOutput, Trial, by_host, rank_output
+from raybootstrap.onhost.rpc.hosts import Hosts
+from raybootstrap.onhost.trials import mailbox
+from raybootstrap.onhost.trials.letters import TrialOrder
 
-POLL_SECONDS, ANSWER_SECONDS = 0.5, 20
+R = TypeVar("R")
+POLL_SECONDS = 0.5
 # After one rank has died, the others' last words may be this far behind.
 LAST_WORDS_SECONDS = 1
+# For a trial whose log already shows why it will fail.
+DOOMED_SECONDS = 8
 # Past a rank's own deadline, for when it can't keep it.
 SPARE_SECONDS = 10
 # A stopped rank may be continued, as by a debugger.
@@ -27,39 +28,60 @@ STOPPED_SECONDS = 3
 START_SECONDS, END_SECONDS = 180, 10
 
 
+def rank_command(options: CheckOptions) -> list[str]:
+    """What the job must run, once for each GPU, with torchrun's variables."""
+    return ["python", "-m", "raybootstrap.onhost.trials.trial_rank", str(options.import_timeout)]
+
+
 class _Watch:
     """One trial while it runs."""
 
     def __init__(self, trial: Trial) -> None:
-        self.trial, self.transcript = trial, Transcript(trial.slots, [RankOutput() for _ in trial.slots])
+        self.trial, self.transcript = trial, Transcript(trial.slots, [rank_output() for _ in trial.slots])
         self.last_news = time.monotonic()
         self.is_over = False
 
     def update(self, outputs: list[RankOutput]) -> None:
-        if [(one.status, one.lines) for one in outputs] != [(one.status, one.lines) for one in self.transcript.outputs]:
+        pairs = zip(outputs, self.transcript.outputs)
+        if any(new["status"] != old["status"] or new["lines"] != old["lines"] for new, old in pairs):
             self.last_news = time.monotonic()
         self.transcript = Transcript(self.trial.slots, outputs)
 
 
 class TrialDriver:
     def __init__(
-        self, fleet: Fleet, job: str, slots: Sequence[GpuSlot], backend: Backend, options: CheckOptions, emit: Emit
+        self,
+        hosts: Hosts,
+        job: str,
+        slots: Sequence[GpuSlot],
+        backend: Backend,
+        options: CheckOptions,
+        raise_if_ended: Callable[[float], None],
+        show: Callable[[str], None] = lambda text: None,
     ) -> None:
-        self._fleet, self._job, self._backend, self._options, self._emit = fleet, job, backend, options, emit
+        """`raise_if_ended` waits so many seconds for the job's end, and then raises a Failure that explains it."""
+        self._hosts, self._job, self._backend, self._options = hosts, job, backend, options
+        self._raise_if_ended, self._show = raise_if_ended, show
         self._ranks = {slot: rank for rank, slot in enumerate(slots)}
-        self._lost: set[str] = set()
         self._stopped_since: dict[GpuSlot, float] = {}
         self._number, self._slowest_run = 0, 0.0
+        self.lost: set[str] = set()
+
+    def take_charge(self) -> None:
+        """To be called before the ranks are started."""
+        self._hosts.call_each(by_host(self._ranks), mailbox.take_charge, job=self._job).or_raise()
 
     def await_ranks(self) -> None:
-        self._emit(Note("Importing torch", passing=True))
+        self._show("Importing torch")
         slots, since = list(self._ranks), time.monotonic()
-        while any(output.status is None for output in self._follow(slots, None).values()):
-            self._raise_if_ended()
+        while any(output["status"] is None for output in self._follow(slots, None).values()):
+            self._raise_if_ended(0)
             if time.monotonic() - since > self._options.import_timeout + START_SECONDS:
                 raise Failure(error("collective-timeout", [], "The test's ranks did not start.", self._see_log))
 
-    def run(self, trials: list[Trial], leniency: float = 1) -> list[Transcript]:
+    def run(
+        self, trials: list[Trial], leniency: float = 1, is_doomed: Callable[[Transcript], object] | None = None
+    ) -> list[Transcript]:
         """Side by side; no two share a slot."""
         self._number += 1
         self._begin(trials)
@@ -68,68 +90,82 @@ class TrialDriver:
             outputs = self._follow([slot for watch in running for slot in watch.trial.slots], self._number)
             for watch in running:
                 watch.update([outputs[slot] for slot in watch.trial.slots])
-                self._decide(watch, leniency)
+                self._decide(watch, leniency, is_doomed)
             self._announce(running)
         return [watch.transcript for watch in watches]
 
-    def close(self, passed: bool) -> None:
-        hosts = {slot.host for slot in self._ranks} - self._lost
-        self._fleet.ask_each(
-            "trials.mailbox.finish", {host: {"job": self._job, "status": int(not passed)} for host in hosts}
-        )
-        if self._fleet.inventory.head in self._lost:
-            return
-        with contextlib.suppress(Failure):
-            if not passed:
-                self._fleet.ask_head("jobs.job_store.request_stop", job=self._job, grace=0, reason="the check failed")
-            jobs.await_end(self._fleet, self._job, END_SECONDS)
+    def finish(self, passed: bool) -> None:
+        """A rank that this does not reach ends with its host's session."""
+        hosts = by_host(self._ranks).keys() - self.lost
+        self._hosts.call_each(hosts, mailbox.finish, job=self._job, status=int(not passed))
 
     @property
     def _see_log(self) -> str:
         return f"Its log: raybootstrap logs {self._job}"
 
     def _begin(self, trials: list[Trial]) -> None:
-        options = self._options
-        places = self._meeting_places(trials)
-        orders: dict[str, dict[int, Any]] = {}
-        for trial, place in zip(trials, places, strict=True):
-            flags = [f"--backend={self._backend}", f"--min-bytes={trial.min_bytes}", f"--max-bytes={trial.max_bytes}"]
-            flags += [f"--init-timeout={options.deadline(True)}", f"--collective-timeout={options.deadline(False)}"]
-            flags += [f"--budget={options.budget}", "--collectives", *trial.collectives]
+        orders: dict[str, list[TrialOrder]] = {}
+        for trial, place in zip(trials, self._meeting_places(trials)):
             title = f"Trial {self._number}, on {brief(trial.hosts, 60)} {trial.env or ''}".strip()
-            order = {"number": self._number, "title": title, "flags": flags, "env": trial.env}
             for rank, slot in enumerate(trial.slots):
-                group = {"init_method": place, "rank": rank, "world_size": len(trial.slots)} if place else {}
-                orders.setdefault(slot.host, {})[slot.local] = {**order, "group": group}
-        self._on_hosts("trials.mailbox.begin", {host: {"orders": own} for host, own in orders.items()})
+                order = TrialOrder(
+                    local=slot.local,
+                    number=self._number,
+                    title=title,
+                    flags=self._flags(trial),
+                    env=trial.env,
+                    place=place,
+                    rank=rank,
+                    world_size=len(trial.slots),
+                )
+                orders.setdefault(slot.host, []).append(order)
+        self._on(list(orders), lambda host: self._hosts.call(host, mailbox.begin, job=self._job, orders=orders[host]))
+
+    def _flags(self, trial: Trial) -> list[str]:
+        return [
+            f"--backend={self._backend}",
+            f"--min-bytes={trial.min_bytes}",
+            f"--max-bytes={trial.max_bytes}",
+            f"--proof-bytes={trial.proof_bytes}",
+            f"--budget={self._options.budget}",
+            f"--init-timeout={self._options.deadline(is_connecting=True)}",
+            f"--collective-timeout={self._options.deadline(is_connecting=False)}",
+            "--collectives",
+            *trial.collectives,
+        ]
 
     def _meeting_places(self, trials: list[Trial]) -> list[str | None]:
-        """The first trial meets by the job's own variables, as training does."""
-        if self._number == 1:
+        """The first trial of all ranks meets by the job's own variables, as training does."""
+        if self._number == 1 and len(trials[0].slots) == len(self._ranks):
             return [None]
-        by_leader = {f"{self._number}-{self._ranks[trial.slots[0]]}": trial for trial in trials}
+        led_by: dict[str, list[Trial]] = {}
+        for trial in trials:
+            led_by.setdefault(trial.hosts[0], []).append(trial)
 
-        def ask(name: str) -> Any:
-            hosts = by_leader[name].hosts
-            return self._call(hosts[0], "trials.mailbox.meeting_place", name=name, is_local=len(hosts) == 1)
+        def place_of(trial: Trial) -> str:
+            name, is_local = f"{self._number}-{self._ranks[trial.slots[0]]}", len(trial.hosts) == 1
+            return self._hosts.call(trial.hosts[0], mailbox.meeting_place, job=self._job, name=name, is_local=is_local)
 
-        return list(self._fleet.each(by_leader, ask).or_raise().values())
+        places = self._on(list(led_by), lambda host: {trial.slots: place_of(trial) for trial in led_by[host]})
+        return [places[trial.hosts[0]][trial.slots] for trial in trials]
 
-    def _decide(self, watch: _Watch, leniency: float) -> None:
+    def _decide(self, watch: _Watch, leniency: float, is_doomed: Callable[[Transcript], object] | None) -> None:
         transcript, silence = watch.transcript, time.monotonic() - watch.last_news
         self._slowest_run = max([self._slowest_run, *(one.seconds for one in transcript.results)])
-        statuses = [output.status for output in transcript.outputs]
+        statuses = [output["status"] for output in transcript.outputs]
         if None not in statuses:
             watch.is_over = True
         elif any(statuses):
             if silence > LAST_WORDS_SECONDS:
                 self._abort(watch)
-        elif silence > self._patience(watch) * leniency and not self._stopped_since:
-            transcript.silent_for = silence
-            self._abort(watch)
+        elif not self._stopped_since:
+            is_hopeless = silence > DOOMED_SECONDS and not transcript.results and is_doomed and is_doomed(transcript)
+            if is_hopeless or silence > self._patience(watch) * leniency:
+                transcript.silent_for = silence
+                self._abort(watch)
 
     def _patience(self, watch: _Watch) -> float:
-        options, is_connecting = self._options, not watch.transcript.events["result"]
+        options, is_connecting = self._options, not watch.transcript.results
         patience = options.patience(self._backend, len(watch.trial.slots), is_connecting, self._slowest_run)
         # NCCL's first start loads its kernels from disk, and may rightly take minutes.
         is_cold = is_connecting and self._backend == "nccl" and self._number == 1
@@ -138,80 +174,59 @@ class TrialDriver:
 
     def _abort(self, watch: _Watch) -> None:
         watch.is_over, since = True, time.monotonic()
-        slots, transcript = list(watch.trial.slots), watch.transcript
-        while True:
-            self._on_hosts(
-                "trials.mailbox.abort", {host: {"ranks": ranks} for host, ranks in _local_ranks(slots).items()}
-            )
-            if not (slots := [slot for slot, one in self._follow(slots, self._number).items() if one.status is None]):
-                return
-            if time.monotonic() - since > ANSWER_SECONDS:
+        slots = list(watch.trial.slots)
+        while slots:
+            if time.monotonic() - since > mailbox.ANSWER_SECONDS:
                 remedy = "It is stuck in the kernel, most often on a GPU. Look for Xid in `dmesg`, and reboot."
                 stuck = error("processes-left", _local_ranks(slots), "A rank that hung can't be killed.", remedy)
-                raise Failure(*(one.model_copy(update={"hosts": ()}) for one in symptoms.symptoms(transcript)), stuck)
+                raise Failure(stuck, *(one.blaming(()) for one in symptoms.symptoms(watch.transcript)))
+            self._kill(_local_ranks(slots))
+            slots = [slot for slot, one in self._follow(slots, self._number).items() if one["status"] is None]
+
+    def _kill(self, ranks: dict[str, list[int]]) -> None:
+        self._on(list(ranks), lambda host: self._hosts.call(host, mailbox.abort, job=self._job, ranks=ranks[host]))
 
     def _follow(self, slots: Sequence[GpuSlot], number: int | None) -> dict[GpuSlot, RankOutput]:
         ranks = _local_ranks(slots)
-        asked = {host: {"number": number, "ranks": own, "seconds": POLL_SECONDS} for host, own in ranks.items()}
-        outputs = {
-            GpuSlot(host, local): RankOutput.model_validate(answer)
-            for host, answers in self._on_hosts("trials.mailbox.follow", asked).items()
-            for local, answer in zip(ranks[host], answers, strict=True)
-        }
+
+        def ask(host: str) -> list[RankOutput]:
+            job = self._job
+            return self._hosts.call(
+                host, mailbox.follow, job=job, number=number, ranks=ranks[host], seconds=POLL_SECONDS
+            )
+
+        answers = self._on(list(ranks), ask)
+        outputs = {GpuSlot(host, local): one for host in ranks for local, one in zip(ranks[host], answers[host])}
         self._raise_if_stopped(outputs)
-        if gone := [slot for slot, output in outputs.items() if output.is_gone]:
-            with contextlib.suppress(Failure):
-                jobs.await_end(self._fleet, self._job, 2 * END_SECONDS)
-            self._raise_if_ended()
+        if gone := [slot for slot, output in outputs.items() if output["is_gone"]]:
+            self._raise_if_ended(2 * END_SECONDS)
             raise Failure(error("collective-failed", _local_ranks(gone), "A rank of the test died.", self._see_log))
         return outputs
 
     def _raise_if_stopped(self, outputs: dict[GpuSlot, RankOutput]) -> None:
         now = time.monotonic()
-        self._stopped_since = {
-            slot: self._stopped_since.get(slot, now) for slot, one in outputs.items() if one.stopped_pid
-        }
+        stopped = [slot for slot, output in outputs.items() if output["stopped_pid"]]
+        self._stopped_since = {slot: self._stopped_since.get(slot, now) for slot in stopped}
         for slot, since in self._stopped_since.items():
             if now - since > STOPPED_SECONDS:
-                message = f"Rank {self._ranks[slot]} (pid {outputs[slot].stopped_pid}) is stopped by a signal."
+                message = f"Rank {self._ranks[slot]} (pid {outputs[slot]['stopped_pid']}) is stopped by a signal."
                 remedy = "Find what sends SIGSTOP there, like a scheduler or a debugger, and run the check again."
                 raise Failure(error("rank-stopped", [slot.host], message, remedy))
 
-    def _raise_if_ended(self) -> None:
-        job = jobs.find(self._fleet, self._job)
-        if job.state == "busy":
-            message = f"The collective test would disturb a job: {job.message}."
-            raise Failure(error("gpus-in-use", [], message, "Run `raybootstrap check-nccl` once they are free."))
-        if (
-            (failure := job.failure)
-            and failure.host
-            and any(line.startswith(DEADLINE_PASSED) for line in failure.last_lines)
-        ):
-            message = f"The collective test ran out of time, with rank {failure.rank} still in import."
-            raise Failure(error("collective-timeout", [failure.host], message, symptoms.STUCK_REMEDIES["import"]))
-        if job.exit_status is not None:
-            said = [line for line in failure.last_lines if not line.startswith(MARK)][-3:] if failure else []
-            message = "".join([f"The collective test failed: {job.message}.", *(f"\n  {line}" for line in said)])
-            raise Failure(
-                error("collective-failed", [failure.host] if failure and failure.host else [], message, self._see_log)
-            )
-
     def _announce(self, running: list[_Watch]) -> None:
-        phases = running[0].transcript.phases()[0]
-        where = brief(running[0].trial.hosts, 36) + f" and {len(running) - 1} more groups" * (len(running) > 1)
-        self._emit(Note(f"{where}: {phases[-1]['phase'] if phases else 'starting'}", passing=True))
+        steps, where = running[0].transcript.steps[0], brief(running[0].trial.hosts, 36)
+        others = f" and {len(running) - 1} more groups" if len(running) > 1 else ""
+        self._show(f"{where}{others}: {steps[-1].phase if steps else 'starting'}")
 
-    def _on_hosts(self, operation: str, arguments: dict[str, dict[str, Any]]) -> dict[str, Any]:
-        return self._fleet.each(arguments, lambda host: self._call(host, operation, **arguments[host])).or_raise()
-
-    def _call(self, host: str, operation: str, **arguments: Any) -> Any:
-        try:
-            return self._fleet.call(host, operation, ANSWER_SECONDS, job=self._job, **arguments)
-        except Failure as failure:
-            self._lost.add(host)
-            message = f"It was lost during the test. {failure.findings[0].message}"
-            remedy = "See whether it crashed or lost power, then run `raybootstrap up`."
-            raise Failure(error("host-lost", [host], message, remedy)) from None
+    def _on(self, hosts: list[str], task: Callable[[str], R]) -> dict[str, R]:
+        outcomes = self._hosts.each(hosts, task)
+        lost = {host: why for host, why in outcomes.failures.items() if why.has("host-unreachable")}
+        self.lost.update(lost)
+        remedy = "See whether it crashed or lost power, then run `raybootstrap up`."
+        for host, why in lost.items():
+            message = f"It was lost during the test. {why.findings[0].message}"
+            outcomes.failures[host] = Failure(error("host-lost", [host], message, remedy))
+        return outcomes.or_raise()
 
 
 def _local_ranks(slots: Sequence[GpuSlot]) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""A rank of the check's job. It imports torch once, and forks for each trial that `trials` orders.
+"""A rank of the check's job. It imports torch once, and forks for each trial that the mailbox orders.
 
 So a trial starts in a moment, has CUDA and NCCL all to itself, and can be killed when it hangs.
 """
@@ -11,27 +11,28 @@ import time
 import traceback
 from pathlib import Path
 
+from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.core.records import ProcessIdentity
 from raybootstrap.onhost import collective
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Json
 from raybootstrap.onhost.system import processes
-from raybootstrap.onhost.system.files import JOB_VARIABLE, read_record, read_text, write_record
-from raybootstrap.onhost.trials import mailbox
+from raybootstrap.onhost.system.files import read_record, read_text, write_record
+from raybootstrap.onhost.trials.letters import Ending, TrialOrder, folder_of
 
 POLL_SECONDS = 0.05
 
 
 def main() -> None:
-    folder = mailbox.folder_of(node_state.current(), os.environ[JOB_VARIABLE])
+    folder = folder_of(node_state.current(), os.environ[JOB_VARIABLE])
     local, done = os.environ["LOCAL_RANK"], None
-    write_record(folder / f"{local}.rank", processes.identity(os.getpid()))
+    write_record(folder / f"{local}.rank", processes.identity(os.getpid()), sync=False)
     _end_if_abandoned(folder)
     # Keeps a stray `torch.cuda.is_available()` from starting CUDA, which would not survive a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     collective.import_torch(float(sys.argv[1]))
-    write_record(folder / f"{local}.ready", {})
-    while not (end := read_record(folder / "end")):
-        order = read_record(folder / f"{local}.order")
+    write_record(folder / f"{local}.ready", Ending(status=0), sync=False)
+    while not (end := read_record(folder / "end", Ending)):
+        order = read_record(folder / f"{local}.order", TrialOrder)
         if order and order["number"] != done:
             done = order["number"]
             _run(order, folder / f"{done}-{local}")
@@ -41,12 +42,12 @@ def main() -> None:
 
 
 def _end_if_abandoned(folder: Path) -> None:
-    if not processes.recognise(read_record(folder / "director")) and not (folder / "end").exists():
+    if not processes.recognise(read_record(folder / "director", ProcessIdentity)) and not (folder / "end").exists():
         print("The command that ran this check has gone.", flush=True)
         os._exit(1)
 
 
-def _run(order: Json, stem: Path) -> None:
+def _run(order: TrialOrder, stem: Path) -> None:
     print(order["title"], flush=True)
     child = os.fork()
     if not child:
@@ -55,13 +56,13 @@ def _run(order: Json, stem: Path) -> None:
         _end_if_abandoned(stem.parent)
         time.sleep(POLL_SECONDS)
     status = processes.exit_status(ended[1])
-    write_record(stem.with_suffix(".status"), {"status": status})
+    write_record(stem.with_suffix(".status"), Ending(status=status), sync=False)
     lines = read_text(stem.with_suffix(".out")).splitlines()
     lines += collective.nccl_news(read_text(stem.with_suffix(".nccl")))
     print("\n".join(lines), flush=True)
 
 
-def _be_the_trial(order: Json, stem: Path) -> None:
+def _be_the_trial(order: TrialOrder, stem: Path) -> None:
     status = 1
     try:
         output = os.open(stem.with_suffix(".out"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -70,7 +71,8 @@ def _be_the_trial(order: Json, stem: Path) -> None:
         processes.die_with_parent()
         os.environ.update(order["env"])
         collective.log_nccl_to(str(stem.with_suffix(".nccl")))
-        collective.run(collective.parse_options(order["flags"]), order["group"])
+        group = {"init_method": order["place"], "rank": order["rank"], "world_size": order["world_size"]}
+        collective.run(collective.parse_options(order["flags"]), group if order["place"] else {})
         status = 0
     except BaseException:
         traceback.print_exc()

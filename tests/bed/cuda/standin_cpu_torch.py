@@ -152,6 +152,7 @@ def install():
     torch.cuda.device_count = lambda: len(visible_gpus())
     torch.cuda.set_device = set_device
     torch.cuda.synchronize = lambda device=None: None
-    torch.cuda.mem_get_info = lambda device=None: (1 << 30, 1 << 30)
+    # So little that a check stops at 16 MiB.
+    torch.cuda.mem_get_info = lambda device=None: (256 << 20, 256 << 20)
     torch.cuda.is_current_stream_capturing = lambda: False
     CudaIsCpu().__enter__()

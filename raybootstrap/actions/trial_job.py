@@ -1,0 +1,129 @@
+"""The job that a check runs in: one rank for each GPU, waiting for trials."""
+
+import contextlib
+from collections.abc import Iterator
+
+from raybootstrap.actions import jobs, running, submit
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.findings import Failure, Finding, error, has_errors, overridden
+from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.names import CHECK_PREFIX
+from raybootstrap.core.nccl import messages
+from raybootstrap.core.nccl_test import readiness, symptoms
+from raybootstrap.core.nccl_test.options import CheckOptions
+from raybootstrap.core.nccl_test.transcript import DEADLINE_PASSED
+from raybootstrap.core.nccl_test.trial import MARK, Backend, GpuSlot, TrialHost
+from raybootstrap.model.events import Emit, Note
+from raybootstrap.model.jobs import Job, JobRequest
+from raybootstrap.model.plan import Member
+from raybootstrap.onhost import probe
+from raybootstrap.onhost.jobs import job_store
+from raybootstrap.onhost.network import reachability
+from raybootstrap.onhost.trials.driver import END_SECONDS, TrialDriver, rank_command
+from raybootstrap.planning.placement import place
+from raybootstrap.transport.fleet import Fleet
+
+# For when this machine vanishes without the hosts noticing.
+LONGEST_JOB_SECONDS = 3 * 3600
+
+
+class TrialJob:
+    def __init__(self, fleet: Fleet, options: CheckOptions, emit: Emit) -> None:
+        self._fleet, self._options, self._emit = fleet, options, emit
+        self._request = JobRequest(
+            command=tuple(rank_command(options)),
+            launcher="torch",
+            hosts=options.hosts,
+            env=options.env or {},
+            timeout=LONGEST_JOB_SECONDS,
+            diagnose_after=0,
+            grace=1,
+            may_wait=False,
+        )
+        self.members: list[Member] = []
+        self.hosts: list[TrialHost] = []
+        self.slots: list[GpuSlot] = []
+        # Findings that did not keep it from running.
+        self.notes: list[Finding] = []
+        # Set once it has been submitted.
+        self.id: str | None = None
+        self.passed = False
+
+    def place(self) -> None:
+        self._fleet.connect_early(self._options.hosts)
+        self._cluster = running.look(self._fleet)
+        by_name = {member.name: member for member in self._cluster.members}
+        # As if all were alive, since the test of the paths says more of one that is not.
+        slots = place(self._request, self._cluster.members, by_name).slots
+        self.members = [by_name[slot["host"]] for slot in slots]
+        self.slots = [GpuSlot(slot["host"], local) for slot in slots for local in range(slot["processes"])]
+
+    def test_paths(self) -> None:
+        """Ray could not even start the ranks over a broken path, and would take a minute to say so."""
+        wanted = {self._fleet.inventory.head, *(member.name for member in self.members)}
+        addresses = {member.name: member.address for member in self._cluster.members if member.name in wanted}
+        outcome = reachability.test_paths(self._fleet, addresses)
+        if outcome.findings or outcome.untested:
+            raise Failure(*outcome.findings, *outcome.untested.values())
+
+    @contextlib.contextmanager
+    def started(self, backend: Backend) -> Iterator[TrialDriver]:
+        self._make_sure_it_can_run(backend)
+        job = submit.new_id(CHECK_PREFIX)
+        driver = TrialDriver(
+            self._fleet,
+            job,
+            self.slots,
+            backend,
+            self._options,
+            lambda seconds: self._raise_if_ended(job, seconds),
+            lambda text: self._emit(Note(text, passing=True)),
+        )
+        driver.take_charge()
+        self.notes += submit.launch(self._fleet, self._request, self._cluster, b"", job).findings
+        self.id = job
+        try:
+            yield driver
+        finally:
+            driver.finish(self.passed)
+            if self._fleet.inventory.head not in driver.lost:
+                self._end(job)
+
+    def _make_sure_it_can_run(self, backend: Backend) -> None:
+        found = self._fleet.call_each([member.name for member in self.members], probe.readiness).or_raise()
+        obstacles: list[Finding] = []
+        for member in self.members:
+            host, report = TrialHost.of(member.as_record()), GpuReport(found[member.name]["gpu_report"])
+            self.hosts.append(host._replace(has_nvlink=report.has_nvlink(list(host.gpus))))
+            obstacles += readiness.obstacles(backend, host, found[member.name]["torch"], report)
+        obstacles = overridden(obstacles, self._fleet.inventory.ignore)
+        if has_errors(obstacles):
+            raise Failure(*obstacles)
+        self.notes += obstacles
+
+    def _end(self, job: str) -> None:
+        with ignoring(Failure, because="the verdict stands, and the ranks end with this connection"):
+            if not self.passed:
+                self._fleet.ask_head(job_store.request_stop, job=job, grace=0, reason="the check failed")
+            jobs.await_end(self._fleet, job, END_SECONDS)
+
+    def _raise_if_ended(self, name: str, seconds: float) -> None:
+        job = jobs.wait_a_while(self._fleet, name, seconds)
+        if job.exit_status is not None:
+            raise Failure(_why_it_ended(job))
+
+
+def _why_it_ended(job: Job) -> Finding:
+    failure, see_log = job.failure, f"Its log: raybootstrap logs {job.id}"
+    if job.state == "busy":
+        message = f"The test would disturb a job: {job.message}."
+        return error("gpus-in-use", [], message, "Run the check again once they are free.")
+    if bug := next((one for one in jobs.verdict(job) if one.code == "internal-error"), None):
+        return bug
+    hosts = [failure.host] if failure and failure.host else []
+    said = [line for line in failure.last_lines if not line.startswith(MARK)] if failure else []
+    if failure and any(line.startswith(DEADLINE_PASSED) for line in said):
+        message = f"The test ran out of time, with rank {failure.rank} still in import."
+        return error("collective-timeout", hosts, message, symptoms.STUCK_REMEDIES["import"])
+    quotes = messages.distinct([*messages.last_error(said), *said[-1:]])
+    return error("collective-failed", hosts, messages.quoting(f"The test failed: {job.message}.", quotes), see_log)

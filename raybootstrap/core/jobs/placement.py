@@ -1,0 +1,24 @@
+"""Which hosts and GPUs a job's ranks get."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from raybootstrap.core.host_ranges import fold
+
+
+def in_mask_order(gpus: Sequence[str], mask: str | None) -> list[str]:
+    """Ray hands out its GPUs in any order. LOCAL_RANK follows the order of the plan, which is the mask's."""
+    if mask is None:
+        return sorted(gpus, key=int)
+    entries = [entry.strip() for entry in mask.split(",")]
+    return sorted((gpu.strip() for gpu in gpus), key=entries.index)
+
+
+def too_few_hosts(needed: int, up: Sequence[str], down: Sequence[str]) -> str:
+    have = f"only {fold(up)} {_verb(up)} up" if up else "none is up"
+    return f"this job needs {needed} host{'s' if needed > 1 else ''}, and {have}. {fold(down)} {_verb(down)} down"
+
+
+def _verb(hosts: Sequence[str]) -> str:
+    return "is" if len(hosts) == 1 else "are"

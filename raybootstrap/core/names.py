@@ -1,0 +1,10 @@
+"""Names that running clusters and users' scripts hold, and that therefore never change."""
+
+# How the ids of jobs begin: those of users, and those of our own tests.
+JOB_PREFIX, CHECK_PREFIX = "job-", "check-"
+
+NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
+HOST_VARIABLE = "RAYBOOTSTRAP_HOST"
+JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
+# The socket of the supervisor that a process runs under.
+RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"

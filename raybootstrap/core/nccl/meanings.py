@@ -1,0 +1,252 @@
+"""What the messages of NCCL, aws-ofi-nccl, CUDA and gloo mean."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+# Where the fault lies:
+#   gpu       in the GPU of the rank that said it
+#   host      in the set-up of that rank's host
+#   settings  in versions or variables, which no one host need be to blame for
+#   program   in the user's code, or in what it asks of the GPU
+#   link      between that host and another
+#   unsure    the message does not tell
+Scope = Literal["gpu", "host", "settings", "program", "link", "unsure"]
+
+
+class Meaning(NamedTuple):
+    pattern: str
+    scope: Scope
+    sentence: str
+    remedy: str
+
+
+OWN_INTERFACE = "Remove your own NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME; `raybootstrap plan` shows their origin."
+RUN_THE_CHECK = "`raybootstrap check-nccl` tells whether the hardware is at fault."
+
+# Causes come before the complaints that they bring about, and special cases before general ones.
+MEANINGS = (
+    Meaning(
+        r"uncorrectable ECC error|cudaErrorECCUncorrectable",
+        "gpu",
+        "The GPU's memory has an error that ECC could not correct.",
+        "Reset the GPU or reboot the host. If it happens again, have the GPU replaced.",
+    ),
+    Meaning(
+        r"uncorrectable NVLink error|Invalid access of peer GPU memory over nvlink or a hardware error",
+        "gpu",
+        "An NVLink transfer of the GPU failed.",
+        "Check `nvidia-smi nvlink -e` there, and reboot the host.",
+    ),
+    Meaning(
+        r"GPU is lost|fallen off the bus|GPU requires reset",
+        "gpu",
+        "The driver has lost the GPU.",
+        "Look for Xid in `dmesg`, and power-cycle the host.",
+    ),
+    Meaning(
+        r"NVIDIA driver on your system is too old|driver version is insufficient|Driver version found is \d+\. Minimum",
+        "host",
+        "The NVIDIA driver is too old for this build of torch or NCCL.",
+        "Upgrade the driver, or install a torch that is built for an older CUDA.",
+    ),
+    Meaning(
+        r"Driver/library version mismatch|unsupported display driver / cuda driver combination"
+        r"|forward compatibility was attempted",
+        "host",
+        "The NVIDIA driver's libraries do not match its kernel module.",
+        "Reboot the host. In a container, take CUDA's `compat` folder off LD_LIBRARY_PATH.",
+    ),
+    Meaning(
+        r"no kernel image is available|named symbol not found",
+        "host",
+        "This build of torch or NCCL has no code for this model of GPU.",
+        "Install a torch that is built for it; a new GPU needs a new CUDA.",
+    ),
+    Meaning(
+        r"Found no NVIDIA driver|No CUDA GPUs are available|no CUDA-capable device|nvmlInit\w*\(\) failed"
+        r"|Failed to open libnvidia-ml",
+        "host",
+        "CUDA finds no GPU or no driver.",
+        "Run nvidia-smi there, and check CUDA_VISIBLE_DEVICES. A container needs --gpus all.",
+    ),
+    Meaning(
+        r"busy or unavailable",
+        "host",
+        "The GPU admits one process at a time, and another has it.",
+        "See which with nvidia-smi, or run: sudo nvidia-smi -c DEFAULT",
+    ),
+    Meaning(
+        r"MNNVL.*not working|MNNVL.*IMEX",
+        "host",
+        "NVLink between hosts is there, but IMEX is not set up for it.",
+        "Check `nvidia-imex-ctl -N` and /dev/nvidia-caps-imex-channels. NCCL_MNNVL_ENABLE=0 goes without it.",
+    ),
+    Meaning(
+        r"Failed to bind NVLink SHARP|system not yet initialized",
+        "host",
+        "Fabric Manager is down, or was restarted.",
+        "Reset the GPUs and restart nvidia-fabricmanager, or reboot.",
+    ),
+    Meaning(
+        r"P2P is disabled between NVLINK connected GPUs",
+        "host",
+        "Two GPUs that NVLink joins can't use it.",
+        "Check `nvidia-smi nvlink -s` there, and reboot the host.",
+    ),
+    Meaning(
+        r"no socket interface found|NET/Socket : no interface found|Unable to find address for",
+        "settings",
+        "The interface variable matches no NIC.",
+        OWN_INTERFACE,
+    ),
+    Meaning(
+        r"Duplicate GPU detected|Multiple ranks (detected|are) using the same GPU",
+        "program",
+        "Two ranks share one GPU.",
+        "Select each rank's device by LOCAL_RANK, and give no two hosts one NCCL_HOSTID.",
+    ),
+    Meaning(
+        r"Mismatched NCCL version|Message truncated : received",
+        "settings",
+        "The hosts run different versions of NCCL.",
+        "Install one torch on all. `raybootstrap plan` shows each host's NCCL.",
+    ),
+    Meaning(
+        r"shared memory segment|failed to extend|insufficient shared memory",
+        "host",
+        "/dev/shm is too small.",
+        "Run: sudo mount -o remount,size=50% /dev/shm (for a container: --shm-size=16g)",
+    ),
+    Meaning(
+        r"Too many open files",
+        "host",
+        "The limit on open files is too low.",
+        "Raise the hard limit `nofile` in /etc/security/limits.d, then run `raybootstrap down` and `up`.",
+    ),
+    Meaning(
+        r"ibv_reg_dmabuf_mr failed",
+        "host",
+        "The RDMA driver can't register GPU memory by DMA-BUF.",
+        "Set NCCL_DMABUF_ENABLE=0, and run: sudo modprobe nvidia-peermem",
+    ),
+    Meaning(
+        r"(ibv_reg_mr\w*|ibv_create_(qp|cq)) failed.*Cannot allocate memory",
+        "host",
+        "Too little memory may be locked for RDMA.",
+        "Set `memlock unlimited` in /etc/security/limits.d (for a container: --ulimit memlock=-1).",
+    ),
+    Meaning(
+        r"ibv_reg_mr\w* failed",
+        "host",
+        "The RDMA driver can't register GPU memory, so GPUDirect does not work.",
+        "Reload nvidia-peermem, and check that it suits the driver. NCCL_NET_GDR_LEVEL=LOC goes without it.",
+    ),
+    Meaning(
+        r"NET/OFI.*(Unable to|Could not|Couldn't) register memory|requires at least libfabric version",
+        "host",
+        "libfabric is too old for aws-ofi-nccl, or can't register the memory.",
+        "Run AWS's current EFA installer there, and check that `ulimit -l` is unlimited.",
+    ),
+    Meaning(
+        r"Try selecting NICs of only one|Attempted to (connect|merge) incompatible devices",
+        "settings",
+        "InfiniBand and RoCE ports are mixed.",
+        "Set NCCL_IB_HCA to the fabric's ports.",
+    ),
+    Meaning(
+        r"network \S+ not found|Failed to initialize any NET plugin",
+        "settings",
+        "The network that NCCL_NET names is not available.",
+        "Remove NCCL_NET, or install its plugin.",
+    ),
+    Meaning(
+        r"no algorithm/protocol available|Unrecognized (element|prefix) token",
+        "settings",
+        "NCCL_ALGO or NCCL_PROTO leaves NCCL no way to run this collective.",
+        "Remove them.",
+    ),
+    Meaning(
+        r"(Cuda failure|CUDA).*out of memory",
+        "program",
+        "A GPU ran out of memory.",
+        "Use a smaller batch or model, or see with nvidia-smi what else holds the GPU.",
+    ),
+    Meaning(
+        r"device-side assert triggered",
+        "program",
+        "An assertion failed in a kernel, most often for an index that is out of range.",
+        "Run it again with --env CUDA_LAUNCH_BLOCKING=1 to see the line.",
+    ),
+    Meaning(
+        r"invalid device ordinal",
+        "program",
+        "A rank asked for a GPU that it does not have.",
+        "Select each rank's device by LOCAL_RANK.",
+    ),
+    Meaning(
+        r"ibv_modify_qp failed with (110|101|.*timed out|.*unreachable)",
+        "link",
+        "Two RDMA NICs can't reach each other: a GID is wrong, or their rails are not joined.",
+        "Remove NCCL_IB_GID_INDEX. If each rail has a switch of its own, set NCCL_CROSS_NIC=0.",
+    ),
+    Meaning(
+        r"ibv_modify_qp failed",
+        "host",
+        "The RoCE GID index is wrong.",
+        "Remove NCCL_IB_GID_INDEX, and compare `show_gids` between the hosts.",
+    ),
+    Meaning(
+        r"NET/IB.*async fatal event",
+        "host",
+        "An RDMA NIC reported a fatal error.",
+        "Look in `dmesg` and `ibstat` there.",
+    ),
+    Meaning(
+        r"Got completion from peer|Got CQE with error",
+        "link",
+        "An RDMA peer does not answer.",
+        "Check `ibstat` and the switch; on RoCE, the GID and flow control too.",
+    ),
+    Meaning(
+        r"NET/OFI.*completed with error",
+        "link",
+        "An EFA transfer failed.",
+        "Check that the peer lives, and that the security group admits all traffic from itself, in and out.",
+    ),
+    Meaning(
+        r"illegal memory access|illegal instruction was|misaligned address|unspecified launch failure",
+        "unsure",
+        "A kernel crashed, which a bug or a faulty GPU can cause.",
+        RUN_THE_CHECK,
+    ),
+    Meaning(
+        r"failed to peer with device|cudaIpcGetMemHandle failed|peer access is not supported",
+        "unsure",
+        "Two GPUs of one host can't reach each other's memory.",
+        "Turn off PCIe ACS and the IOMMU. NCCL_P2P_DISABLE=1 goes without it.",
+    ),
+    Meaning(r"Cuda failure|CUDA error", "unsure", "A CUDA call failed.", RUN_THE_CHECK),
+    Meaning(
+        r"message truncated|preamble\.length|Received data size doesn't match",
+        "program",
+        "Ranks disagree about a collective or its size.",
+        "Make every rank call the same collectives, in one order, with the same NCCL settings.",
+    ),
+    Meaning(
+        r"connectFullMesh.*127\.0\.[01]\.1", "settings", "A rank offered its peers a loopback address.", OWN_INTERFACE
+    ),
+    Meaning(
+        r"Connect to \S+ (failed|returned)|exceeded (retries|timeouts|error retry count)|connectFullMesh"
+        r"|client socket has timed out",
+        "link",
+        "A rank can't connect to a peer.",
+        "Run `raybootstrap plan`, which tests every path and prints the ports to open.",
+    ),
+    Meaning(
+        r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send)",
+        "unsure",
+        "A rank never joined a collective.",
+        "Submit with --hang-timeout to have that rank named.",
+    ),
+)

@@ -1,0 +1,108 @@
+"""What a host stores about its Ray node, and tells of it.
+
+A running cluster keeps the files of the release that started it, so keys are never renamed or removed.
+The annotations are evaluated, to check what is read, and so are written as Python 3.8 needs them.
+"""
+
+from typing import Any, Dict, List, Optional, TypedDict
+
+
+class CommandOutcome(TypedDict):
+    # None if it ran out of time.
+    status: Optional[int]
+    stdout: str
+    stderr: str
+
+
+class ProcessIdentity(TypedDict):
+    pid: int
+    # With the start time, a recycled pid is not mistaken for the process that had it.
+    started: Optional[int]
+
+
+class GpuRecord(TypedDict):
+    index: int
+    uuid: str
+    name: str
+    bus_id: str
+    driver: str
+    memory_mib: Optional[int]
+    used_mib: Optional[int]
+    mig: bool
+
+
+class MemberRecord(TypedDict):
+    """A host's place in the cluster. `model.plan.Member` explains the fields; later releases add to them."""
+
+    name: str
+    interface: str
+    address: str
+    subnet: str
+    gpus: List[GpuRecord]
+    fabric: Optional[str]
+    speed_mbit: Optional[int]
+    fabric_mbit: Optional[int]
+
+
+class PortsRecord(TypedDict):
+    gcs: int
+    dashboard: int
+    node_manager: int
+    object_manager: int
+    runtime_env_agent: int
+    agent_http: int
+    agent_grpc: int
+    metrics: int
+    dashboard_metrics: int
+    autoscaler_metrics: int
+    client: int
+    first_master: int
+    last_master: int
+    first_worker: int
+    last_worker: int
+
+
+class NodeRecord(TypedDict):
+    """`nodes/HOST.json` in the home, and `node.json` in the node's own folder, which is never updated."""
+
+    name: str
+    cluster: str
+    # Tells one run of a cluster from the next.
+    instance: str
+    # Of the settings that only a restart can change.
+    fingerprint: str
+    is_head: bool
+    head: str
+    head_address: str
+    address: str
+    python: str
+    temp_dir: str
+    command: List[str]
+    ports: PortsRecord
+    dashboard_host: str
+    # On the head alone.
+    members: List[MemberRecord]
+    # How to log in to each member, as `model.inventory.Host`. Only the control machine reads it.
+    roster: List[Dict[str, Any]]
+    keeper_pid: Optional[int]
+
+
+class NodeEnvironment(TypedDict):
+    """`env.json`."""
+
+    env: Dict[str, str]
+    # What the raylet got, once `env` has been refreshed since.
+    raylet: Optional[Dict[str, str]]
+
+
+class StartOutcome(TypedDict):
+    """`started.json`."""
+
+    status: int
+
+
+class LastHead(TypedDict):
+    """`last-head.json`."""
+
+    head: str
+    since: float

@@ -1,0 +1,84 @@
+"""The collective test and its search, run by the head alone on GPUs that a job holds."""
+
+from __future__ import annotations
+
+import os
+from typing import Callable
+
+from raybootstrap.core.findings import Failure, error
+from raybootstrap.core.jobs import launchers
+from raybootstrap.core.jobs.records import FailureRecord, SlotRecord
+from raybootstrap.core.nccl_test.check_run import CheckRun
+from raybootstrap.core.nccl_test.options import QUICK_CHECK, CheckOptions
+from raybootstrap.core.nccl_test.trial import Backend, GpuSlot, TrialHost
+from raybootstrap.core.nccl_test.verdict import Verdict
+from raybootstrap.core.records import MemberRecord, NodeRecord
+from raybootstrap.onhost.controller.attempt import Attempt, Interruption
+from raybootstrap.onhost.controller.executors import Executors, NotReady
+from raybootstrap.onhost.network.reachability import test_paths
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.rpc.over_ray import RayHosts
+from raybootstrap.onhost.system.timeouts import Task
+from raybootstrap.onhost.trials import driver
+
+END_SECONDS = 60
+
+
+def inspect(
+    node: NodeRecord, job: str, executors: Executors, say: Callable[[str], None], options: CheckOptions = QUICK_CHECK
+) -> Verdict:
+    """The executors must be between attempts. They are again when this returns, unless a host was lost."""
+    backend: Backend = "nccl" if all(slot["gpus"] for slot in executors.slots) else "gloo"
+    addresses = {slot["host"]: slot["address"] for slot in executors.slots}
+    with RayHosts(node, job, addresses) as hosts:
+        try:
+            if broken := test_paths(hosts, addresses).findings:
+                raise Failure(*broken)
+            return _Inspection(node, job, executors, backend, options, hosts).run(say)
+        except Failure as failure:
+            return Verdict(backend, failure.findings)
+        except NotReady as problem:
+            return Verdict(backend, _ended(problem.failure).findings)
+
+
+class _Inspection:
+    def __init__(
+        self, node: NodeRecord, job: str, executors: Executors, backend: Backend, options: CheckOptions, hosts: RayHosts
+    ) -> None:
+        self._job, self._executors, self._backend, self._options = job, executors, backend, options
+        self._members = {member["name"]: member for member in node_state.members_of_cluster(node)}
+        # One rank for each GPU, whatever the job's own launcher does.
+        self._slots: list[SlotRecord] = [{**slot, "processes": slot["gpus"] or 1} for slot in executors.slots]
+        self._gpus = [GpuSlot(slot["host"], local) for slot in self._slots for local in range(slot["processes"])]
+        self._driver = driver.TrialDriver(hosts, job, self._gpus, backend, options, self._raise_if_ended)
+        self._stop: Interruption | None = None
+
+    def run(self, say: Callable[[str], None]) -> Verdict:
+        self._driver.take_charge()
+        port, command = self._executors.open(), driver.rank_command(self._options)
+        plan = launchers.LaunchPlan(self._job, command, self._slots, {}, port, os.urandom(8).hex(), {})
+        attempt = Attempt(self._executors, lambda records: None, lambda: self._stop)
+        self._ranks = Task(lambda: [attempt.run(launchers.torch(plan))])
+        try:
+            self._driver.await_ranks()
+            hosts = [self._host(self._members[slot["host"]]) for slot in self._slots]
+            return CheckRun(self._backend, hosts, self._gpus, self._options, (), self._driver.run, say).run()
+        finally:
+            self._stop = Interruption("stopped", "the test is over", 0)
+            self._ranks.wait(END_SECONDS)
+
+    def _host(self, member: MemberRecord) -> TrialHost:
+        """With only the GPUs that the job holds there, in the order of LOCAL_RANK."""
+        host, held = TrialHost.of(member), self._executors.gpu_ids(member["name"])
+        gpus = [gpu for name in held for gpu in host.gpus if name == str(gpu.number) or gpu.uuid.startswith(name)]
+        return host._replace(gpus=tuple(gpus))
+
+    def _raise_if_ended(self, seconds: float) -> None:
+        for failure in self._ranks.wait(seconds) or ():
+            if failure:
+                raise _ended(failure)
+
+
+def _ended(failure: FailureRecord) -> Failure:
+    hosts = [failure["host"]] if failure["host"] else []
+    return Failure(error("collective-failed", hosts, f"The collective test could not run: {failure['summary']}.", ""))

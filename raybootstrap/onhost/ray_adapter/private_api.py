@@ -1,0 +1,82 @@
+"""Every use of Ray's private Python API. `up` tests each on every host, before it starts Ray there."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import time
+from typing import Any, Callable
+
+# Each function, with the leading parameters that we rely on.
+NEEDED = {
+    "ray._private.services.start_ray_process": ["command", "process_type"],
+    "ray._private.services.get_node": [],
+    "ray._private.state.available_resources_per_node": [],
+    "ray.scripts.scripts.main": [],
+}
+AGENT_PORT_FLAG = "dashboard_agent_listen_port"
+
+
+def missing() -> list[str]:
+    """What this Ray lacks. One that can't be imported at all raises."""
+    lacking = []
+    for path, parameters in NEEDED.items():
+        module, _, name = path.rpartition(".")
+        try:
+            function = getattr(importlib.import_module(module), name, None)
+        except ModuleNotFoundError as error:
+            if not f"{module}.".startswith(f"{error.name}.") or error.name == "ray":
+                raise
+            function = None
+        if not function or list(inspect.signature(function).parameters)[: len(parameters)] != parameters:
+            lacking.append(path)
+    return lacking
+
+
+def free_gpus() -> dict[str, float]:
+    """By node id."""
+    from ray._private.state import available_resources_per_node
+
+    return {node: resources.get("GPU", 0) for node, resources in available_resources_per_node().items()}
+
+
+def run_command_line() -> None:
+    from ray.scripts import scripts
+
+    scripts.main()
+
+
+def tell_the_raylet_its_agents_port(port: int) -> None:
+    """Left to find it out, the raylet crashes if its agent takes over 15 s to start, as from a cold share."""
+    from ray._private import services
+
+    start = services.start_ray_process
+
+    def start_with_port(command: list[str], process_type: str, *rest: Any, **options: Any) -> Any:
+        if process_type == "raylet":
+            # With `undefok`, a raylet that has no such flag passes over it.
+            command = [*command, f"--undefok={AGENT_PORT_FLAG}", f"--{AGENT_PORT_FLAG}={port}"]
+        return start(command, process_type, *rest, **options)
+
+    services.start_ray_process = start_with_port
+
+
+def wait_longer_for_the_raylet(seconds: float, raylet_lives: Callable[[], bool]) -> None:
+    """`ray start` gives its own raylet 30 s to register, and has no setting for that."""
+    from ray._private import services
+
+    get_node = services.get_node
+
+    def get_node_patiently(*arguments: Any, **options: Any) -> Any:
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return get_node(*arguments, **options)
+            except RuntimeError:
+                if not raylet_lives():
+                    raise SystemExit("Ray's raylet ended before it had registered.") from None
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+
+    services.get_node = get_node_patiently

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.bed.site import Site, eventually
+
+
+@pytest.fixture(scope="package")
+def lab(bed):
+    """Four hosts with two stand-in GPUs each, brought up as the README says. One has its GPUs in reverse order."""
+    with Site(4) as site:
+        for host in site.hosts:
+            host.give_cuda(2)
+        site.hosts[1].add_to_login("export CUDA_VISIBLE_DEVICES=1,0")
+        site.up_report = site.json("up", "inventories/example.yaml")
+        yield site
+        site.cli("down")
+        eventually(lambda: not site.processes())
+
+
+@pytest.fixture(autouse=True)
+def mended(lab):
+    yield
+    for host in lab.hosts:
+        host.change_gpus()
+        host.mend_links()
