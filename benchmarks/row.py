@@ -1,6 +1,10 @@
 """One piece of work beside its peer."""
 
+import contextlib
+import os
 import shlex
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -31,6 +35,18 @@ def timed(task):
     start = time.perf_counter()
     task()
     return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def loaded(loops_a_core=1):
+    count = loops_a_core * os.cpu_count()
+    loops = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
 
 
 def over_ssh(site, commands):

@@ -1,12 +1,10 @@
 """How soon `check-nccl` names a fault on four hosts, with default options, and whether it ever blames a healthy one."""
 
-import contextlib
 import json
-import os
-import subprocess
 import sys
 import time
 
+from benchmarks.row import loaded, timed
 from tests.bed import faults
 from tests.bed.site import Site, blame, eventually
 
@@ -23,22 +21,29 @@ def check(site, title, *options, meanwhile=lambda: None):
     print(f"{title:28} {time.perf_counter() - start:4.0f} s  {speed or '':12} {blame(report)}", flush=True)
 
 
-@contextlib.contextmanager
-def loaded():
-    """A busy loop for each core."""
-    loops = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(os.cpu_count())]
-    try:
-        yield
-    finally:
-        for loop in loops:
-            loop.kill()
-            loop.wait()
-
-
 def healthy(site):
     with loaded():
         for _ in range(HEALTHY_CHECKS):
             check(site, "healthy, under load")
+
+
+def bounded(site):
+    """What the docs promise of a command's time, whatever the hosts do."""
+    script = """
+        import os, signal, time
+        from raybootstrap.job import barrier
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        barrier()
+        print("all are here")
+        time.sleep(600) if os.environ["RANK"] != "2" else os.abort()
+    """
+    ended = json.loads(site.submit(script, "--json", "--launcher=torch", expect=134).stdout)["details"]["ended"]
+    print(f"{'a crash ends all ranks':28} {ended - site.json('logs')['lines'][0]['time']:4.0f} s, at most 10")
+    site.hosts[1].cut_link("eno1")
+    site.hosts[2].sh("kill -STOP $(cat /run/sshd.pid)")
+    print(f"{'plan names silent hosts':28} {timed(lambda: site.cli('plan', expect=1)):4.0f} s, at most 15")
+    site.hosts[1].mend_links()
+    site.hosts[2].sh("kill -CONT $(cat /run/sshd.pid)")
 
 
 def faulty(site):
@@ -67,6 +72,6 @@ def faulty(site):
 
 with Site(4) as site:
     site.cli("up", "--no-check", site.inventory())
-    for part in (healthy, faulty):
+    for part in (healthy, bounded, faulty):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):
             part(site)

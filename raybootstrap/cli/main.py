@@ -25,6 +25,7 @@ from raybootstrap.cli.options import (
     JobOptions,
     with_groups,
 )
+from raybootstrap.core.jobs.records import GRACE_SECONDS
 
 app = typer.Typer(
     help="Turn GPU machines into a Ray cluster that is proven able to train.",
@@ -161,7 +162,7 @@ def logs(
 def stop(
     common: Common,
     job: JobId = None,
-    grace: Annotated[float, Option(min=0, help="Seconds between SIGTERM and the kill.")] = 100,
+    grace: Annotated[float, Option(min=0, help="Seconds between SIGTERM and the kill.")] = GRACE_SECONDS,
 ) -> int:
     """Stop a job, giving it time for a checkpoint."""
     return _run("stop", common, job, grace)

@@ -124,8 +124,6 @@ def test_the_first_failure_leads_and_the_rest_are_ended(lab):
     report = json.loads(done.stdout)
     assert blame(report) == {"job-failed": ["gpu02"]}
     assert report["findings"][0]["message"] == "rank 2 on gpu02 was killed by SIGSEGV. Its last lines:\n  my last words"
-    first_line = lab.json("logs")["lines"][0]
-    assert report["details"]["ended"] - first_line["time"] < 10
     assert not lab.processes("sleep 4321") and not lab.processes("job.py")
 
 

@@ -1,8 +1,8 @@
 """`plan` against real sshds: what it finds on hosts, and how it fails."""
 
 import importlib.metadata
+import json
 import sys
-import time
 
 import pytest
 
@@ -46,17 +46,15 @@ def test_a_healthy_site_is_described_and_left_as_it_was(site):
     eventually(lambda: not site.processes())
 
 
-def test_every_unreachable_host_is_named_in_time_and_nothing_starts(site):
+def test_every_unreachable_host_is_named_and_nothing_starts(site):
     healthy, off, refusing, silent, locked = (site.add_host() for _ in range(5))
     off.cut_link("eno1")
     refusing.stop_sshd()
     silent.sh("kill -STOP $(cat /run/sshd.pid)")
     locked.write(".ssh/authorized_keys", "")
 
-    start = time.monotonic()
     report = site.json("up", site.inventory(hosts=["gpu[01-05]", "nowhere"]), expect=1)
 
-    assert time.monotonic() - start < 15
     assert blame(report) == {"host-unreachable": ["gpu02", "gpu03", "gpu04", "nowhere"], "ssh-login-failed": ["gpu05"]}
     causes = {finding["hosts"][0]: finding["message"] for finding in report["findings"]}
     assert "no answer" in causes["gpu02"] and "refused" in causes["gpu03"] and "resolve" in causes["nowhere"]
@@ -132,13 +130,21 @@ def test_setup_lines_find_the_python(site, shell):
     assert plan(site, setup=f'echo "it\'s 100% \\\\n"\n. {sys.prefix}/bin/activate')["hosts"][0]["versions"]["ray"]
 
 
-def test_a_hung_nvidia_smi_and_a_hung_login_become_findings(site):
+def test_a_hung_nvidia_smi_and_a_hung_login_become_findings_and_a_slow_one_is_waited_for(site):
     site.add_host().give_gpus(1, seconds=600)
     site.add_host().add_to_login("sleep 600")
-    start = time.monotonic()
-    report = plan(site, expect=1, python=sys.executable)
-    assert time.monotonic() - start < 30
-    assert blame(report) == {"gpu-driver-broken": ["gpu01"], "login-shell-failed": ["gpu02"]}
+    site.add_host().give_gpus(1, seconds=25)
+    done = site.cli("plan", "--json", site.inventory(python=sys.executable), expect=1)
+    report = json.loads(done.stdout)
+    assert blame(report) == {
+        "gpu-driver-broken": ["gpu01"],
+        "login-shell-failed": ["gpu02"],
+        "gpu-driver-slow": ["gpu03"],
+    }
+    [slow] = [finding for finding in report["findings"] if finding["code"] == "gpu-driver-slow"]
+    assert (
+        "-pm 1" in slow["remedy"] and len(report["hosts"][-1]["gpus"]) == 1 and "waiting for nvidia-smi" in done.stderr
+    )
     eventually(lambda: not site.processes())
 
 

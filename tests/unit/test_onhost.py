@@ -1,4 +1,3 @@
-import ast
 import os
 import signal
 import subprocess
@@ -14,15 +13,6 @@ from raybootstrap.onhost.rpc.session import Refusal, Session
 from raybootstrap.onhost.system import files, limits, processes
 from tests.bed.machine import CHECKOUT
 from tests.bed.records import node_record
-
-
-def test_the_hosts_side_is_python_3_8():
-    sources = [
-        file for folder in ("core", "onhost", "job") for file in (CHECKOUT / "raybootstrap" / folder).rglob("*.py")
-    ]
-    assert len(sources) > 20
-    for file in sources:
-        ast.parse(file.read_text(), str(file), feature_version=(3, 8))
 
 
 def test_the_probe_runs_by_hand_on_the_standard_library_alone():

@@ -46,7 +46,7 @@ def ephemeral_ports() -> list[int]:
 
 def logind(env: dict[str, str]) -> LogindFacts | None:
     """None where it does not run."""
-    if not os.path.isdir("/run/systemd/slots"):
+    if not os.path.isdir("/run/systemd/seats"):
         return None
     files = [f"{top}/systemd/logind.conf" for top in ("/usr/lib", "/etc")]
     drop_ins = [

@@ -1,0 +1,68 @@
+"""Reserving GPUs, on a fake of Ray."""
+
+import pytest
+
+from raybootstrap.onhost.ray_adapter import reservation
+from tests.bed.records import job_spec
+from tests.unit.fake_hosts import Clock
+
+SLOTS = job_spec(hosts="abc")["slots"]
+
+
+class FakeRay:
+    def __init__(self):
+        self.clock, self.alive, self.groups = Clock(), "abc", []
+        self.free_from = dict.fromkeys("abc", 0)
+        self.commit_takes = 0
+
+    def nodes(self):
+        return {host: reservation.RayNode(host, host, 1, 1) for host in self.alive}
+
+    def free_gpus(self):
+        return {host: int(self.clock.now >= since) for host, since in self.free_from.items()}
+
+    def placement_group(self, bundles):
+        self.groups.append(bundles)
+        return self
+
+    def wait(self, seconds):
+        self.clock.sleep(min(seconds, self.commit_takes))
+        return seconds >= self.commit_takes
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    fake = FakeRay()
+    monkeypatch.setattr(reservation, "time", fake.clock)
+    monkeypatch.setattr(reservation, "alive_nodes", fake.nodes)
+    monkeypatch.setattr(reservation, "placement_group", fake.placement_group)
+    monkeypatch.setattr(reservation, "remove_placement_group", lambda group: fake.groups.pop())
+    monkeypatch.setattr(reservation.private_api, "free_gpus", fake.free_gpus)
+    return fake
+
+
+def test_busy_hosts_are_passed_over_and_the_last_holder_releases(ray):
+    ray.free_from["a"] = 1e9
+    held = reservation.reserve(SLOTS, 2, pytest.fail)
+    assert ray.groups == [[{"node:10.0.0.2": 0.001, "GPU": 1}, {"node:10.0.0.3": 0.001, "GPU": 1}]]
+    held.share().release()
+    assert ray.groups
+    held.release()
+    assert not ray.groups
+
+
+def test_it_holds_nothing_while_it_waits_and_says_for_what(ray):
+    ray.free_from["b"], said = ray.clock.now + 60, []
+    reservation.reserve(SLOTS, 3, lambda what: said.append((what, len(ray.groups))))
+    assert list(dict.fromkeys(said)) == [("", 0), ("GPUs that other work holds in Ray: 1 on b (0 free)", 0)]
+
+
+def test_a_slow_ray_gets_longer_each_time(ray):
+    ray.commit_takes = 20
+    assert len(reservation.reserve(SLOTS, 3, lambda what: None).slots) == 3 and len(ray.groups) == 1
+
+
+def test_hosts_that_are_down_are_named(ray):
+    ray.alive = "a"
+    with pytest.raises(reservation.NeverFits, match=r"needs 2 hosts, and only a is up\. b,c are down"):
+        reservation.reserve(SLOTS, 2, pytest.fail)
