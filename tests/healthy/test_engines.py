@@ -74,7 +74,8 @@ def test_mpi_exchange_without_ssh_between_hosts(lab):
     assert lab.hosts[0].run(["ssh", "-o", "BatchMode=yes", "10.78.0.2", "true"]).returncode == 255
     output = example(lab, "--launcher", "mpi", "--", "python", "examples/mpi/exchange.py")
     expected = [f"[rank {n} gpu0{n + 1}] rank {n} got the right 2048 embeddings from 4 shards" for n in range(4)]
-    assert sorted(output.splitlines()) == expected
+    # On a busy machine, mpiexec may warn of a race of its own.
+    assert sorted(line for line in output.splitlines() if "setpgid" not in line) == expected
 
 
 def test_mpi_from_a_driver(lab):

@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 #   host      in the set-up of that rank's host
 #   settings  in versions or variables, which no one host need be to blame for
 #   program   in the user's code, or in what it asks of the GPU
+#   order     ranks are in different collectives: the program's fault, unless the program is our own test
 #   link      between that host and another
 #   unsure    the message does not tell
-Scope = Literal["gpu", "host", "settings", "program", "link", "unsure"]
+Scope = Literal["gpu", "host", "settings", "program", "order", "link", "unsure"]
 
 
 class Meaning(NamedTuple):
@@ -229,7 +230,7 @@ MEANINGS = (
     Meaning(r"Cuda failure|CUDA error", "unsure", "A CUDA call failed.", RUN_THE_CHECK),
     Meaning(
         r"message truncated|preamble\.length|Received data size doesn't match",
-        "program",
+        "order",
         "Ranks disagree about a collective or its size.",
         "Make every rank call the same collectives, in one order, with the same NCCL settings.",
     ),

@@ -55,7 +55,7 @@ def known_cause(hosts: Mapping[str, TrialHost], transcript: Transcript, ignored:
     elif "nccl-version-mismatch" not in ignored and (odd := odd_ones(versions)):
         message = f"The hosts run different versions of NCCL:{table(versions)}"
         causes = [error("nccl-version-mismatch", odd, message, "Install one torch on all.")]
-    elif said and said.sign.meaning.scope not in ("link", "unsure"):
+    elif said and said.sign.meaning.scope not in ("link", "order", "unsure"):
         return [_explained(code, transcript, said)]
     elif "nccl-wrong-interface" not in ignored and len(used) > 1:
         causes = list(transports.wrong_interfaces(hosts, used))

@@ -113,6 +113,8 @@ def troubles(session: Session, *, job: str) -> Troubles:
             if one[owner] == number and not str(one.get("type")).startswith("ACTOR"):
                 needs = [bundle["unit_resources"] for bundle in one[wants]] if wants == "bundles" else [one[wants]]
                 waits.append(_wait_in_words(one.get("class_name") or one.get("name") or "a placement group", needs))
+    # One that needs only a worker is most likely just starting.
+    waits = [wait for wait in waits if not wait.endswith("a worker")] or waits
     return Troubles(alive=[one["name"] for one in alive_nodes(session)], waits=list(dict.fromkeys(waits)))
 
 
