@@ -1,15 +1,16 @@
 """`down`: stop what `up` started, and nothing else."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from raybootstrap.actions import jobs, survey
 from raybootstrap.actions.locks import Locks
 from raybootstrap.core.findings import Failure, Finding, error, merged
 from raybootstrap.model.events import Emit, Progress
+from raybootstrap.model.facts import Remains
 from raybootstrap.model.results import DownResult, StoppedHost
 from raybootstrap.onhost.node import lifecycle
 from raybootstrap.onhost.rpc.hosts import Outcomes
-from raybootstrap.planning import changes
+from raybootstrap.planning import changes, identity
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -24,11 +25,20 @@ def down(fleet: Fleet, emit: Emit, force: bool = False) -> DownResult:
         hosts = {**seen, **{name: remains for name, remains in dropped.items() if remains}}
         if dropped:
             locks.acquire(hosts)
+        confirm_origin(fleet, hosts, dropped, force)
         jobs.clear_the_way(fleet, hosts, changes.jobs_at_stake(hosts, hosts), "`down`", force)
         stopped = stop_nodes(fleet, [*locked.values, *(name for name in dropped if name in hosts)], emit)
-    findings = merged([*locked.findings, *stopped.findings, *changes.left_running(dropped)])
+    # Where nothing of this name ran, the other cluster is most likely the one that was meant.
+    others = identity.other_clusters(seen, "info" if any(one.node for one in seen.values()) else "warning")
+    findings = merged([*locked.findings, *stopped.findings, *changes.left_running(dropped), *others])
     counts = tuple(StoppedHost(name=name, processes_stopped=count) for name, count in stopped.values.items())
     return DownResult(cluster=fleet.inventory.name, hosts=counts, findings=findings)
+
+
+def confirm_origin(fleet: Fleet, hosts: Mapping[str, Remains | None], stopped: Collection[str], force: bool) -> None:
+    finding, prompt = identity.of_another_file(fleet.inventory, hosts, stopped), fleet.prompt
+    if finding and not force and not (prompt and prompt.confirm(f"{finding.message} Go on?")):
+        raise Failure(finding)
 
 
 def _refuse_if_jobs_are_unknown(reasons: list[Finding], unread: Collection[str]) -> None:

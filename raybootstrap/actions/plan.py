@@ -1,6 +1,7 @@
 """`plan`: observe the hosts, then decide."""
 
 import secrets
+from collections.abc import Sequence
 
 from raybootstrap.actions.survey import observe
 from raybootstrap.model.events import Emit
@@ -10,8 +11,13 @@ from raybootstrap.sources.saved_facts import Observation
 from raybootstrap.transport.fleet import Fleet
 
 
-def plan(fleet: Fleet, emit: Emit) -> PlanResult:
-    return decide(observe(fleet, emit))
+def plan(fleet: Fleet, emit: Emit, taken_ports: Sequence[tuple[str, int]] = ()) -> PlanResult:
+    """`taken_ports` are those that Ray could not bind on a host, whatever the probe sees."""
+    observation = observe(fleet, emit)
+    hosts = observation.survey.hosts
+    for name, port in (taken for taken in taken_ports if taken[0] in hosts):
+        hosts[name] = hosts[name].model_copy(update={"used_ports": hosts[name].used_ports | {port}})
+    return decide(observation)
 
 
 def decide(observation: Observation) -> PlanResult:

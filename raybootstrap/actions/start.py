@@ -1,14 +1,13 @@
 """Carries out a plan: starts Ray on the hosts, and sees that Ray itself shows them."""
 
 import secrets
-import shlex
 import threading
 import time
 from typing import Any
 
+from raybootstrap.actions import start_failure
 from raybootstrap.actions.down import stop_nodes
 from raybootstrap.core.findings import Failure, Finding, error, warning
-from raybootstrap.core.nccl.messages import quoting
 from raybootstrap.core.records import MemberRecord, NodeRecord
 from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.plan import HostPlan
@@ -16,13 +15,13 @@ from raybootstrap.model.results import PlanResult
 from raybootstrap.onhost import probe
 from raybootstrap.onhost.jobs import staging
 from raybootstrap.onhost.node import lifecycle
+from raybootstrap.onhost.node.start_failure import gather as gather_evidence
 from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.onhost.ray_adapter import start as ray_start
 from raybootstrap.planning.changes import stragglers
 from raybootstrap.transport.fleet import Fleet
 
 JOIN_SECONDS = 60
-TESTED_RAY = "2.61.*"
 # Beside the head, this many hosts know how to reach the rest, in case the head is the one to be removed.
 ROSTER_COPIES = 3
 
@@ -43,6 +42,8 @@ class Start:
         self._head_is_up = threading.Event()
         # Of running drivers that a new host could not be given.
         self.warnings: list[Finding] = []
+        # Each with its host. Another plan can go around them.
+        self.taken_ports: list[tuple[str, int]] = []
 
     def run(self) -> None:
         if self._planned.changes_something:
@@ -139,6 +140,7 @@ class Start:
             members=members,
             roster=roster,
             keeper_pid=None,
+            origin=self._fleet.inventory.origin,
         )
 
     def _await_ray_start(self, host: HostPlan) -> bool:
@@ -153,13 +155,11 @@ class Start:
             if time.monotonic() - since > seconds:
                 raise self._failed("ray-start-failed", host.name, f"`ray start` did not end in {seconds} s")
         if status == ray_start.UNSUPPORTED_STATUS:
-            said = self._fleet.call(host.name, lifecycle.telling_logs)[-1].removeprefix("ray start: ")
-            install = shlex.join([host.python, "-m", "pip", "install", f"ray[default]=={TESTED_RAY}"])
-            raise Failure(error("ray-unsupported", [host.name], f"{said}, which we need.", f"Run: {install}"))
+            raise start_failure.unsupported(host, self._fleet.call(host.name, gather_evidence))
         if status and not host.is_head and self._head_has_failed():
             return False
         if status:
-            raise self._failed("ray-start-failed", host.name, f"`ray start` exited with status {status}")
+            raise self._failed("ray-start-failed", host.name, "Ray did not start")
         return True
 
     def _head_has_failed(self) -> bool:
@@ -192,17 +192,18 @@ class Start:
 
     def _absent(self, host: HostPlan, gpus: int | None) -> Failure:
         what = "Ray does not show it" if gpus is None else f"Ray shows {gpus} of its {len(host.gpus)} GPUs"
+        if gpus is not None:
+            remedy = "Remove --num-gpus from `ray.args`, and compare CUDA_VISIBLE_DEVICES with `nvidia-smi -L` there."
+            return Failure(error("host-not-joined", [host.name], f"{what}.", remedy))
         return self._failed("host-not-joined", host.name, what)
 
     def _failed(self, code: str, name: str, what: str) -> Failure:
-        log = self._fleet.call(name, lifecycle.telling_logs)
-        message = quoting(f"{what}. Its logs end:", log)
-        ports = self._plan.ports
-        remedy = (
-            "Mend what the log names, and run `up` again. Between the hosts, Ray needs TCP ports "
-            f"{ports.gcs} and {ports.node_manager}-{ports.last_worker}."
-        )
-        return Failure(error(code, [name], message, remedy))
+        host, facts, seen = self._fleet.hosts[name], self._planned.facts[name], self._fleet.call(name, gather_evidence)
+        firewall = None if name == self._plan.head.name else self._plan.firewall
+        failure = start_failure.explained(code, what, host, facts, seen, firewall)
+        if isinstance(failure, start_failure.PortTaken):
+            self.taken_ports.append((name, failure.port))
+        return failure
 
     def _undo(self) -> list[Finding]:
         self._give_up.set()

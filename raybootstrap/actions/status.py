@@ -7,10 +7,11 @@ from raybootstrap.core.findings import Failure, Finding, error, merged, warning
 from raybootstrap.core.gpu import rules
 from raybootstrap.core.gpu.report import GpuReport
 from raybootstrap.core.jobs.root_cause import head_is_cut_off
-from raybootstrap.model.facts import Node
+from raybootstrap.model.facts import Node, Remains
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import GpuUse, HostStatus, StatusResult
 from raybootstrap.onhost import probe
+from raybootstrap.planning import identity
 from raybootstrap.transport.fleet import Fleet
 
 DEGRADED = {"dead": "Ray was started there, and is not alive.", "stopped": "Ray is not running there."}
@@ -36,6 +37,11 @@ def status(fleet: Fleet) -> StatusResult:
         facts = {**dict(member or {}), "name": name, "state": state, "is_head": name == fleet.inventory.head}
         facts |= {"gpus": _in_use(member, report), "jobs": node.jobs if node else ()}
         hosts.append(HostStatus.model_validate(facts))
+    others = {
+        name: Remains.model_validate({"other_clusters": one["other_clusters"]})
+        for name, one in described.values.items()
+    }
+    findings += identity.other_clusters(others, "info" if cluster else "warning")
     if cluster:
         findings += _absent(hosts, fleet.inventory.head)
     if cluster and (unlisted := sorted(cluster.alive - fleet.hosts.keys())):

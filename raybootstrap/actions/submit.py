@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from raybootstrap.actions import running
 from raybootstrap.checks import variables
-from raybootstrap.core.findings import Finding, merged, overridden, warning
+from raybootstrap.core.findings import Failure, Finding, has_errors, merged, overridden, warning
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.jobs.placement import namesakes
 from raybootstrap.core.jobs.records import JobSpec
 from raybootstrap.core.names import JOB_PREFIX
 from raybootstrap.model.events import Emit, Note
@@ -51,6 +52,11 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
     wanted = cluster.alive if is_driver else {slot["host"] for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
     staged = _stage(fleet, job, request, members, archive)
+    hostnames = {member.name: staged[member.name]["hostname"] for member in members}
+    if request.launcher == "mpi" and placement.nodes > 1:
+        shared = overridden(namesakes(hostnames, "error"), fleet.inventory.ignore)
+        if has_errors(shared):
+            raise Failure(*shared)
     spec = JobSpec(
         id=job,
         command=list(request.command),

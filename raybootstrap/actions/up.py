@@ -1,6 +1,9 @@
 """`up`: plan, converge, and prove."""
 
+from collections.abc import Sequence
+
 from raybootstrap.actions import check, jobs, runtime
+from raybootstrap.actions.down import confirm_origin
 from raybootstrap.actions.locks import Locks
 from raybootstrap.actions.plan import plan
 from raybootstrap.actions.start import Start
@@ -11,7 +14,10 @@ from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Node
 from raybootstrap.model.results import PlanResult, UpResult
 from raybootstrap.onhost.node.lock import Acquired
+from raybootstrap.planning import changes
 from raybootstrap.transport.fleet import Fleet
+
+MOST_TAKEN_PORTS = 3
 
 
 def up(
@@ -37,25 +43,34 @@ def up(
     return UpResult(**{**dict(planned), "findings": merged(findings)}, check=checked, left_out=left_out)
 
 
-def _converge(fleet: Fleet, locks: Locks, emit: Emit, force: bool) -> tuple[PlanResult, list[Finding]]:
-    planned = plan(fleet, emit)
+def _converge(
+    fleet: Fleet, locks: Locks, emit: Emit, force: bool, taken_ports: Sequence[tuple[str, int]] = ()
+) -> tuple[PlanResult, list[Finding]]:
+    planned, start = plan(fleet, emit, taken_ports), None
     try:
         if planned.changes_something and _is_stale(planned, _lock(locks, planned), locks):
-            planned = plan(fleet, emit)
+            planned = plan(fleet, emit, taken_ports)
             _lock(locks, planned)
         if planned.plan and planned.plan.builds_runtime:
             runtime.build(fleet, planned, emit)
-            planned = plan(fleet, emit)
+            planned = plan(fleet, emit, taken_ports)
         # With --min-hosts, this may not be the last plan, so its findings wait.
         emit(planned.model_copy(update={"findings": () if planned.exit_status else _but_jobs(planned)}))
-        if planned.plan:
-            jobs.clear_the_way(fleet, {**planned.facts, **planned.dropped}, planned.plan.kills_jobs, "`up`", force)
-            start = Start(fleet, planned, emit)
-            start.run()
-            return planned, [*_but_jobs(planned), *start.warnings]
+        if not planned.plan:
+            return planned, [*_but_jobs(planned)]
+        hosts = {**planned.facts, **planned.dropped}
+        restarted = (host.name for host in planned.plan.hosts if host.action == "restart")
+        working = [name for name in restarted if changes.is_working(name, planned.facts)]
+        confirm_origin(fleet, hosts, [*working, *planned.plan.removed], force)
+        jobs.clear_the_way(fleet, hosts, planned.plan.kills_jobs, "`up`", force)
+        start = Start(fleet, planned, emit)
+        start.run()
+        return planned, [*_but_jobs(planned), *start.warnings]
     except Failure as failure:
-        return planned, [*_but_jobs(planned), *failure.findings]
-    return planned, [*_but_jobs(planned)]
+        if not start or not set(start.taken_ports) - set(taken_ports) or len(taken_ports) >= MOST_TAKEN_PORTS:
+            return planned, [*_but_jobs(planned), *failure.findings]
+        emit(Note(f"{failure.findings[0].message} Planning around it."))
+        return _converge(fleet, locks, emit, force, [*taken_ports, *start.taken_ports])
 
 
 def _but_jobs(planned: PlanResult) -> tuple[Finding, ...]:

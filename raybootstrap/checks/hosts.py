@@ -6,6 +6,7 @@ from raybootstrap.checks import containers, gpu_health, gpus, nccl, rdma, softwa
 from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.findings import Finding, error
+from raybootstrap.core.jobs.placement import namesakes
 
 
 def machines_are_distinct(cluster: ClusterFacts) -> Iterator[Finding]:
@@ -16,10 +17,16 @@ def machines_are_distinct(cluster: ClusterFacts) -> Iterator[Finding]:
             yield error("duplicate-host", others, f"It is the same machine as {first}.", "List it only once.")
 
 
+def hostnames_differ(cluster: ClusterFacts) -> Iterator[Finding]:
+    machines = grouped({name: (facts.boot_id, facts.hostname, facts.nics) for name, facts in cluster.facts.items()})
+    yield from namesakes({first: hostname for (_, hostname, _), (first, *_) in machines.items()}, "info")
+
+
 EACH_HOST = (
     software.shell_works,
     containers.container_lasts,
     software.has_ray,
+    software.ray_is_tested,
     gpus.driver_works,
     gpus.count_is_expected,
     variables.host_variables,
@@ -31,6 +38,7 @@ EACH_HOST = (
 )
 ACROSS_HOSTS = (
     machines_are_distinct,
+    hostnames_differ,
     software.versions_agree,
     gpu_health.gpus_are_fit,
     gpu_health.gpus_are_free,

@@ -1,16 +1,16 @@
 """Python, Ray and torch on the hosts."""
 
-import re
 import shlex
 from collections.abc import Iterator
 
 from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.core.compare import grouped, odd_ones, table
 from raybootstrap.core.findings import Finding, error, warning
-from raybootstrap.model.facts import HostFacts
+from raybootstrap.core.nccl.messages import quoting
+from raybootstrap.model import ray_versions
+from raybootstrap.model.facts import HostFacts, Python
 from raybootstrap.model.inventory import Host
 
-FIRST_RAY_WITH_TOKENS = (2, 52)
 ADD_A_RUNTIME = "Or have `up` build one, by adding these lines to the inventory:\nruntime:\n  packages: [torch, numpy]"
 
 
@@ -37,15 +37,40 @@ def has_ray(host: Host, facts: HostFacts) -> Iterator[Finding]:
         yield error("python-missing", [host.name], message, "Mend the path, or remove it to have Python found.")
     elif not python:
         tried = ", ".join(f"{one.path} ({one.failure or one.version})" for one in facts.pythons) or "none found"
-        install = _pip(facts.pythons[0].path if facts.pythons else "python3", "ray[default]")
+        install = _pip(facts.pythons[0].path if facts.pythons else "python3", ray_versions.REQUIREMENT)
         remedy = f"Name the right one with `python:` or `setup:`; or run: {install}\n  {ADD_A_RUNTIME}"
         yield error("ray-missing", [host.name], f"No Python has Ray. Tried: {tried}.", remedy)
     elif python.missing_ray_extras:
         message = f"Ray can't take jobs without {', '.join(python.missing_ray_extras)}."
         yield error("ray-incomplete", [host.name], message, f"Run: {_pip(python.path, f'ray[default]=={python.ray}')}")
-    elif tuple(map(int, re.findall(r"\d+", python.ray or "")[:2])) < FIRST_RAY_WITH_TOKENS:
+    elif python.ray_failure:
+        yield _conflict(host, python)
+
+
+def ray_is_tested(host: Host, facts: HostFacts) -> Iterator[Finding]:
+    if not (python := facts.python) or not python.ray:
+        return
+    release, install = ray_versions.release(python.ray), f"Run: {_pip(python.path, ray_versions.REQUIREMENT)}"
+    if release < ray_versions.FIRST_WITH_TOKENS:
         message = f"Ray {python.ray} has no token authentication: anyone who reaches its ports can run code."
-        yield warning("ray-without-token", [host.name], message, "Upgrade to Ray 2.52 or later.")
+        yield warning("ray-without-token", [host.name], message, install)
+    if not ray_versions.OLDEST <= release <= ray_versions.NEWEST:
+        tested = "{}.{} to {}.{}".format(*ray_versions.OLDEST, *ray_versions.NEWEST)
+        message = f"Ray {python.ray} has not been tested with this raybootstrap; {tested} have."
+        yield warning("ray-untested", [host.name], message, f"It may well work. If not: {install[5:]}")
+
+
+def _conflict(host: Host, python: Python) -> Finding:
+    lines = [
+        f"{user} needs {name}{bounds}, and {found} is installed" for user, name, bounds, found in python.ray_conflicts
+    ]
+    message = quoting(
+        "Ray's daemons can't be imported, because its packages disagree:", [*lines[:6], str(python.ray_failure)]
+    )
+    install = _pip(
+        python.path, f"ray[default]=={python.ray}", *(name + bounds for _, name, bounds, _ in python.ray_conflicts)
+    )
+    return error("ray-packages-conflict", [host.name], message, f"Run: {install}\n  {ADD_A_RUNTIME}")
 
 
 def versions_agree(cluster: ClusterFacts) -> Iterator[Finding]:
@@ -64,5 +89,5 @@ def versions_agree(cluster: ClusterFacts) -> Iterator[Finding]:
         yield warning("torch-version-mismatch", odd, message, "Install the same torch on every host.")
 
 
-def _pip(python: str, requirement: str) -> str:
-    return shlex.join([python, "-m", "pip", "install", requirement])
+def _pip(python: str, *requirements: str) -> str:
+    return shlex.join([python, "-m", "pip", "install", *dict.fromkeys(requirements)])

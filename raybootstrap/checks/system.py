@@ -21,6 +21,10 @@ def limits_suffice(host: Host, facts: HostFacts) -> Iterator[Finding]:
             yield warning(
                 "limit-too-low", [host.name], f"The hard limit on {what} is {limit}; Ray will run out.", remedy
             )
+    if (tasks := facts.limits.cgroup_tasks) is not None and tasks < ENOUGH:
+        message = f"Its cgroup allows {tasks} processes and threads in all (pids.max); Ray and the ranks may run out."
+        remedy = "Raise TasksMax of your systemd slice, or the container's --pids-limit."
+        yield warning("limit-too-low", [host.name], message, remedy)
 
 
 def shared_memory_suffices(host: Host, facts: HostFacts) -> Iterator[Finding]:
@@ -53,13 +57,30 @@ def work_survives_logout(host: Host, facts: HostFacts) -> Iterator[Finding]:
     logind = facts.logind
     if not logind or logind.uid < FIRST_ORDINARY_UID or host.is_local:
         return
-    if _is_on(logind, "KillUserProcesses", default=False):
-        message = "logind has KillUserProcesses on, so Ray would be killed when our SSH session ends."
+    if _kills_at_logout(logind):
+        message = "logind ends your processes at logout, so Ray would be killed when our SSH session ends."
         remedy = f"Add KillExcludeUsers={logind.user} to /etc/systemd/logind.conf, and restart systemd-logind."
         yield warning("logout-kills-work", [host.name], message, remedy)
     if _is_on(logind, "RemoveIPC", default=True) and not logind.lingers:
         message = "logind has RemoveIPC on, so it may delete a job's shared memory once you log out."
         yield warning("logout-removes-shm", [host.name], message, f"Run: sudo loginctl enable-linger {logind.user}")
+
+
+def _kills_at_logout(logind: Logind) -> bool:
+    """In logind's own order of precedence."""
+    if logind.user in _users(logind, "KillExcludeUsers"):
+        return False
+    only = _users(logind, "KillOnlyUsers")
+    return logind.user in only if only else _is_on(logind, "KillUserProcesses", default=False)
+
+
+def _users(logind: Logind, key: str) -> list[str]:
+    """Lines add to the list, and an empty one clears it."""
+    users: list[str] = []
+    for line in (line for line in logind.lines if line.startswith(key)):
+        named = line.partition("=")[2].split()
+        users = [*users, *named] if named else []
+    return users
 
 
 def _is_on(logind: Logind, key: str, default: bool) -> bool:

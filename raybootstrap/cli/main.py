@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from raybootstrap import __version__
+from raybootstrap import NEEDS_WSL, __version__
 from raybootstrap.cli.options import (
     AsJson,
     Backend,
@@ -279,6 +279,9 @@ def main() -> None:
     # Imports make many objects and no garbage.
     gc.set_threshold(100_000)
     words = sys.argv[1:]
+    if sys.platform == "win32" and not {"-h", "--help", "--version"} & set(words):
+        print(NEEDS_WSL, file=sys.stderr)
+        sys.exit(2)
     end = words.index("--") if "--" in words else len(words)
     # After `up`, the parser could not tell CMD's first word from FILE.
     words, command = (words[:end], words[end + 1 :]) if words[:1] == ["up"] else (words, [])

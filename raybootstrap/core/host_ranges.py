@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from typing import Iterable, Sequence
 
 MOST_HOSTS = 16_384
+LONGEST_NAME, LONGEST_LIST = 253, 1_000_000
 BRACKETS = re.compile(r"\[([^\[\]]*)\]")
 NUMBERED = re.compile(r"(.*?)(\d{1,9})(\D*)", re.ASCII)
 
 
 def split_list(text: str) -> list[str]:
     """Splits at commas and spaces outside brackets."""
-    return re.findall(r"(?:\[[^\[\]]*\]|[^,\s])+", text)
+    if len(text) > LONGEST_LIST:
+        raise ValueError(f"this list of hosts has {len(text):,} characters. Give each host its own line.")
+    hidden = BRACKETS.sub(lambda range_: "_" * len(range_[0]), text)
+    return [text[word.start() : word.end()] for word in re.finditer(r"[^,\s]+", hidden)]
 
 
 def expand(pattern: str) -> list[str]:
@@ -22,10 +25,12 @@ def expand(pattern: str) -> list[str]:
     parts = BRACKETS.split(pattern)
     if any(bracket in text for text in parts[::2] for bracket in "[]"):
         raise ValueError(f"{pattern!r} has an unmatched bracket. Write a range like gpu[01-04].")
+    if len(parts) // 2 + sum(map(len, parts[::2])) > LONGEST_NAME:
+        raise ValueError(f"{pattern[:60]!r}... is longer than a host name can be. Check that line.")
     choices, total = [], 1
     for index, part in enumerate(parts):
         choices.append(_values(part, MOST_HOSTS // total) if index % 2 else [part])
-        total = math.prod(map(len, choices))
+        total *= len(choices[-1])
     return ["".join(pieces) for pieces in itertools.product(*choices)]
 
 

@@ -8,3 +8,5 @@ HOST_VARIABLE = "RAYBOOTSTRAP_HOST"
 JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
 # The socket of the supervisor that a process runs under.
 RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"
+# Marks a process that needs what Ray's daemons need. It is not passed on.
+DAEMON_VARIABLE = "RAYBOOTSTRAP_AS_RAY_DAEMON"

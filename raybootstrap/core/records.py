@@ -85,6 +85,8 @@ class NodeRecord(TypedDict):
     # How to log in to each member, as `model.inventory.Host`. Only the control machine reads it.
     roster: List[Dict[str, Any]]
     keeper_pid: Optional[int]
+    # The inventory file that started it, on whichever control machine.
+    origin: Optional[str]
 
 
 class NodeEnvironment(TypedDict):

@@ -7,6 +7,7 @@ import shlex
 from typing import Mapping, Sequence
 
 from raybootstrap.core.jobs import launchers, log_lines
+from raybootstrap.core.jobs.placement import namesakes
 from raybootstrap.core.jobs.ranks import RENDEZVOUS_VARIABLE
 from raybootstrap.core.jobs.records import LogRecord
 from raybootstrap.job.placement import reserve_hosts
@@ -15,6 +16,7 @@ from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ray_executors import RayExecutors
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.ray_adapter.reservation import alive_nodes
 
 
 class MpiFailed(RuntimeError):
@@ -39,6 +41,9 @@ def mpirun(
     variables = {**(env or {}), RENDEZVOUS_VARIABLE: os.environ[RENDEZVOUS_VARIABLE]}
     executors = RayExecutors(job, reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
     try:
+        nodes_now = alive_nodes()
+        for finding in namesakes({one["host"]: nodes_now[one["host"]].hostname for one in executors.slots}, "error"):
+            raise MpiFailed(str(finding))
         plan = launchers.LaunchPlan(
             job, argv, executors.slots, subnets, executors.open(), os.urandom(8).hex(), variables
         )

@@ -19,6 +19,8 @@ class Nic(Frozen):
     name: str
     # IPv4, as address/prefix.
     addresses: tuple[str, ...] = ()
+    # Other than link-local.
+    has_ipv6: bool = False
     up: bool = True
     speed_mbit: int | None = None
     mtu: int | None = None
@@ -45,6 +47,10 @@ class Python(Frozen):
     torch_cuda: str | None = None
     nccl_library: str | None = None
     missing_ray_extras: tuple[str, ...] = ()
+    # Among Ray's packages: who, what it needs, in which versions, and the version that is there.
+    ray_conflicts: tuple[tuple[str, str, str, str], ...] = ()
+    # The error, if for those its daemons can't be imported.
+    ray_failure: str | None = None
 
 
 class Software(Frozen):
@@ -77,6 +83,7 @@ class Limits(Frozen):
     open_files: int | None = None
     processes: int | None = None
     locked_bytes: int | None = None
+    cgroup_tasks: int | None = None
 
 
 class Logind(Frozen):
@@ -119,6 +126,12 @@ class Node(Frozen):
     jobs: tuple[str, ...] = ()
     # Whether a task or actor runs there that belongs to none of our jobs.
     has_other_work: bool = False
+    origin: str | None = None
+
+
+class OtherCluster(Frozen):
+    name: str
+    origin: str | None = None
 
 
 class ActiveJob(Frozen):
@@ -140,6 +153,7 @@ class Remains(Frozen):
     node: Node | None = None
     # On a head.
     ray: RayView | None = None
+    other_clusters: tuple[OtherCluster, ...] = ()
 
 
 class Container(Frozen):

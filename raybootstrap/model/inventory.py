@@ -18,6 +18,8 @@ class Host(Frozen):
     key: str | None = None
     jump: str | None = None
     proxy_command: str | None = None
+    config: str | None = None
+    options: dict[str, str] = {}
     python: str | None = None
     setup: str | None = None
     enter: str | None = None
@@ -27,7 +29,7 @@ class Host(Frozen):
 
     @property
     def is_local(self) -> bool:
-        ssh_settings = (self.user, self.port, self.key, self.jump, self.proxy_command)
+        ssh_settings = (self.user, self.port, self.key, self.jump, self.proxy_command, self.config)
         return self.hostname in LOCAL_NAMES and not any(ssh_settings)
 
     @property
@@ -50,6 +52,8 @@ class Inventory(Frozen):
     head_may_move: bool = False
     # The order of discovered hosts means nothing, so there the head also stays where it last ran.
     is_discovered: bool = False
+    # The file that it came from.
+    origin: str | None = None
 
     @property
     def names(self) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from raybootstrap.model import ssh_options
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.catalogue import IGNORABLE_CODES
 
@@ -66,6 +67,7 @@ def ignorable(code: str) -> str:
 
 
 Text = Annotated[str, _shaped(r"[^\x00]*", "text. Remove the NUL character.")]
+Line = Annotated[str, _shaped(r"[^\x00\n]+", "one line of text. Write it as in ~/.ssh/config.")]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Count = Annotated[int, Field(ge=0)]
 User = Annotated[str, _shaped(USER_NAME, "a user name. Use letters, digits and . _ - @")]
@@ -95,6 +97,8 @@ class SshSettings(Section):
     port: Port | None = Field(None, description="The SSH port.")
     key: Text | None = Field(None, description="A private key file, relative to the inventory.")
     jump: Jump | None = Field(None, description="Jump hosts, as for `ssh -J`.")
+    config: Text | None = Field(None, description="A file to use in place of ~/.ssh/config, as for `ssh -F`.")
+    options: dict[Annotated[str, AfterValidator(ssh_options.spelt)], Line] = Field({}, description="As for `ssh -o`.")
 
 
 class HostSettings(Section):

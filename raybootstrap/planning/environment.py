@@ -10,7 +10,16 @@ from raybootstrap.model.plan import NcclSetting, Ports, redacted
 from raybootstrap.planning.candidates import Endpoint
 
 # Left in a login shell, each would point Ray at another cluster or token.
-UNSET = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_AUTH_TOKEN", "RAY_JOB_CONFIG_JSON_ENV_VAR")
+UNSET = (
+    "RAY_ADDRESS",
+    "RAY_API_SERVER_ADDRESS",
+    "RAY_AUTH_TOKEN",
+    "RAY_JOB_CONFIG_JSON_ENV_VAR",
+    "RAY_GCS_SERVER_PORT",
+    "RAY_JOB_ID",
+    "RAY_RAYLET_PID",
+    "RAY_OVERRIDE_RESOURCES",
+)
 OF_THE_HOST_LIST = (ifname.VARIABLE, "no_proxy", "NO_PROXY")
 UNLESS_SET = {
     # Makes CUDA number GPUs as nvidia-smi does.

@@ -3,18 +3,28 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from raybootstrap.core.findings import Finding, error, warning
-from raybootstrap.core.routes import Route
+from raybootstrap.core.findings import Finding, error, info, warning
+from raybootstrap.core.routes import WHY, Outcome, Route, account
 from raybootstrap.model import ifname
 from raybootstrap.model.plan import Ports
+from raybootstrap.planning import topology
 from raybootstrap.planning.candidates import Candidate, Site
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.paths import firewall_rule
 
+JOIN_THEM = "Put all hosts on one switch, or add routes between the subnets."
+BY_OUTCOME: dict[Outcome, str] = {
+    "translated": "Give it an address that the others reach: bridge its VM or container, or join all hosts in a VPN.",
+    "unroutable": "Check the link, and `ip route` there. Hosts on different subnets need routes both ways.",
+    "stranger": "Another machine has that address too. Give the hosts a subnet of their own.",
+}
+
 
 def missing_endpoints(site: Site) -> Iterator[Finding]:
+    without_ipv4 = list(topology.only_ipv6(site))
+    yield from without_ipv4
     for name, allowed in site.allowed.items():
-        if not allowed:
+        if not allowed and not any(name in one.hosts for one in without_ipv4):
             has = ", ".join(f"{one.nic.name} {one.address}" for one in site.all[name] if not one.nic.is_loopback)
             wanted = f"that fits `{site.pins[name]}`" if site.pins[name] else "but loopback"
             message = f"It has no running NIC with an IPv4 address {wanted}. It has: {has or 'none'}."
@@ -22,11 +32,28 @@ def missing_endpoints(site: Site) -> Iterator[Finding]:
 
 
 def nothing_works(chooser: Chooser, ports: Ports) -> Finding:
-    nearest = max(chooser.candidates, key=lambda one: (len(one.endpoints), -len(one.faults), chooser.speed(one) or ()))
+    site, dials = chooser.site, chooser.survey.dials
+    if hidden := {route.source: route for route, dial in dials.items() if dial.outcome == "translated"}:
+        route = next(iter(hidden.values()))
+        message = f"It is behind NAT, so its peers can't call it: {account(route, dials[route])}."
+        return error("network-unreachable", hidden, message, BY_OUTCOME["translated"])
+    own = topology.own_endpoints(site)[site.head]
+    real = [one for one in chooser.candidates if one.endpoints[site.head] in own] or chooser.candidates
+    nearest = max(real, key=lambda one: (len(one.endpoints), -len(one.faults), chooser.speed(one) or ()))
+    links = topology.partial_links(site)
+    if nearest.faults.keys().isdisjoint(nearest.endpoints) and topology.is_by_design(links, site.hosts):
+        return error("network-unreachable", [], topology.describe(links), JOIN_THEM)
     reasons = "".join(f"\n  {why}" for why in list(dict.fromkeys(nearest.faults.values()))[:8])
     message = f"No network joins every host. The nearest is {nearest.label}:{reasons}"
-    rule = firewall_rule(chooser.site.hosts.values(), ports, nearest.subnets)
-    return error("network-unreachable", nearest.faults, message, f"Check the link and routes. {rule}")
+    return error("network-unreachable", nearest.faults, message, _remedy(chooser, nearest, ports))
+
+
+def _remedy(chooser: Chooser, candidate: Candidate, ports: Ports) -> str:
+    """A firewall is suggested only where dials were refused or dropped."""
+    why = next(iter(candidate.faults.values()))
+    if why.endswith((WHY["refused"], WHY["dropped"])):
+        return f"Check the link. {firewall_rule(chooser.site.hosts.values(), ports, candidate.subnets)}"
+    return next((remedy for outcome, remedy in BY_OUTCOME.items() if why.endswith(WHY[outcome])), JOIN_THEM)
 
 
 def costs(chooser: Chooser, chosen: Candidate, ports: Ports) -> Iterator[Finding]:
@@ -46,14 +73,19 @@ def _faster_but_broken(chooser: Chooser, chosen: Candidate, ports: Ports) -> Ite
     rated = [(faster, miss) for miss in misses if miss.subnets != chosen.subnets and (faster := chooser.speed(miss))]
     if speed and rated and chooser.suits_the_site((best := max(rated, key=lambda pair: pair[0]))[1]):
         faster, miss = best
-        if faster.beats(speed):
+        links = topology.partial_links(site, 0 if faster.measured else faster.mbit)
+        is_designed = miss.faults.keys().isdisjoint(miss.endpoints) and topology.is_by_design(links, miss.faults)
+        if faster.beats(speed) and is_designed:
+            message = f"Ray and NCCL's sockets use {chosen.label}, with {speed}. {topology.describe(links)}"
+            yield info("fast-links-partial", [], message, "NCCL can still use them for RDMA. For TCP: " + JOIN_THEM)
+        elif faster.beats(speed):
             message = (
                 f"It costs every host the faster network: {miss.label} has {faster}, and {chosen.label}, "
                 f"which is used instead, has {speed}. The cause: {next(iter(miss.faults.values()))}."
             )
             remedy = f"Mend that link or leave the host out. To accept it, set `network: {chosen.subnets[0]}`."
             if not miss.faults.keys().isdisjoint(miss.endpoints):
-                remedy += f" {firewall_rule(site.hosts.values(), ports, miss.subnets)}"
+                remedy += f" {_remedy(chooser, miss, ports)}"
             yield warning("slower-network", miss.faults, message, remedy)
 
 

@@ -14,7 +14,7 @@ from raybootstrap.model.facts import Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import HostPlan, Member, Plan
 from raybootstrap.model.results import PlanResult
-from raybootstrap.planning import changes, environment, network_findings, paths, runtime, storage
+from raybootstrap.planning import changes, environment, identity, network_findings, paths, runtime, storage
 from raybootstrap.planning.candidates import Site
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.ports import plan_ports
@@ -25,7 +25,7 @@ from raybootstrap.planning.rdma import rdma_variables
 def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new_instance: str) -> PlanResult:
     """`troubles` are those met while surveying. `new_instance` names the run if the head is to be started."""
     cluster, plan = ClusterFacts(inventory, survey), None
-    findings = [*inventory.findings, *troubles, *check_hosts(cluster)]
+    findings = [*inventory.findings, *troubles, *check_hosts(cluster), *identity.other_clusters(survey.hosts)]
     # A host that dropped out midway leaves the dials incomplete, and one that is listed twice can't dial itself.
     dials_are_whole = not any(finding.hosts[0] in survey.hosts for finding in troubles if finding.hosts)
     reached = inventory.only(survey.hosts)

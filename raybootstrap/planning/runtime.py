@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from raybootstrap.core.compare import grouped
+from raybootstrap.model import ray_versions
 from raybootstrap.model.facts import HostFacts, Python
 from raybootstrap.model.inventory_file import RuntimeSettings
 
@@ -14,7 +15,7 @@ RAY = re.compile(r"ray(?![\w.-])", re.IGNORECASE)
 
 def requirements(runtime: RuntimeSettings) -> list[str]:
     """Beside the user's own `ray==X`, this adds only what the dashboard needs."""
-    return [*runtime.packages, "ray[default]" if any(map(RAY.match, runtime.packages)) else "ray[default]>=2.52"]
+    return [*runtime.packages, "ray[default]" if any(map(RAY.match, runtime.packages)) else ray_versions.REQUIREMENT]
 
 
 def resolved_versions(hosts: Mapping[str, HostFacts]) -> str | None:

@@ -1,5 +1,6 @@
 """Where Ray's temporary files go, and which folders the hosts share."""
 
+import hashlib
 from collections.abc import Mapping
 
 from raybootstrap.core.findings import Failure, error
@@ -12,9 +13,12 @@ ROOMY_BYTES = 2 << 30
 
 def temp_dir(name: str, facts: HostFacts, instance: str) -> str:
     """A private folder. Ray gets one inside it, because Ray opens its own to all users."""
-    paths = {f"{folder.path.rstrip('/')}/rb-{instance}": folder for folder in facts.temp_folders}
-    if facts.node and facts.node.temp_dir in paths:
+    parents = {folder.path.rstrip("/"): folder for folder in facts.temp_folders}
+    if facts.node and facts.node.instance == instance and facts.node.temp_dir.rpartition("/")[0] in parents:
         return facts.node.temp_dir
+    # Hosts may share one /tmp.
+    own = hashlib.sha256(f"{instance} {name}".encode()).hexdigest()[:8]
+    paths = {f"{parent}/rb-{own}": folder for parent, folder in parents.items()}
     flaws = {path: _flaw(path, folder) for path, folder in paths.items()}
     if usable := [path for path, flaw in flaws.items() if not flaw]:
         return next((path for path in usable if paths[path].free_bytes >= ROOMY_BYTES), usable[0])

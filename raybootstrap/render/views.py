@@ -55,7 +55,10 @@ def view(result: results.Result) -> Iterator[RenderableType]:
         case results.JobsResult():
             yield _jobs(result.jobs) if result.jobs else "No jobs yet."
         case results.DownResult() if not result.exit_status:
-            yield success(f"Cluster {result.cluster} is down.")
+            was_up = any(host.processes_stopped for host in result.hosts)
+            yield success(
+                f"Cluster {result.cluster} is down." if was_up else f"No cluster named {result.cluster} was running."
+            )
         case results.FetchResult():
             only = f": {result.files[0]}" if len(result.files) == 1 else ""
             yield success(f"Fetched {counted(len(result.files), 'file')}, {words.size(result.bytes)}{only}")

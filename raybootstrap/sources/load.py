@@ -5,7 +5,7 @@ from pathlib import Path
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.inventory_file import InventoryFile
 from raybootstrap.sources import text_file
-from raybootstrap.sources.formats import recognise
+from raybootstrap.sources.formats import ansible_folder, recognise
 from raybootstrap.sources.mistakes import Mistakes
 from raybootstrap.sources.resolve import cluster_name, resolve, resolve_on_aws
 from raybootstrap.sources.validation import validate
@@ -14,22 +14,36 @@ from raybootstrap.sources.validation import validate
 def load_inventory(path: Path, group: str | None = None, advise: bool = False) -> Inventory:
     """With `advise`, AWS is also asked whether its instances are set up well."""
     written, mistakes = read_file(path, group)
+    # Two groups of one file are two clusters.
+    name = written.name or cluster_name(f"{_stem(path)}-{group}" if group not in (None, "all") else _stem(path))
+    written = written.model_copy(update={"name": name})
     if aws := written.ec2 or written.hyperpod:
         mistakes.raise_any()
         from raybootstrap.sources.aws.discover import discover
 
-        return resolve_on_aws(written, *discover(aws, advise), path.absolute().parent, mistakes)
-    return resolve(written, path.absolute().parent, mistakes)
+        inventory = resolve_on_aws(written, *discover(aws, advise), folder_of(path), mistakes)
+    else:
+        inventory = resolve(written, folder_of(path), mistakes)
+    return inventory.model_copy(update={"origin": str(path.resolve())})
+
+
+def folder_of(path: Path) -> Path:
+    """Where its relative paths start."""
+    return path.absolute() if path.is_dir() else path.absolute().parent
+
+
+def _stem(path: Path) -> str:
+    return path.resolve().name if path.is_dir() else path.stem
 
 
 def read_file(path: Path, group: str | None) -> tuple[InventoryFile, Mistakes]:
     mistakes = Mistakes(str(path))
-    data = recognise.read(text_file.read_or_refuse(path, mistakes), group, path.parent, mistakes)
+    if path.is_dir():
+        data = ansible_folder.read(path, group, mistakes)
+    else:
+        data = recognise.read(text_file.read_or_refuse(path, mistakes), group, path.parent, mistakes)
     if isinstance(data.get("hosts"), list):
         mistakes.limit_hosts(len(data["hosts"]), ("hosts",))
     if len(sources := [key for key in ("hosts", "ec2", "hyperpod") if data.get(key)]) > 1:
         mistakes.add((sources[1],), f"`{sources[0]}` already says which hosts to use", "Keep one of the two.")
-    written = validate(data, mistakes)
-    # Two groups of one file are two clusters.
-    name = written.name or cluster_name(f"{path.stem}-{group}" if group not in (None, "all") else path.stem)
-    return written.model_copy(update={"name": name}), mistakes
+    return validate(data, mistakes), mistakes

@@ -22,6 +22,8 @@ class Mistakes:
         self.lines: dict[KeyPath, int] = {}
         self._found: list[tuple[int, str, str]] = []
         self._shows_keys = True
+        # Not where they come from several files.
+        self.shows_lines = True
 
     def add(self, where: KeyPath | int, text: str, remedy: str | None = None) -> None:
         """`where` is a key's path or a line. Without a remedy, the text's last sentence is the remedy."""
@@ -58,13 +60,13 @@ class Mistakes:
         if self._found:
             raise self._failure()
 
+    def _place(self, line: int) -> str:
+        return f"{self.file}:{line}" if line and self.shows_lines else self.file
+
     def _failure(self) -> UsageFailure:
         found = sorted(dict.fromkeys(self._found), key=lambda mistake: mistake[0])
         if len(found) > MOST_SHOWN:
             found[MOST_SHOWN:] = [(0, "There are more mistakes.", "Mend those above first.")]
         return UsageFailure(
-            *(
-                error("inventory-invalid", [], f"{self.file}{f':{line}' if line else ''}: {text}", remedy)
-                for line, text, remedy in found
-            )
+            *(error("inventory-invalid", [], f"{self._place(line)}: {text}", remedy) for line, text, remedy in found)
         )

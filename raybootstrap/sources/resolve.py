@@ -15,6 +15,7 @@ from raybootstrap.sources import addresses
 from raybootstrap.sources.mistakes import KeyPath, Mistakes, suggestion
 from raybootstrap.sources.validation import UNREADABLE_HOST
 
+MOST_VARIABLES = 2_000_000
 SHARED_KEYS = {"python", "setup", "enter", "gpus", "interface"}
 
 
@@ -62,7 +63,7 @@ def _assemble(written: InventoryFile, hosts: list[Host], folder: Path, mistakes:
 
 def _hosts(written: InventoryFile, folder: Path, mistakes: Mistakes) -> Iterator[tuple[KeyPath, Host]]:
     """Counts them all first, so that too many are refused at once."""
-    parsed, count = [], 0
+    parsed, count, variables = [], 0, 0
     for index, entry in enumerate(written.hosts):
         try:
             found = addresses.parse(entry.host)
@@ -71,6 +72,10 @@ def _hosts(written: InventoryFile, folder: Path, mistakes: Mistakes) -> Iterator
             mistakes.add(("hosts", index), str(problem))
             continue
         mistakes.limit_hosts(count := count + len(found), ("hosts", index))
+        variables += len(found) * (len(written.env) + len(entry.env))
+        if variables > MOST_VARIABLES:
+            text = f"the hosts have over {MOST_VARIABLES:,} variables in all"
+            raise mistakes.fatal(("env",), text, "Move them to a file on the hosts, and read that in `setup`.")
         parsed.append((index, entry, found))
     for index, entry, found in parsed:
         settings = _settings(written, entry, folder)
@@ -82,9 +87,10 @@ def _hosts(written: InventoryFile, folder: Path, mistakes: Mistakes) -> Iterator
 def _settings(written: InventoryFile, entry: HostEntry, folder: Path) -> dict[str, Any]:
     settings = dict(written.ssh) | {key: getattr(written, key) for key in SHARED_KEYS}
     settings |= {key: value for key, value in entry if key in settings and value is not None}
-    if settings["key"] and not settings["key"].startswith("~"):
-        settings["key"] = str(folder / settings["key"])
-    return settings | {"env": written.env | entry.env}
+    for key in ("key", "config"):
+        if settings[key] and not settings[key].startswith("~"):
+            settings[key] = str(folder / settings[key])
+    return settings | {"env": written.env | entry.env, "options": written.ssh.options | entry.options}
 
 
 def _check_entry(entry: HostEntry, found: list[addresses.Address]) -> None:

@@ -73,7 +73,7 @@ def _without_secrets(inventory: Inventory) -> Inventory:
         """Only variables that planning reads keep their values."""
         env = {name: value if RELEVANT.fullmatch(name) else HIDDEN for name, value in redacted(host.env).items()}
         free_text = {key: HIDDEN for key in ("setup", "enter", "proxy_command") if getattr(host, key)}
-        return host.model_copy(update={"env": env, **free_text})
+        return host.model_copy(update={"env": env, "options": {}, **free_text})
 
     args = tuple(HIDDEN if SECRET_NAME.search(" ".join(inventory.ray.args)) else arg for arg in inventory.ray.args)
     ray = inventory.ray.model_copy(update={"args": args})

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from raybootstrap.core.findings import bad_usage
 from raybootstrap.core.host_ranges import fold, split_list
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import InventoryFile, SshSettings
-from raybootstrap.sources.load import read_file
+from raybootstrap.sources.load import folder_of, read_file
 from raybootstrap.sources.mistakes import Mistakes
 from raybootstrap.sources.resolve import cluster_name, resolve
 
@@ -63,12 +64,17 @@ def as_text(inventory: Inventory) -> str:
 
 def _read(sources: list[str], group: str | None, output: Path) -> Inventory:
     first = Path(sources[0])
-    if len(sources) == 1 and (first.is_file() or group or LOOKS_LIKE_A_FILE.fullmatch(sources[0])):
+    # Hosts know a cluster by its name alone, and every project has an inventory.yaml.
+    stem = output.absolute().parent.name if output.stem == "inventory" else output.stem
+    name = f"{cluster_name(stem)[:40]}-{secrets.token_hex(3)}"
+    if len(sources) == 1 and (
+        first.is_file() or (first / "hosts").is_file() or group or LOOKS_LIKE_A_FILE.fullmatch(sources[0])
+    ):
         written, mistakes = read_file(first, group)
         if written.ec2 or written.hyperpod:
             raise bad_usage(f"{first} is an inventory already, and finds its hosts on AWS.", "Use it as it is.")
-        return resolve(written, first.absolute().parent, mistakes)
-    written = InventoryFile.model_validate({"name": cluster_name(output.stem), "hosts": sources})
+        return resolve(written.model_copy(update={"name": written.name or name}), folder_of(first), mistakes)
+    written = InventoryFile.model_validate({"name": name, "hosts": sources})
     return resolve(written, Path.cwd(), Mistakes("the command line"))
 
 

@@ -13,7 +13,7 @@ NULLS = ("", "~", "null", "Null", "NULL")
 LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 # A quoted string or a comment, to be left alone; or a word with brackets, which YAML can't take inside [ ].
 BARE_RANGE = re.compile(
-    r"""("[^"\n]*"|'[^'\n]*'|\#.*)|(?<=[\s,\[{])((?:[\w.@-]+(?:\[[\w,:-]+\][\w.-]*)+|(?:[\w.-]+@)?\[[\da-f]*:[\da-f:]+\])(?::\d+)?)"""
+    r"""("[^"\n]*"|'[^'\n]*'|\#.*)|(?<=[\s,\[{])((?:[\w.@-]+(?:\[[\w,:-]+\][\w.-]*){1,20}|(?:[\w.-]+@)?\[[\da-f]*:[\da-f:]+\])(?::\d+)?)"""
 )
 
 

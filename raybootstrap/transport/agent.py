@@ -2,12 +2,14 @@
 
 import json
 import threading
+from collections import deque
 from concurrent.futures import TimeoutError as FutureTimeout
 
 from raybootstrap.core.findings import Failure, error, internal_error
 from raybootstrap.model.inventory import Host
 from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.onhost.rpc.server import REPLY_MARK, Reply, Request
+from raybootstrap.transport.login_remedies import remedy_for
 from raybootstrap.transport.stream import Stream
 
 OUR_TRACEBACK = 'File "raybootstrap/'
@@ -19,6 +21,7 @@ class Agent:
         self._host, self._stream, self._unsent = host.name, stream, greeting
         self._is_entering = bool(host.enter)
         self._received = bytearray()
+        self._chatter: deque[str] = deque(maxlen=3)
         self._turn = threading.Lock()
         self.closed = False
 
@@ -45,6 +48,8 @@ class Agent:
                 message = f"`enter` gave no shell that reads its input{f': {said}' if said else ''}."
                 remedy = "Check that the container runs. `docker exec` needs -i, and must not have -t."
                 raise Failure(error("enter-failed", [self._host], message, remedy)) from None
+            # A shell that refuses the login says why on its output.
+            said = "; ".join(filter(None, [*self._chatter, said])) if remedy_for(" ".join(self._chatter)) else said
             raise self._lost(f"The connection ended{f': {said}' if said else ''}.") from None
         self._is_entering = False
         return reply
@@ -72,7 +77,7 @@ class Agent:
             for start in range(0, len(view), 1 << 18):
                 self._stream.channel.sendall(bytes(view[start : start + (1 << 18)]))
             while not (line := self._read_line()).startswith(REPLY_MARK):
-                pass
+                self._chatter += [line[:200].decode(errors="replace").strip()] if line.strip() else []
             reply: Reply = json.loads(line[len(REPLY_MARK) :])
             return reply
 
@@ -90,4 +95,4 @@ class Agent:
     def _lost(self, message: str) -> Failure:
         self.close()
         remedy = "Check that the host is up, and that its start-up files neither wait for input nor exit."
-        return Failure(error("host-unreachable", [self._host], message, remedy))
+        return Failure(error("host-unreachable", [self._host], message, remedy_for(message) or remedy))

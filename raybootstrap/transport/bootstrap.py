@@ -17,7 +17,7 @@ SHELL_SCRIPT = 'IFS= read -r line; eval "$line"'
 SHELL_COMMAND = ["/bin/sh", "-c", SHELL_SCRIPT]
 # These also travel compiled, for hosts with this machine's version of Python.
 OF_EVERY_PLAN = re.compile(
-    r"/onhost/probe/|/(__init__|debug|dial|files|listener|names|node_state|processes|records|report|shapes|server|session|timeouts)\."
+    r"/onhost/probe/|/(__init__|daemons|debug|dial|files|listener|names|node_state|processes|records|report|shapes|server|session|timeouts)\."
 )
 PROGRAM = "import sys; sys.version_info < (3, 8) and sys.exit(99); exec(sys.stdin.buffer.read({size}))"
 
@@ -34,8 +34,8 @@ def greeting(cluster: str, host: Host, python: str | None) -> bytes:
 
 
 def _entry(enter: str | None) -> bytes:
-    """A line that starts the same shell again, inside. Its $0 names the namespaces outside."""
-    outside = '"$(readlink /proc/self/ns/net /proc/self/ns/pid)"'
+    """A line that starts the same shell again, inside. Its $0 names the namespaces and the shell outside."""
+    outside = '"$(readlink /proc/self/ns/net /proc/self/ns/pid /proc/self/ns/mnt) $$"'
     inner = shlex.join(["/bin/sh", "-c", f'export RAYBOOTSTRAP_OUTSIDE="$0"; {SHELL_SCRIPT}'])
     return f"{enter} {inner} {outside}; exit\n".encode() if enter else b""
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
 from raybootstrap.model.events import Emit, Note
@@ -27,6 +28,7 @@ class Fleet(Hosts):
     ) -> None:
         self.use(inventory)
         self._credentials, self._emit = credentials or Credentials(), emit
+        self.prompt = self._credentials.prompt
         self._listed, self._known = set(self.hosts), dict(self.hosts)
         self.logins = Logins(lambda name: self._start_agent(self._known[name]), self._credentials)
         self._extra_seconds = max(0, len(self._known) - HOSTS_FOR_FREE) * SECONDS_A_HOST
@@ -76,7 +78,9 @@ class Fleet(Hosts):
             return open_local()
         from raybootstrap.transport.ssh import open_ssh
 
-        return open_ssh(host, self._credentials, LOGIN_SECONDS + self._extra_seconds)
+        return open_ssh(
+            host, self._credentials, LOGIN_SECONDS + self._extra_seconds, partial(self.logins.allow, host.name)
+        )
 
     def _start_agent(self, host: Host) -> Agent:
         greeting = bootstrap.greeting(self.inventory.name, host, self.own_python(host) or host.python)

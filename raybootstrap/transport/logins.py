@@ -11,7 +11,8 @@ from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.transport.agent import Agent
 from raybootstrap.transport.credentials import Credentials, Question
 
-LOGIN_SECONDS = 10
+# A ProxyCommand may first have to start a session in a cloud.
+LOGIN_SECONDS, PROXY_SECONDS = 10, 40
 # More hosts than this queue for this machine's processor, or at a jump. Time then counts from the latest login.
 HOSTS_THAT_NEED_NO_QUEUE = 8
 
@@ -22,6 +23,7 @@ class Logins:
         self._attempts: dict[str, tuple[Future[Agent], float]] = {}
         self._lock, self._asking = threading.Lock(), threading.Lock()
         self._latest_login = 0.0
+        self._extended: dict[str, float] = {}
 
     def begin(self, host: str) -> Future[Agent]:
         """Returns at once. A connection that dropped is made anew; a login that failed is not, until forgotten."""
@@ -32,12 +34,17 @@ class Logins:
                 self._attempts[host] = future, time.monotonic()
             return future
 
+    def allow(self, host: str, seconds: float) -> None:
+        """Gives a login that is known to be slow this long from now."""
+        self._extended[host] = time.monotonic() + seconds
+
     def agent(self, host: str) -> Agent:
         while True:
             future = self.begin(host)
             if not self._await(host, future):
+                waited = PROXY_SECONDS if host in self._extended else LOGIN_SECONDS
                 remedy = "Check the host, its address and any jump host; `ssh` to it must work from here."
-                raise Failure(error("host-unreachable", [host], f"No SSH login within {LOGIN_SECONDS} s.", remedy))
+                raise Failure(error("host-unreachable", [host], f"No SSH login within {waited:.0f} s.", remedy))
             if not isinstance(future.exception(), Question) or not self._is_helped(host, future):
                 return future.result()
 
@@ -48,7 +55,7 @@ class Logins:
     def forget_failures(self) -> None:
         with self._lock:
             for host, (future, began) in list(self._attempts.items()):
-                if future.exception() if future.done() else time.monotonic() > self._deadline(began):
+                if future.exception() if future.done() else time.monotonic() > self._deadline(host, began):
                     del self._attempts[host]
 
     def close(self) -> None:
@@ -68,13 +75,14 @@ class Logins:
     def _await(self, host: str, future: Future[Agent]) -> bool:
         began = self._attempts.get(host, (future, time.monotonic()))[1]
         while not future.done():
-            if (left := self._deadline(began) - time.monotonic()) <= 0:
+            if (left := self._deadline(host, began) - time.monotonic()) <= 0:
                 return False
             wait([future], left)
         return True
 
-    def _deadline(self, began: float) -> float:
-        return max(began, self._latest_login * (len(self._attempts) > HOSTS_THAT_NEED_NO_QUEUE)) + LOGIN_SECONDS
+    def _deadline(self, host: str, began: float) -> float:
+        since = max(began, self._latest_login * (len(self._attempts) > HOSTS_THAT_NEED_NO_QUEUE))
+        return max(since + LOGIN_SECONDS, self._extended.get(host, 0))
 
     def _is_helped(self, host: str, future: Future[Agent]) -> bool:
         """Whether to try again. The other logins are waited for, so that one question covers them too."""

@@ -10,7 +10,7 @@ import time
 
 from raybootstrap.model.inventory import Host
 from raybootstrap.transport.credentials import Credentials
-from raybootstrap.transport.ssh_config import SshTarget
+from raybootstrap.transport.ssh_config import SshTarget, words_for_jumps_too
 from raybootstrap.transport.stream import Program
 
 # By default, sshd starts to drop connections once ten have not logged in.
@@ -24,7 +24,7 @@ OTHER_REASON = re.compile(r"open failed|Permission denied|Host key")
 
 def open_proxy(host: Host, target: SshTarget, credentials: Credentials) -> Program | None:
     if target.jumps:
-        options = ["-o", "BatchMode=yes", "-o", "ConnectTimeout=20", *(["-i", host.key] if host.key else [])]
+        options = ["-o", "BatchMode=yes", "-o", "ConnectTimeout=20", *words_for_jumps_too(host)]
         options += ["-o", "StrictHostKeyChecking=accept-new"] * credentials.accept_new_keys
         master = credentials.masters.get(target.jumps)
         argv = _through(target.jumps.split(","), f"[{target.hostname}]:{target.port}", options)

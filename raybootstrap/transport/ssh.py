@@ -2,8 +2,10 @@
 
 import logging
 import os
+import random
 import shlex
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -14,26 +16,55 @@ from paramiko.ssh_exception import IncompatiblePeer
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.inventory import Host
 from raybootstrap.transport import ssh_config, ssh_failures
+from raybootstrap.transport.banner import AfterTheGreeting
 from raybootstrap.transport.bootstrap import SHELL_COMMAND
 from raybootstrap.transport.credentials import Credentials
 from raybootstrap.transport.host_keys import UnknownKey, Verifier
+from raybootstrap.transport.login_remedies import THROTTLED
+from raybootstrap.transport.logins import PROXY_SECONDS
 from raybootstrap.transport.proxy import open_proxy
 from raybootstrap.transport.ssh_config import SshTarget
 from raybootstrap.transport.stream import Stream, hang_up
 from raybootstrap.transport.system_ssh import try_system_ssh
 
 KEEPALIVE_SECONDS = 15
+THROTTLED_PAUSES = (1, 2, 4, 8, 16, 30)
 # Paramiko would print its own tracebacks beside our findings.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
 
 
-def open_ssh(host: Host, credentials: Credentials, seconds: float) -> Stream:
-    if host.key and not os.path.isfile(os.path.expanduser(host.key)):
-        raise Failure(error("ssh-login-failed", [host.name], f"There is no key file {host.key}.", "Mend `key`."))
+def open_ssh(host: Host, credentials: Credentials, seconds: float, allow: Callable[[float], None]) -> Stream:
+    """`allow` is told when the login needs longer."""
+    for key, file in (("key", host.key), ("config", host.config)):
+        if file and not os.path.exists(os.path.expanduser(file)):
+            raise Failure(error("ssh-login-failed", [host.name], f"There is no {key} file {file}.", f"Mend `{key}`."))
     try:
-        return _Login(host, ssh_config.look_up(host), credentials, seconds).open()
+        target = ssh_config.look_up(host)
+        if target.proxy_command:
+            return _open_by_proxy(_Login(host, target, credentials, max(seconds, PROXY_SECONDS)), allow)
+        return _Login(host, target, credentials, seconds).open()
     except OSError as problem:
         raise ssh_failures.unreachable(host, ssh_failures.cause(problem)) from None
+
+
+def _open_by_proxy(login: "_Login", allow: Callable[[float], None]) -> Stream:
+    """AWS starts only a few sessions a second."""
+    for pause in THROTTLED_PAUSES:
+        allow(PROXY_SECONDS)
+        try:
+            return login.open()
+        except Failure as failure:
+            if not THROTTLED.search(str(failure)):
+                raise
+        allow(pause + PROXY_SECONDS)
+        time.sleep(random.uniform(0.5, 1) * pause)
+    return login.open()
+
+
+class _Transport(paramiko.Transport):
+    def auth_interactive_dumb(self, *_: object, **__: object) -> list[str]:
+        """Paramiko would ask for a second factor itself, on stdin, for all hosts at once."""
+        raise ssh_failures.SecondFactor
 
 
 class _Login:
@@ -44,6 +75,10 @@ class _Login:
 
     def open(self) -> Stream:
         host, target = self._host, self._target
+        if ssh_config.has_shared_connection(host, target):
+            shared = try_system_ssh(host, self._accepts_new_keys, self._seconds)
+            if not isinstance(shared, str):
+                return shared
         if self._verifier.has_authority:
             if not isinstance(outcome := try_system_ssh(host, self._accepts_new_keys, self._seconds), str):
                 return outcome
@@ -59,11 +94,17 @@ class _Login:
         except Exception as problem:
             takes_password = self._verifier.verified and _takes_password(connection, target.user)
             close()
+            said = ""
             is_beyond_paramiko = self._verifier.verified or isinstance(problem, UnknownKey | IncompatiblePeer)
             if is_beyond_paramiko and not self._verifier.has_authority:
                 outcome = try_system_ssh(host, self._accepts_new_keys, self._seconds)
                 if not isinstance(outcome, str):
                     return outcome
+                said = outcome
+            if isinstance(problem, ssh_failures.SecondFactor):
+                raise ssh_failures.of_second_factor(host) from None
+            if self._verifier.verified and (refusal := ssh_failures.of_refusal(host, said)):
+                raise refusal from None
             if self._verifier.verified:
                 raise ssh_failures.of_login(host, target, self._credentials, takes_password) from None
             raise ssh_failures.of_handshake(host, target, problem, proxy.complaints() if proxy else "") from None
@@ -78,7 +119,8 @@ class _Login:
             port=target.port,
             config=fabric.Config(lazy=True, ssh_config=paramiko.SSHConfig()),
             connect_kwargs={
-                "sock": link,
+                "sock": AfterTheGreeting(link),
+                "transport_factory": _Transport,
                 "pkey": unlocked[-1] if unlocked else None,
                 "key_filename": target.keys,
                 "password": password,

@@ -25,14 +25,29 @@ class SshTarget(NamedTuple):
     key_name: str
     known_hosts: list[str]
     accepts_new_keys: bool
+    control_path: str | None = None
 
 
 def ssh_words(host: Host) -> list[str]:
     """The command by which a person would log in."""
-    options = {"-l": host.user, "-p": host.port, "-i": host.key, "-J": host.jump and host.jump.replace(" ", "")}
+    options = {"-l": host.user, "-p": host.port, "-J": host.jump and host.jump.replace(" ", "")}
     words = [word for flag, value in options.items() if value for word in (flag, str(value))]
     proxy = ["-o", f"ProxyCommand={host.proxy_command}"] if host.proxy_command else []
-    return ["ssh", *words, *proxy, host.hostname]
+    return ["ssh", *words, *words_for_jumps_too(host), *proxy, host.hostname]
+
+
+def words_for_jumps_too(host: Host) -> list[str]:
+    files = {"-i": host.key, "-F": host.config and os.path.expanduser(host.config)}
+    words = [word for flag, value in files.items() if value for word in (flag, value)]
+    return [*words, *(f"-o{name}={value}" for name, value in host.options.items())]
+
+
+def has_shared_connection(host: Host, target: SshTarget) -> bool:
+    """Whether a person has logged in already, and left a ControlMaster open."""
+    if not target.control_path or not os.path.exists(target.control_path):
+        return False
+    program, *words = ssh_words(host)
+    return _run([program, "-O", "check", *words]).returncode == 0
 
 
 def look_up(host: Host) -> SshTarget:
@@ -61,19 +76,22 @@ def look_up(host: Host) -> SshTarget:
         key_name=first("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}").lower(),
         known_hosts=[os.path.expanduser(fill(path)) for path in known_hosts],
         accepts_new_keys=first("stricthostkeychecking") in ("false", "no", "off", "accept-new"),
+        control_path=os.path.expanduser(fill(first("controlpath"))) or None,
     )
+
+
+def _run(argv: list[str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=SECONDS)
+    except subprocess.TimeoutExpired:
+        raise OSError(f"`{shlex.join(argv)}` did not end") from None
 
 
 def _ask_ssh(host: Host) -> dict[str, list[str]]:
     if not shutil.which("ssh"):
         return {}
     program, *words = ssh_words(host)
-    try:
-        done = subprocess.run(
-            [program, "-G", *words], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=SECONDS
-        )
-    except subprocess.TimeoutExpired as timeout:
-        raise OSError(f"`{shlex.join(timeout.cmd)}` did not end") from None
+    done = _run([program, "-G", *words])
     if done.returncode:
         raise OSError(f"ssh rejects its configuration: {done.stderr.strip()}")
     config: dict[str, list[str]] = {}

@@ -7,15 +7,24 @@ import socket
 import paramiko
 
 from raybootstrap.core.findings import Failure, error
+from raybootstrap.core.nccl.messages import quoting
 from raybootstrap.model.inventory import Host
 from raybootstrap.transport.credentials import Credentials, Question
 from raybootstrap.transport.host_keys import RevokedKey, UnknownKey
+from raybootstrap.transport.login_remedies import remedy_for
 from raybootstrap.transport.ssh_config import SshTarget, ssh_words
 
 CONNECT_SECONDS = 8
 TRUST_IT = "Log in once with ssh, or pass --accept-new-host-keys to trust it from now on."
 CHANGED = re.compile("HAS CHANGED|REVOKED")
 NEEDS_A_PERSON = re.compile("Permission denied|Host key verification failed")
+# sshd hangs up so on a login that it accepted, and that PAM or a limit then turned away.
+HUNG_UP = re.compile(r"Connection (closed|reset) by |Received disconnect|closed by remote host")
+SSH_ITSELF = re.compile(r"Warning: Permanently added|Disconnected from|Connection (closed|reset) by ")
+
+
+class SecondFactor(paramiko.AuthenticationException):
+    """The key was accepted, and is not enough."""
 
 
 def cause(problem: Exception) -> str:
@@ -29,7 +38,7 @@ def cause(problem: Exception) -> str:
 
 
 def unreachable(host: Host, why: str) -> Failure:
-    remedy = f"Check the host and its address; `{shlex.join(ssh_words(host))}` must work from here."
+    remedy = remedy_for(why) or f"Check the host and its address; `{shlex.join(ssh_words(host))}` must work from here."
     return Failure(error("host-unreachable", [host.name], f"SSH can't reach it: {why.rstrip('.')}.", remedy))
 
 
@@ -63,6 +72,26 @@ def of_login(host: Host, target: SshTarget, credentials: Credentials, takes_pass
     if unasked := [key for key in locked if not credentials.was_asked("passphrase", key)]:
         return Question(finding, "passphrase", unasked[0])
     return Question(finding, "password", target.user) if takes_password else Failure(finding)
+
+
+def of_second_factor(host: Host) -> Failure:
+    remedy = (
+        "Log in once, and leave that connection open. Add to ~/.ssh/config:\n"
+        f"Host {host.hostname}\n  ControlMaster auto\n  ControlPath ~/.ssh/%C\n  ControlPersist 8h\n"
+        f"Then run: {shlex.join([*ssh_words(host), 'true'])}"
+    )
+    return Failure(error("ssh-login-failed", [host.name], "It took the key, and wants a second factor too.", remedy))
+
+
+def of_refusal(host: Host, said: str) -> Failure | None:
+    """For a server that turned a login away for a reason of its own. `said` is from the system's ssh."""
+    reason = [line.strip() for line in said.splitlines() if line.strip() and not SSH_ITSELF.search(line)][-3:]
+    known = remedy_for("\n".join(reason))
+    if "Too many authentication" in said or not (HUNG_UP.search(said) or known):
+        return None
+    message = quoting("It turned the login away, and said:", reason) if reason else "It hung up during the login."
+    remedy = known or "Ask its administrator what your account needs; sshd's log has the details."
+    return Failure(error("ssh-login-failed", [host.name], message, remedy))
 
 
 def of_system_ssh(host: Host, said: str) -> Failure:

@@ -8,7 +8,7 @@ def node_record(**fields):
     ports = dict.fromkeys(PortsRecord.__annotations__, 1) | {"first_master": 20020, "last_master": 20199}
     names = {"name": "a", "cluster": "lab", "instance": "0123abcd", "fingerprint": "", "head": "a", "is_head": True}
     places = {"address": "127.0.0.1", "head_address": "127.0.0.1:1", "dashboard_host": "127.0.0.1", "ports": ports}
-    start = {"python": "python", "command": ["ray"], "members": [], "roster": [], "keeper_pid": None}
+    start = {"python": "python", "command": ["ray"], "members": [], "roster": [], "keeper_pid": None, "origin": None}
     return {**names, **places, **start, **fields}
 
 

@@ -146,7 +146,7 @@ def test_rays_temp_folder_is_local_writable_and_short():
         Folder(path="/" + "long" * 8, filesystem="ext4", free_bytes=1 << 40),
         Folder(path="/scratch", filesystem="xfs"),
     ]
-    assert plan_of([facts(1, temp_folders=folders)]).plan.head.temp_dir == "/scratch/rb-0123abcd"
+    assert plan_of([facts(1, temp_folders=folders)]).plan.head.temp_dir.startswith("/scratch/rb-")
     assert blamed(plan_of([facts(1, temp_folders=folders[:3])])) == {"temp-dir-unusable": ["gpu01"]}
 
 

@@ -63,11 +63,11 @@ def ray_job_config(job: str, runtime_env: dict[str, object]) -> dict[str, str]:
 
 
 def driver(plan: LaunchPlan) -> Orders:
-    # Ray hands this to a shell on each host, which fills in that host's folder.
-    python = f'sh "${NODE_DIR_VARIABLE}"/jobs/{plan.job}/worker.sh'
+    # Ray starts each worker through bash, whichever Python it is to have, and fills in that host's folder.
+    script = {"BASH_ENV": f"${{{NODE_DIR_VARIABLE}}}/jobs/{plan.job}/worker.sh"}
     env = {
         **plan.env,
-        **ray_job_config(plan.job, {"py_executable": python, "env_vars": plan.env}),
+        **ray_job_config(plan.job, {"env_vars": {**plan.env, **script}}),
         "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
     }
     role = Role(source="driver", rank=None, is_users=True, awaited=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Iterator, Mapping, Sequence
 
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.findings import Finding, Severity
 from raybootstrap.core.host_ranges import fold
 
 
@@ -18,6 +20,15 @@ def in_mask_order(gpus: Sequence[str], mask: str | None) -> list[str]:
 def too_few_hosts(needed: int, up: Sequence[str], down: Sequence[str]) -> str:
     have = f"only {fold(up)} {_verb(up)} up" if up else "none is up"
     return f"this job needs {needed} host{'s' if needed > 1 else ''}, and {have}. {fold(down)} {_verb(down)} down"
+
+
+def namesakes(hostnames: Mapping[str, str], severity: Severity) -> Iterator[Finding]:
+    """Open MPI tells hosts apart by the first part of their own names."""
+    for name, hosts in grouped({host: own.partition(".")[0] for host, own in hostnames.items()}).items():
+        if len(hosts) > 1:
+            message = f"They all call themselves {name}. MPI takes them for one host, and hangs; other jobs work."
+            remedy = "For MPI, give each a name of its own, with `sudo hostnamectl set-hostname`."
+            yield Finding(severity, "hostname-shared", tuple(hosts), message, remedy)
 
 
 def _verb(hosts: Sequence[str]) -> str:

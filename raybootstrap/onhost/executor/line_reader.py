@@ -10,7 +10,8 @@ LONGEST_LINE = 1 << 16
 # Enough to empty the largest pipe, but an end even if a survivor never stops printing.
 MOST_READS = 32
 # A lone carriage return ends a line too, or a progress bar would not be seen until it is full.
-LINE_END = re.compile(r"\r*\n|\r+(?=[^\r\n])")
+LINE_END = re.compile(r"\r?\n|\r(?=.)")
+RETURNS = re.compile(r"\r\r+")
 
 
 class LineReader:
@@ -32,7 +33,7 @@ class LineReader:
             if not data:
                 self.closed = True
                 break
-        *lines, self._unfinished = LINE_END.split(text)
+        *lines, self._unfinished = LINE_END.split(RETURNS.sub("\r", text))
         if self._unfinished and (to_the_end or self.closed or len(self._unfinished) > LONGEST_LINE):
             lines.append(self._unfinished.rstrip("\r"))
             self._unfinished = ""

@@ -35,6 +35,7 @@ class Recipe(TypedDict):
 
 class Ready(TypedDict):
     folder: str
+    hostname: str
     # What the job will see, for the control machine to warn of.
     env: dict[str, str]
     nics: list[network.NicFacts]
@@ -67,7 +68,7 @@ def stage(session: Session, *, recipe: Recipe, archive: str | None = None, share
     if recipe["is_driver"]:
         write_private(private / "worker.sh", _worker_script(node, job, record), sync=False)
     seen = shell.relevant(job_files.job_environment(node, job))
-    return Ready(folder=str(folder), env=seen, nics=network.nics(), source=offer)
+    return Ready(folder=str(folder), hostname=os.uname().nodename, env=seen, nics=network.nics(), source=offer)
 
 
 @operation()
@@ -82,7 +83,7 @@ def recipe_of_driver(session: Session, *, job: str) -> Recipe:
 
 
 def _worker_script(node: NodeRecord, job: str, stage: Staged) -> str:
-    """Starts a driver's Ray workers in the job's folder, with its variables.
+    """Read by the shell that starts a driver's Ray worker, to give it the job's folder and variables.
 
     Ray's own `env_vars` would show secrets in command lines and in job metadata. Whatever the driver's
     runtime_env has already changed is left as it is.
@@ -91,12 +92,14 @@ def _worker_script(node: NodeRecord, job: str, stage: Staged) -> str:
     inherited = stored["raylet"] or stored["env"]
     current = {**job_files.job_defaults(job), **stored["env"]}
     refreshed = {name: value for name, value in current.items() if value != inherited.get(name)}
-    lines = [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage["folder"])}']
+    own = {**current, **stage["env"]}.get("BASH_ENV")
+    lines = [f"BASH_ENV={quote(own)}" if own else "unset BASH_ENV"]
+    lines += [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage["folder"])}']
     for name, value in {**refreshed, **stage["env"], JOB_VARIABLE: job}.items():
         lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')
     code, folder = map(quote, stage["python_path"])
     lines.append(f'export PYTHONPATH={code}:"${{PYTHONPATH:+$PYTHONPATH:}}"{folder}')
-    return "\n".join([*lines, f'exec {quote(node["python"])} "$@"', ""])
+    return "\n".join([*lines, ""])
 
 
 def _unpack(content: bytes, folder: Path) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shlex
-import subprocess
+import signal
 import time
 from pathlib import Path
 
@@ -43,18 +44,10 @@ def start(node: NodeRecord, spec: JobSpec) -> None:
     entrypoint = shlex.join(code_cache.light_command("jobs_entrypoint", job, code=code))
     body = {"entrypoint": f"exec {entrypoint}", "submission_id": job, "metadata": {"launcher": spec["launcher"]}}
     dashboard_api.request(node, "POST", "/api/jobs/", body)
-    with open(private / "runner.log", "wb") as log:
-        controller = subprocess.Popen(
-            [node["python"], str(code), "controller", job],
-            env={**node_state.environment(node), **ray_job_config(job, {})},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            start_new_session=True,
-        )
+    env = {**node_state.environment(node), **ray_job_config(job, {})}
+    pid = processes.start_detached([node["python"], str(code), "controller", job], env, private / "runner.log")
     try:
-        write_record(private / "runner.json", processes.identity(controller.pid))
+        write_record(private / "runner.json", processes.identity(pid))
     except OSError:
-        controller.kill()
+        os.kill(pid, signal.SIGKILL)
         raise

@@ -15,6 +15,7 @@ from raybootstrap.core.records import NodeRecord, StartOutcome
 from raybootstrap.onhost.executor import orphans
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import network
+from raybootstrap.onhost.ray_adapter import daemons
 from raybootstrap.onhost.system import limits, processes
 from raybootstrap.onhost.system.files import write_record
 
@@ -27,7 +28,10 @@ def main() -> None:
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
     limits.raise_soft_limits()
     command = [node["python"], sys.path[0], "ray_start", *node["command"][1:]]
-    status = subprocess.call(command, env=node_state.environment(node), cwd=Path.home()) or _await_agent(node)
+    stored = node_state.stored_environment(node)
+    status = subprocess.call(
+        command, env=daemons.marked(stored["raylet"] or stored["env"]), cwd=Path.home()
+    ) or _await_agent(node)
     debug.listen(lambda text: print(text, flush=True))
     with ignoring(OSError, because="`up` then runs out of time, and the daemon is still needed to clean up"):
         write_record(folder / "started.json", StartOutcome(status=status))

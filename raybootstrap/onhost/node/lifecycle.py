@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
-import subprocess
 import time
 from pathlib import Path
 from typing import Any, TypedDict
 
 from raybootstrap.core.names import HOST_VARIABLE, NODE_DIR_VARIABLE
 from raybootstrap.core.records import LastHead, MemberRecord, NodeEnvironment, NodeRecord
-from raybootstrap.onhost.node import lock, node_state
+from raybootstrap.onhost.node import lock, node_state, start_failure
+from raybootstrap.onhost.ray_adapter import daemons
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system import code_cache, processes
-from raybootstrap.onhost.system.files import read_text, write_private, write_record
+from raybootstrap.onhost.system.files import write_private, write_record
 
 STOP_SECONDS = 15
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-TROUBLE = re.compile(r"error|fail|exception|refused|in use|denied| [CEF] \d+ \d+\]", re.IGNORECASE)
+# In place of a status, where `ray start` still waits for a daemon that has crashed.
+CRASHED = -1000
 
 
 class Stopped(TypedDict):
@@ -43,22 +42,14 @@ def start(session: Session, *, node: NodeRecord, env: dict[str, str], unset: lis
     marker = {NODE_DIR_VARIABLE: str(folder)}
     write_private(folder / "token", token)
     whole = {**inherited, **env, **marker, HOST_VARIABLE: session.host}
-    write_record(folder / "env.json", NodeEnvironment(env=whole, raylet=whole))
+    write_record(folder / "env.json", NodeEnvironment(env=whole, raylet=daemons.environment(whole, str(folder))))
     write_record(folder / "node.json", node)
-    with open(folder / "start.log", "wb") as log:
-        daemon = subprocess.Popen(
-            code_cache.light_command("keeper", str(folder), code=code),
-            env={**os.environ, **marker},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd="/",
-            start_new_session=True,
-        )
-    node["keeper_pid"] = daemon.pid
+    command = code_cache.light_command("keeper", str(folder), code=code)
+    pid = processes.start_detached(command, {**os.environ, **marker}, folder / "start.log")
+    node["keeper_pid"] = pid
     write_record(record, node)
-    # Popen returns before the kernel shows the new command line, by which the daemon is recognised.
-    while not node_state.daemon(node) and daemon.poll() is None:
+    # It takes the kernel a moment to show the new command line, by which the daemon is recognised.
+    while not node_state.daemon(node) and processes.look_up(pid):
         time.sleep(0.005)
 
 
@@ -75,21 +66,8 @@ def await_start(session: Session, *, seconds: float) -> int | None:
         if status is not None or not is_alive:
             return 1 if status is None else status
         if time.monotonic() > deadline:
-            return None
+            return CRASHED if start_failure.is_doomed(node) else None
         time.sleep(0.05)
-
-
-@operation()
-def telling_logs(session: Session) -> list[str]:
-    """The lines of Ray's logs that may say why it did not start."""
-    node = node_state.find(session)
-    assert node
-    folder = Path(node["temp_dir"])
-    logs = folder / "ray/session_latest/logs"
-    lines = [f"ray start: {line}" for line in _lines(folder / "start.log")[-3:]]
-    for name in ("gcs_server.err", "raylet.err", "dashboard.err", "dashboard.log", "dashboard_agent.log"):
-        lines += [f"{name}: {line}" for line in _lines(logs / name) if TROUBLE.search(line)][-2:]
-    return [line[:400] for line in lines]
 
 
 @operation()
@@ -128,8 +106,3 @@ def stop(session: Session, *, is_locked: bool = True, only_by_name: bool = False
             shutil.rmtree(node["temp_dir"])
         node_state.record_path(session.cluster, node["name"]).unlink(missing_ok=True)
     return Stopped(stopped=count, left=[f"{process.name} (pid {process.pid})" for process in left])
-
-
-def _lines(path: Path) -> list[str]:
-    lines = (line.strip() for line in COLOUR.sub("", read_text(path)).splitlines())
-    return [line for line in lines if line.strip("-^~ ")]

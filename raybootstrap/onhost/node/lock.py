@@ -42,7 +42,7 @@ def acquire(session: Session, *, holder: str) -> Acquired:
         server.listen(16)
         session.claims["lock"] = server
         threading.Thread(target=_keep, args=(session, server, holder), daemon=True).start()
-    return Acquired(held_by=None, node=node_state.describe(session), used_ports=network.listening_ports())
+    return Acquired(held_by=None, node=node_state.describe(session), used_ports=network.used_ports())
 
 
 # It waits its turn behind other requests.

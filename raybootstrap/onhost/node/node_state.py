@@ -33,6 +33,7 @@ class NodeView(TypedDict):
     processes: int
     jobs: list[str]
     has_other_work: bool
+    origin: str | None
 
 
 class KnownHead(LastHead):
@@ -147,6 +148,7 @@ def describe(session: Session) -> NodeView | None:
     return NodeView(
         name=node["name"],
         head=node["head"],
+        origin=node["origin"],
         instance=node["instance"],
         fingerprint=node["fingerprint"],
         is_head=node["is_head"],
@@ -178,4 +180,4 @@ def _read(path: Path) -> NodeRecord | None:
 
 
 def _complete(record: dict[str, Any]) -> dict[str, Any]:
-    return {"keeper_pid": None, **record}
+    return {"keeper_pid": None, "origin": None, **record}

@@ -25,9 +25,15 @@ FILE_SECONDS, REMAINS_SECONDS, PYTHON_SECONDS = 18, 40, 100
 PROBE_SECONDS = 400
 
 
+class OtherCluster(TypedDict):
+    name: str
+    origin: str | None
+
+
 class Remains(TypedDict):
     node: node_state.NodeView | None
     ray: Overview | None
+    other_clusters: list[OtherCluster]
 
 
 class Facts(Remains, storage.Storage):
@@ -51,6 +57,7 @@ class Facts(Remains, storage.Storage):
 
 
 class Usage(TypedDict):
+    other_clusters: list[OtherCluster]
     node: node_state.NodeView | None
     gpu_report: GpuAnswers | None
 
@@ -100,7 +107,7 @@ def gather(
         "nics": network.nics(),
         "rdma_ports": rdma_ports,
         "efa_libraries": rdma.efa_libraries(env) if has_efa else {"installed": [], "loadable": []},
-        "used_ports": network.listening_ports(),
+        "used_ports": network.used_ports(),
         "ephemeral_ports": system.ephemeral_ports(),
         "limits": system.limits(),
         "logind": system.logind(env),
@@ -117,10 +124,10 @@ def remains(session: Session) -> Remains:
     """What an earlier `up` has left here."""
     node = node_state.describe(session)
     if not node or not node["is_head"]:
-        return Remains(node=node, ray=None)
+        return Remains(node=node, ray=None, other_clusters=_others(session))
     from raybootstrap.onhost.jobs.job_store import overview
 
-    return Remains(node=node, ray=overview(session))
+    return Remains(node=node, ray=overview(session), other_clusters=_others(session))
 
 
 @operation(PROBE_SECONDS, is_long=True)
@@ -128,7 +135,7 @@ def usage(session: Session) -> Usage:
     node, report = node_state.find(session), None
     if node and node_state.is_alive(node):
         report = gpus.query(node_state.environment(node), session=session, only=("gpus", "use"))
-    return Usage(node=node_state.describe(session), gpu_report=report)
+    return Usage(node=node_state.describe(session), gpu_report=report, other_clusters=_others(session))
 
 
 @operation(PROBE_SECONDS, is_long=True)
@@ -141,6 +148,11 @@ def readiness(session: Session) -> Readiness:
     python = _in_time(inspecting, PYTHON_SECONDS, node["python"])
     torch: TorchBuild = {"version": python["torch"], "cuda": python["torch_cuda"], "failure": python["failure"]}
     return Readiness(torch=torch, gpu_report=report)
+
+
+def _others(session: Session) -> list[OtherCluster]:
+    nodes = (node for node in node_state.running_here() if node["cluster"] != session.cluster)
+    return [OtherCluster(name=node["cluster"], origin=node["origin"]) for node in nodes]
 
 
 def _in_time(task: Task[T], seconds: float, what: str) -> T:

@@ -10,12 +10,16 @@ from typing import TypedDict
 from raybootstrap.onhost.system.files import read_text
 
 IFF_UP, IFF_RUNNING = 0x1, 0x40
-TCP_LISTEN = "0A"
+TCP_LISTEN, TCP_TIME_WAIT = "0A", "06"
+LINK_LOCAL = b"\xfe\x80"
+# No port above this is planned, unless the inventory fixes it.
+HIGHEST_PLANNED = 28000
 
 
 class NicFacts(TypedDict):
     name: str
     addresses: list[str]
+    has_ipv6: bool
     up: bool
     speed_mbit: int | None
     mtu: int | None
@@ -55,6 +59,8 @@ def nics() -> list[NicFacts]:
             address, mask = (ctypes.string_at(field + 4, 4) for field in (entry.address, entry.netmask))
             prefix = bin(int.from_bytes(mask, "big")).count("1")
             found[name]["addresses"].append(f"{socket.inet_ntoa(address)}/{prefix}")
+        elif ctypes.string_at(entry.address + 8, 2) not in (LINK_LOCAL, b"\0\0"):
+            found[name]["has_ipv6"] = True
     libc.freeifaddrs(first)
     return list(found.values())
 
@@ -65,9 +71,21 @@ def listening_ports() -> list[int]:
 
 def listening_sockets() -> dict[str, int]:
     """Each one's port, by the name that it has in /proc/PID/fd."""
+    return {f"socket:[{inode}]": port for port, state, inode in _sockets() if state == TCP_LISTEN}
+
+
+def used_ports() -> list[int]:
+    """A connection that goes out holds its port too, and a site may let the kernel pick low ones."""
+    open_ports = {
+        (port, state == TCP_LISTEN) for port, state, inode in _sockets() if state != TCP_TIME_WAIT and inode != "0"
+    }
+    return sorted({port for port, listens in open_ports if listens or port < HIGHEST_PLANNED})
+
+
+def _sockets() -> list[tuple[int, str, str]]:
     tables = (read_text(f"/proc/net/{table}").splitlines()[1:] for table in ("tcp", "tcp6"))
-    rows = [line.split() for table in tables for line in table]
-    return {f"socket:[{row[9]}]": int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == TCP_LISTEN}
+    rows = (line.split() for table in tables for line in table)
+    return [(int(row[1].rpartition(":")[2], 16), row[3], row[9]) for row in rows]
 
 
 def _describe(name: str, flags: int) -> NicFacts:
@@ -76,6 +94,7 @@ def _describe(name: str, flags: int) -> NicFacts:
     return {
         "name": name,
         "addresses": [],
+        "has_ipv6": False,
         "up": flags & (IFF_UP | IFF_RUNNING) == IFF_UP | IFF_RUNNING,
         "speed_mbit": _positive(f"{folder}/speed"),
         "mtu": _positive(f"{folder}/mtu"),

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import glob
+import importlib.util
 import json
 import os
-from functools import partial
-from typing import TypedDict
+from functools import lru_cache, partial
+from typing import Any, TypedDict
 
+from raybootstrap.onhost.ray_adapter import daemons
 from raybootstrap.onhost.system import timeouts
 
 SECONDS = 8
-MOST_OFF_PATH = 24
+MOST_ON_PATH, MOST_OFF_PATH = 8, 24
 USUAL_PLACES = (
     "~/.venv",
     "~/venv",
@@ -25,31 +27,7 @@ USUAL_PLACES = (
     "~/m*forge*",
     "~/m*forge*/envs/*",
 )
-# Reads version files, because importing torch from a cold NFS share can take a minute.
-INSPECT = r"""
-import sys
-sys.path = [entry for entry in sys.path if entry]
-import os
-def find(name):
-    return next(filter(None, (finder.find_spec(name, None) for finder in sys.meta_path)), None)
-def read(package, file, *keys):
-    spec, values = find(package), {}
-    if spec and spec.origin:
-        try:
-            exec(open(os.path.join(os.path.dirname(spec.origin), file)).read(), values)
-        except Exception:
-            values = vars(__import__(package))
-    return [next((str(values[k]) for k in key.split() if values.get(k)), None) for key in keys]
-ray, = read("ray", "_version.py", "version __version__")
-torch, cuda = read("torch", "version.py", "__version__", "cuda")
-extras = [name for name in ("aiohttp", "aiohttp_cors", "grpc", "opencensus") if ray and not find(name)]
-places = [entry + lib for entry in sys.path for lib in ("/nvidia/nccl/lib", "/torch/lib")] + [sys.prefix + "/lib"]
-nccl = next(filter(os.path.isfile, (place + "/libnccl.so.2" for place in places)), None)
-import json
-print("\n" + json.dumps({"path": sys.executable, "version": sys.version.split()[0], "ray": ray, "torch": torch,
-                         "torch_cuda": cuda, "missing_ray_extras": extras, "nccl_library": nccl}), flush=True)
-os._exit(0)
-"""
+IMPORT_SECONDS = 30
 
 
 class PythonFacts(TypedDict):
@@ -62,29 +40,57 @@ class PythonFacts(TypedDict):
     torch_cuda: str | None
     nccl_library: str | None
     missing_ray_extras: list[str]
+    ray_conflicts: list[list[str]]
+    ray_failure: str | None
 
 
 def search(env: dict[str, str], wanted: str | None, own_python: str | None) -> list[PythonFacts]:
     """Stops at the first Python on PATH that has Ray; failing that, reports all the usual places."""
-    names = [os.path.expanduser(wanted)] if wanted else ["python", "python3"]
     found: list[PythonFacts] = []
-    candidates = [which(name, env) for name in names] + ([] if wanted else [own_python])
-    for path in dict.fromkeys(filter(None, candidates)):
+    candidates = [which(os.path.expanduser(wanted), env)] if wanted else _on_path(env, own_python)
+    for path in list(dict.fromkeys(filter(None, candidates)))[:MOST_ON_PATH]:
         found.append(inspect(path, env))
         if found[-1]["ray"]:
-            return found
+            return [*found[:-1], _with_ray_tried(found[-1], env)]
     if not wanted:
         patterns = [os.path.expanduser(f"{place}/bin/python") for place in USUAL_PLACES]
         paths = sorted({path for pattern in patterns for path in glob.glob(pattern)})[:MOST_OFF_PATH]
         answers = timeouts.in_parallel([partial(inspect, path, env) for path in paths], SECONDS * timeouts.BUSY_FACTOR)
-        found += [{**python, "on_path": False} for python in answers if python]
+        found += [_with_ray_tried({**python, "on_path": False}, env) for python in answers if python]
     return found
+
+
+def _on_path(env: dict[str, str], own_python: str | None) -> list[str | None]:
+    """The first, then those that it hides, then that of a `ray` which pipx or uv installed."""
+    folders = list(dict.fromkeys(map(os.path.realpath, filter(None, env.get("PATH", os.defpath).split(":")))))
+    folders += [os.path.dirname(os.path.realpath(ray)) for ray in filter(None, [which("ray", env)])]
+    first = [which("python", env), which("python3", env), own_python]
+    seen = {os.path.realpath(os.path.dirname(path)) for path in filter(None, first)}
+    hidden = ({"PATH": folder} for folder in folders if folder not in seen)
+    return [*first, *(which("python", only) or which("python3", only) for only in hidden)]
+
+
+def _with_ray_tried(python: PythonFacts, env: dict[str, str]) -> PythonFacts:
+    """Versions that do not agree often work all the same, so only a failed import counts."""
+    if python["ray_conflicts"] and not python["missing_ray_extras"]:
+        command = [python["path"], "-c", f"import sys; del sys.path[0]; import {', '.join(daemons.MODULES)}"]
+        outcome = timeouts.run(command, daemons.marked(env), IMPORT_SECONDS)
+        if outcome["status"]:
+            python["ray_failure"] = outcome["stderr"].strip().rpartition("\n")[2][:300] or "it crashed"
+    return python
 
 
 def which(name: str, env: dict[str, str]) -> str | None:
     folders = [""] if "/" in name else env.get("PATH", os.defpath).split(":")
     paths = (os.path.join(folder, name) for folder in folders)
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+@lru_cache(maxsize=None)
+def _script() -> str:
+    name = f"{__package__}.inspect_python"
+    loader: Any = getattr(importlib.util.find_spec(name), "loader", None)
+    return str(loader.get_source(name))
 
 
 def inspect(path: str, env: dict[str, str]) -> PythonFacts:
@@ -98,8 +104,10 @@ def inspect(path: str, env: dict[str, str]) -> PythonFacts:
         torch_cuda=None,
         nccl_library=None,
         missing_ray_extras=[],
+        ray_conflicts=[],
+        ray_failure=None,
     )
-    outcome = timeouts.run([path, "-c", INSPECT], env, SECONDS, longer_if_busy=True)
+    outcome = timeouts.run([path, "-c", _script()], env, SECONDS, longer_if_busy=True)
     if outcome["status"] == 0:
         facts.update(json.loads(outcome["stdout"].splitlines()[-1]))
     else:

@@ -32,14 +32,17 @@ class ShellFacts(TypedDict):
 def capture(setup: str | None, log_in: bool) -> tuple[dict[str, str], ShellFacts]:
     env, facts = dict(os.environ), ShellFacts(login_failure=None, setup_failure=None)
     shell = env.get("SHELL") or "/bin/sh"
+    # What plain `ssh HOST CMD` has. Debian's /etc/profile drops it.
+    before = env.get("PATH", "")
     # conda and Lmod define shell functions, so setup runs inside the login shell where it can.
     together = bool(setup) and log_in and os.path.basename(shell) in ("bash", "zsh")
     if log_in and not together:
         env, facts["login_failure"] = _parse(_log_in(shell, "", env, LOGIN_SECONDS), env)
+        env["PATH"] = _joined(env.get("PATH", ""), before)
     if setup:
         script = f"trap 'exit $?' ERR\n{setup}\n"
         if together:
-            outcome = _log_in(shell, script, env, SETUP_SECONDS)
+            outcome = _log_in(shell, f'PATH="$PATH":{shlex.quote(before)}\n{script}', env, SETUP_SECONDS)
         elif os.path.exists("/bin/bash"):
             # /etc/profile defines `module`, and resets PATH.
             script = f"PATH={shlex.quote(env.get('PATH', os.defpath))}\n{script}"
@@ -47,6 +50,7 @@ def capture(setup: str | None, log_in: bool) -> tuple[dict[str, str], ShellFacts
         else:
             outcome = timeouts.run(["/bin/sh", "-e", "-c", f"{setup}\n{DUMP}"], env, SETUP_SECONDS)
         env, facts["setup_failure"] = _parse(outcome, env)
+        env["PATH"] = _joined(env.get("PATH", os.defpath))
     return {name: value for name, value in env.items() if not OF_THIS_SESSION.fullmatch(name)}, facts
 
 
@@ -63,6 +67,10 @@ def nccl_files(env: dict[str, str]) -> dict[str, str]:
     """NCCL's configuration files, the strongest first."""
     paths = [env.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"]
     return {path: read_text(path) for path in paths if os.path.isfile(path)}
+
+
+def _joined(*paths: str) -> str:
+    return ":".join(dict.fromkeys(folder for path in paths for folder in path.split(":") if folder))
 
 
 def _log_in(shell: str, script: str, env: dict[str, str], seconds: float) -> CommandOutcome:

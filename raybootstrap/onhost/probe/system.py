@@ -10,6 +10,7 @@ from typing import TypedDict
 
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import read_text
+from raybootstrap.onhost.system.limits import most_tasks
 
 LIMITS = {
     "open_files": resource.RLIMIT_NOFILE,
@@ -37,7 +38,8 @@ def limits() -> dict[str, int | None]:
     capabilities = re.search(r"CapEff:\s*(\w+)", read_text("/proc/self/status"))
     if capabilities and int(capabilities[1], 16) >> CAP_IPC_LOCK & 1:
         hard["locked_bytes"] = resource.RLIM_INFINITY
-    return {name: None if value == resource.RLIM_INFINITY else value for name, value in hard.items()}
+    rlimits = {name: None if value == resource.RLIM_INFINITY else value for name, value in hard.items()}
+    return {**rlimits, "cgroup_tasks": most_tasks()}
 
 
 def ephemeral_ports() -> list[int]:
@@ -58,17 +60,31 @@ def logind(env: dict[str, str]) -> LogindFacts | None:
         "user": user,
         "uid": os.getuid(),
         "lingers": os.path.isfile(f"/var/lib/systemd/linger/{user}"),
-        "lines": re.findall(r"(?m)^#?(?:RemoveIPC|KillUserProcesses) *=.*", text),
+        "lines": re.findall(r"(?m)^#?(?:RemoveIPC|KillUserProcesses|KillExcludeUsers|KillOnlyUsers) *=.*", text),
     }
 
 
 def container() -> ContainerFacts | None:
     """Compares our namespaces with those of the shell that ran `enter`."""
     outside = os.environ.get("RAYBOOTSTRAP_OUTSIDE", "").split()
-    network, pids = (os.readlink(f"/proc/self/ns/{kind}") not in outside for kind in ("net", "pid"))
+    network, pids, mounts = (os.readlink(f"/proc/self/ns/{kind}") not in outside for kind in ("net", "pid", "mnt"))
     ancestor = processes.look_up(os.getpid())
     while ancestor and ancestor.parent:
         ancestor = processes.look_up(ancestor.parent)
     # A process that joined a running container descends from none of its processes.
     is_fleeting = pids and bool(ancestor and ancestor.pid == 1)
+    if outside and mounts and not pids:
+        is_fleeting = not _mounts_are_older_than(processes.look_up(int(outside[-1])))
     return {"has_own_network": network, "is_fleeting": is_fleeting} if outside else None
+
+
+def _mounts_are_older_than(shell: processes.Process | None) -> bool:
+    """Whether an earlier process has our mount namespace. Its mounts' ids tell, and anyone may read those."""
+
+    def first_mount(pid: object) -> str:
+        return read_text(f"/proc/{pid}/mountinfo").partition(" ")[0]
+
+    ours = first_mount("self")
+    return not shell or any(
+        one.started < shell.started and first_mount(one.pid) == ours for one in processes.all_processes()
+    )

@@ -31,6 +31,7 @@ class RayNode(NamedTuple):
     address: str
     gpus: int
     cpus: int
+    hostname: str = ""
 
 
 class Reservation:
@@ -67,7 +68,9 @@ def alive_nodes() -> dict[str, RayNode]:
         node["NodeName"]: RayNode(
             node["NodeID"],
             node["NodeManagerAddress"],
-            *(int(node["Resources"].get(kind, 0)) for kind in ("GPU", "CPU")),
+            int(node["Resources"].get("GPU", 0)),
+            int(node["Resources"].get("CPU", 0)),
+            node["NodeManagerHostname"],
         )
         for node in ray.nodes()
         if node["Alive"]

@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 
+from raybootstrap.core.names import DAEMON_VARIABLE
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.ray_adapter import private_api
@@ -28,6 +29,10 @@ def main() -> None:
     # Importing Ray makes many objects and no garbage.
     gc.set_threshold(100_000)
     node = node_state.current()
+    os.environ.pop(DAEMON_VARIABLE, None)
+    # A worker for each core would take all the threads that a cgroup allows, on a large host.
+    for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
+        os.environ.setdefault(name, "0")
     for name in PATIENCE:
         os.environ.setdefault(name, str(START_SECONDS))
     if lacking := private_api.missing():

@@ -21,6 +21,9 @@ class MemoryImporter:
                 return ModuleSpec(name, self, origin=file, is_package=is_package)  # type: ignore[arg-type]
         return None
 
+    def get_source(self, name: str) -> str:
+        return self.sources[name.replace(".", "/") + ".py"]
+
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 

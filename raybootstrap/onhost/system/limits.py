@@ -7,6 +7,7 @@ import re
 import resource
 import signal
 from pathlib import Path
+from typing import Iterator
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.system.files import read_text
@@ -41,17 +42,24 @@ def thread_share(ranks: int, root: Path = Path("/"), cpus: set[int] | None = Non
     return max(1, int(min([len(cores), *_cpu_quotas(root)]) / ranks))
 
 
-def _cpu_quotas(root: Path) -> list[float]:
-    """Those of our cgroup and of each one above it, in either cgroup version."""
-    quotas = []
+def most_tasks(root: Path = Path("/")) -> int | None:
+    """The cgroup's limit on processes and threads together."""
+    limits = (read_text(folder / "pids.max") for folder in _cgroups(root, "pids"))
+    return min((int(limit) for limit in limits if limit.isdigit()), default=None)
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for folder in _cgroups(root, "cpu"):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = " ".join(read_text(folder / name) for name in names).split()
+        if len(words) == 2 and words[0].isdigit():
+            yield int(words[0]) / int(words[1])
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Ours and each one above it, in either cgroup version."""
     for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / level.relative_to("/")
-            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-            words = " ".join(read_text(folder / name) for name in names).split()
-            if len(words) == 2 and words[0].isdigit():
-                quotas.append(int(words[0]) / int(words[1]))
-    return quotas
+        if not controllers or controller in controllers.split(","):
+            for level in (Path(group), *Path(group).parents):
+                yield root / "sys/fs/cgroup" / controllers / level.relative_to("/")

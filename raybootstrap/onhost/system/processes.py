@@ -5,7 +5,10 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 from typing import Callable, NamedTuple
 
 from raybootstrap.core.debug import ignoring
@@ -13,6 +16,9 @@ from raybootstrap.core.records import ProcessIdentity
 from raybootstrap.onhost.system.files import list_dir, read_text
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+# Prints the pid, and gives the new process stderr for its output.
+SPAWN = """import os, sys
+print(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)]))"""
 
 
 class Process(NamedTuple):
@@ -31,6 +37,17 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def start_detached(argv: list[str], env: dict[str, str], log: Path) -> int:
+    """It descends from nothing of ours. Ray looks among a driver's ancestors for `uv run`, and would act on it."""
+    with open(log, "wb") as file:
+        command = [sys.executable, "-I", "-S", "-c", SPAWN, *argv]
+        return int(
+            subprocess.check_output(
+                command, env=env, stdin=subprocess.DEVNULL, stderr=file, cwd="/", start_new_session=True
+            )
+        )
 
 
 def look_up(pid: int) -> Process | None:

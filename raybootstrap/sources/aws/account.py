@@ -16,7 +16,7 @@ CONFIG = Config(retries={"mode": "standard", "total_max_attempts": 6}, connect_t
 DENIED = ("UnauthorizedOperation", "AccessDenied", "AccessDeniedException")
 REJECTED = ("AuthFailure", "ExpiredToken", "RequestExpired", "InvalidClientTokenId", "UnrecognizedClient", "InvalidSig")
 THROTTLED = ("RequestLimitExceeded", "Throttling")
-LOG_IN = "Run `aws configure` or `aws sso login`, or name a `profile` in the inventory."
+LOG_IN = "Run `aws login`, `aws sso login` or `aws configure`, or name a `profile` in the inventory."
 NO_CREDENTIALS = (
     exceptions.NoCredentialsError,
     exceptions.PartialCredentialsError,
@@ -24,6 +24,8 @@ NO_CREDENTIALS = (
     exceptions.TokenRetrievalError,
     exceptions.SSOError,
 )
+# Older releases of botocore know no `aws login`.
+EXPIRED_LOGIN = getattr(exceptions, "LoginError", ())
 
 
 class Account:
@@ -60,10 +62,17 @@ def _explained(service: str) -> Iterator[None]:
         raise UsageFailure(error("inventory-invalid", [], str(problem), "Check `region` and `profile`.")) from None
     except exceptions.ClientError as problem:
         raise _refusal(f"{service}:{problem.operation_name}", problem.response["Error"]) from None
+    except exceptions.MissingDependencyException as problem:
+        remedy = "Install what is named beside raybootstrap; `aws login` needs botocore[crt]."
+        raise Failure(error("aws-no-credentials", [], f"Your AWS login can't be used: {problem}", remedy)) from None
+    except EXPIRED_LOGIN as problem:
+        message = f"Your AWS login has ended: {problem}"
+        raise Failure(error("aws-no-credentials", [], message, "Run `aws login` again.")) from None
     except exceptions.BotoCoreError as problem:
-        raise Failure(
-            error("aws-error", [], f"AWS did not answer: {problem}.", "Check `region`, and the network.")
-        ) from None
+        is_silent = isinstance(problem, exceptions.ConnectionError | exceptions.HTTPClientError)
+        message = f"AWS did not answer: {problem}." if is_silent else f"boto3 failed: {problem}."
+        remedy = "Check `region`, and the network." if is_silent else "Check that `aws sts get-caller-identity` works."
+        raise Failure(error("aws-error", [], message, remedy)) from None
 
 
 def _refusal(action: str, details: dict[str, str]) -> Failure:
@@ -75,5 +84,9 @@ def _refusal(action: str, details: dict[str, str]) -> Failure:
         return Failure(error("aws-no-credentials", [], f"AWS rejects your credentials: {said}", LOG_IN))
     if code == "ResourceNotFound":
         return Failure(error("aws-no-matches", [], f"AWS says: {said}", "Check `cluster` and `region`."))
-    remedy = "It stayed busy through several retries. Try again later." if code.startswith(THROTTLED) else "Mend that."
+    remedy = (
+        "It stayed busy through several retries. Try again later."
+        if code.startswith(THROTTLED)
+        else "Check the inventory's filters."
+    )
     return Failure(error("aws-error", [], f"{action} failed with {code}: {said}", remedy))

@@ -1,26 +1,17 @@
 """Ansible's groups and variables, whichever syntax they came in."""
 
+from collections import ChainMap
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 from raybootstrap.sources import addresses, text_file, yaml_tree
-from raybootstrap.sources.formats import ssh_options
+from raybootstrap.sources.formats import ansible_host
+from raybootstrap.sources.formats.ansible_host import OUR_KEYS
 from raybootstrap.sources.mistakes import Mistakes, suggestion
 
 Variables = dict[str, Any]
-# Where both spellings are set, Ansible takes the later one here.
-OUR_KEYS = {
-    "ansible_host": "host",
-    "ansible_ssh_host": "host",
-    "ansible_user": "user",
-    "ansible_ssh_user": "user",
-    "ansible_port": "port",
-    "ansible_ssh_port": "port",
-    "ansible_private_key_file": "key",
-    "ansible_ssh_private_key_file": "key",
-}
 
 
 @dataclass
@@ -36,6 +27,10 @@ class AnsibleInventory:
         self._groups = {"all": Group()}
         self._hosts: dict[str, tuple[int, Variables]] = {}
         self._mentions = 0
+
+    @property
+    def group_names(self) -> list[str]:
+        return list(self._groups)
 
     def group(self, name: str) -> Group:
         return self._groups.setdefault(name, Group())
@@ -63,32 +58,43 @@ class AnsibleInventory:
         if wanted and wanted not in self._groups:
             remedy = suggestion(wanted, self._groups) or f"Its groups are: {', '.join(self._groups)}."
             raise self.mistakes.fatal(0, f"there is no group {wanted!r}", remedy)
-        depths = self._depths()
-        members = {name: self._members(name) for name in self._groups}
-        chosen = [host for host in self._hosts if host in members[wanted or "all"]]
+        depths, chosen = self._depths(), self._members(wanted or "all")
         self.mistakes.raise_any()
-        inherited: dict[str, Variables] = {host: {} for host in chosen}
         order = sorted(self._groups, key=lambda name: (depths[name], _priority(self._groups[name]), name))
         layers = [(name, self._groups[name].variables) for name in order]
-        for name, variables in layers + [(name, _beside(folder, "group_vars", name)) for name in order]:
-            for host in members[name] & inherited.keys() if variables else ():
-                inherited[host].update(variables)
+        layers += [(name, _beside(folder, "group_vars", name)) for name in order]
+        # Each host's layers, the weakest first. They are shared, since a group may have thousands of variables.
+        inherited: dict[str, list[Variables]] = {host: [] for host in chosen}
+        for name, variables in (layer for layer in layers if layer[1]):
+            members = [host for host in self._members(name) if host in inherited]
+            self._check_case(variables, members[:1])
+            for host in members:
+                inherited[host].append(variables)
         has_host_vars = (folder / "host_vars").is_dir()
         entries = []
         for host in chosen:
             line, own = self._hosts[host]
-            variables = inherited[host] | own | (_beside(folder, "host_vars", host) if has_host_vars else {})
-            entries.append((line, self._entry(host, variables, line)))
+            own = own | (_beside(folder, "host_vars", host) if has_host_vars else {})
+            self._check_case(own, [host])
+            seen = ChainMap(own, *reversed(inherited[host]))
+            entries.append((line, ansible_host.entry(host, seen, folder.absolute(), line, self.mistakes)))
         return self.mistakes.listed(entries)
 
-    def _members(self, group: str) -> set[str]:
+    def _check_case(self, variables: Variables, hosts: list[str]) -> None:
+        for key in (key for key in variables if key not in OUR_KEYS and key.lower() in OUR_KEYS):
+            for host in hosts:
+                text = f"{host} gets `{key}`, which Ansible would pass over"
+                self.mistakes.add(self._hosts[host][0], text, f"Write `{key.lower()}`.")
+
+    def _members(self, group: str) -> list[str]:
+        """In Ansible's order: a group's own, then its children's."""
         if group == "all":
-            return set(self._hosts)
+            return list(self._hosts)
         names, seen = [group], {group}
         for name in names:
             names += [child for child in self._groups[name].children if child not in seen]
             seen.update(self._groups[name].children)
-        return {host for name in names for host in self._groups[name].hosts}
+        return list(dict.fromkeys(host for name in names for host in self._groups[name].hosts))
 
     def _depths(self) -> dict[str, int]:
         parents: dict[str, list[str]] = {name: ["all"] * (name != "all") for name in self._groups}
@@ -103,24 +109,6 @@ class AnsibleInventory:
             text = f"these groups contain each other: {', '.join(dict.fromkeys(cycle.args[1]))}"
             raise self.mistakes.fatal(0, text, "Take one out of the other's children.") from None
         return depths
-
-    def _entry(self, name: str, variables: Variables, line: int) -> dict[str, Any]:
-        for key in (key for key in variables if key not in OUR_KEYS and key.lower() in OUR_KEYS):
-            self.mistakes.add(line, f"{name} gets `{key}`, which Ansible would pass over", f"Write `{key.lower()}`.")
-        entry = {"host": name} | {ours: variables[key] for key, ours in OUR_KEYS.items() if variables.get(key)}
-        options = " ".join(str(variables.get(f"ansible_ssh_{kind}_args") or "") for kind in ("common", "extra"))
-        if options.strip() and (jump := ssh_options.jump_of_options(options, line, self.mistakes)):
-            entry["jump"] = jump
-        connection = variables.get("ansible_connection") or "ssh"
-        if connection == "local":
-            entry = {"host": "localhost"}
-        elif not any(kind in str(connection) for kind in ("ssh", "smart", "paramiko")):
-            self.mistakes.add(line, f"{name} is reached by {connection}, not SSH", "Choose other hosts with --group.")
-        for key, value in list(entry.items()):
-            if "{{" in str(value):
-                self.mistakes.add(line, f"the {key} of {name} is a Jinja template", "Write the value out.")
-                entry[key] = name if key == "host" else None
-        return entry if entry["host"] == name else {**entry, "name": name}
 
 
 def _priority(group: Group) -> int:

@@ -10,9 +10,9 @@ SECTION = re.compile(r"\[([^:\]\s]+)(?::(\w+))?\]\s*(?:[#;].*)?")
 SIGN = re.compile(r"^[^\S\n]*\[[A-Za-z_][^:\]\s]*(:[a-z]+)?\][^\S\n]*([#;].*)?$|^[^#;\n]*\sansible_\w+=", re.MULTILINE)
 
 
-def read(text: str, mistakes: Mistakes) -> AnsibleInventory:
-    inventory, group, kind = AnsibleInventory(mistakes), "ungrouped", "hosts"
-    declared = {"all", "ungrouped"}
+def read(text: str, inventory: AnsibleInventory) -> AnsibleInventory:
+    mistakes, group, kind = inventory.mistakes, "ungrouped", "hosts"
+    declared = {"ungrouped", *inventory.group_names}
     mentioned: dict[str, int] = {}
     for number, line in enumerate((line.strip() for line in text.split("\n")), 1):
         if not line or line[0] in "#;":

@@ -9,12 +9,15 @@ SECTIONS = ("hosts", "vars", "children")
 
 
 def is_one(data: dict[str, Any]) -> bool:
-    has_groups = any(isinstance(body, dict) and ("hosts" in body or "children" in body) for body in data.values())
-    return has_groups and not isinstance(data.get("hosts"), list | str)
+    lists_hosts = any(isinstance(body, dict) and ("hosts" in body or "children" in body) for body in data.values())
+    return lists_hosts and not isinstance(data.get("hosts"), list | str)
 
 
-def read(data: dict[str, Any], mistakes: Mistakes) -> AnsibleInventory:
-    inventory = AnsibleInventory(mistakes)
+def has_groups(data: dict[str, Any]) -> bool:
+    return all(body is None or isinstance(body, dict) for body in data.values())
+
+
+def read(data: dict[str, Any], inventory: AnsibleInventory) -> AnsibleInventory:
     for name, body in data.items():
         _read_group(inventory, name, body, (name,))
     return inventory

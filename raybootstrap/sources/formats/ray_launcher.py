@@ -25,9 +25,9 @@ def read(data: dict[str, Any], mistakes: Mistakes) -> dict[str, Any]:
     workers = workers if isinstance(workers, list) else [workers]
     if str(most := data.get("max_workers")).isdecimal():
         workers = workers[: int(str(most))]
-    ssh = {"user": auth.get("ssh_user"), "key": auth.get("ssh_private_key")}
+    ssh: dict[str, Any] = {"user": auth.get("ssh_user"), "key": auth.get("ssh_private_key")}
     if proxy := auth.get("ssh_proxy_command"):
-        ssh["jump"] = ssh_options.jump_of_proxy(str(proxy), ("auth", "ssh_proxy_command"), mistakes)
+        ssh |= ssh_options.of_proxy(str(proxy), ("auth", "ssh_proxy_command"), mistakes)
     head = {"host": provider["head_ip"]}
     if provider.get("external_head_ip"):
         head = {"host": provider["external_head_ip"], "name": provider["head_ip"]}

@@ -11,7 +11,7 @@ from raybootstrap.sources.formats.ansible import AnsibleInventory
 from raybootstrap.sources.mistakes import Mistakes
 
 # Refused unread, so that the refusal is quick.
-MOST_LINES = 6 * MOST_HOSTS
+MOST_LINES, LONGEST_LINE = 6 * MOST_HOSTS, 2_000_000
 CODE_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
 # A key, a list item, a document's start, or JSON.
@@ -24,6 +24,8 @@ def read(text: str, group: str | None, folder: Path, mistakes: Mistakes) -> dict
     """Returns the data of our own inventory."""
     if (lines := text.count("\n")) > MOST_LINES:
         raise mistakes.fatal(0, f"it has {lines:,} lines, for at most {MOST_HOSTS:,} hosts", "Check the path.")
+    if (longest := max(map(len, text.split("\n")))) > LONGEST_LINE:
+        raise mistakes.fatal(0, f"one of its lines has {longest:,} characters", "Check the path, or break that line.")
     # As pasted from a web page: in a code fence, or with no-break spaces where YAML wants plain ones.
     if "```" in text or "\xa0" in text:
         text = PASTED_SPACES.sub(lambda spaces: " " * len(spaces[0]), CODE_FENCE.sub("", text))
@@ -38,7 +40,7 @@ def read(text: str, group: str | None, folder: Path, mistakes: Mistakes) -> dict
 def _read(text: str, mistakes: Mistakes) -> dict[str, Any] | AnsibleInventory:
     yaml_sign, ini_sign = YAML_LINE.search(text), ansible_ini.SIGN.search(text)
     if ini_sign and not (yaml_sign and yaml_sign.start() <= ini_sign.start()):
-        return ansible_ini.read(text, mistakes)
+        return ansible_ini.read(text, AnsibleInventory(mistakes))
     if not yaml_sign:
         return host_lines.read(text, mistakes)
     data = yaml_tree.load(text, mistakes) or {}
@@ -48,4 +50,4 @@ def _read(text: str, mistakes: Mistakes) -> dict[str, Any] | AnsibleInventory:
         raise mistakes.fatal(1, "an inventory is `key: value` lines", "Begin it with `hosts:`.")
     if ray_launcher.is_one(data):
         return ray_launcher.read(data, mistakes)
-    return ansible_yaml.read(data, mistakes) if ansible_yaml.is_one(data) else data
+    return ansible_yaml.read(data, AnsibleInventory(mistakes)) if ansible_yaml.is_one(data) else data

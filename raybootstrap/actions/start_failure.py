@@ -1,0 +1,45 @@
+"""Puts a failed start in words, with the remedy that fits its cause."""
+
+import shlex
+
+from raybootstrap.core import ray_start
+from raybootstrap.core.findings import Failure, error
+from raybootstrap.core.nccl.messages import quoting
+from raybootstrap.model import ray_versions
+from raybootstrap.model.facts import HostFacts
+from raybootstrap.model.inventory import Host
+from raybootstrap.model.plan import HostPlan, redacted
+from raybootstrap.onhost.node.start_failure import Evidence
+from raybootstrap.planning import environment
+
+
+class PortTaken(Failure):
+    """Something took a planned port after the probe, or holds it without listening."""
+
+    def __init__(self, host: str, port: int, holder: str | None) -> None:
+        message = f"Port {port} is in use{f' by {holder}' if holder else ''}, so Ray did not start."
+        super().__init__(error("port-in-use", [host], message, "End what holds it, or run `up` again."))
+        self.host, self.port = host, port
+
+
+def explained(code: str, what: str, host: Host, facts: HostFacts, seen: Evidence, firewall: str | None) -> Failure:
+    if seen["port"]:
+        return PortTaken(host.name, seen["port"], seen["holder"])
+    if cause := ray_start.explain(seen["log"], _foreign_settings(host, facts), firewall):
+        return Failure(error(code, [host.name], quoting(f"{what}. {cause.sentence}", seen["log"]), cause.remedy))
+    more = f" The ends of all its logs are in {seen['kept_in']} there." if seen["kept_in"] else ""
+    remedy = f"raybootstrap does not know this cause.{more}"
+    return Failure(error(code, [host.name], quoting(f"{what}. Its logs end:", seen["log"]), remedy))
+
+
+def unsupported(host: HostPlan, seen: Evidence) -> Failure:
+    install = shlex.join([host.python, "-m", "pip", "install", ray_versions.REQUIREMENT])
+    said = seen["log"][-1].removeprefix("ray start: ")
+    return Failure(error("ray-unsupported", [host.name], f"{said}, which we need.", f"Run: {install}"))
+
+
+def _foreign_settings(host: Host, facts: HostFacts) -> dict[str, tuple[str, str]]:
+    ours = {*environment.UNSET, *environment.ALWAYS, "RAY_AUTH_TOKEN_PATH"}
+    inherited = {name: (value, "its login shell") for name, value in facts.env.items() if name not in ours}
+    settings = inherited | {name: (value, "the inventory") for name, value in redacted(host.env).items()}
+    return {name: setting for name, setting in settings.items() if name.startswith("RAY_")}

@@ -1,0 +1,34 @@
+"""The options of ssh_config(5) that an inventory may set. None of them runs a command."""
+
+PASSED_ON = (
+    "AddressFamily",
+    "BindAddress",
+    "CertificateFile",
+    "CheckHostIP",
+    "Ciphers",
+    "GlobalKnownHostsFile",
+    "GSSAPIAuthentication",
+    "GSSAPIDelegateCredentials",
+    "HostKeyAlgorithms",
+    "HostKeyAlias",
+    "IdentitiesOnly",
+    "IdentityAgent",
+    "IdentityFile",
+    "KbdInteractiveAuthentication",
+    "KexAlgorithms",
+    "MACs",
+    "PasswordAuthentication",
+    "PreferredAuthentications",
+    "PubkeyAcceptedAlgorithms",
+    "PubkeyAcceptedKeyTypes",
+    "PubkeyAuthentication",
+    "StrictHostKeyChecking",
+    "UserKnownHostsFile",
+)
+SPELLINGS = {name.lower(): name for name in PASSED_ON}
+
+
+def spelt(name: str) -> str:
+    if name.lower() not in SPELLINGS:
+        raise ValueError(f"{name!r} is not an SSH option that an inventory may set. Put it in ~/.ssh/config.")
+    return SPELLINGS[name.lower()]

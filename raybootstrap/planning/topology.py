@@ -1,0 +1,55 @@
+"""Why no one network joins the hosts, where that is how they are built and no host's fault."""
+
+from collections.abc import Collection, Iterator
+
+from raybootstrap.core.findings import Finding, error
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.planning.candidates import Endpoint, Site
+
+MOST_DESCRIBED = 8
+Links = dict[str, dict[str, Endpoint]]
+
+
+def own_endpoints(site: Site) -> dict[str, list[Endpoint]]:
+    """Without loopback, and without addresses that several hosts have, such as docker0's."""
+    holders: dict[str, set[str]] = {}
+    for name, endpoints in site.all.items():
+        for endpoint in endpoints:
+            holders.setdefault(endpoint.address, set()).add(name)
+    return {
+        name: [one for one in endpoints if len(holders[one.address]) == 1 and not one.nic.is_loopback]
+        for name, endpoints in site.all.items()
+    }
+
+
+def partial_links(site: Site, least_mbit: float = 0) -> Links:
+    """By subnet, those that join some of the hosts and not all: a cable, or one rack's switch."""
+    links: Links = {}
+    for name, endpoints in own_endpoints(site).items():
+        for one in (one for one in endpoints if (one.nic.trusted_speed or least_mbit) >= least_mbit):
+            links.setdefault(one.subnet, {})[name] = one
+    return {subnet: ends for subnet, ends in links.items() if 1 < len(ends) < len(site.hosts)}
+
+
+def is_by_design(links: Links, absent: Collection[str]) -> bool:
+    """A host that is missing from one such link is not broken if it is on another."""
+    return bool(absent) and all(any(name in ends for ends in links.values()) for name in absent)
+
+
+def describe(links: Links) -> str:
+    degrees = [
+        sum(name in ends for ends in links.values()) for name in {name for one in links.values() for name in one}
+    ]
+    are_cables = all(len(ends) == 2 for ends in links.values())
+    shape = "in a ring" if are_cables and set(degrees) == {2} else "in pairs" if are_cables else "in groups"
+    lines = [f"\n  {subnet} joins {fold(ends)}" for subnet, ends in list(links.items())[:MOST_DESCRIBED]]
+    return f"The hosts are cabled {shape}, and none of those subnets joins them all:{''.join(lines)}"
+
+
+def only_ipv6(site: Site) -> Iterator[Finding]:
+    for name, endpoints in own_endpoints(site).items() if site.workers else ():
+        nics = [nic for nic in site.hosts[name].nics if nic.up and nic.has_ipv6 and not nic.addresses]
+        if nics and all(one.nic.kind == "bridge" for one in endpoints):
+            message = f"{nics[0].name} has only IPv6 addresses, and raybootstrap needs IPv4 between the hosts."
+            remedy = "Give each host a private IPv4 address on that link too. On AWS, use a dual-stack subnet."
+            yield error("network-missing", [name], message, remedy)
