@@ -95,7 +95,7 @@ def sagemaker(
     port: int,
     ignore: list[str] | None,
 ) -> Result:
-    from raybootstrap.actions.sagemaker import container
+    from raybootstrap.actions import sagemaker as container
 
     def request() -> JobRequest:
         in_place = options if options.working_dir else dataclasses.replace(options, cwd=options.cwd or os.getcwd())

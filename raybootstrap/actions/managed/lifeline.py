@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, SILENCE_SECONDS, Verdict
+from raybootstrap.actions.managed.verdict import HEARTBEAT_SECONDS, SILENCE_SECONDS, Verdict
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Finding, error
 from raybootstrap.transport.peers import LIFELINE, Peers, receive, send

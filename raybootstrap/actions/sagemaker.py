@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from raybootstrap.actions.down import stop_nodes
-from raybootstrap.actions.sagemaker.head import Head
-from raybootstrap.actions.sagemaker.verdict import Verdict
-from raybootstrap.actions.sagemaker.worker import Worker
+from raybootstrap.actions.managed.leader import Head
+from raybootstrap.actions.managed.verdict import Verdict
+from raybootstrap.actions.managed.worker import Worker
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit

@@ -4,7 +4,7 @@ import queue
 import socket
 import threading
 
-from raybootstrap.actions.sagemaker.verdict import SILENCE_SECONDS, Ending, Verdict
+from raybootstrap.actions.managed.verdict import SILENCE_SECONDS, Ending, Verdict
 from raybootstrap.core.findings import error
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.results import Result

@@ -6,8 +6,8 @@ import time
 from functools import partial
 
 from raybootstrap.actions import jobs, running
-from raybootstrap.actions.sagemaker.lifeline import Lifeline
-from raybootstrap.actions.sagemaker.verdict import HEARTBEAT_SECONDS, Ending, Verdict
+from raybootstrap.actions.managed.lifeline import Lifeline
+from raybootstrap.actions.managed.verdict import HEARTBEAT_SECONDS, Ending, Verdict
 from raybootstrap.actions.submit import submit
 from raybootstrap.actions.up import up
 from raybootstrap.core.debug import ignoring
