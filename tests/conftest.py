@@ -14,10 +14,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a cluster or a bundle run in one process, so that it is made once."""
+    """Tests that share a cluster run in one process, so that it is made once."""
     for item in items:
-        if shared := {"lab", "bundle"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{shared.pop()}"))
+        if "lab" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -23,6 +23,7 @@ from raybootstrap.actions import (
     up,
 )
 from raybootstrap.actions.dashboard import Dashboard, open_dashboard
+from raybootstrap.actions.fleets import open_fleet, refuse_under_slurm
 from raybootstrap.core.findings import Failure
 from raybootstrap.core.jobs.records import GRACE_SECONDS
 from raybootstrap.core.nccl_test.options import CheckOptions
@@ -110,6 +111,7 @@ class Cluster:
 
         options = check if isinstance(check, CheckOptions) else CheckOptions() if check else None
         with self._connected("anew") as fleet:
+            refuse_under_slurm(fleet.inventory, "up")
             return self._checked(up.up(fleet, emit, options, force, min_hosts))
 
     def check(self, options: CheckOptions | None = None, /, **changes: object) -> results.CheckResult:
@@ -222,7 +224,7 @@ class Cluster:
     @contextlib.contextmanager
     def dashboard(self, port: int | None = None) -> Iterator[Dashboard]:
         # The tunnel takes a connection for itself.
-        with Fleet(self.inventory(), self._credentials) as fleet:
+        with open_fleet(self.inventory(), self._credentials, self._emit) as fleet:
             running.find_head(fleet)
             with open_dashboard(fleet, port) as opened:
                 yield opened
@@ -233,6 +235,7 @@ class Cluster:
 
     def down(self, *, force: bool = False) -> results.DownResult:
         with self._connected("anew", advise=False) as fleet:
+            refuse_under_slurm(fleet.inventory, "down")
             return self._checked(down.down(fleet, self._emit, force))
 
     def _checked(self, result: R, failure: type[ResultFailure] = ResultFailure) -> R:
@@ -256,7 +259,7 @@ class Cluster:
             if not self._fleet:
                 inventory = self.inventory(advise=advise and how == "anew")
                 self._emit(Size(len(inventory.hosts)))
-                self._fleet, self._knows_head = Fleet(inventory, self._credentials, self._emit), False
+                self._fleet, self._knows_head = open_fleet(inventory, self._credentials, self._emit), False
             fleet = self._fleet
             fleet.logins.forget_failures()
             if early is not None:

@@ -1,14 +1,14 @@
-"""What every container does, head or worker."""
+"""`sagemaker`: what every container of a training job does. The first leads, and the rest are its workers."""
 
 import os
 import signal
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
-from raybootstrap.actions.down import stop_nodes
-from raybootstrap.actions.managed.leader import Head
+from raybootstrap.actions.managed.leader import Leader, Work
 from raybootstrap.actions.managed.verdict import Verdict
-from raybootstrap.actions.managed.worker import Worker
+from raybootstrap.actions.managed.worker import Worker, clean_up
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit
@@ -20,7 +20,10 @@ from raybootstrap.model.results import Result
 from raybootstrap.onhost.probe import gpus, rdma
 from raybootstrap.sources import sagemaker
 from raybootstrap.sources.sagemaker_env import Hardware, container_environment
-from raybootstrap.transport.peers import PeerFleet, Peers
+from raybootstrap.transport.peers import Peers
+
+# SageMaker kills 120 s after its SIGTERM.
+GRACE_SECONDS = 100
 
 
 class Options(NamedTuple):
@@ -42,13 +45,19 @@ def run(make_request: Callable[[], JobRequest], options: Options, emit: Emit) ->
 def _run(job: sagemaker.TrainingJob, request: JobRequest, options: Options, emit: Emit) -> Result:
     own_name = job.resources.current_host
     identity = os.environ.get("TRAINING_JOB_ARN") or os.environ.get("TRAINING_JOB_NAME", "")
-    peers = Peers(
-        options.adjust(job.inventory), options.port, identity, container_environment(job, os.environ, _hardware())
-    )
+    inventory, env = options.adjust(job.inventory), container_environment(job, os.environ, _hardware())
+    ports = dict.fromkeys(inventory.names, options.port)
+    peers = Peers(inventory, f"{identity} {' '.join(inventory.names)}", ports, env, "container")
     request = request.model_copy(update={"command": (*request.command, *job.arguments)})
-    is_head = own_name == job.inventory.head
-    role = Head(peers, request, options.quick_check, emit) if is_head else Worker(peers, own_name, emit)
-    signal.signal(signal.SIGTERM, lambda *_: role.terminate())
+    role: Leader | Worker
+    if own_name == inventory.head:
+        terminating = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: terminating.set())
+        role = Leader(peers, own_name, Work(request, options.quick_check, GRACE_SECONDS), terminating, emit)
+    else:
+        role = worker = Worker(peers, own_name, inventory.head, emit)
+        signal.signal(signal.SIGTERM, lambda *_: worker.terminate())
+        worker.listen(options.port, caller=inventory.head)
     try:
         result = role.run(options.wait)
         verdict = Verdict.of(result)
@@ -56,9 +65,7 @@ def _run(job: sagemaker.TrainingJob, request: JobRequest, options: Options, emit
         _record(verdict)
         role.announce(verdict)
     finally:
-        peers.close()
-        with PeerFleet(peers, own_name) as fleet:
-            stop_nodes(fleet, [own_name], lambda event: None, is_locked=False)
+        clean_up(peers, own_name)
     return result
 
 

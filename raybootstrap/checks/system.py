@@ -54,8 +54,9 @@ def mounts_answer(host: Host, facts: HostFacts) -> Iterator[Finding]:
 
 
 def work_survives_logout(host: Host, facts: HostFacts) -> Iterator[Finding]:
+    """A scheduler's job is no login."""
     logind = facts.logind
-    if not logind or logind.uid < FIRST_ORDINARY_UID or host.is_local:
+    if not logind or logind.uid < FIRST_ORDINARY_UID or host.is_local or host.cpus:
         return
     if _kills_at_logout(logind):
         message = "logind ends your processes at logout, so Ray would be killed when our SSH session ends."

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+from functools import partial
 from pathlib import Path
 
 from raybootstrap.actions.cluster import Cluster
@@ -97,13 +98,22 @@ def sagemaker(
 ) -> Result:
     from raybootstrap.actions import sagemaker as container
 
-    def request() -> JobRequest:
-        in_place = options if options.working_dir else dataclasses.replace(options, cwd=options.cwd or os.getcwd())
-        return requests.job_request(in_place, command)
-
+    request = partial(_request_in_place, options, command)
     quick_check = requests.check_options(deadlines) if deadlines else None
     codes = arguments.ignorable_codes(ignore or ())
     return container.run(request, container.Options(quick_check, wait, port, lambda one: one.ignoring(codes)), run.emit)
+
+
+def slurm(
+    run: Invocation, options: JobOptions, deadlines: Deadlines | None, command: list[str], ignore: list[str] | None
+) -> Result:
+    from raybootstrap.actions.slurm import allocation
+
+    if not command and options != JobOptions():
+        raise bad_usage("Options for a job were given, but no command.", "Put it last, after `--`.")
+    request = _request_in_place(options, command) if command else None
+    quick_check = requests.check_options(deadlines) if deadlines else None
+    return allocation.run(request, quick_check, run.common.inventory, arguments.ignorable_codes(ignore or ()), run.emit)
 
 
 def list_jobs(run: Invocation) -> Result:
@@ -181,6 +191,12 @@ def wheelhouse(run: Invocation, python: str | None, machine: str, glibc: str) ->
 
 def down(run: Invocation, force: bool) -> Result:
     return run.cluster().down(force=force)
+
+
+def _request_in_place(options: JobOptions, command: list[str]) -> JobRequest:
+    """A scheduler's hosts all have the current folder, so nothing is shipped unless that is asked for."""
+    in_place = options if options.working_dir else dataclasses.replace(options, cwd=options.cwd or os.getcwd())
+    return requests.job_request(in_place, command)
 
 
 def _listing(inventory: Inventory) -> Result:

@@ -23,6 +23,7 @@ from raybootstrap.cli.options import (
     Hosts,
     JobId,
     JobOptions,
+    Verbose,
     with_groups,
 )
 from raybootstrap.core.jobs.records import GRACE_SECONDS
@@ -273,6 +274,25 @@ def sagemaker(
 ) -> int:
     """Be the entry point of a SageMaker job's containers."""
     return _run("sagemaker", Common(json=json), job, None if no_check else deadlines, command or [], wait, port, ignore)
+
+
+@app.command(context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def slurm(
+    job: JobOptions,
+    deadlines: Deadlines,
+    command: Command = None,
+    no_check: NoCheck = False,
+    ignore: Ignore = None,
+    inventory: Annotated[
+        Path | None, Option("--inventory", "-i", help="For its settings. The hosts are Slurm's.")
+    ] = None,
+    json: AsJson = False,
+    verbose: Verbose = False,
+) -> int:
+    """Start, check and run inside a Slurm allocation. With no command, hold the cluster up."""
+    common = Common(inventory=inventory, json=json, verbose=verbose)
+    return _run("slurm", common, job, None if no_check else deadlines, command or [], ignore)
 
 
 def main() -> None:

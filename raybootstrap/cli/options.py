@@ -19,6 +19,7 @@ Env = Annotated[
 ]
 Group = Annotated[str | None, Option(help="The group to take from an Ansible inventory.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Log each remote call and each ignored error.")]
 Force = Annotated[bool, Option("--force", help="Stop running jobs that are in the way.")]
 
 
@@ -44,7 +45,7 @@ class Common:
     accept_new_host_keys: Annotated[
         bool, Option("--accept-new-host-keys", help="Trust, and record, hosts that are not in known_hosts.")
     ] = False
-    verbose: Annotated[bool, Option("--verbose", "-v", help="Log each remote call and each ignored error.")] = False
+    verbose: Verbose = False
 
 
 @dataclasses.dataclass

@@ -10,3 +10,7 @@ JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
 RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"
 # Marks a process that needs what Ray's daemons need. It is not passed on.
 DAEMON_VARIABLE = "RAYBOOTSTRAP_AS_RAY_DAEMON"
+# Set under a scheduler that sends SIGTERM to every process of a job. Ours outlive it, to give ranks time.
+SHIELD_VARIABLE = "RAYBOOTSTRAP_OUTLIVE_SIGTERM"
+# How many of a host's CPUs a scheduler has given.
+CPUS_VARIABLE = "RAYBOOTSTRAP_CPUS"

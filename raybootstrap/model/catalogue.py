@@ -104,8 +104,11 @@ FIRM: dict[str, Section] = {
         "aws-no-matches": ("Nothing that is running matches.", "Check the region, tags or groups."),
         "aws-no-address": ("An instance lacks the address asked for.", "Set `ssm: true`, or change `address`."),
         "aws-error": ("AWS failed, or stayed busy.", "Try again."),
+    },
+    "Inside a scheduler's job": {
         "sagemaker-config": ("SageMaker's files are missing or damaged.", "Run it inside a training job."),
-        "host-missing": ("A container had not joined by `--wait`.", "See its log, or wait longer."),
+        "slurm-error": ("There is no allocation, or Slurm did not answer.", "Run it under sbatch or salloc."),
+        "host-missing": ("A container or node did not join.", "See its log, or wait longer."),
     },
 }
 IGNORABLE: dict[str, Section] = {

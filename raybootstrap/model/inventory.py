@@ -24,6 +24,8 @@ class Host(Frozen):
     setup: str | None = None
     enter: str | None = None
     gpus: int | None = None
+    # What a scheduler has given.
+    cpus: int | None = None
     interface: str | None = None
     env: dict[str, str] = {}
 
@@ -36,6 +38,15 @@ class Host(Frozen):
     def way_in(self) -> "Host":
         """Only what it takes to reach it."""
         return self.model_copy(update={"setup": None, "gpus": None, "interface": None, "env": {}})
+
+
+class Allocation(Frozen):
+    """Slurm's job, whose nodes are reached through its helper step."""
+
+    job: str
+    key: str = ""
+    ports: dict[str, int] = {}
+    has_ended: bool = False
 
 
 class Inventory(Frozen):
@@ -54,6 +65,7 @@ class Inventory(Frozen):
     is_discovered: bool = False
     # The file that it came from.
     origin: str | None = None
+    allocation: Allocation | None = None
 
     @property
     def names(self) -> list[str]:

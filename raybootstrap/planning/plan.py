@@ -130,7 +130,8 @@ class _Planner:
         env |= environment.path_variables(python.path, inherited)
         env |= environment.proxy_variables(inherited, self._addresses)
         env |= rdma_variables(self._cluster, host.name)
-        command = ray_start(member, head, self._inventory.ray, self._ports, temp_dir)
+        ray = self._inventory.ray.model_copy(update={"num_cpus": host.cpus}) if host.cpus else self._inventory.ray
+        command = ray_start(member, head, ray, self._ports, temp_dir)
         refreshable = tuple(name for name in environment.OF_THE_HOST_LIST if name in env and name not in host.env)
         # A login's PATH may differ from one session to the next, and that is no reason to restart.
         fixed = {name: value for name, value in env.items() if name not in (*refreshable, "PATH")} | host.env

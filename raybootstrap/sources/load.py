@@ -13,6 +13,10 @@ from raybootstrap.sources.validation import validate
 
 def load_inventory(path: Path, group: str | None = None, advise: bool = False) -> Inventory:
     """With `advise`, AWS is also asked whether its instances are set up well."""
+    if path.suffix == ".allocation":
+        from raybootstrap.sources import slurm
+
+        return slurm.load(path)
     written, mistakes = read_file(path, group)
     # Two groups of one file are two clusters.
     name = written.name or cluster_name(f"{_stem(path)}-{group}" if group not in (None, "all") else _stem(path))

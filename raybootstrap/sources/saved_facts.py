@@ -78,7 +78,8 @@ def _without_secrets(inventory: Inventory) -> Inventory:
     args = tuple(HIDDEN if SECRET_NAME.search(" ".join(inventory.ray.args)) else arg for arg in inventory.ray.args)
     ray = inventory.ray.model_copy(update={"args": args})
     runtime = inventory.runtime and inventory.runtime.model_copy(update={"packages": ()})
-    return inventory.model_copy(update={"hosts": tuple(map(cleaned, inventory.hosts)), "ray": ray, "runtime": runtime})
+    hosts = tuple(map(cleaned, inventory.hosts))
+    return inventory.model_copy(update={"hosts": hosts, "ray": ray, "runtime": runtime, "allocation": None})
 
 
 def _facts_without_secrets(facts: HostFacts) -> HostFacts:

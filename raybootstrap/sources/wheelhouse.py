@@ -57,11 +57,17 @@ def uv_wheel(platform: Platform) -> Path:
 
 
 def fill(folder: Path, requirements: list[str], platform: Platform) -> list[str]:
-    """uv resolves, because pip would judge markers by this machine. Wheels that are there already are kept."""
     if not folder.exists():
         folder.mkdir(parents=True)
         # Or `submit` would ship it with the code beside it.
         (folder / ".rayignore").write_text("*\n")
+    download(folder, requirements, platform)
+    shutil.copy(uv_wheel(platform), folder)
+    return sorted(wheel.name for wheel in folder.glob("*.whl"))
+
+
+def download(folder: Path, requirements: list[str], platform: Platform) -> None:
+    """uv resolves, because pip would judge markers by this machine. Wheels that are there already are kept."""
     with tempfile.TemporaryDirectory() as scratch:
         with zipfile.ZipFile(_cached_uv("here", [])) as archive:
             uv = archive.extract(next(name for name in archive.namelist() if name.endswith("/uv")), scratch)
@@ -73,8 +79,6 @@ def fill(folder: Path, requirements: list[str], platform: Platform) -> list[str]
         pinned = Path(scratch, "versions.txt")
         _run([uv, "pip", "compile", "-", "-q", "-o", str(pinned), *target, *options, *sources], "\n".join(requirements))
         _download(folder, ["--requirement", str(pinned), f"--find-links={folder}", *platform.pip_flags])
-    shutil.copy(uv_wheel(platform), folder)
-    return sorted(wheel.name for wheel in folder.glob("*.whl"))
 
 
 def _cached_uv(name: str, flags: list[str]) -> Path:

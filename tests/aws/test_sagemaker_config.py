@@ -3,7 +3,7 @@ import json
 import pytest
 from sagemaker_training import mapping
 
-from raybootstrap.actions.sagemaker.verdict import Verdict
+from raybootstrap.actions.managed.verdict import Verdict
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.sources.sagemaker import read_job
 from raybootstrap.sources.sagemaker_env import Hardware, container_environment

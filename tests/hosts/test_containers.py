@@ -54,18 +54,24 @@ def test_ray_and_jobs_run_inside(site):
 
 def test_containers_that_will_not_do(site):
     good, apart = site.add_host(), site.add_host()
-    site.add_host(), site.add_host()
+    _, _, _, sharing = (site.add_host() for _ in range(4))
+    # As Apptainer and enroot do it: a root of their own, and the host's process table.
+    like_apptainer = [word for word in bwrap() if word != "--unshare-pid"]
+    sharing.start([*like_apptainer, "sleep", "7777"])
+    instance = eventually(lambda: sharing.sh("pgrep -fx 'sleep 7777' || true").strip())
     ways = [
         start_container(good),
         start_container(apart, "--unshare-net"),
         f"{shlex.join(bwrap())} {IMAGE_ENV}",
         "docker-0 exec -i train",
+        f"{shlex.join(like_apptainer)} {IMAGE_ENV}",
+        f"nsenter --preserve-credentials --user -t {instance} --mount --root --wd {IMAGE_ENV}",
     ]
     hosts = [{"host": host.name, "enter": way} for host, way in zip(site.hosts, ways, strict=True)]
 
     assert blame(site.json("plan", site.inventory(hosts=hosts), expect=1)) == {
         "container-network": ["gpu02"],
         "network-missing": ["gpu02"],
-        "container-not-lasting": ["gpu03"],
+        "container-not-lasting": ["gpu03", "gpu05"],
         "enter-failed": ["gpu04"],
     }

@@ -24,8 +24,16 @@ def install_wheel(version, folder):
         shutil.copy(CHECKOUT / name, source)
     uv("build", source, "--out-dir", folder)
     uv("venv", "--relocatable", "--python", python / "bin/python3", venv)
-    uv("pip", "install", "--python", venv / "bin/python", *folder.glob("*.whl"))
+    # With the oldest Python go the oldest releases that pyproject.toml allows.
+    oldest = ["--resolution=lowest-direct", "--requirements", source / "pyproject.toml"] * (version == LOWEST)
+    uv("pip", "install", "--python", venv / "bin/python", *oldest, *folder.glob("*.whl"))
     return python, venv
+
+
+def test_it_installs_on_an_intel_mac_which_has_no_ray(tmp_path):
+    target = ["--python-version=3.12", "--python-platform=x86_64-apple-darwin", "--only-binary=:all:"]
+    uv("pip", "compile", CHECKOUT / "pyproject.toml", *target, "-o", tmp_path / "pins")
+    assert "paramiko==" in (pins := (tmp_path / "pins").read_text()) and "ray==" not in pins
 
 
 @pytest.mark.parametrize(("version", "hosts"), [(LOWEST, 1), (HIGHEST, 2)])

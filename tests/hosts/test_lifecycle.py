@@ -68,6 +68,7 @@ def test_a_host_whose_ray_fails_is_explained_and_the_rest_undone(site):
 
     assert blame(report) == {"ray-start-failed": ["gpu02"]}
     assert "No module named 'no_such_hook'" in report["findings"][0]["message"]
+    assert report["findings"][0]["remedy"] == "Remove it from the inventory."
     eventually(lambda: not site.processes())
 
 

@@ -17,6 +17,13 @@ from tests.bed.site import eventually, printed
 CODE = "/opt/ml/code"
 BARE = {"AWS_EC2_METADATA_DISABLED": "true", "TRAINING_JOB_NAME": "job-1"}
 HOLD = "import time; print('started'); time.sleep(600)"
+IMAGES_PINS = ("opentelemetry-sdk==1.41.0", "protobuf==6.33.6", "click==8.4.2")
+VERSIONS = """
+def versions():
+    import google.protobuf, importlib.metadata, opentelemetry.sdk.version as sdk
+    return f"{sdk.__version__} {google.protobuf.__version__} {importlib.metadata.version('click')}"
+"""
+IN_A_TASK = "import ray; print(ray.get(ray.remote(resources={'node:10.78.0.2': 0.01})(versions).remote()))"
 
 
 class Job:
@@ -67,12 +74,10 @@ class Job:
         eventually(started, 180)
 
 
-@pytest.fixture(scope="module")
-def bundle(bed, tmp_path_factory):
+def make_bundle(parent, version):
     """The example's folder, with its wheels. They are fetched here, outside the test hosts."""
-    folder = tmp_path_factory.mktemp("bundle") / "code"
+    folder = parent / "code"
     shutil.copytree(CHECKOUT / "examples/sagemaker", folder, ignore=shutil.ignore_patterns("wheels"))
-    version = ".".join(platform.python_version_tuple()[:2])
     env = {**os.environ, "PYTHON": sys.executable, "MACHINE": platform.machine()}
     subprocess.run([CHECKOUT / "examples/sagemaker/bundle", version, folder / "wheels"], env=env, check=True)
     return folder
@@ -168,7 +173,8 @@ def test_sigterm_reaches_every_rank_in_time_for_a_checkpoint(site):
     assert "SIGTERM" in job.output("failure")
 
 
-def test_the_example_through_the_real_toolkit_installs_offline(site, bundle):
+def test_the_example_through_the_real_toolkit_installs_offline(site, tmp_path):
+    bundle = make_bundle(tmp_path, ".".join(platform.python_version_tuple()[:2]))
     encoded = {"sagemaker_program": "entrypoint.py", "sagemaker_submit_directory": CODE, "steps": 60}
     job = Job(site, 2, hyperparameters={key: json.dumps(value) for key, value in encoded.items()})
     for host in job.hosts:
@@ -182,19 +188,40 @@ def test_the_example_through_the_real_toolkit_installs_offline(site, bundle):
     assert (job.hosts[0].root / "opt/ml/model/model.pt").exists()
 
 
-def test_the_example_on_one_host_whose_image_has_no_ray(site, bundle):
-    job = Job(site, 1)
-    [host] = job.hosts
-    shutil.copytree(bundle, host.root / "opt/ml/code", dirs_exist_ok=True)
-    (host.root / "opt/ml/code/train.py").write_text(
-        "import os, distlib; print('on', os.environ['SM_HOSTS'], distlib.own)"
-    )
-    # The bundle has a distlib too, and the image's must win.
-    host.sh(f"{sys.executable} -m venv /opt/image; cd /opt/image/lib/*/site-packages; echo 'own = True' > distlib.py")
-    image = sorted((host.root / "opt/image").rglob("*"))
+def make_image(folder):
+    """Python 3.12 with the pins of AWS's PyTorch images that Ray's newest packages can't live beside, and no Ray."""
+    subprocess.run([CHECKOUT / ".ci/install-python", "3.12"], check=True)
+    python, uv = (CHECKOUT / ".venv/pythons/3.12").resolve(), [PYTHON_BIN / "uv", "--quiet", "--native-tls"]
+    subprocess.run([*uv, "venv", "--seed", "--python", python / "bin/python3", folder], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", folder / "bin/python", *IMAGES_PINS], check=True)
+    return python
 
-    job.start(host, ["python", f"{CODE}/entrypoint.py"], python_bin="/opt/image/bin")
 
-    assert job.statuses() == [0], job.output("log")
-    assert '[rank 0 algo-1] on ["algo-1"] True' in job.output("log")
-    assert sorted((host.root / "opt/image").rglob("*")) == image
+def test_the_example_in_an_image_whose_packages_do_not_suit_ray(site, tmp_path):
+    image, code = tmp_path / "image", make_bundle(tmp_path, "3.12")
+    job = Job(site, 2, sees=[make_image(image)], mounts={"/opt/image": image})
+    before = sorted(image.rglob("*.py"))
+    entrypoint = (code / "entrypoint.py").read_text()
+    for launcher, script, count in (("torch", "print(versions())", 2), ("ray", IN_A_TASK, 1)):
+        (code / "train.py").write_text(VERSIONS + script)
+        (code / "entrypoint.py").write_text(entrypoint.replace('"torch"', repr(launcher)))
+        for host in job.hosts:
+            shutil.copytree(code, host.root / "opt/ml/code", dirs_exist_ok=True)
+            job.start(host, ["python", f"{CODE}/entrypoint.py"], python_bin="/opt/image/bin")
+        assert job.statuses(600) == [0, 0], job.output("log")
+        assert job.output("log").count("1.41.0 6.33.6 8.4.2") == count
+    assert sorted(image.rglob("*.py")) == before
+
+    # The same mix, made by hand on a host with SSH.
+    host = job.hosts[0]
+    [packages] = host.sh("ls -d /tmp/ray-*/packages | head -n 1").split()
+    host.write(".local/mix/sitecustomize.py", f"import sys; sys.path.append({packages!r})")
+    host.start_sshd()
+    settings = {"hosts": [host.name], "python": "/opt/image/bin/python", "setup": "export PYTHONPATH=~/.local/mix"}
+    [finding] = site.json("plan", site.inventory(**settings), expect=1)["findings"]
+    assert finding["code"] == "ray-packages-conflict" and "1.41.0 is installed" in finding["message"]
+    assert "opentelemetry-sdk" in finding["remedy"]
+
+
+def test_a_bundle_has_what_the_images_python_needs_and_not_this_ones(bed, tmp_path):
+    assert list(make_bundle(tmp_path, "3.10").glob("wheels/ray/async_timeout-*.whl"))

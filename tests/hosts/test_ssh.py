@@ -110,3 +110,51 @@ def test_sixty_four_hosts_behind_a_bastion_with_default_limits(site):
     site.control.write(".ssh/known_hosts", f"gpu01 {bastion.public_key}10.78.0.* {rack.public_key}")
     report = reached(site, hosts=["10.78.0.[101-164]"], ssh={"jump": "gpu01"})
     assert [host["output"] for host in report["hosts"]] == ["gpu02\n"] * 64
+
+
+def test_a_proxy_that_is_throttled_then_greets_long_before_sshd_does(site):
+    site.add_host()
+    proxy = """#!/bin/sh
+        if [ ! -e ~/tried ]; then
+            touch ~/tried; sleep 5
+            echo 'An error occurred (ThrottlingException) when calling the StartSession operation: Rate exceeded' >&2
+            exit 254
+        fi
+        printf '\\nStarting session with SessionId: me-0123\\n'; sleep 6
+        exec bash -c 'exec 3<>/dev/tcp/gpu01/22; cat <&3 & cat >&3; kill $!'
+    """
+    site.control.write("team.cfg", f"Host gpu01\n ProxyCommand {site.control.write('ssm', proxy, 0o755)}\n")
+    inventory = site.control.write("hosts.ini", "[all]\ngpu01 ansible_ssh_args='-F {{ inventory_dir }}/team.cfg'\n")
+    assert site.json("exec", "-i", inventory, "--", "hostname")["hosts"][0]["output"] == "gpu01\n"
+    assert (site.control.home / "tried").exists()
+
+
+def with_pam(host, rules, *options):
+    host.sh(f"mount -t tmpfs pam /etc/pam.d; printf '{rules}session required pam_permit.so\\n' > /etc/pam.d/sshd")
+    host.start_sshd("UsePAM=yes", *options)
+
+
+def test_a_second_factor_is_never_asked_for_and_an_open_connection_is_used(site):
+    rules = "auth required pam_exec.so expose_authtok /bin/true\\naccount required pam_permit.so\\n"
+    options = ["KbdInteractiveAuthentication=yes", "AuthenticationMethods=publickey,keyboard-interactive"]
+    with_pam(site.add_host(sshd=False), rules + "auth required pam_permit.so\\n", *options)
+    [finding] = reached(site, expect=1)["findings"]
+    assert "second factor" in finding["message"] and "ControlMaster" in finding["remedy"]
+
+    site.control.write(".ssh/config", "Host gpu01\n ControlMaster auto\n ControlPath ~/.ssh/%C\n ControlPersist 5\n")
+    asking = {
+        "SSH_ASKPASS": site.control.write("code", "#!/bin/sh\necho 123456", 0o755),
+        "SSH_ASKPASS_REQUIRE": "force",
+    }
+    site.control.start(["ssh", "gpu01", "echo in; sleep 15"], env=asking).stdout.readline()
+    at_a_terminal(site)
+
+
+def test_a_reason_for_a_refusal_is_quoted(site):
+    reason = "Access denied by pam_slurm_adopt: you have no active jobs on this node"
+    host = site.add_host(sshd=False)
+    with_pam(host, f"account requisite pam_nologin.so file={host.write('reason', reason)}\\n")
+    site.add_host(shell="/usr/sbin/nologin")
+    adopted, barred = reached(site, expect=1)["findings"]
+    assert reason in adopted["message"] and "raybootstrap slurm" in adopted["remedy"]
+    assert "account is currently not available" in barred["message"] and "`user`" in barred["remedy"]

@@ -81,7 +81,7 @@ def test_ansibles_variable_folders(load, tmp_path):
         ("[g]\na ansible_user='`touch pwned`'", "is not a user name"),
         ("[g]\na ansible_ssh_common_args='-o ProxyCommand=\"touch pwned\"'", "never run"),
         ("[g]\na ansible_ssh_common_args='-J $(touch${IFS}pwned)'", "is not a jump host"),
-        ("[g]\na ansible_user='{{ who }}'", "2: the user of a is a Jinja template"),
+        ("[g]\na ansible_user='{{ who }}'", "2: `ansible_user` of a is a Jinja template"),
         ("[g]\na ANSIBLE_USER=me", "Write `ansible_user`"),
         ("[g]\na:2201\na:2202", "3: a is listed twice with different settings"),
         ("[g]\na\n[p:children]\nh", "4: there is no group 'h'"),
@@ -148,6 +148,10 @@ def test_init_writes_a_short_inventory_and_never_overwrites(cli, tmp_path):
     assert load_inventory(tmp_path / "inventory.yaml").names == ["gpu01", "gpu02", "gpu03", "gpu04", "big"]
     assert "- gpu[01-04]" in text and len(text.splitlines()) < 16
 
+    cli("init", "gpu01", "-o", "again.yaml"), (tmp_path / "again.yaml").rename(tmp_path / "first.yaml")
+    cli("init", "gpu01", "-o", "again.yaml")
+    assert load_inventory(tmp_path / "again.yaml").name != load_inventory(tmp_path / "first.yaml").name
+
     status, _, err = cli("init", "other")
     assert status == 2 and "exists" in err and (tmp_path / "inventory.yaml").read_text() == text
     assert cli("init", "missing.ini", "-o", "new.yaml")[0] == 2 and not (tmp_path / "new.yaml").exists()
@@ -158,7 +162,11 @@ def test_init_writes_a_short_inventory_and_never_overwrites(cli, tmp_path):
 )
 def test_init_from_a_file_loses_nothing(cli, tmp_path, source):
     assert cli("init", source)[0] == 0
-    assert load_inventory(tmp_path / "inventory.yaml") == load_inventory(source)
+    written, given = (
+        load_inventory(path).model_dump(exclude={"origin"}) for path in (tmp_path / "inventory.yaml", source)
+    )
+    assert written | {"name": ""} == given | {"name": ""}
+    assert (written["name"] == given["name"]) == ("name:" in source.read_text())
 
 
 def test_the_published_schema_is_current_and_tells_good_from_bad():

@@ -1,1 +1,1 @@
-"""`sagemaker`: up, check and submit inside a training job, between containers that have no SSH."""
+"""Up, check and submit inside a job of SageMaker's or Slurm's, between hosts that have no SSH."""

@@ -1,9 +1,12 @@
-"""The head container: runs the usual `up` and `submit`, and watches every other container meanwhile."""
+"""The leader: runs the usual `up` and `submit`, and watches every worker meanwhile."""
 
 import concurrent.futures
 import queue
+import threading
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from raybootstrap.actions import jobs, running
 from raybootstrap.actions.managed.lifeline import Lifeline
@@ -21,34 +24,44 @@ from raybootstrap.onhost.jobs import job_store
 from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.transport.peers import PeerFleet, Peers
 
-# SageMaker kills 120 s after its SIGTERM.
-TERMINATION_GRACE_SECONDS = 100
 LOSS_GRACE_SECONDS = 8
 RAY_WATCH_SECONDS = 10
 
 
-class Head:
-    def __init__(self, peers: Peers, request: JobRequest, quick_check: CheckOptions | None, emit: Emit) -> None:
-        self._request, self._quick_check, self._emit = request, quick_check, emit
-        name = peers.inventory.head
-        self._lifelines = [Lifeline(peers, worker) for worker in peers.inventory.names if worker != name]
+class Work(NamedTuple):
+    # None to hold the cluster up, for jobs that are submitted from elsewhere.
+    request: JobRequest | None
+    quick_check: CheckOptions | None
+    # What a job gets after SIGTERM.
+    grace: float
+
+
+class Leader:
+    def __init__(
+        self,
+        peers: Peers,
+        own_name: str | None,
+        work: Work,
+        terminating: threading.Event,
+        emit: Emit,
+        on_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`own_name` is the host that it runs as, if that has no worker."""
+        self._work, self._terminating, self._emit, self._on_up = work, terminating, emit, on_up
+        self._lifelines = [Lifeline(peers, worker) for worker in peers.inventory.names if worker != own_name]
         # The second is for watching and stopping, while the first is busy with the job's log.
-        self._fleet, self._watcher = PeerFleet(peers, name), PeerFleet(peers, name)
+        self._fleet, self._watcher = PeerFleet(peers, own_name, emit), PeerFleet(peers, own_name)
         self._losses: queue.SimpleQueue[Finding] = queue.SimpleQueue()
-        self._terminating = False
-        self._job: str | None = None
+        self._has_begun = False
 
     def run(self, wait: float) -> Result:
         for lifeline in self._lifelines:
-            in_background(partial(lifeline.hold, self.terminate, self._losses.put))
+            in_background(partial(lifeline.hold, self._terminating.set, self._losses.put))
         try:
             self._await_workers(wait)
             return self._supervise(in_background(self._train))
         except Failure as failure:
-            return Ending(status=143 if self._terminating else failure.exit_status, findings=failure.findings)
-
-    def terminate(self) -> None:
-        self._terminating = True
+            return Ending(status=143 if self._terminating.is_set() else failure.exit_status, findings=failure.findings)
 
     def announce(self, verdict: Verdict) -> None:
         for lifeline in self._lifelines:
@@ -60,7 +73,7 @@ class Head:
             self._raise_if_interrupted()
             if time.monotonic() > deadline:
                 words = f"It had not joined after {wait:g} s: {{}}."
-                remedy = "Nothing was trained. See that container's log, or raise --wait."
+                remedy = "Nothing was trained. See that host's log; in SageMaker, --wait gives it longer."
                 raise Failure(
                     *(error("host-missing", [one.worker], words.format(one.obstacle), remedy) for one in missing)
                 )
@@ -71,54 +84,64 @@ class Head:
             time.sleep(0.2)
 
     def _train(self) -> Result:
-        started = up(self._fleet, self._emit, self._quick_check)
+        started = up(self._fleet, self._emit, self._work.quick_check)
         if started.exit_status:
             return started
         self._emit(started)
-        submitted = submit(self._fleet, self._request, self._emit)
-        self._job = submitted.job
+        self._on_up()
+        if not self._work.request:
+            return self._hold()
+        submitted = submit(self._fleet, self._work.request, self._emit)
+        self._has_begun = True
         return jobs.attach(self._fleet, submitted, self._emit).model_copy(update={"earlier": started})
 
+    def _hold(self) -> Result:
+        self._has_begun = True
+        self._terminating.wait()
+        for job in jobs.active(self._fleet):
+            jobs.wait_a_while(self._fleet, job.id, self._work.grace + 2)
+        return Ending(status=143)
+
     def _supervise(self, training: concurrent.futures.Future[Result]) -> Result:
-        next_look, stopping = time.monotonic(), False
+        next_look, stopping, grace = time.monotonic(), False, self._work.grace
         while not training.done():
             time.sleep(0.2)
-            if self._job and time.monotonic() > next_look:
+            if self._has_begun and not stopping and time.monotonic() > next_look:
                 next_look = time.monotonic() + RAY_WATCH_SECONDS
                 self._look_at_ray()
-            if self._job and not self._losses.empty():
-                self._stop_job(LOSS_GRACE_SECONDS, "a host was lost")
+            if self._has_begun and not self._losses.empty():
+                self._stop_jobs(LOSS_GRACE_SECONDS, "a host was lost")
                 concurrent.futures.wait([training], LOSS_GRACE_SECONDS + 2)
-            elif self._job and self._terminating and not stopping:
+            elif self._has_begun and self._terminating.is_set() and not stopping:
                 stopping = True
-                self._emit(Note(f"SIGTERM: the job has {TERMINATION_GRACE_SECONDS} s for a checkpoint."))
-                self._stop_job(TERMINATION_GRACE_SECONDS, "a container got SIGTERM")
+                self._emit(Note(f"SIGTERM: the job has {grace:g} s for a checkpoint."))
+                self._stop_jobs(grace, "SIGTERM came")
             self._raise_if_interrupted()
         try:
             result = training.result()
         except Failure as failure:
             result = Result(findings=failure.findings)
-        if result.exit_status and (silent := self._silent_workers()):
+        if result.exit_status and not stopping and (silent := self._silent_workers()):
             return Result(findings=merged([*silent, *result.findings]))
         return result
 
     def _raise_if_interrupted(self) -> None:
         if not self._losses.empty():
             raise Failure(self._losses.get())
-        if self._terminating and not self._job:
+        if self._terminating.is_set() and not self._has_begun:
             raise Failure(error("job-stopped", [], "SIGTERM came before the job began.", ""))
 
-    def _stop_job(self, grace: float, reason: str) -> None:
-        assert self._job
-        with ignoring(Failure, because="the job ends with Ray, when this container does"):
-            self._watcher.ask_head(job_store.request_stop, job=self._job, grace=grace, reason=reason)
+    def _stop_jobs(self, grace: float, reason: str) -> None:
+        with ignoring(Failure, because="they end with Ray, when the hosts do"):
+            for job in jobs.active(self._watcher):
+                self._watcher.ask_head(job_store.request_stop, job=job.id, grace=grace, reason=reason)
 
     def _look_at_ray(self) -> None:
         """A driver would go on with the hosts that are left. A slow answer alone is no loss."""
         with ignoring(Failure, because="it is asked again soon"):
             cluster = running.look(self._watcher)
             if dead := [member.name for member in cluster.members if member.name not in cluster.alive]:
-                self._losses.put(error("host-lost", dead, "Ray died there.", "See that container's log."))
+                self._losses.put(error("host-lost", dead, "Ray died there.", "Look for a lack of memory there."))
 
     def _silent_workers(self) -> list[Finding]:
         """Ranks notice a dead host before its lifeline runs out, and it is the cause, not they."""

@@ -1,4 +1,4 @@
-"""The head's standing connection to one worker, by which each knows that the other lives."""
+"""The leader's standing connection to one worker, by which each knows that the other lives."""
 
 import socket
 import threading
@@ -42,7 +42,7 @@ class Lifeline:
             )
 
     def lost(self, cause: str) -> Finding:
-        return error("host-lost", [self.worker], f"The container {self.worker} died: {cause}.", "See its log.")
+        return error("host-lost", [self.worker], f"The {self._peers.noun} {self.worker} died: {cause}.", "See its log.")
 
     def announce(self, verdict: Verdict) -> None:
         with self._sending, ignoring(OSError, because="a worker that hears nothing more ends too"):
@@ -56,5 +56,5 @@ class Lifeline:
             except socket.gaierror:
                 self.obstacle = "its name does not resolve"
             except OSError as problem:
-                self.obstacle = f"port {self._peers.port} there: {problem.strerror or problem}"
+                self.obstacle = f"port {self._peers.ports[self.worker]} there: {problem.strerror or problem}"
             time.sleep(0.5)

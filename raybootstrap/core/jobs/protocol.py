@@ -84,6 +84,12 @@ class Quiet(TypedDict):
     kind: Literal["quiet"]
 
 
+class Terminated(TypedDict):
+    """A scheduler has sent SIGTERM to everything there."""
+
+    kind: Literal["terminated"]
+
+
 class Closed(TypedDict):
     """From the executor: the supervisor has ended, and nothing of the attempt is left."""
 
@@ -104,7 +110,7 @@ class Bug(TypedDict):
     traceback: str
 
 
-Event = Union[Line, Note, Exit, Launch, Quiet, Closed, Lost, Bug]
+Event = Union[Line, Note, Exit, Launch, Quiet, Terminated, Closed, Lost, Bug]
 
 
 def unhandled(message: NoReturn) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Callable, NamedTuple, Optional, Tuple
 from raybootstrap.core.jobs import log_lines, root_cause
 from raybootstrap.core.jobs.launchers import Orders, helper
 from raybootstrap.core.jobs.protocol import Event, Exit, Role, Stop, unhandled
-from raybootstrap.core.jobs.records import FailureRecord, LogRecord
+from raybootstrap.core.jobs.records import GRACE_SECONDS, FailureRecord, LogRecord
 from raybootstrap.core.jobs.states import State
 from raybootstrap.core.nccl import messages
 from raybootstrap.onhost.controller.executors import Executors
@@ -41,7 +41,8 @@ class Attempt:
         watch: Callable[[Attempt], FailureRecord | None] = lambda attempt: None,
     ) -> None:
         """`interruption` and `watch` are called several times a second, and either may end the attempt."""
-        self._executors, self._write, self._interruption, self._watch = executors, write, interruption, watch
+        self._executors, self._write, self._watch = executors, write, watch
+        self._asked, self._sigterm = interruption, False
         self.hosts = [slot["host"] for slot in executors.slots]
         # Hosts whose supervisor still runs, and those where the user's processes may too.
         self._open, self._busy = set(self.hosts), set(self.hosts)
@@ -59,11 +60,13 @@ class Attempt:
             self._executors.order(host, batch)
         while self._awaited and not self._failures and not self.interrupted:
             self._follow()
-            self.interrupted = self._interruption() if self._awaited else None
+            self.interrupted = self._interruption() if self._awaited or self._sigterm else None
             if failure := self._watch(self):
                 self._failures.append(failure)
         if self._failures:
             self._follow_until(lambda: not self._awaited or root_cause.culprit(self._failures), CULPRIT_SECONDS)
+        if self._sigterm:
+            self.interrupted = self._interruption()
         first = root_cause.culprit(self._failures) or next(iter(self._failures), None)
         if self._awaited or self.interrupted:
             self._stop(self.interrupted.grace if self.interrupted else FAILURE_GRACE_SECONDS)
@@ -71,6 +74,9 @@ class Attempt:
         self._follow_until(lambda: False, 2 if self.lost_hosts else CLOSE_SECONDS)
         self.lost_hosts |= self._open
         return first
+
+    def _interruption(self) -> Interruption | None:
+        return self._asked() or (Interruption("stopped", "SIGTERM came", GRACE_SECONDS) if self._sigterm else None)
 
     def _stop(self, grace: float) -> None:
         for host in self._open:
@@ -111,6 +117,8 @@ class Attempt:
             self._executors.order(self.hosts[event["index"]], [helper("prted", ["sh", "-c", event["command"]])])
         elif event["kind"] == "quiet":
             self._busy.discard(host)
+        elif event["kind"] == "terminated":
+            self._sigterm = True
         elif event["kind"] == "bug":
             self._failures.append(root_cause.of_bug(host, event["traceback"]))
         elif event["kind"] == "closed":

@@ -19,8 +19,20 @@ from functools import partial
 from typing import Callable, Sequence
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.core.jobs.protocol import Bug, Event, Exit, Launch, Line, Note, Order, Quiet, Spawn, unhandled
-from raybootstrap.core.names import RELAY_VARIABLE
+from raybootstrap.core.jobs.protocol import (
+    Bug,
+    Event,
+    Exit,
+    Launch,
+    Line,
+    Note,
+    Order,
+    Quiet,
+    Spawn,
+    Terminated,
+    unhandled,
+)
+from raybootstrap.core.names import RELAY_VARIABLE, SHIELD_VARIABLE
 from raybootstrap.onhost.executor.line_reader import LineReader
 from raybootstrap.onhost.system import limits, processes
 
@@ -48,6 +60,10 @@ class ProcessSupervisor:
         wake, wake_signal = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake_signal)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._has_sigterm = self._has_told = False
+        if SHIELD_VARIABLE in os.environ:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+        limits.undo_rays_settings()
         self._watch(wake, lambda: os.read(wake, 4096))
         self._watch(0, self._read_orders)
         self._watch(self._relay.fileno(), self._answer_relay)
@@ -77,6 +93,9 @@ class ProcessSupervisor:
     def _step(self, seconds: float | None) -> None:
         for key, _ in self._selector.select(seconds):
             key.data()
+        if self._has_sigterm and not self._has_told:
+            self._has_told = True
+            self._emit([Terminated(kind="terminated")])
         self._reap()
         if self._stopping and not self._quiet:
             groups = {pid for pid, child in self._children.items() if child.role["is_users"]}
@@ -84,6 +103,9 @@ class ProcessSupervisor:
             if self._quiet:
                 self._reap()
                 self._emit([Quiet(kind="quiet")])
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._has_sigterm = True
 
     def _watch(self, descriptor: int, react: Callable[[], object]) -> None:
         self._selector.register(descriptor, selectors.EVENT_READ, react)
@@ -142,7 +164,8 @@ class ProcessSupervisor:
         """Signals the ranks alone, so that their data loaders live on while they write a checkpoint."""
         self._stopping = True
         for pid, child in self._children.items():
-            if child.role["is_users"]:
+            # A second SIGTERM would interrupt the handler of the first.
+            if child.role["is_users"] and not self._has_sigterm:
                 _terminate(pid, whole_group=not child.running)
 
     def _reap(self) -> None:
@@ -191,5 +214,4 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     processes.adopt_orphans()
-    limits.undo_rays_settings()
     ProcessSupervisor(sys.argv[1]).run()

@@ -23,10 +23,11 @@ def main() -> None:
 
     def pass_the_stop_on(*_: object) -> None:
         grace = job_store.describe(session, job)["grace"]
-        job_store.request_stop(session, job=job, grace=grace, reason="Ray stopped it")
+        job_store.request_stop(session, job=job, grace=grace, reason="Ray stopped it, or SIGTERM came")
         sys.exit(128 + signal.SIGTERM)
 
     signal.signal(signal.SIGTERM, pass_the_stop_on)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     offset = 0
     # Ray's own copy of the log has no cap.
     while offset < log_segments.PART_BYTES:

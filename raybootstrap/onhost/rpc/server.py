@@ -9,12 +9,14 @@ import errno
 import importlib
 import json
 import os
+import signal
 import sys
 import time
 from collections import deque
 from typing import Any, TypedDict
 
 from raybootstrap.core import debug
+from raybootstrap.core.names import SHIELD_VARIABLE
 from raybootstrap.onhost.rpc.session import OPERATIONS, Refusal, Session, operation
 from raybootstrap.onhost.system import timeouts
 
@@ -68,6 +70,9 @@ class Progress(TypedDict):
 
 
 def serve(sources: dict[str, str]) -> None:
+    if SHIELD_VARIABLE in os.environ:
+        # All that starts from here inherits the mask, Ray too.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     session = open_session(sources, **json.loads(sys.stdin.buffer.readline()))

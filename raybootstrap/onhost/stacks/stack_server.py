@@ -109,6 +109,10 @@ def _run_the_sites_own() -> None:
 
 
 if __name__ == "sitecustomize":
+    if "RAYBOOTSTRAP_OUTLIVE_SIGTERM" in os.environ:
+        # Ray's daemons have it blocked. A user's actor must not, or it could never terminate a child.
+        _signals = __import__("_signal")
+        _signals.pthread_sigmask(_signals.SIG_UNBLOCK, [_signals.SIGTERM])
     try:
         if not os.environ.get(OFF_VARIABLE):
             _listen()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Iterator
 
 from raybootstrap.core.debug import ignoring
+from raybootstrap.core.names import CPUS_VARIABLE
 from raybootstrap.onhost.system.files import read_text
 
 
@@ -39,7 +40,8 @@ def thread_share(ranks: int, root: Path = Path("/"), cpus: set[int] | None = Non
     """One rank's share of the physical cores, within the cgroup's quota."""
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = {read_text(root / topology.format(cpu)) or cpu for cpu in cpus or os.sched_getaffinity(0)}
-    return max(1, int(min([len(cores), *_cpu_quotas(root)]) / ranks))
+    given = int(os.environ.get(CPUS_VARIABLE) or len(cores))
+    return max(1, int(min([len(cores), given, *_cpu_quotas(root)]) / ranks))
 
 
 def most_tasks(root: Path = Path("/")) -> int | None:

@@ -1,0 +1,1 @@
+"""`slurm`: the same as `sagemaker`, on the nodes of an allocation."""

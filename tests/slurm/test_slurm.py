@@ -1,0 +1,93 @@
+"""`raybootstrap slurm`, under real Slurm, with no sshd."""
+
+import json
+
+import pytest
+
+from tests.bed import slurm
+from tests.bed.machine import CHECKOUT, HOME
+from tests.bed.site import Site, blame, eventually, printed
+
+REPORTS = """
+import json, os, pathlib, sys, time
+print(json.dumps(dict(os.environ)))
+while not pathlib.Path("go").exists():
+    time.sleep(0.1)
+time.sleep(600) if os.environ["RANK"] != "1" else sys.exit(7)
+"""
+CHECKPOINTS = """
+import os, pathlib, signal, sys, time
+def checkpoint(*_):
+    time.sleep(7)
+    print("saved")
+    sys.exit(0)
+signal.signal(signal.SIGTERM, checkpoint)
+print("started")
+time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def lab(bed):
+    with Site() as site:
+        slurm.start(site)
+        site.control.write("reports.py", REPORTS)
+        site.control.write("checkpoints.py", CHECKPOINTS)
+        yield site
+
+
+def assert_nothing_is_left(lab, *jobs):
+    eventually(lambda: all(slurm.has_ended(lab, job) for job in jobs), 120)
+    eventually(lambda: not lab.processes())
+    assert not [path for host in lab.hosts for path in host.root.glob("tmp/rb-*")]
+
+
+def test_two_allocations_share_the_nodes_and_each_ends_as_its_job_does(lab):
+    line = "raybootstrap slurm --no-check --launcher torch -- python"
+    shape = ["--ntasks-per-node=2", "--cpus-per-task=2", "--gpus-per-task=1"]
+    first = slurm.sbatch(lab, f"{line} reports.py; echo status $?", *shape)
+    second = slurm.sbatch(lab, f"{line} checkpoints.py", "--gres=gpu:1", "--cpus-per-task=2")
+    slurm.await_output(lab, first, '"RANK"', 4)
+    slurm.await_output(lab, second, "] started", 2)
+
+    ranks = printed(slurm.output(lab, first))
+    assert [(rank["RAYBOOTSTRAP_HOST"], rank["CUDA_VISIBLE_DEVICES"]) for rank in ranks] == [
+        (host, "0,1") for host in ("gpu01", "gpu01", "gpu02", "gpu02")
+    ]
+    assert ranks[0]["SLURM_JOB_ID"] == first
+    assert not {"SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_ID", "SLURM_NODELIST"} & ranks[0].keys()
+    for job, cpus, gpus in ((first, 4, [0, 1]), (second, 2, [2])):
+        status = lab.json("status", "-i", f"{HOME}/.raybootstrap/slurm/slurm-{job}.allocation", env=slurm.ENV)
+        assert [[gpu["index"] for gpu in host["gpus"]] for host in status["hosts"]] == [gpus, gpus]
+        assert len(lab.processes(f",CPU,{cpus},")) == 2
+
+    lab.control.write("go", "")
+    slurm.await_output(lab, first, "status 7")
+    slurm.run(lab, "scancel", second)
+    assert_nothing_is_left(lab, first, second)
+    assert slurm.output(lab, second).count("] saved") == 2, slurm.output(lab, second)
+
+
+def test_a_cluster_that_is_held_takes_jobs_from_the_login_node_until_the_time_limit(lab):
+    job = slurm.sbatch(lab, "raybootstrap slurm --no-check", "--time=30")
+    slurm.await_output(lab, job, "Holding it up")
+    assert [(host["state"], host["gpus"]) for host in lab.json("status", env=slurm.ENV)["hosts"]] == [("alive", [])] * 2
+    assert "scancel" in lab.cli("down", expect=2, env=slurm.ENV).stderr
+    command = ["--detach", "--launcher=node", f"--cwd={HOME}", "--", "python", "checkpoints.py"]
+    lab.await_log(lab.json("submit", *command, env=slurm.ENV)["job"], "started", 2)
+
+    lab.control.sh(f"SLURM_CONF={slurm.CONF} scontrol update JobId={job} EndTime=now+1")
+    assert_nothing_is_left(lab, job)
+    assert "DUE TO TIME LIMIT" in slurm.output(lab, job)
+    logs = lab.json("logs", env=slurm.ENV)
+    assert logs["details"]["state"] == "stopped" and json.dumps(logs["lines"]).count('"saved"') == 2
+    assert "cluster-down" in blame(lab.json("submit", *command, expect=1, env=slurm.ENV))
+
+
+def test_the_example_under_salloc_is_checked_and_trains(lab):
+    assert "not inside a Slurm allocation" in lab.cli("slurm", expect=2, env=slurm.ENV).stderr
+    words = ["salloc", "--nodes=2", "sh", "examples/slurm/train.sbatch", "--steps=30", f"--checkpoint={HOME}/model.pt"]
+    done = lab.control.run(words, env=slurm.ENV, cwd=CHECKOUT)
+    assert done.returncode == 0 and "gloo gave the right values on 2 ranks" in done.stdout, done.stdout + done.stderr
+    assert "2 ranks on gloo" in done.stdout
+    assert_nothing_is_left(lab)
