@@ -36,6 +36,8 @@ class SlurmJob(NamedTuple):
     # The memory that was asked for, by node or by CPU; or 0.
     node_mib: int = 0
     cpu_mib: int = 0
+    # All of its GPUs, if they were asked for by the task. A step of fewer tasks would then get fewer.
+    task_gpus: int = 0
 
     @property
     def cluster_name(self) -> str:
@@ -61,7 +63,15 @@ def read_job() -> SlurmJob:
         kill_wait=int(kill_wait[1]) if kill_wait else 30,
         node_mib=int(os.environ.get("SLURM_MEM_PER_NODE") or 0),
         cpu_mib=int(os.environ.get("SLURM_MEM_PER_CPU") or 0),
+        task_gpus=task_gpus("\n".join(_scontrol("--details", "show", "job", job))),
     )
+
+
+def task_gpus(details: str) -> int:
+    granted = re.search(r"JOB_GRES=(\S*)", details)
+    if not granted or not re.search(r"TresPerTask=\S*gpu", details):
+        return 0
+    return sum(int(count) for count in re.findall(r"gpu(?::[^,]+)?:(\d+)(?:,|$)", granted[1]))
 
 
 def configured(job: SlurmJob, settings: Path | None) -> Inventory:

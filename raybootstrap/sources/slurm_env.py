@@ -13,7 +13,7 @@ OF_THE_JOB = re.compile(
     r"|CLUSTER_NAME|CONF\w*|JWT|TMPDIR)"
 )
 OF_A_STEP = re.compile(
-    r"(SLURM|SLURMD|SRUN|PMI|PMIX|HYDRA|I_MPI_HYDRA)_\w+|\w+_MCA_plm_slurm_args|ROCR_VISIBLE_DEVICES"
+    r"(SLURM|SLURMD|SRUN|PMI|PMIX|HYDRA|I_MPI_HYDRA)_\w+|\w+_MCA_plm_slurm_args|ROCR_VISIBLE_DEVICES|ZE_AFFINITY_MASK"
 )
 # Each node's own come from Slurm.
 OF_ONE_NODE = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")

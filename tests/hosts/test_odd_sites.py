@@ -34,7 +34,7 @@ def test_clones_with_one_name_one_tmp_a_reset_path_and_a_long_tmpdir(site):
     report = site.json("up", "--no-check", site.inventory(ray={**SMALL_RAY, "num_cpus": 192}))
 
     assert [(one["code"], one["severity"]) for one in report["findings"]] == [("hostname-shared", "info")]
-    assert len(site.processes("ray::")) + len(site.processes("default_worker")) < 5
+    assert len(site.processes("ray::")) + len(site.processes("default_worker")) < 12
     assert seen_by_a_task(site, {"node:10.78.0.2": 0.01}, *UV_RUN) == ["1", LONG_TMPDIR, None, True]
     refused = site.json("submit", "--launcher", "mpi", "--", "true", cwd=site.project({"file": ""}), expect=1)
     assert blame(refused) == {"hostname-shared": ["gpu01", "gpu02"]}

@@ -40,6 +40,7 @@ class HelperStep:
     def __init__(self, job: SlurmJob, cluster: str, key: str, wait: float) -> None:
         self._job, self._wait, count = job, wait, len(job.addresses)
         command = ["srun", f"--jobid={job.id}", f"--nodes={count}", f"--ntasks={count}", *OPTIONS]
+        command += [f"--gpus={job.task_gpus}"] if job.task_gpus else []
         # In a session of its own, since srun takes a second Ctrl-C for an order to kill.
         self._srun = subprocess.Popen(
             [*command, sys.executable, "-m", node.__name__],
