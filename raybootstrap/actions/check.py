@@ -2,6 +2,7 @@
 
 from pydantic import ValidationError
 
+from raybootstrap.actions import cordon, rails
 from raybootstrap.actions.trial_job import TrialJob
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, Finding, error, has_errors, merged, warning
@@ -14,18 +15,28 @@ from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import Bandwidth, CheckedHost, CheckResult, Measurement, Pair
 from raybootstrap.onhost.trials import check_history
+from raybootstrap.onhost.trials.driver import TrialDriver
 from raybootstrap.transport.fleet import Fleet
 
 PATH_FAULTS = {"bad-link", "bad-host", "culprit-unknown"}
 
 
 def check(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool = False) -> CheckResult:
-    return _run(fleet, options, emit, gloo_will_do or all(host.gpus == 0 for host in fleet.hosts.values()))
+    job = TrialJob(fleet, options, emit)
+    result = _run(fleet, job, options, emit, gloo_will_do or all(host.gpus == 0 for host in fleet.hosts.values()))
+    findings = [*result.findings, *job.symptoms(job.before)]
+    blamed = {host for one in findings if one.severity == "error" for host in one.hosts}
+    is_proof = result.nccl_verified or (result.passed and not any(member.gpus for member in job.members))
+    passed = {host: record for host, record in job.cordons.items() if is_proof and host not in blamed}
+    findings += cordon.after_check(fleet, "check-nccl", [member.name for member in job.members], findings, passed)
+    return _remember(fleet, result.model_copy(update={"findings": merged(findings)}))
 
 
 def quick_check(fleet: Fleet, options: CheckOptions, emit: Emit) -> CheckResult:
-    result = _run(fleet, quick(options), emit, gloo_will_do=True)
-    kept = [finding for finding in result.findings if finding.code != "check-limited"]
+    job = TrialJob(fleet, quick(options), emit)
+    result = _remember(fleet, _run(fleet, job, quick(options), emit, gloo_will_do=True, retests=False))
+    # `up` has told of the cordons itself.
+    kept = [finding for finding in result.findings if finding.code not in ("check-limited", "host-cordoned")]
     return result.model_copy(update={"findings": tuple(map(_skipped_if_harmless, kept))})
 
 
@@ -66,33 +77,37 @@ def as_past(result: CheckResult) -> PastCheck:
 
 
 def _skipped_if_harmless(finding: Finding) -> Finding:
-    if finding.code not in readiness.REASONS_TO_SKIP or finding.severity != "error":
+    if finding.code not in (*readiness.REASONS_TO_SKIP, "job-cannot-fit") or finding.severity != "error":
         return finding
     message = f"The check was skipped, so nothing was verified. {finding.message}"
     return warning("check-skipped", finding.hosts, message, finding.remedy)
 
 
-def _run(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool) -> CheckResult:
-    job, backend = TrialJob(fleet, options, emit), options.backend or "nccl"
+def _run(
+    fleet: Fleet, job: TrialJob, options: CheckOptions, emit: Emit, gloo_will_do: bool, retests: bool = True
+) -> CheckResult:
+    backend, by_rail = options.backend or "nccl", rails.Outcome([], [])
     try:
-        job.place()
+        job.place(retests)
         backend = _backend(options, job.members, gloo_will_do)
         earlier = [as_past(result) for result in history(fleet) if result.passed]
         job.test_paths()
-        with job.started(backend) as driver:
+        with job.started(backend, TrialDriver) as driver:
             emit(Note(f"Testing {backend} on {len(job.slots)} ranks."))
             driver.await_ranks()
-            ignored = fleet.inventory.ignore
-            run = CheckRun(backend, job.hosts, job.slots, options, ignored, driver.run, lambda text: emit(Note(text)))
+            ignored, whole = fleet.inventory.ignore, quick(options) if options.rails else options
+            run = CheckRun(backend, job.hosts, job.slots, whole, ignored, driver.run, lambda text: emit(Note(text)))
             verdict = run.run(earlier)
+            if options.rails:
+                by_rail = rails.test(fleet, job.hosts if backend == "nccl" else [], options, driver, emit)
             job.passed = verdict.passed
     except Failure as failure:
         if failure.exit_status != 1:
             raise
         # Whatever its code, what kept the test from its end can't be ignored.
         verdict = Verdict(backend, failure.findings, len(job.slots) if job.id else 0)
-    verdict = verdict._replace(findings=(*job.notes, *verdict.findings))
-    return _remember(fleet, publish(verdict, job.members, options).model_copy(update={"job": job.id}))
+    verdict = verdict._replace(findings=(*job.notes, *verdict.findings, *by_rail.findings))
+    return publish(verdict, job.members, options).model_copy(update={"job": job.id, "rails": tuple(by_rail.results)})
 
 
 def _backend(options: CheckOptions, members: list[Member], gloo_will_do: bool) -> Backend:

@@ -1,21 +1,27 @@
-"""`report`: the hosts as they are now, and the latest check."""
+"""`report`: the hosts as they are now, their health, and the latest checks."""
 
-from raybootstrap.actions import check
+from raybootstrap.actions import check, check_gpus
 from raybootstrap.actions.plan import plan
 from raybootstrap.core.findings import Failure, merged
+from raybootstrap.core.health import cordons
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit
+from raybootstrap.model.health import HealthEvent
 from raybootstrap.model.results import Backend, CheckResult, ReportResult
+from raybootstrap.onhost.health import operations
 from raybootstrap.transport.fleet import Fleet
 
 
 def gather(fleet: Fleet, emit: Emit, fresh: bool | None, backend: Backend | None) -> ReportResult:
     """With `fresh` unset, a check is run only if the latest on record is the quick one of `up`."""
     planned = plan(fleet, emit)
-    findings, latest = list(planned.findings), None
+    findings, latest, by_rail, of_gpus = list(planned.findings), None, None, None
     if fleet.inventory.head in planned.facts:
         try:
-            latest = next(reversed(check.history(fleet)), None)
+            checks = check.history(fleet)[::-1]
+            latest = next((one for one in checks if not one.rails), None)
+            by_rail = next((one for one in checks if one.rails), None)
+            of_gpus = next(reversed(check_gpus.history(fleet)), None)
         except Failure as failure:
             findings += failure.findings
     if fresh or (fresh is None and not _is_thorough(latest)):
@@ -25,8 +31,24 @@ def gather(fleet: Fleet, emit: Emit, fresh: bool | None, backend: Backend | None
             latest = new
         else:
             findings += new.findings
-    findings += latest.findings if latest else ()
-    return ReportResult(plan=planned, check=latest, findings=merged(findings))
+    # A check's word on cordons is out of date by now.
+    findings += (
+        one for past in (latest, by_rail, of_gpus) if past for one in past.findings if "cordon" not in one.code
+    )
+    watched = fleet.call_each(planned.facts, operations.look)
+    records = cordons.newest(one.as_record() for facts in planned.facts.values() for one in facts.cordons)
+    reasons = {name: reason for name, reason in cordons.reasons(records).items() if name in fleet.hosts}
+    return ReportResult(
+        plan=planned,
+        check=latest,
+        rail_check=by_rail,
+        gpu_check=of_gpus,
+        health={name: tuple(map(HealthEvent.model_validate, view["events"])) for name, view in watched.values.items()},
+        cordons=reasons,
+        findings=merged(
+            [*findings, *watched.findings, *(cordons.as_finding(records[name], "warning") for name in reasons)]
+        ),
+    )
 
 
 def _is_thorough(result: CheckResult | None) -> bool:

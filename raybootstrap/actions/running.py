@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from raybootstrap.core.findings import Failure, Finding, error
+from raybootstrap.core.health.records import Cordon
 from raybootstrap.model.facts import Node
 from raybootstrap.model.plan import Member
 from raybootstrap.onhost.node import node_state
@@ -13,6 +14,8 @@ from raybootstrap.transport.fleet import Fleet
 class Running(NamedTuple):
     members: list[Member]
     alive: set[str]
+    # Those that hold, by host.
+    cordons: dict[str, Cordon]
 
 
 def look(fleet: Fleet) -> Running:
@@ -21,7 +24,8 @@ def look(fleet: Fleet) -> Running:
     if not node or not node.running or not node.is_head:
         raise Failure(not_up(fleet))
     members = [member for member in node.members if member.name in fleet.hosts]
-    return Running(members, {alive["name"] for alive in view["alive"]})
+    cordons = {one["host"]: one for one in view["cordons"] if one["reason"] is not None and one["host"] in fleet.hosts}
+    return Running(members, {alive["name"] for alive in view["alive"]}, cordons)
 
 
 def find_head(fleet: Fleet) -> None:

@@ -1,30 +1,65 @@
 """`status`: each host as it is, and as Ray sees it."""
 
+import time
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from functools import partial
 
 from raybootstrap.actions import jobs, running
 from raybootstrap.core.findings import Failure, Finding, error, merged, warning
 from raybootstrap.core.gpu import rules
 from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.health import cordons, symptoms
+from raybootstrap.core.health.records import GpuSample
 from raybootstrap.core.jobs.root_cause import head_is_cut_off
 from raybootstrap.model.facts import Node, Remains
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import GpuUse, HostStatus, StatusResult
 from raybootstrap.onhost import probe
+from raybootstrap.onhost.health.health_files import HealthView
+from raybootstrap.onhost.rpc.hosts import Outcomes, in_background
 from raybootstrap.planning import identity
 from raybootstrap.transport.fleet import Fleet
 
+SILENT_SECONDS = 12
 DEGRADED = {"dead": "Ray was started there, and is not alive.", "stopped": "Ray is not running there."}
 
 
 def status(fleet: Fleet) -> StatusResult:
-    described = fleet.call_each(fleet.hosts, probe.usage)
+    return _compose(fleet, fleet.call_each(fleet.hosts, probe.usage))
+
+
+def watch(fleet: Fleet, seconds: float) -> Iterator[StatusResult]:
+    """A host that is slow to answer keeps its last state for a while, and holds up no other."""
+    asked: dict[str, tuple[float, Future[probe.Usage]]] = {}
+    answered: dict[str, Future[probe.Usage]] = {}
+    while True:
+        start = time.monotonic()
+        for name in fleet.hosts.keys() - asked.keys():
+            asked[name] = start, in_background(partial(fleet.call, name, probe.usage, is_quick=True))
+        wait([future for _, future in asked.values()], seconds if answered else SILENT_SECONDS + 1)
+        for name, (since, future) in list(asked.items()):
+            if future.done():
+                answered[name] = asked.pop(name)[1]
+            elif (silence := time.monotonic() - since) > SILENT_SECONDS:
+                answered[name] = Future()
+                silent = error("host-unreachable", [name], f"It has not answered for {silence:.0f} s.", "")
+                answered[name].set_exception(Failure(silent))
+        yield _compose(fleet, Outcomes(answered))
+        time.sleep(max(0, start + seconds - time.monotonic()))
+        fleet.logins.forget_failures()
+
+
+def _compose(fleet: Fleet, described: Outcomes[probe.Usage]) -> StatusResult:
     findings, cluster, active = described.findings, None, []
     try:
         if fleet.inventory.head in described.values:
             cluster, active = running.look(fleet), jobs.active(fleet)
     except Failure as failure:
         findings += failure.findings
+    records = cordons.newest(one for seen in described.values.values() for one in seen["cordons"])
+    reasons = {name: reason for name, reason in cordons.reasons(records).items() if name in fleet.hosts}
+    findings += [cordons.as_finding(records[name], "warning") for name in reasons]
     members = {member.name: member for member in cluster.members} if cluster else {}
     hosts = []
     for name in fleet.hosts:
@@ -35,7 +70,12 @@ def status(fleet: Fleet) -> StatusResult:
             findings += rules.driver_works(name, report)
         state = _state(name, node, cluster) if seen else _why_unread(described.failures[name])
         facts = {**dict(member or {}), "name": name, "state": state, "is_head": name == fleet.inventory.head}
-        facts |= {"gpus": _in_use(member, report), "jobs": node.jobs if node else ()}
+        facts |= {"jobs": node.jobs if node else (), "cordoned": reasons.get(name)}
+        sample = seen["health"]["state"]["gpus"] if seen and seen["health"]["state"] else None
+        facts |= {"gpus": _in_use(member, report, sample), "watched_by": sample["source"] if sample else None}
+        if seen:
+            facts["events"] = seen["health"]["events"]
+            findings += _health(name, seen["health"], reasons.get(name)) if state == "alive" else ()
         hosts.append(HostStatus.model_validate(facts))
     others = {
         name: Remains.model_validate({"other_clusters": one["other_clusters"]})
@@ -71,7 +111,29 @@ def _absent(hosts: list[HostStatus], head: str) -> Iterator[Finding]:
         yield error("host-not-joined", [host.name], DEGRADED[host.state], "Run `raybootstrap up`.")
 
 
-def _in_use(member: Member | None, report: GpuReport | None) -> list[GpuUse]:
-    now = {gpu.uuid: (gpu.used_mib, report.number(gpu, "utilization.gpu")) for gpu in report.gpus} if report else {}
-    uses = ((gpu, *now.get(gpu.uuid, (None, None))) for gpu in (member.gpus if member else ()))
-    return [GpuUse(**{**dict(gpu), "used_mib": used}, utilization=percent) for gpu, used, percent in uses]
+def _health(name: str, health: HealthView, cordon_reason: str | None) -> Iterator[Finding]:
+    if not health["is_watched"]:
+        yield warning(
+            "not-watched", [name], "Its health is not watched.", "`raybootstrap up` restarts no Ray for that."
+        )
+    for event in health["state"]["open"] if health["state"] else ():
+        if event["message"] != cordon_reason:
+            finding = symptoms.as_finding(name, event)
+            # The exit status says whether the hosts are in Ray.
+            yield finding.model_copy(update={"severity": "warning"}) if finding.severity == "error" else finding
+
+
+def _in_use(member: Member | None, report: GpuReport | None, sample: GpuSample | None) -> list[GpuUse]:
+    readings = (
+        {gpu.uuid: report.reading(gpu) for gpu in report.gpus} if report else sample["readings"] if sample else {}
+    )
+    uses = []
+    for gpu in member.gpus if member else ():
+        now = readings.get(gpu.uuid, {})
+        figures = {
+            "used_mib": now.get("used_mib"),
+            "utilization": now.get("busy_percent"),
+            "celsius": now.get("celsius"),
+        }
+        uses.append(GpuUse.model_validate(dict(gpu) | figures))
+    return uses

@@ -18,7 +18,7 @@ from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
 from raybootstrap.onhost.jobs import staging, submission
-from raybootstrap.planning.placement import Placement, left_after_exclusion, place
+from raybootstrap.planning.placement import Placement, around_cordons, left_after_exclusion, place
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -48,7 +48,8 @@ def new_id(prefix: str) -> str:
 def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive: bytes, job: str) -> JobResult:
     is_driver = request.launcher == "ray"
     usable = left_after_exclusion(request, cluster.members)
-    placement = Placement([], 0) if is_driver else place(request, cluster.members, cluster.alive)
+    narrowed, findings = around_cordons(request, cluster.members, {} if request.tests_cordoned else cluster.cordons)
+    placement = Placement([], 0) if is_driver else place(narrowed, cluster.members, cluster.alive)
     wanted = cluster.alive if is_driver else {slot["host"] for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
     staged = _stage(fleet, job, request, members, archive)
@@ -70,6 +71,7 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         hang_timeout=request.hang_timeout,
         grace=request.grace,
         may_wait=request.may_wait,
+        tests_cordoned=request.tests_cordoned,
         slots=placement.slots,
         nodes=placement.nodes,
         folders={member.name: staged[member.name]["folder"] for member in members},
@@ -77,8 +79,10 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         instance="",
     )
     details = Job.model_validate(fleet.ask_head(submission.submit, spec=spec))
-    findings = [finding for member in members for finding in _warnings(request, member, staged, len(members))]
-    if is_driver and (dead := [member.name for member in usable if member.name not in cluster.alive]):
+    findings += [finding for member in members for finding in _warnings(request, member, staged, len(members))]
+    if is_driver and (
+        dead := [member.name for member in usable if member.name not in {*cluster.alive, *cluster.cordons}]
+    ):
         message = "It is not alive in Ray, so the job can't use it."
         findings.append(warning("host-not-joined", dead, message, "Run `raybootstrap up`."))
     return JobResult(job=job, details=details, findings=merged(overridden(findings, fleet.inventory.ignore)))

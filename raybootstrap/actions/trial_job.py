@@ -1,12 +1,15 @@
 """The job that a check runs in: one rank for each GPU, waiting for trials."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from raybootstrap.actions import jobs, running, submit
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, Finding, error, has_errors, overridden
 from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.health import symptoms as health
+from raybootstrap.core.health.records import Cordon
 from raybootstrap.core.names import CHECK_PREFIX
 from raybootstrap.core.nccl import messages
 from raybootstrap.core.nccl_test import readiness, symptoms
@@ -17,28 +20,31 @@ from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.onhost import probe
+from raybootstrap.onhost.health import operations
 from raybootstrap.onhost.jobs import job_store
 from raybootstrap.onhost.network import reachability
 from raybootstrap.onhost.trials.driver import END_SECONDS, TrialDriver, rank_command
-from raybootstrap.planning.placement import place
+from raybootstrap.planning.placement import around_cordons, place
 from raybootstrap.transport.fleet import Fleet
 
+Driver = TypeVar("Driver", bound=TrialDriver)
 # For when this machine vanishes without the hosts noticing.
 LONGEST_JOB_SECONDS = 3 * 3600
 
 
 class TrialJob:
-    def __init__(self, fleet: Fleet, options: CheckOptions, emit: Emit) -> None:
+    def __init__(self, fleet: Fleet, options: CheckOptions, emit: Emit, extra_seconds: float = 0) -> None:
         self._fleet, self._options, self._emit = fleet, options, emit
         self._request = JobRequest(
             command=tuple(rank_command(options)),
             launcher="torch",
             hosts=options.hosts,
             env=options.env or {},
-            timeout=LONGEST_JOB_SECONDS,
+            timeout=LONGEST_JOB_SECONDS + extra_seconds,
             diagnose_after=0,
             grace=1,
             may_wait=False,
+            tests_cordoned=True,
         )
         self.members: list[Member] = []
         self.hosts: list[TrialHost] = []
@@ -48,15 +54,31 @@ class TrialJob:
         # Set once it has been submitted.
         self.id: str | None = None
         self.passed = False
+        # Of the hosts that it tests, as they were before.
+        self.cordons: dict[str, Cordon] = {}
+        self.before: dict[str, probe.Readiness] = {}
 
-    def place(self) -> None:
+    def place(self, retests: bool = True, one_rank_a_host: bool = False) -> None:
+        """With `retests`, it takes in the hosts that a fault has cordoned, if they are up. Those named always are."""
         self._fleet.connect_early(self._options.hosts)
         self._cluster = running.look(self._fleet)
         by_name = {member.name: member for member in self._cluster.members}
+        if one_rank_a_host:
+            self._request = self._request.model_copy(update={"nproc_per_node": 1})
+        spared = {
+            name: cordon
+            for name, cordon in self._cluster.cordons.items()
+            if not self._options.hosts and not (retests and cordon["is_automatic"] and name in self._cluster.alive)
+        }
+        self._request, notes = around_cordons(self._request, self._cluster.members, spared)
+        self.notes += [one.model_copy(update={"message": one.message.replace("job", "check", 1)}) for one in notes]
         # As if all were alive, since the test of the paths says more of one that is not.
         slots = place(self._request, self._cluster.members, by_name).slots
         self.members = [by_name[slot["host"]] for slot in slots]
         self.slots = [GpuSlot(slot["host"], local) for slot in slots for local in range(slot["processes"])]
+        self.cordons = {
+            one.name: self._cluster.cordons[one.name] for one in self.members if one.name in self._cluster.cordons
+        }
 
     def test_paths(self) -> None:
         """Ray could not even start the ranks over a broken path, and would take a minute to say so."""
@@ -67,10 +89,10 @@ class TrialJob:
             raise Failure(*outcome.findings, *outcome.untested.values())
 
     @contextlib.contextmanager
-    def started(self, backend: Backend) -> Iterator[TrialDriver]:
+    def started(self, backend: Backend, kind: type[Driver]) -> Iterator[Driver]:
         self._make_sure_it_can_run(backend)
         job = submit.new_id(CHECK_PREFIX)
-        driver = TrialDriver(
+        driver = kind(
             self._fleet,
             job,
             self.slots,
@@ -80,17 +102,42 @@ class TrialJob:
             lambda text: self._emit(Note(text, passing=True)),
         )
         driver.take_charge()
-        self.notes += submit.launch(self._fleet, self._request, self._cluster, b"", job).findings
-        self.id = job
+        with self._borrowing():
+            self.notes += submit.launch(self._fleet, self._request, self._cluster, b"", job).findings
+            self.id = job
+            try:
+                yield driver
+            finally:
+                driver.finish(self.passed)
+                if self._fleet.inventory.head not in driver.lost:
+                    self._end(job)
+
+    def symptoms(self, seen: Mapping[str, probe.Readiness]) -> list[Finding]:
+        """What is wrong with the hosts by their GPUs' readings and by their watchers."""
+        found = []
+        for host in (host for host in self.hosts if host.name in seen):
+            report, state = GpuReport(seen[host.name]["gpu_report"]), seen[host.name]["health"]["state"]
+            found += [one.of(host.name) for gpu in host.gpus for one in health.of_reading(gpu, report.reading(gpu))]
+            # Its readings are a few seconds older than these.
+            lasting = (one for one in (state["open"] if state else ()) if not one["subject"].startswith("GPU-"))
+            found += [health.as_finding(host.name, one) for one in lasting]
+        return overridden(found, self._fleet.inventory.ignore)
+
+    @contextlib.contextmanager
+    def _borrowing(self) -> Iterator[None]:
+        if self.cordons:
+            self._fleet.ask_head(operations.mend_fence, borrowed=list(self.cordons))
         try:
-            yield driver
+            yield
         finally:
-            driver.finish(self.passed)
-            if self._fleet.inventory.head not in driver.lost:
-                self._end(job)
+            # Ray is told with the next change of the cordons, or by the head's watcher.
+            with ignoring(Failure, because="the loan ends with this connection too"):
+                if self.cordons:
+                    self._fleet.ask_head(operations.end_loan)
 
     def _make_sure_it_can_run(self, backend: Backend) -> None:
         found = self._fleet.call_each([member.name for member in self.members], probe.readiness).or_raise()
+        self.before = found
         obstacles: list[Finding] = []
         for member in self.members:
             host, report = TrialHost.of(member.as_record()), GpuReport(found[member.name]["gpu_report"])

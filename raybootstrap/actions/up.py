@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raybootstrap.actions import check, jobs, runtime
+from raybootstrap.actions import check, cordon, jobs, runtime, watching
 from raybootstrap.actions.down import confirm_origin
 from raybootstrap.actions.locks import Locks
 from raybootstrap.actions.plan import plan
@@ -65,7 +65,9 @@ def _converge(
         jobs.clear_the_way(fleet, hosts, planned.plan.kills_jobs, "`up`", force)
         start = Start(fleet, planned, emit)
         start.run()
-        return planned, [*_but_jobs(planned), *start.warnings]
+        copies = {name: [one.as_record() for one in facts.cordons] for name, facts in planned.facts.items()}
+        health = [*cordon.bring_in_step(fleet, copies), *watching.start(fleet, planned)]
+        return planned, [*_but_jobs(planned), *start.warnings, *health]
     except Failure as failure:
         if not start or not set(start.taken_ports) - set(taken_ports) or len(taken_ports) >= MOST_TAKEN_PORTS:
             return planned, [*_but_jobs(planned), *failure.findings]

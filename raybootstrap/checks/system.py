@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from raybootstrap.core.findings import Finding, warning
+from raybootstrap.core.health.symptoms import LEAST_HOME_BYTES, LEAST_TEMP_BYTES
 from raybootstrap.model.facts import HostFacts, Logind
 from raybootstrap.model.inventory import Host
 
@@ -36,12 +37,12 @@ def shared_memory_suffices(host: Host, facts: HostFacts) -> Iterator[Finding]:
 
 def disks_have_room(host: Host, facts: HostFacts) -> Iterator[Finding]:
     usable = [folder for folder in facts.temp_folders if folder.writable and not folder.is_remote]
-    if usable and (roomiest := max(usable, key=lambda folder: folder.free_bytes)).free_bytes < SMALL_BYTES:
+    if usable and (roomiest := max(usable, key=lambda folder: folder.free_bytes)).free_bytes < LEAST_TEMP_BYTES:
         message = (
             f"{roomiest.path} has {roomiest.free_bytes >> 20} MiB free, and Ray's logs and spilled objects go there."
         )
         yield warning("disk-nearly-full", [host.name], message, "Free some space, or set `ray: {temp_dir: ...}`.")
-    if (home := facts.home) and (not home.writable or home.free_bytes < SMALL_BYTES // 4):
+    if (home := facts.home) and (not home.writable or home.free_bytes < LEAST_HOME_BYTES):
         state = f"has {home.free_bytes >> 20} MiB free" if home.writable else "can't be written"
         message = f"The home, {home.path}, {state}, and jobs' folders and logs go there."
         yield warning("disk-nearly-full", [host.name], message, "Free some space there.")

@@ -14,12 +14,14 @@ from raybootstrap.cli import requests
 from raybootstrap.cli.invocation import Interrupted, Invocation
 from raybootstrap.cli.options import Deadlines, Extent, JobOptions
 from raybootstrap.core.findings import Failure, bad_usage, error, merged, overridden
+from raybootstrap.core.gpu_test.outcomes import Device
 from raybootstrap.model import results
 from raybootstrap.model.events import Note, Output
 from raybootstrap.model.inventory import Inventory
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.model.results import Result
 from raybootstrap.sources import arguments, saved_facts
+from raybootstrap.sources.variables import collect_variables
 from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.sources.writing import write_inventory
 
@@ -153,8 +155,25 @@ def fetch(run: Invocation, job: str, path: str, destination: Path, force: bool) 
     return run.cluster().fetch(job, path, destination, force=force)
 
 
-def status(run: Invocation) -> Result:
+def status(run: Invocation, watch: bool) -> Result:
+    if watch:
+        run.screen.watch(run.cluster().watch())
     return run.cluster().status()
+
+
+def check_gpus(
+    run: Invocation, seconds: float, device: Device | None, hosts: str | None, env: list[str] | None
+) -> Result:
+    variables = collect_variables([], env or [], os.environ)
+    return run.cluster().check_gpus(seconds=seconds, device=device, hosts=hosts or (), env=variables)
+
+
+def cordon(run: Invocation, hosts: list[str], reason: str | None) -> Result:
+    return run.cluster().cordon(hosts, reason=reason)
+
+
+def uncordon(run: Invocation, hosts: list[str]) -> Result:
+    return run.cluster().uncordon(hosts)
 
 
 def execute(run: Invocation, command: list[str], hosts: str | None, timeout: float) -> Result:

@@ -13,6 +13,7 @@ from typer import Argument, Option
 File = Annotated[Path | None, Argument(help="The inventory; the same as -i.", show_default=False)]
 JobId = Annotated[str | None, Argument(help="The job. Default: the newest.", show_default=False)]
 Hosts = Annotated[str | None, Option(help="Only these hosts, like gpu[01-02],gpu05.")]
+HostList = Annotated[list[str], Argument(metavar="HOSTS", help="Like gpu03, or 'gpu[03-04]'.")]
 Env = Annotated[
     list[str] | None,
     Option(metavar="K[=V]", help="Set a variable. K alone takes this shell's value, which suits secrets."),
@@ -28,6 +29,11 @@ class Launcher(str, Enum):
     torch = "torch"
     node = "node"
     mpi = "mpi"
+
+
+class Device(str, Enum):
+    cuda = "cuda"
+    cpu = "cpu"
 
 
 class Backend(str, Enum):
@@ -83,6 +89,7 @@ class Extent:
     budget: Annotated[float, Option(min=0, help="Seconds to spend climbing through the sizes.")] = 30
     pairs: Annotated[bool, Option("--pairs", help="Measure every pair of hosts, and draw the matrix.")] = False
     min_busbw: Annotated[float | None, Option(min=0, help="Fail under this all-reduce busbw, in GB/s.")] = None
+    rails: Annotated[bool, Option("--rails", help="After the quick check, test each RDMA NIC's rail.")] = False
 
 
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:

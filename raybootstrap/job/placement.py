@@ -9,6 +9,7 @@ from typing import Sequence
 import ray
 
 from raybootstrap.core.jobs.records import SlotRecord
+from raybootstrap.onhost.health import cordon_store
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.ray_adapter.reservation import NeverFits, Reservation, alive_nodes, reserve
@@ -21,7 +22,11 @@ def reserve_hosts(
 ) -> Reservation:
     """By default: every host that has GPUs, with one rank on each GPU; with no GPUs, one rank a host."""
     job = job_files.current_job()
-    of_job = job_files.staged(node_state.current(), job)["subnets"]
+    node = node_state.current()
+    barred = cordon_store.reasons(node["cluster"])
+    of_job = [name for name in job_files.staged(node, job)["subnets"] if name not in barred]
+    if named := [name for name in hosts or () if name in barred]:
+        raise NeverFits(f"{named[0]} is cordoned: {barred[named[0]]}")
     if not ray.is_initialized():
         ray.init()
     alive = alive_nodes()
@@ -50,4 +55,4 @@ def reserve_hosts(
             said.add(what)
             print(f"[raybootstrap] waiting for {what}", file=sys.stderr, flush=True)
 
-    return reserve(fitting, count, on_wait)
+    return reserve(fitting, count, on_wait, lambda: cordon_store.reasons(node["cluster"]))

@@ -39,12 +39,21 @@ class Fabric(NamedTuple):
 
 
 def fabric_of(facts: HostFacts, env: Mapping[str, str]) -> Fabric:
-    ports = [port for port in facts.rdma_ports if port.kind and not is_turned_off(port.kind, env)]
+    paths = facts.gpu_report.pci_paths
+    return among(facts.rdma_ports, [gpu_path(paths, gpu.bus_id) for gpu in facts.gpu_report.read().gpus], env)
+
+
+def gpu_path(pci_paths: Mapping[str, Sequence[str]], bus_id: str) -> tuple[str, ...]:
+    return tuple(pci_paths.get(bus_id[-12:].lower(), ()))
+
+
+def among(all_ports: Sequence[RdmaPort], gpu_paths: Sequence[tuple[str, ...]], env: Mapping[str, str]) -> Fabric:
+    ports = [port for port in all_ports if port.kind and not is_turned_off(port.kind, env)]
     if efa := [port for port in ports if port.kind == "EFA"]:
         return Fabric(efa, False)
     if "NCCL_IB_HCA" in env:
         return Fabric([port for port in ports if port.is_selected_by(env["NCCL_IB_HCA"])], False)
-    chosen = _beside_the_gpus(facts, ports) or _of_the_leading_kind(ports) or ports
+    chosen = _beside_the_gpus(gpu_paths, ports) or _of_the_leading_kind(ports) or ports
     return Fabric(chosen, any(port.is_active for port in ports if port not in chosen))
 
 
@@ -54,10 +63,9 @@ def fastest_kind(ports: Sequence[RdmaPort]) -> list[RdmaPort]:
     return max(kinds, key=_gbit)
 
 
-def _beside_the_gpus(facts: HostFacts, ports: list[RdmaPort]) -> list[RdmaPort] | None:
+def _beside_the_gpus(gpu_paths: Sequence[tuple[str, ...]], ports: list[RdmaPort]) -> list[RdmaPort] | None:
     """Sure only if every GPU has a port beside it, and they are all of one kind. One port's rate proves nothing."""
-    paths = facts.gpu_report.pci_paths
-    switches = {paths.get(gpu.bus_id[-12:].lower(), ())[:SWITCH_DEPTH] for gpu in facts.gpu_report.read().gpus}
+    switches = {path[:SWITCH_DEPTH] for path in gpu_paths}
     near = [port for port in ports if len(port.pci_path) > SWITCH_DEPTH and port.pci_path[:SWITCH_DEPTH] in switches]
     kinds = {port.kind for port in near if port.is_active}
     return near if {port.pci_path[:SWITCH_DEPTH] for port in near} == switches and len(kinds) == 1 else None

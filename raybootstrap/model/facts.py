@@ -1,10 +1,11 @@
 """What was observed on the hosts, before anything is decided."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raybootstrap.core.routes import Dial, Route
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.health import Cordon
 from raybootstrap.model.inventory import Host
 from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from raybootstrap.model.plan import Member, Ports
@@ -174,6 +175,10 @@ class Runtime(Frozen):
 
 
 class HostFacts(Software, Remains):
+    # What its watcher was told, if it has one.
+    watched: dict[str, Any] | None = None
+    # Its copy of the cluster's.
+    cordons: tuple[Cordon, ...] = ()
     hostname: str
     boot_id: str = ""
     shell: Shell = Shell()

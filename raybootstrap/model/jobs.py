@@ -29,6 +29,8 @@ class JobRequest(Frozen):
     hang_timeout: PositiveFloat | None = None
     grace: float = GRACE_SECONDS
     may_wait: bool = True
+    # For a check, which may run on cordoned hosts.
+    tests_cordoned: bool = False
 
 
 class JobFailure(Frozen):

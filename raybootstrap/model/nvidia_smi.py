@@ -41,6 +41,9 @@ class GpuReport(Frozen):
     fabric: CommandResult | None = None
     use: CommandResult | None = None
     modes: CommandResult | None = None
+    recovery: CommandResult | None = None
+    rows: CommandResult | None = None
+    load: CommandResult | None = None
     topology: CommandResult | None = None
     seconds: float = 0
     fabric_manager_runs: bool | None = None

@@ -7,9 +7,11 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from raybootstrap.core.findings import Finding, has_errors
 from raybootstrap.core.findings import RankFinding as RankFinding
+from raybootstrap.core.gpu_test.outcomes import Device
 from raybootstrap.core.nccl_test.trial import Backend as Backend
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.facts import HostFacts, Remains
+from raybootstrap.model.health import HealthEvent, TestedHost
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.nvidia_smi import Gpu
 from raybootstrap.model.plan import Member, Plan
@@ -109,6 +111,19 @@ class Pair(Frozen):
     busbw: float
 
 
+class Rail(Frozen):
+    """The like RDMA port of every host, tested by itself. In GB/s."""
+
+    name: str
+    hosts: tuple[str, ...]
+    # 0 if the test failed.
+    busbw: float
+    line_rate: float
+    # NCCL's log names this very NIC on every host.
+    confirmed: bool
+    blamed: tuple[str, ...] = ()
+
+
 class CheckResult(Result):
     backend: Backend
     hosts: tuple[CheckedHost, ...] = ()
@@ -125,6 +140,20 @@ class CheckResult(Result):
     pairs: tuple[Pair, ...] = ()
     pair_bytes: int | None = None
     every_pair: bool = False
+    rails: tuple[Rail, ...] = ()
+
+    @property
+    def exit_status(self) -> int:
+        return super().exit_status if self.passed else 1
+
+
+class GpuCheckResult(Result):
+    device: Device
+    seconds: float
+    hosts: tuple[TestedHost, ...] = ()
+    passed: bool = False
+    job: str | None = None
+    time: float = Field(default_factory=now)
 
     @property
     def exit_status(self) -> int:
@@ -183,6 +212,12 @@ class ReportResult(Result):
 
     plan: PlanResult = Field(exclude=True)
     check: CheckResult | None
+    gpu_check: GpuCheckResult | None = None
+    # The latest check that tested them.
+    rail_check: CheckResult | None = None
+    # By host, oldest first.
+    health: dict[str, tuple[HealthEvent, ...]] = {}
+    cordons: dict[str, str] = {}
     file: str | None = None
 
     @property
@@ -204,6 +239,7 @@ class JobsResult(Result):
 class GpuUse(Gpu):
     # In percent.
     utilization: int | None = None
+    celsius: int | None = None
 
 
 class HostStatus(Frozen):
@@ -214,6 +250,21 @@ class HostStatus(Frozen):
     address: str | None = None
     gpus: tuple[GpuUse, ...] = ()
     jobs: tuple[str, ...] = ()
+    # The reason.
+    cordoned: str | None = None
+    # What its watcher reads the GPUs by.
+    watched_by: str | None = None
+    # The latest, oldest first.
+    events: tuple[HealthEvent, ...] = ()
+
+
+class CordonedHost(Frozen):
+    name: str
+    cordoned: str | None
+
+
+class CordonResult(Result):
+    hosts: tuple[CordonedHost, ...]
 
 
 class StatusResult(Result):

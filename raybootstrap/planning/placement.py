@@ -3,10 +3,12 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from raybootstrap.core.findings import Failure, bad_usage, error
+from raybootstrap.core.findings import Failure, Finding, Severity, bad_usage, error
+from raybootstrap.core.health import cordons
+from raybootstrap.core.health.records import Cordon
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import SlotRecord
 from raybootstrap.model.jobs import JobRequest
@@ -34,6 +36,23 @@ def check_request(request: JobRequest) -> None:
     if request.launcher in ("torch", "mpi") and (nested := _nested_launcher(request.command)):
         message = f"--launcher {request.launcher} starts one process per GPU, and `{nested}` would start more in each."
         raise bad_usage(message, "Use --launcher node, which runs it once per host; or run the script itself.")
+
+
+def around_cordons(
+    request: JobRequest, members: Sequence[Member], cordoned: Mapping[str, Cordon]
+) -> tuple[JobRequest, list[Finding]]:
+    """A job that asks for all hosts gets the others. One that names a cordoned host, and needs it, is refused."""
+    able = request.hosts or [member.name for member in members if member.gpus] or [one.name for one in members]
+    wanted = [name for name in dict.fromkeys(able) if name not in request.exclude]
+    barred = [name for name in wanted if name in cordoned]
+    needed = request.nodes or (len(wanted) if request.hosts else 1)
+    if barred and len(wanted) - len(barred) < needed:
+        message = f"The job needs {needed} of {fold(wanted)}, and {len(wanted) - len(barred)} have no cordon."
+        refusal = error("job-cannot-fit", [], message, "Ask for less with --nodes or --hosts, or lift a cordon.")
+        raise Failure(*(cordons.as_finding(cordoned[name], "warning") for name in barred), refusal)
+    severity: Severity = "info" if request.nodes else "warning"
+    notes = [cordons.as_finding(cordoned[name], severity, ", so the job runs without it") for name in barred]
+    return request.model_copy(update={"exclude": (*request.exclude, *barred)}), notes
 
 
 def place(request: JobRequest, members: Sequence[Member], alive: Collection[str]) -> Placement:

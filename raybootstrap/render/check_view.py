@@ -7,13 +7,14 @@ from rich.text import Text
 
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.model.results import CheckResult
+from raybootstrap.model.results import CheckResult, Rail
 from raybootstrap.render import words
 from raybootstrap.render.matrix import Matrix
 from raybootstrap.render.words import counted, plain, success
 
 # With more hosts than this, figures would not fit 80 columns, and a cell is one digit.
 FIGURES_UP_TO = 8
+RAIL_HEADINGS = ["Rail", "Hosts", "busbw GB/s", "Line GB/s", "In NCCL's log", "At fault"]
 
 
 def check_view(result: CheckResult) -> Iterator[RenderableType]:
@@ -25,10 +26,18 @@ def check_view(result: CheckResult) -> Iterator[RenderableType]:
         ]
         headers = ["Collective", "Size", "ms", "algbw GB/s", "busbw GB/s"]
         yield words.table(headers, rows, right=headers[1:])
+    if result.rails:
+        yield ""
+        yield words.table(RAIL_HEADINGS, map(rail_row, result.rails), right=RAIL_HEADINGS[1:4])
     if result.every_pair:
         yield from _matrix(Matrix(result))
     if result.passed:
         yield from verdict(result)
+
+
+def rail_row(rail: Rail) -> list[str]:
+    busbw, named = f"{rail.busbw:.3g}" if rail.busbw else "failed", "confirmed" if rail.confirmed else "not confirmed"
+    return [rail.name, str(len(rail.hosts)), busbw, f"{rail.line_rate:.3g}", named, fold(rail.blamed)]
 
 
 def verdict(result: CheckResult) -> Iterator[RenderableType]:

@@ -11,13 +11,13 @@ from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import SEVERITIES
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.results import ReportResult
-from raybootstrap.render import words
+from raybootstrap.render import gpu_view, words
 from raybootstrap.render.chart import Chart
-from raybootstrap.render.check_view import comparisons
+from raybootstrap.render.check_view import RAIL_HEADINGS, comparisons, rail_row
 from raybootstrap.render.matrix import Matrix
 from raybootstrap.render.plan_view import hardware
 
-FIGURES_UP_TO = 12
+FIGURES_UP_TO, MOST_EVENTS = 12, 500
 
 
 def html(report: ReportResult) -> str:
@@ -25,6 +25,8 @@ def html(report: ReportResult) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, finalize=_harmless, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"fold": fold, "size": words.size, "when": _when, "counted": words.counted, "heat": _heat}
+    environment.filters |= {"figures": gpu_view.figures, "label": gpu_view.label, "rail_row": rail_row}
+    events = sorted(((name, one) for name, own in report.health.items() for one in own), key=lambda pair: -pair[1].time)
     planned, check = report.plan, report.check
     places = {host.name: host for host in planned.plan.hosts} if planned.plan else {}
     kinds = {
@@ -43,6 +45,13 @@ def html(report: ReportResult) -> str:
         standing=check and comparisons(check),
         chart=Chart(check) if check and check.results else None,
         matrix=Matrix(check) if check and check.pairs else None,
+        gpu_check=report.gpu_check,
+        gpu_headings=gpu_view.HEADINGS,
+        rail_check=report.rail_check,
+        rail_headings=RAIL_HEADINGS,
+        events=events[:MOST_EVENTS],
+        event_count=len(events),
+        health_count=len(report.health),
         figures_up_to=FIGURES_UP_TO,
         now=time.time(),
         version=__version__,

@@ -1,6 +1,7 @@
 """Everything that is shown. Results go to stdout, and progress to stderr."""
 
 import contextlib
+import itertools
 import json
 import sys
 import termios
@@ -18,9 +19,10 @@ from raybootstrap.core.findings import SEVERITIES, Finding
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.log_lines import labelled
 from raybootstrap.model.events import Event, Note, Output, Progress, Size
-from raybootstrap.model.results import PlanResult, Result, UpResult
+from raybootstrap.model.results import PlanResult, Result, StatusResult, UpResult
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.views import view
+from raybootstrap.render.watch_view import watch_view
 from raybootstrap.render.words import finding_text, plain
 
 # With more hosts than this, those in the same state share a row.
@@ -60,6 +62,21 @@ class Screen:
         self.show(result)
         if self.as_json:
             print(json.dumps(result.as_json()), flush=True)
+
+    def watch(self, states: Iterator[StatusResult]) -> None:
+        """Until Ctrl-C. A pipe gets each view that differs from the last, and with --json one object a line."""
+        # The logins may have questions.
+        states = itertools.chain([next(states)], states)
+        if self.as_json:
+            for state in states:
+                print(json.dumps(state.as_json()), flush=True)
+        elif self._out.is_interactive:
+            with Live(console=self._out, screen=True, auto_refresh=False) as live:
+                for state in states:
+                    live.update(Text("\n").join(watch_view(state, *self._out.size)), refresh=True)
+        else:
+            for lines, _ in itertools.groupby(watch_view(state, 120, 1000) for state in states):
+                _print(self._out, [*lines, ""])
 
     def show(self, result: Result) -> None:
         self.settle()

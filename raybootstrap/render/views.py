@@ -16,6 +16,7 @@ from raybootstrap.model import results
 from raybootstrap.model.jobs import Job
 from raybootstrap.render import words
 from raybootstrap.render.check_view import check_view, verdict
+from raybootstrap.render.gpu_view import gpu_view
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.words import counted, plain, success
 
@@ -34,6 +35,12 @@ def view(result: results.Result) -> Iterator[RenderableType]:
             yield from plan_view(result, in_full=True)
         case results.CheckResult():
             yield from check_view(result)
+        case results.GpuCheckResult():
+            yield from gpu_view(result)
+        case results.CordonResult():
+            names = fold(host.name for host in result.hosts)
+            is_set = result.hosts[0].cordoned is not None
+            yield success(f"Cordoned {names}. Work that runs there goes on." if is_set else f"{names} can take work.")
         case results.Diagnosis():
             yield from (
                 plain(line) for stack in result.stacks for line in stack_lines(cast(StackGroup, stack.model_dump()))
@@ -78,7 +85,7 @@ def _status(result: results.StatusResult) -> Iterator[RenderableType]:
     rows = [
         (
             host.name + " (head)" * host.is_head,
-            host.state,
+            host.state + ", cordoned" * (host.cordoned is not None),
             host.address and f"{host.interface} {host.address}",
             host.address and "\n".join(filter(None, [words.gpus(host.gpus), _gpu_use(host.gpus)])),
             "\n".join(host.jobs) or None,
@@ -96,7 +103,8 @@ def _gpu_use(gpus: Sequence[results.GpuUse]) -> str:
     sized = [(gpu.used_mib, gpu.memory_mib) for gpu in gpus if gpu.used_mib is not None and gpu.memory_mib]
     parts = [f"{sum(busy) / len(busy):.0f}% busy"] if busy else []
     parts += ["{:.0f}/{:.0f} GiB".format(*(sum(column) / 1024 for column in zip(*sized, strict=True)))] if sized else []
-    return ", ".join(parts)
+    heat = [gpu.celsius for gpu in gpus if gpu.celsius is not None]
+    return ", ".join([*parts, f"{max(heat)} C"] if heat else parts)
 
 
 def _jobs(jobs: Sequence[Job]) -> RenderableType:

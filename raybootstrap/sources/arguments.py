@@ -19,7 +19,7 @@ def job_request(command: str | Sequence[str], env: Mapping[str, object], **optio
     if options["cwd"] and options["working_dir"]:
         raise bad_usage("--working-dir ships a folder, and --cwd uses one on the hosts.", "Give only one.")
     options["working_dir"] = None if options["cwd"] else options["working_dir"] or "."
-    options |= {key: host_names(options[key] or (), f"--{key}") for key in ("hosts", "exclude")}
+    options |= {key: host_names(options.get(key) or (), f"--{key}") for key in ("hosts", "exclude")}
     try:
         request = JobRequest(command=words(command), env=_variables(env), **options)
     except ValidationError as problem:

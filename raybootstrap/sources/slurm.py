@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from raybootstrap.core import host_ranges
+from raybootstrap.core.compare import grouped
 from raybootstrap.core.findings import Failure, UsageFailure, bad_usage, error
 from raybootstrap.model.inventory import Allocation, Host, Inventory
 from raybootstrap.model.inventory_file import HostEntry, InventoryFile
@@ -36,12 +38,17 @@ class SlurmJob(NamedTuple):
     # The memory that was asked for, by node or by CPU; or 0.
     node_mib: int = 0
     cpu_mib: int = 0
-    # All of its GPUs, if they were asked for by the task. A step of fewer tasks would then get fewer.
-    task_gpus: int = 0
+    # Set if GPUs were asked for by the task or in all. A step of one task a node would then get only some of them.
+    gpus_by_node: Mapping[str, int] = {}
 
     @property
     def cluster_name(self) -> str:
         return f"slurm-{self.id}"
+
+    @property
+    def steps(self) -> dict[int | None, list[str]]:
+        """The nodes that one step can cover, by the GPUs that it must ask for on each."""
+        return grouped({name: self.gpus_by_node.get(name) for name in self.addresses})
 
 
 def read_job() -> SlurmJob:
@@ -63,15 +70,20 @@ def read_job() -> SlurmJob:
         kill_wait=int(kill_wait[1]) if kill_wait else 30,
         node_mib=int(os.environ.get("SLURM_MEM_PER_NODE") or 0),
         cpu_mib=int(os.environ.get("SLURM_MEM_PER_CPU") or 0),
-        task_gpus=task_gpus("\n".join(_scontrol("--details", "show", "job", job))),
+        gpus_by_node=gpus_by_node("\n".join(_scontrol("--details", "show", "job", job))),
     )
 
 
-def task_gpus(details: str) -> int:
-    granted = re.search(r"JOB_GRES=(\S*)", details)
-    if not granted or not re.search(r"TresPerTask=\S*gpu", details):
-        return 0
-    return sum(int(count) for count in re.findall(r"gpu(?::[^,]+)?:(\d+)(?:,|$)", granted[1]))
+def gpus_by_node(details: str) -> dict[str, int]:
+    """From `scontrol --details show job`."""
+    if not re.search(r"TresPer(Task|Job)=\S*gpu", details):
+        return {}
+    return {
+        name: sum(map(int, re.findall(r"gpu(?::[^,(]+)?:(\d+)\(", granted)))
+        for nodes, granted in re.findall(r"(?m)^ *Nodes=(\S+) .*GRES=(\S*)", details)
+        for word in host_ranges.split_list(nodes)
+        for name in host_ranges.expand(word)
+    }
 
 
 def configured(job: SlurmJob, settings: Path | None) -> Inventory:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import subprocess
 import uuid
 from pathlib import Path
@@ -79,6 +80,15 @@ class Host(Machine):
                 "compute_mode": "Default",
                 "mig.mode.current": "Disabled",
                 "ecc.errors.uncorrected.volatile.total": 0,
+                "ecc.errors.corrected.volatile.total": 0,
+                "gpu_recovery_action": "None",
+                "remapped_rows.pending": "No",
+                "remapped_rows.failure": "No",
+                "temperature.gpu": 31 + index,
+                "clocks.sm": 1980,
+                "clocks_throttle_reasons.active": "0x0000000000000001",
+                "pcie.link.gen.current": 5,
+                "pcie.link.width.current": 16,
                 "fabric.state": fabric[0],
                 "fabric.status": fabric[1],
             }
@@ -88,15 +98,40 @@ class Host(Machine):
         self.change_gpus(**hardware)
         self.write("bin/nvidia-smi", Path(__file__).with_name("nvidia_smi.py").read_text(), 0o755)
 
-    def change_gpus(self, *, apps=(), failure=None, seconds=0, nvlink=False, faults=None):
+    def change_gpus(self, *, apps=(), failure=None, seconds=0, nvlink=False, faults=None, readings=None):
         """What is not given is healthy again.
 
         `failure` is nvidia-smi's status and text, and `seconds` how long it takes. `faults` maps a GPU's index to
-        wrong-values, ecc, p2p or old-driver, and needs `give_cuda`.
+        wrong-values, ecc, p2p, old-driver, slow or wrong-products, and needs `give_cuda`. `readings` maps it to
+        nvidia-smi's fields.
         """
         state = {"apps": apps, "failure": failure, "seconds": seconds, "nvlink": nvlink, "faults": faults or {}}
-        self.write("bin/nvidia-smi.draft", json.dumps({"gpus": self._gpus, **state}))
+        gpus = [gpu | (readings or {}).get(gpu["index"], {}) for gpu in self._gpus]
+        self.write("bin/nvidia-smi.draft", json.dumps({"gpus": gpus, **state}))
         (self.home / "bin/nvidia-smi.draft").replace(self.home / "bin/nvidia-smi.json")
+
+    def give_nvml(self):
+        """A driver's library for the stand-in GPUs, with Xid events. It counts from the next `up`."""
+        self.write("nvml/gpus", "".join(f"{gpu['uuid']}\n" for gpu in self._gpus))
+        shutil.copy(layer.nvml() / "libnvidia-ml.so.1", self.home / "nvml")
+        self.add_to_login(f"export LD_LIBRARY_PATH={HOME}/nvml")
+
+    def raise_xid(self, index, number):
+        self.write("nvml/xid.draft", f"{index} {number}\n")
+        (self.home / "nvml/xid.draft").replace(self.home / "nvml/xid")
+
+    def give_rdma(self, tree):
+        """Shows the RDMA devices of one of `sysfs`'s trees. Returns its root, where a test may change them."""
+        tree(root := self.home / "hardware")
+        self.sh(
+            "mkdir /run/class; cp -a /sys/class/net /run/class/; mount --bind /run/class /sys/class\n"
+            f"ln -s {HOME}/hardware/sys/class/infiniband /sys/class/infiniband"
+        )
+        return root
+
+    def remove_rdma(self):
+        self.sh("umount /sys/class; rm -r /run/class")
+        shutil.rmtree(self.home / "hardware")
 
     def give_cuda(self, count, **options):
         """GPUs on which torch and the real NCCL run."""

@@ -1,8 +1,10 @@
 """See `run`."""
 
+import importlib.util
 import json
 import re
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -11,15 +13,22 @@ from pathlib import Path
 from raybootstrap.core.gpu import rules
 from raybootstrap.core.gpu.occupancy import occupancy
 from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.gpu_test.burn_in import DEFAULT_SECONDS, BurnIn
+from raybootstrap.core.gpu_test.outcomes import Subject
+from raybootstrap.core.health.tracker import Tracker
 from raybootstrap.core.nccl import ras
 from raybootstrap.core.nccl_test.check_run import CheckRun
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.onhost import probe
+from raybootstrap.onhost.health.gpu_samples import NvidiaSmi
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.stacks import ras_client
+from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.trials.gpu_test_driver import GpuTestDriver
 from tests.gpu.pretend_cluster import JOB, PretendCluster
 
 OPTIONS = CheckOptions(budget=3, collective_timeout=8, compares_hosts=False)
+OUT_OF_BOUNDS = "import torch; torch.zeros(1, device='cuda')[torch.tensor([9], device='cuda')].item()"
 
 
 def run_the_probe(out):
@@ -86,8 +95,57 @@ def the_ddp_example_learns_and_ras_names_a_stopped_rank(out, report):
         assert [rank.wait(60) for rank in cluster.ranks] == [0, 0]
 
 
+def each_gpu_passes_its_own_test(out, report):
+    with PretendCluster(out, {"a": report.gpus}) as cluster:
+        driver = cluster.driver(OPTIONS, GpuTestDriver)
+        slots = {Subject("a", gpu): slot for gpu, slot in zip(report.gpus, cluster.slots, strict=True)}
+
+        def test(subjects, seconds):
+            return driver.test([slots[subject] for subject in subjects], "cuda", seconds)
+
+        burn_in = BurnIn(list(slots), {}, test, print)
+        charges = burn_in.run(DEFAULT_SECONDS)
+        first = dict(burn_in.figures)
+        charges += burn_in.run(1)
+    (out / "figures.json").write_text(json.dumps(list(first.values()), indent=1))
+    print(*first.values(), sep="\n")
+    assert not charges, [str(charge.finding) for charge in charges]
+    for subject, figures in first.items():
+        assert len(figures["speeds"]) == 4 and figures["under_load"][subject.gpu.uuid]["clock_mhz"]
+        assert figures["digest"] == burn_in.figures[subject]["digest"]
+
+
+def nvml_agrees_with_nvidia_smi_and_a_programs_xid_is_no_fault(out, report):
+    folder = Path(importlib.util.find_spec("pynvml").origin).parent
+    program = "from raybootstrap.onhost.health.nvml_sampler import main; main()"
+    command = [sys.executable, "-S", "-c", program, folder, *(gpu.uuid for gpu in report.gpus)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as sampler:
+        try:
+            samples, start = [json.loads(sampler.stdout.readline())], time.monotonic()
+            ticks = sum(map(int, processes.work_done(sampler.pid)))
+            assert subprocess.run([sys.executable, "-c", OUT_OF_BOUNDS], capture_output=True).returncode
+            samples += [json.loads(sampler.stdout.readline()) for _ in range(int(time.monotonic() - start) // 5 + 2)]
+            share = (sum(map(int, processes.work_done(sampler.pid))) - ticks) / (time.monotonic() - start)
+            memory = re.search(r"VmRSS:\s*(.*)", Path(f"/proc/{sampler.pid}/status").read_text())[1]
+        finally:
+            sampler.kill()
+    samples.append(NvidiaSmi().sample())
+    out.mkdir(exist_ok=True)
+    (out / "samples.json").write_text(json.dumps(samples, indent=1))
+    tracker = Tracker(report.gpus)
+    events = [event for sample in samples for event in tracker.take_gpus(sample, time.time())]
+    print(f"The sampler took {share:.2f}% of a core and {memory}.", *(one["message"] for one in events), sep="\n")
+    assert {event["code"] for event in events} <= {"program-xid"}
+    for gpu in report.gpus:
+        by_nvml, by_nvidia_smi = (sample["readings"][gpu.uuid] for sample in samples[-2:])
+        assert abs(by_nvml["celsius"] - by_nvidia_smi["celsius"]) < 15
+        assert by_nvml.get("recovery_action") == by_nvidia_smi.get("recovery_action")
+
+
 STEPS = (
     the_gpus_are_fit_and_free,
+    each_gpu_passes_its_own_test,
+    nvml_agrees_with_nvidia_smi_and_a_programs_xid_is_no_fault,
     every_gpu_passes,
     hosts_on_one_gpu_pass_and_a_killed_or_hung_one_is_named,
     the_ddp_example_learns_and_ras_names_a_stopped_rank,

@@ -63,14 +63,14 @@ class PretendCluster(Hosts, contextlib.ExitStack):
     def log(self, rank):
         return self.out / f"rank{rank}.log"
 
-    def driver(self, options):
+    def driver(self, options, kind=TrialDriver):
         """With its ranks started, and waiting for trials."""
 
         def raise_if_ended(seconds):
             if any(rank.poll() is not None for rank in self.ranks):
                 raise Failure(error("collective-failed", [], f"A rank has ended. See {self.out}.", ""))
 
-        driver = TrialDriver(self, JOB, self.slots, "nccl", options, raise_if_ended)
+        driver = kind(self, JOB, self.slots, "nccl", options, raise_if_ended)
         driver.take_charge()
         self.start("-m", "tests.gpu.faulty_rank", str(options.import_timeout))
         driver.await_ranks()

@@ -63,7 +63,7 @@ def test_hosts_come_and_go_around_a_running_job_on_one_shared_home(site):
 def test_going_on_without_the_first_host_and_rebuilding_after_a_reboot(site):
     broken, head, worker = (site.add_host() for _ in range(3))
     broken.stop_sshd()
-    worker.give_gpus(2, apps=[{"gpu": 1, "pid": 7, "process_name": "python"}])
+    worker.give_gpus(2, apps=[{"gpu": 1, "pid": 7, "process_name": "python"}], readings={1: {"utilization.gpu": 97}})
     assert "too-few-hosts" in blame(up(site, "gpu[01-03]", "--min-hosts", "3", expect=1)) and not site.processes()
 
     report = up(site, "gpu[01-03]", "--min-hosts", "2")
@@ -109,7 +109,8 @@ def test_the_lock_of_a_holder_that_fell_asleep_lapses(site):
     hold = (
         "import sys, time; from raybootstrap.sources.load import load_inventory as load; from pathlib import Path;"
         "from raybootstrap.transport.fleet import Fleet; fleet = Fleet(load(Path(sys.argv[1])));"
-        "print(fleet.ask_head('lock.acquire', holder='a sleeper')['held_by'], flush=True); time.sleep(600)"
+        "from raybootstrap.onhost.node import lock;"
+        "print(fleet.ask_head(lock.acquire, holder='a sleeper')['held_by'], flush=True); time.sleep(600)"
     )
     sleeper = site.control.start([sys.executable, "-c", hold, site.inventory()])
     assert sleeper.stdout.readline() == "None\n"

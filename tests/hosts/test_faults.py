@@ -77,7 +77,7 @@ def test_mtus_that_differ_are_a_warning_until_large_packets_stall(four):
 
 def test_all_is_reported_in_one_run_and_replays_without_the_cluster(four):
     small, limited, misled, gone = four.hosts
-    small.sh("mount -o remount,size=64m /dev/shm; mkdir -p /run/systemd/slots")
+    small.sh("mount -o remount,size=64m /dev/shm; mkdir -p /run/systemd/seats")
     limited.sh("prlimit --nofile=1024:4096 --pid $(cat /run/sshd.pid)")
     limited.report_speed("ens5", 25_000)
     limited.give_gpus(2, fabric=("In Progress", "N/A"))

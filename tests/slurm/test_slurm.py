@@ -36,6 +36,12 @@ def lab(bed):
         yield site
 
 
+@pytest.fixture(autouse=True)
+def emptied(lab):
+    yield
+    slurm.run(lab, "scancel", "--signal=KILL", "--me")
+
+
 def assert_nothing_is_left(lab, *jobs):
     eventually(lambda: all(slurm.has_ended(lab, job) for job in jobs), 120)
     eventually(lambda: not lab.processes())
@@ -44,22 +50,24 @@ def assert_nothing_is_left(lab, *jobs):
 
 def test_two_allocations_share_the_nodes_and_each_ends_as_its_job_does(lab):
     line = "raybootstrap slurm --no-check --launcher torch -- python"
-    shape = ["--ntasks-per-node=2", "--cpus-per-task=2", "--gpus-per-task=1"]
+    shape = ["--ntasks=3", "--cpus-per-task=2", "--gpus-per-task=1"]
     first = slurm.sbatch(lab, f"{line} reports.py; echo status $?", *shape)
     second = slurm.sbatch(lab, f"{line} checkpoints.py", "--gres=gpu:1", "--cpus-per-task=2")
-    slurm.await_output(lab, first, '"RANK"', 4)
+    slurm.await_output(lab, first, '"RANK"', 3)
     slurm.await_output(lab, second, "] started", 2)
 
     ranks = printed(slurm.output(lab, first))
     assert [(rank["RAYBOOTSTRAP_HOST"], rank["CUDA_VISIBLE_DEVICES"]) for rank in ranks] == [
-        (host, "0,1") for host in ("gpu01", "gpu01", "gpu02", "gpu02")
+        ("gpu01", "0,1"),
+        ("gpu01", "0,1"),
+        ("gpu02", "0"),
     ]
     assert ranks[0]["SLURM_JOB_ID"] == first
     assert not {"SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_ID", "SLURM_NODELIST"} & ranks[0].keys()
-    for job, cpus, gpus in ((first, 4, [0, 1]), (second, 2, [2])):
+    for job, gpus in ((first, [[0, 1], [0]]), (second, [[2], [1]])):
         status = lab.json("status", "-i", f"{HOME}/.raybootstrap/slurm/slurm-{job}.allocation", env=slurm.ENV)
-        assert [[gpu["index"] for gpu in host["gpus"]] for host in status["hosts"]] == [gpus, gpus]
-        assert len(lab.processes(f",CPU,{cpus},")) == 2
+        assert [[gpu["index"] for gpu in host["gpus"]] for host in status["hosts"]] == gpus
+    assert [len(lab.processes(f",CPU,{cpus},")) for cpus in (4, 2)] == [1, 3]
 
     lab.control.write("go", "")
     slurm.await_output(lab, first, "status 7")

@@ -46,16 +46,17 @@ def run(
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, on_signal)
-    step, has_served = HelperStep(job, job.cluster_name, key, WAIT_SECONDS), False
+    steps, has_served = [HelperStep(job, gpus, key, WAIT_SECONDS) for gpus in job.steps], False
     try:
-        inventory = slurm.within_shares(base, job, step.await_nodes(raise_if_stopped), key)
+        shares = {name: share for step in steps for name, share in step.await_nodes(raise_if_stopped).items()}
+        inventory = slurm.within_shares(base, job, shares, key)
         has_served = True
         work = Work(request, quick_check, grace=max(1, job.kill_wait - CLEAN_UP_SECONDS))
         result = _lead(inventory, work, stopped, emit)
     except Failure as failure:
         result = Ending(status=143 if stopped.is_set() else failure.exit_status, findings=failure.findings)
     finally:
-        left = step.close(has_served)
+        left = [finding for step in steps for finding in step.close(has_served)]
     return result.model_copy(update={"findings": (*result.findings, *left)})
 
 

@@ -1,4 +1,4 @@
-"""The helper step: one `srun` over all of the allocation's nodes."""
+"""The helper step: one `srun` over the allocation's nodes, or over those that have equally many GPUs."""
 
 import json
 import os
@@ -37,10 +37,12 @@ REMEDIES = {
 
 
 class HelperStep:
-    def __init__(self, job: SlurmJob, cluster: str, key: str, wait: float) -> None:
-        self._job, self._wait, count = job, wait, len(job.addresses)
+    def __init__(self, job: SlurmJob, gpus: int | None, key: str, wait: float) -> None:
+        self._nodes, self._wait = job.steps[gpus], wait
+        count = len(self._nodes)
         command = ["srun", f"--jobid={job.id}", f"--nodes={count}", f"--ntasks={count}", *OPTIONS]
-        command += [f"--gpus={job.task_gpus}"] if job.task_gpus else []
+        if gpus is not None:
+            command += [f"--nodelist={','.join(self._nodes)}", f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
         # In a session of its own, since srun takes a second Ctrl-C for an order to kill.
         self._srun = subprocess.Popen(
             [*command, sys.executable, "-m", node.__name__],
@@ -55,11 +57,11 @@ class HelperStep:
         self._said: deque[str] = deque(maxlen=8)
         self._shares: queue.SimpleQueue[NodeShare] = queue.SimpleQueue()
         self._reading = in_background(self._read)
-        in_background(lambda: self._tell({"cluster": cluster, "key": key, "wait": wait}))
+        in_background(lambda: self._tell({"cluster": job.cluster_name, "key": key, "wait": wait}))
 
     def await_nodes(self, raise_if_stopped: Callable[[], None]) -> dict[str, NodeShare]:
         deadline, shares = time.monotonic() + self._wait, dict[str, NodeShare]()
-        while missing := [name for name in self._job.addresses if name not in shares]:
+        while missing := [name for name in self._nodes if name not in shares]:
             raise_if_stopped()
             has_failed = self._reading.done() or any("Exited with exit code" in line for line in list(self._said))
             try:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple, TypedDict
 
-from raybootstrap.core.records import CommandOutcome
+from raybootstrap.core.health import readings
+from raybootstrap.core.health.records import Reading
+from raybootstrap.core.records import CommandOutcome, GpuRecord
 
 # Without persistence mode, each call of nvidia-smi wakes every GPU in turn.
 PATIENCE_SECONDS = 90
@@ -17,6 +19,10 @@ GPU_QUERIES = {
     "fabric": "index,fabric.state,fabric.status",
     "use": "index,utilization.gpu",
     "modes": "index,display_active,persistence_mode",
+    "recovery": "index,gpu_recovery_action",
+    "rows": "index,remapped_rows.pending,remapped_rows.failure",
+    "load": "index,temperature.gpu,clocks.sm,clocks_throttle_reasons.active,ecc.errors.corrected.volatile.total"
+    ",pcie.link.gen.current,pcie.link.width.current",
 }
 APP_QUERIES = {"apps": "gpu_uuid,pid,process_name", "app_memory": "gpu_uuid,pid,used_gpu_memory"}
 
@@ -40,6 +46,10 @@ class Gpu(NamedTuple):
     memory_mib: int | None = None
     used_mib: int | None = None
     mig: bool = False
+
+    @classmethod
+    def of(cls, record: GpuRecord) -> Gpu:
+        return cls(record["index"], record["uuid"], record["name"], record["bus_id"])
 
     def __str__(self) -> str:
         return f"GPU {self.number} ({self.uuid}, {self.bus_id})"
@@ -67,12 +77,10 @@ class GpuReport:
 
     def values(self, gpu: Gpu) -> dict[str, str]:
         """By field, from every further query. A field is left out if the driver or the GPU does not have it."""
-        found: dict[str, str] = {}
-        for query, fields in GPU_QUERIES.items():
-            for row in self._rows(query):
-                if row[0] == str(gpu.number):
-                    found.update(zip(fields.split(","), row))
-        return {field: value for field, value in found.items() if value != "N/A" and not value.startswith("[")}
+        return {field: text for field, text in self._printed(gpu).items() if text != "N/A" and not text.startswith("[")}
+
+    def reading(self, gpu: Gpu) -> Reading:
+        return readings.of_nvidia_smi(self._printed(gpu))
 
     def number(self, gpu: Gpu, field: str) -> int | None:
         return _number(self.values(gpu).get(field, ""))
@@ -89,6 +97,14 @@ class GpuReport:
             return None
         cells = (matrix[f"GPU{one.number}"][other.number :][:1] for one in gpus for other in gpus if other != one)
         return all(re.fullmatch(r"NV\d+", "".join(cell)) for cell in cells)
+
+    def _printed(self, gpu: Gpu) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for query, fields in GPU_QUERIES.items():
+            for row in self._rows(query):
+                if row[0] == str(gpu.number):
+                    found.update(zip(fields.split(","), row))
+        return found
 
     def _lines(self, query: str) -> list[str]:
         outcome = self.answers["outcomes"].get(query)

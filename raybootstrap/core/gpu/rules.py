@@ -6,6 +6,7 @@ from typing import Iterable, Iterator, Sequence
 
 from raybootstrap.core.findings import Finding, error, warning
 from raybootstrap.core.gpu.report import PATIENCE_SECONDS, Gpu, GpuReport
+from raybootstrap.core.health import symptoms
 
 SLOW_SECONDS = 10
 WITHOUT_GPUS = "To run there without GPUs, set `gpus: 0`."
@@ -39,6 +40,9 @@ def are_fit(host: str, report: GpuReport, gpus: Sequence[Gpu]) -> Iterator[Findi
     """`gpus` are those that jobs will get."""
     for rule in (_fabric_is_ready, _mig_is_off, _work_is_allowed, _memory_is_sound, _driver_stays_loaded):
         yield from rule(host, report, gpus)
+    # The cluster can start all the same, and the host's watcher then cordons it.
+    for symptom in (one for gpu in gpus for one in symptoms.of_reading(gpu, report.reading(gpu))):
+        yield symptom._replace(severity="warning").of(host)
 
 
 def _fabric_is_ready(host: str, report: GpuReport, gpus: Sequence[Gpu]) -> Iterator[Finding]:

@@ -37,6 +37,7 @@ class JobSpec(TypedDict):
     hang_timeout: Optional[float]
     grace: float
     may_wait: bool
+    tests_cordoned: bool
     # The job takes the first `nodes` of these that are free.
     slots: List[SlotRecord]
     nodes: int
@@ -46,7 +47,7 @@ class JobSpec(TypedDict):
     instance: str
 
 
-SPEC_DEFAULTS: Dict[str, Any] = {}
+SPEC_DEFAULTS: Dict[str, Any] = {"tests_cordoned": False}
 
 
 def unknown_spec(job: str, submitted: float) -> JobSpec:
@@ -64,6 +65,7 @@ def unknown_spec(job: str, submitted: float) -> JobSpec:
         hang_timeout=None,
         grace=GRACE_SECONDS,
         may_wait=True,
+        tests_cordoned=False,
         slots=[],
         nodes=0,
         folders={},

@@ -25,6 +25,7 @@ class CheckOptions(NamedTuple):
     compares_hosts: bool = True
     pairs: bool = False
     min_busbw: float | None = None
+    rails: bool = False
 
     def deadline(self, is_connecting: bool) -> float:
         """The ranks keep this themselves."""

@@ -26,17 +26,17 @@ def obstacles(backend: Backend, host: TrialHost, torch: TorchBuild, report: GpuR
         message = f"The Python that has Ray does not start: {torch['failure']}."
         yield error("python-missing", [host.name], message, "Mend it there, then run `raybootstrap up`.")
     elif not torch["version"]:
-        remedy = "Install torch there, then run `raybootstrap check-nccl`."
-        yield error("torch-missing", [host.name], "The collective test needs torch, which is not there.", remedy)
+        remedy = "Install torch there, then run the check again."
+        yield error("torch-missing", [host.name], "The test needs torch, which is not there.", remedy)
     elif backend == "nccl" and not torch["cuda"]:
         message = f"torch {torch['version']} is a CPU build: it has no NCCL, and can't use the GPUs."
-        remedy = "Install a CUDA build of torch. `--backend gloo` tests the network without it."
+        remedy = "Install a CUDA build of torch. Without it, `check-nccl --backend gloo` tests the network."
         yield error("torch-without-cuda", [host.name], message, remedy)
     planned = {gpu.uuid for gpu in host.gpus}
     held = occupancy(report, [gpu for gpu in report.gpus if gpu.uuid in planned])
     if held.busy:
-        message = f"The collective test would disturb work on {', '.join(held.busy)}."
-        yield error("gpus-in-use", [host.name], message, "Run `raybootstrap check-nccl` once they are free.")
+        message = f"The test would disturb work on {', '.join(held.busy)}."
+        yield error("gpus-in-use", [host.name], message, "Run the check again once they are free.")
     yield from held.notes(host.name)
     if backend == "nccl":
         yield from rules.driver_works(host.name, report)

@@ -30,7 +30,7 @@ class TrialHost(NamedTuple):
 
     @classmethod
     def of(cls, member: MemberRecord) -> TrialHost:
-        gpus = tuple(Gpu(gpu["index"], gpu["uuid"], gpu["name"], gpu["bus_id"]) for gpu in member["gpus"])
+        gpus = tuple(map(Gpu.of, member["gpus"]))
         rates = member["speed_mbit"], member["fabric_mbit"]
         return cls(member["name"], member["interface"], gpus, member["fabric"], *rates)
 
@@ -56,6 +56,8 @@ class Trial(NamedTuple):
     env: dict[str, str] = {}
     # All-reduce climbs to this size whatever `max_bytes` and the time budget say.
     proof_bytes: int = 0
+    # By host, on top of `env`.
+    host_env: dict[str, dict[str, str]] = {}
 
     @property
     def hosts(self) -> list[str]:

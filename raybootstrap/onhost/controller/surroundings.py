@@ -14,6 +14,7 @@ from raybootstrap.core.jobs.records import FailureRecord, SlotRecord, StopReques
 from raybootstrap.onhost.controller import hang_watchdog
 from raybootstrap.onhost.controller.barrier_server import BarrierServer, secret_of
 from raybootstrap.onhost.controller.executors import Executors, LocalExecutors
+from raybootstrap.onhost.health import cordon_store
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.network import dial
 from raybootstrap.onhost.node import node_state
@@ -49,9 +50,12 @@ class Surroundings:
             reservation.fence_off(self.spec["exclude"])
             return LocalExecutors(self._job, self._node)
         try:
-            return RayExecutors(self._job, reservation.reserve(candidates, self.spec["nodes"], on_wait))
+            return RayExecutors(self._job, reservation.reserve(candidates, self.spec["nodes"], on_wait, self.cordoned))
         except reservation.NeverFits as error:
             raise NoRoom(str(error)) from None
+
+    def cordoned(self) -> dict[str, str]:
+        return {} if self.spec["tests_cordoned"] else cordon_store.reasons(self._node["cluster"])
 
     def stop_request(self) -> StopRequest | None:
         for folder in self.folders:

@@ -7,6 +7,8 @@ import sys
 from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 from raybootstrap.core.gpu.report import GpuAnswers
+from raybootstrap.core.health.records import Cordon, Watched
+from raybootstrap.onhost.health import cordon_store, health_files
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import gpus, network, pythons, rdma, shell, storage, system
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
@@ -23,6 +25,7 @@ T = TypeVar("T")
 FILE_SECONDS, REMAINS_SECONDS, PYTHON_SECONDS = 18, 40, 100
 # Longer than all of the probe's own deadlines together.
 PROBE_SECONDS = 400
+RECENT_EVENTS = 20
 
 
 class OtherCluster(TypedDict):
@@ -37,6 +40,8 @@ class Remains(TypedDict):
 
 
 class Facts(Remains, storage.Storage):
+    watched: Watched | None
+    cordons: list[Cordon]
     hostname: str
     boot_id: str
     shell: shell.ShellFacts
@@ -57,6 +62,8 @@ class Facts(Remains, storage.Storage):
 
 
 class Usage(TypedDict):
+    health: health_files.HealthView
+    cordons: list[Cordon]
     other_clusters: list[OtherCluster]
     node: node_state.NodeView | None
     gpu_report: GpuAnswers | None
@@ -65,6 +72,13 @@ class Usage(TypedDict):
 class Readiness(TypedDict):
     torch: TorchBuild
     gpu_report: GpuAnswers
+    health: health_files.HealthView
+
+
+class FabricFacts(TypedDict):
+    rdma_ports: list[rdma.PortFacts]
+    env: dict[str, str]
+    pci_paths: dict[str, list[str]]
 
 
 @operation(PROBE_SECONDS, is_long=True)
@@ -94,11 +108,13 @@ def gather(
     nccl_files = Task(lambda: shell.nccl_files(env))
     left = _in_time(Task(lambda: remains(session)), REMAINS_SECONDS, str(cluster_dir(session.cluster)))
     found_pythons, runtime_facts = _in_time(software, PYTHON_SECONDS, "a folder on PATH, or a Python's")
-    rdma_ports = rdma.ports()
+    rdma_ports, node = rdma.ports(), node_state.find(session) if left["node"] else None
     has_efa = any(port["vendor"] == rdma.AMAZON for port in rdma_ports)
     return {
         **left,
         **_in_time(disks, FILE_SECONDS, "/etc/exports"),
+        "watched": health_files.watched(node) if node else None,
+        "cordons": list(cordon_store.read(session.cluster).values()),
         "hostname": os.uname().nodename,
         "boot_id": read_text("/proc/sys/kernel/random/boot_id"),
         "shell": shell_facts,
@@ -131,11 +147,25 @@ def remains(session: Session) -> Remains:
 
 
 @operation(PROBE_SECONDS, is_long=True)
-def usage(session: Session) -> Usage:
+def usage(session: Session, *, is_quick: bool = False) -> Usage:
+    """With `is_quick`, the watcher's last sample will do for the GPUs."""
     node, report = node_state.find(session), None
-    if node and node_state.is_alive(node):
-        report = gpus.query(node_state.environment(node), session=session, only=("gpus", "use"))
-    return Usage(node=node_state.describe(session), gpu_report=report, other_clusters=_others(session))
+    health = health_files.view(session.cluster, session.host, node, RECENT_EVENTS)
+    if node and node_state.is_alive(node) and not (is_quick and health["state"]):
+        report = gpus.query(node_state.environment(node), session=session, only=("gpus", "use", "load"))
+    return Usage(
+        node=node_state.describe(session),
+        gpu_report=report,
+        other_clusters=[] if is_quick else _others(session),
+        health=health,
+        cordons=list(cordon_store.read(session.cluster).values()),
+    )
+
+
+@operation()
+def fabric(session: Session) -> FabricFacts:
+    env = node_state.environment(node_state.require(session))
+    return FabricFacts(rdma_ports=rdma.ports(), env=shell.relevant(env), pci_paths=gpus.pci_paths(""))
 
 
 @operation(PROBE_SECONDS, is_long=True)
@@ -147,7 +177,8 @@ def readiness(session: Session) -> Readiness:
     report = gpus.query(env, session=session)
     python = _in_time(inspecting, PYTHON_SECONDS, node["python"])
     torch: TorchBuild = {"version": python["torch"], "cuda": python["torch_cuda"], "failure": python["failure"]}
-    return Readiness(torch=torch, gpu_report=report)
+    health = health_files.view(session.cluster, session.host, node, RECENT_EVENTS)
+    return Readiness(torch=torch, gpu_report=report, health=health)
 
 
 def _others(session: Session) -> list[OtherCluster]:

@@ -27,7 +27,7 @@ NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
 def query(
     env: dict[str, str], root: str = "", session: Session | None = None, only: Collection[str] = ARGUMENTS
 ) -> GpuAnswers:
-    answers = GpuAnswers(outcomes={}, seconds=0, pci_paths=_pci_paths(root), fabric_manager_runs=_fabric_manager_runs())
+    answers = GpuAnswers(outcomes={}, seconds=0, pci_paths=pci_paths(root), fabric_manager_runs=_fabric_manager_runs())
     if not (program := which("nvidia-smi", env)):
         return answers
     if session:
@@ -43,7 +43,7 @@ def query(
     return answers
 
 
-def _pci_paths(root: str) -> dict[str, list[str]]:
+def pci_paths(root: str) -> dict[str, list[str]]:
     bus = f"{root}/sys/bus/pci/devices"
     return {
         device: pci_path(f"{bus}/{device}")

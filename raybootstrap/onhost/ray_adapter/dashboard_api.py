@@ -8,7 +8,9 @@ import time
 from pathlib import Path
 from typing import Any, TypedDict
 
+from raybootstrap.core.health.records import Cordon
 from raybootstrap.core.records import NodeRecord
+from raybootstrap.onhost.health import cordon_store
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system.files import read_text
@@ -33,6 +35,7 @@ class RayNode(TypedDict):
 class ClusterView(TypedDict):
     node: node_state.NodeView | None
     alive: list[RayNode]
+    cordons: list[Cordon]
 
 
 class Troubles(TypedDict):
@@ -84,7 +87,8 @@ def running_jobs(node: NodeRecord, seconds: float) -> list[str]:
 def view(session: Session) -> ClusterView:
     node = node_state.describe(session)
     leads = node and node["running"] and node["is_head"]
-    return ClusterView(node=node, alive=alive_nodes(session) if leads else [])
+    cordons = list(cordon_store.read(session.cluster).values())
+    return ClusterView(node=node, alive=alive_nodes(session) if leads else [], cordons=cordons)
 
 
 @operation(ACCEPT_SECONDS + 2 * SECONDS)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Collection, NamedTuple
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.placement import too_few_hosts
 from raybootstrap.core.jobs.records import SlotRecord
 from raybootstrap.onhost.ray_adapter import private_api
@@ -64,21 +65,26 @@ def connect(address: str, **options: Any) -> None:
 
 
 def alive_nodes() -> dict[str, RayNode]:
-    return {
-        node["NodeName"]: RayNode(
-            node["NodeID"],
-            node["NodeManagerAddress"],
-            int(node["Resources"].get("GPU", 0)),
-            int(node["Resources"].get("CPU", 0)),
-            node["NodeManagerHostname"],
-        )
-        for node in ray.nodes()
-        if node["Alive"]
-    }
+    return {node["NodeName"]: _as_ours(node) for node in ray.nodes() if node["Alive"]}
 
 
-def reserve(candidates: list[SlotRecord], count: int, on_wait: Callable[[str], None]) -> Reservation:
-    """Takes the first `count` candidates that are free.
+def known_nodes() -> dict[str, RayNode]:
+    """Those that have died too, as they last were."""
+    return {node["NodeName"]: _as_ours(node) for node in sorted(ray.nodes(), key=lambda node: node["Alive"])}
+
+
+def _as_ours(node: dict[str, Any]) -> RayNode:
+    gpus, cpus = (int(node["Resources"].get(kind, 0)) for kind in ("GPU", "CPU"))
+    return RayNode(node["NodeID"], node["NodeManagerAddress"], gpus, cpus, node["NodeManagerHostname"])
+
+
+def reserve(
+    candidates: list[SlotRecord],
+    count: int,
+    on_wait: Callable[[str], None],
+    cordoned: Callable[[], Collection[str]] = tuple,
+) -> Reservation:
+    """Takes the first `count` candidates that are free, and not cordoned.
 
     `on_wait` is told what is waited for, or "" while it is too soon to say. It may raise to give up.
     """
@@ -91,7 +97,8 @@ def reserve(candidates: list[SlotRecord], count: int, on_wait: Callable[[str], N
             raise NeverFits(too_few_hosts(count, [slot["host"] for slot in alive], down))
         spare = private_api.free_gpus() if any(slot["gpus"] for slot in alive) else {}
         free = {slot["host"]: spare.get(nodes[slot["host"]].id, 0) for slot in alive}
-        ready = [slot for slot in alive if free[slot["host"]] >= slot["gpus"]]
+        barred = [host for host in cordoned() if host in free]
+        ready = [slot for slot in alive if free[slot["host"]] >= slot["gpus"] and slot["host"] not in barred]
         if len(ready) >= count:
             reservation = Reservation(ready[:count])
             if reservation.group.wait(commit_seconds):
@@ -99,23 +106,28 @@ def reserve(candidates: list[SlotRecord], count: int, on_wait: Callable[[str], N
             reservation.release()
             commit_seconds = min(2 * commit_seconds, LONGEST_COMMIT_SECONDS)
             what, patience = "Ray to reserve the hosts", SLOW_RAY_SECONDS
+        elif len(alive) - len(barred) < count:
+            what, patience = f"the cordon of {fold(sorted(barred))} to be lifted", 0
         else:
-            short = [
-                f"{one['gpus']} on {one['host']} ({free[one['host']]:g} free)" for one in alive if one not in ready
-            ]
+            busy = [one for one in alive if one not in ready and one["host"] not in barred]
+            short = [f"{one['gpus']} on {one['host']} ({free[one['host']]:g} free)" for one in busy]
             what, patience = f"GPUs that other work holds in Ray: {', '.join(short)}", SETTLE_SECONDS
         on_wait(what if time.monotonic() - start > patience else "")
         time.sleep(0.25)
 
 
 def fence_off(hosts: list[str]) -> None:
-    """Holds their CPUs and GPUs until this process ends, one by one, so that a busy one is taken when it is free."""
-    groups = [
-        placement_group([{f"node:{node.address}": PIN, kind: 1}])
-        for name, node in alive_nodes().items()
-        if name in hosts
-        for kind in ["GPU"] * node.gpus + ["CPU"] * node.cpus
-    ]
+    """Holds their CPUs and GPUs until this process ends."""
+    nodes = [node for name, node in alive_nodes().items() if name in hosts]
+    settle([placement_group([bundle]) for node in nodes for bundle in whole_node(node)])
+
+
+def whole_node(node: RayNode) -> list[dict[str, float]]:
+    """A bundle for each CPU and GPU, so that a busy one is taken when it is free, and the rest at once."""
+    return [{f"node:{node.address}": PIN, kind: 1} for kind in ["GPU"] * node.gpus + ["CPU"] * node.cpus]
+
+
+def settle(groups: list[Any]) -> None:
     deadline = time.monotonic() + SETTLE_SECONDS
     for group in groups:
         group.wait(max(0.01, deadline - time.monotonic()))

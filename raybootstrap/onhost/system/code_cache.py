@@ -19,6 +19,9 @@ PROGRAMS = {
     "mpi_relay": "executor.mpi_relay",
     "loopback_store": "executor.loopback_store",
     "diagnose": "stacks.from_head",
+    "watcher": "health.watcher",
+    "nvml_sampler": "health.nvml_sampler",
+    "fence": "ray_adapter.fence",
 }
 # Lets `python FOLDER NAME` run one of our modules without touching PYTHONPATH.
 ENTRY = f"""import importlib, sys
@@ -44,4 +47,9 @@ def install(sources: dict[str, str]) -> Path:
 
 def light_command(module: str, *arguments: str, code: Path | None = None) -> list[str]:
     """Runs one of our modules that needs only the standard library."""
-    return [sys.executable, "-I", "-S", str(code or Path(__file__).parents[3]), module, *arguments]
+    return [sys.executable, "-I", "-S", str(code or own_folder()), module, *arguments]
+
+
+def own_folder() -> Path:
+    """For a process that was started from the disk."""
+    return Path(__file__).parents[3]

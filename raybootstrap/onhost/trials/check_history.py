@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, Literal
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system.files import cluster_dir, list_dir, read_record, write_record
 
 KEPT = 20
+Kind = Literal["checks", "gpu-checks"]
 
 
 @operation()
-def add(session: Session, *, check: dict[str, Any]) -> None:
-    folder = cluster_dir(session.cluster) / "checks"
+def add(session: Session, *, check: dict[str, Any], kind: Kind = "checks") -> None:
+    folder = cluster_dir(session.cluster) / kind
     write_record(folder / f"{time.time_ns()}.json", check)
     for name in list_dir(folder)[:-KEPT]:
         (folder / name).unlink(missing_ok=True)
 
 
 @operation()
-def read(session: Session) -> list[dict[str, Any]]:
+def read(session: Session, *, kind: Kind = "checks") -> list[dict[str, Any]]:
     """Oldest first."""
-    folder, checks = cluster_dir(session.cluster) / "checks", []
+    folder, checks = cluster_dir(session.cluster) / kind, []
     for name in (name for name in list_dir(folder) if not name.startswith(".")):
         with ignoring(Refusal, because="a check can be run again"):
             checks.append(read_record(folder / name, dict))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Callable, Sequence, TypeVar
+from typing import Callable, Literal, Sequence, TypeVar
 
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import brief
@@ -33,7 +33,7 @@ def rank_command(options: CheckOptions) -> list[str]:
     return ["python", "-m", "raybootstrap.onhost.trials.trial_rank", str(options.import_timeout)]
 
 
-class _Watch:
+class Watch:
     """One trial while it runs."""
 
     def __init__(self, trial: Trial) -> None:
@@ -49,6 +49,8 @@ class _Watch:
 
 
 class TrialDriver:
+    program: Literal["collective", "gpu_test"] = "collective"
+
     def __init__(
         self,
         hosts: Hosts,
@@ -85,7 +87,7 @@ class TrialDriver:
         """Side by side; no two share a slot."""
         self._number += 1
         self._begin(trials)
-        watches = [_Watch(trial) for trial in trials]
+        watches = [Watch(trial) for trial in trials]
         while running := [watch for watch in watches if not watch.is_over]:
             outputs = self._follow([slot for watch in running for slot in watch.trial.slots], self._number)
             for watch in running:
@@ -112,8 +114,9 @@ class TrialDriver:
                     local=slot.local,
                     number=self._number,
                     title=title,
+                    program=self.program,
                     flags=self._flags(trial),
-                    env=trial.env,
+                    env={**trial.env, **trial.host_env.get(slot.host, {})},
                     place=place,
                     rank=rank,
                     world_size=len(trial.slots),
@@ -149,7 +152,7 @@ class TrialDriver:
         places = self._on(list(led_by), lambda host: {trial.slots: place_of(trial) for trial in led_by[host]})
         return [places[trial.hosts[0]][trial.slots] for trial in trials]
 
-    def _decide(self, watch: _Watch, leniency: float, is_doomed: Callable[[Transcript], object] | None) -> None:
+    def _decide(self, watch: Watch, leniency: float, is_doomed: Callable[[Transcript], object] | None) -> None:
         transcript, silence = watch.transcript, time.monotonic() - watch.last_news
         self._slowest_run = max([self._slowest_run, *(one.seconds for one in transcript.results)])
         statuses = [output["status"] for output in transcript.outputs]
@@ -164,7 +167,7 @@ class TrialDriver:
                 transcript.silent_for = silence
                 self._abort(watch)
 
-    def _patience(self, watch: _Watch) -> float:
+    def _patience(self, watch: Watch) -> float:
         options, is_connecting = self._options, not watch.transcript.results
         patience = options.patience(self._backend, len(watch.trial.slots), is_connecting, self._slowest_run)
         # NCCL's first start loads its kernels from disk, and may rightly take minutes.
@@ -172,7 +175,7 @@ class TrialDriver:
         deadline = options.deadline(is_connecting) + SPARE_SECONDS
         return deadline if is_cold or not patience else min(patience, deadline)
 
-    def _abort(self, watch: _Watch) -> None:
+    def _abort(self, watch: Watch) -> None:
         watch.is_over, since = True, time.monotonic()
         slots = list(watch.trial.slots)
         while slots:
@@ -213,7 +216,7 @@ class TrialDriver:
                 remedy = "Find what sends SIGSTOP there, like a scheduler or a debugger, and run the check again."
                 raise Failure(error("rank-stopped", [slot.host], message, remedy))
 
-    def _announce(self, running: list[_Watch]) -> None:
+    def _announce(self, running: list[Watch]) -> None:
         steps, where = running[0].transcript.steps[0], brief(running[0].trial.hosts, 36)
         others = f" and {len(running) - 1} more groups" if len(running) > 1 else ""
         self._show(f"{where}{others}: {steps[-1].phase if steps else 'starting'}")

@@ -1,7 +1,7 @@
 """The files by which the mailbox and a test's ranks talk. Their annotations are evaluated, on Python 3.8 too."""
 
 from pathlib import Path
-from typing import Dict, List, Optional, TypedDict
+from typing import Dict, List, Literal, Optional, TypedDict
 
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.jobs import job_files
@@ -13,6 +13,7 @@ class TrialOrder(TypedDict):
     local: int
     number: int
     title: str
+    program: Literal["collective", "gpu_test"]
     flags: List[str]
     env: Dict[str, str]
     # Where the trial's ranks meet. With none, they meet by the job's own variables, as training does.

@@ -17,6 +17,7 @@ from raybootstrap.onhost import collective
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import read_record, read_text, write_record
+from raybootstrap.onhost.trials import gpu_test
 from raybootstrap.onhost.trials.letters import Ending, TrialOrder, folder_of
 
 POLL_SECONDS = 0.05
@@ -70,9 +71,12 @@ def _be_the_trial(order: TrialOrder, stem: Path) -> None:
         os.dup2(output, 2)
         processes.die_with_parent()
         os.environ.update(order["env"])
-        collective.log_nccl_to(str(stem.with_suffix(".nccl")))
-        group = {"init_method": order["place"], "rank": order["rank"], "world_size": order["world_size"]}
-        collective.run(collective.parse_options(order["flags"]), group if order["place"] else {})
+        if order["program"] == "gpu_test":
+            gpu_test.run(*order["flags"])
+        else:
+            collective.log_nccl_to(str(stem.with_suffix(".nccl")))
+            group = {"init_method": order["place"], "rank": order["rank"], "world_size": order["world_size"]}
+            collective.run(collective.parse_options(order["flags"]), group if order["place"] else {})
         status = 0
     except BaseException:
         traceback.print_exc()

@@ -38,6 +38,14 @@ def for_cpu_torch():
     return build_once(f"cpu-{digest}", lambda folder: fill(folder, SITE_PACKAGES, "cpu"))
 
 
+def nvml():
+    def build(folder):
+        subprocess.run(["gcc", "-O1", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True)
+
+    source = HERE / "nvml_health.c"
+    return build_once(f"nvml-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}", build)
+
+
 def older_nccl():
     def install(folder):
         wheel = f"nvidia-nccl-cu12=={OLDER_NCCL}"

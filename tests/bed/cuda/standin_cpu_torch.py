@@ -5,6 +5,7 @@ Once NCCL has connected, gloo moves the data. A GPU misbehaves as the hardware f
 
 import ctypes
 import os
+import time
 import types
 
 import standin_nccl
@@ -26,7 +27,7 @@ ADVICE = """CUDA kernel errors might be asynchronously reported at some other AP
 For debugging consider passing CUDA_LAUNCH_BLOCKING=1
 Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
 """  # noqa: E501
-context = types.SimpleNamespace(pid=None, ordinal=0)
+context = types.SimpleNamespace(pid=None, ordinal=0, fault=None)
 
 
 class UniqueId(ctypes.Structure):
@@ -66,6 +67,7 @@ def set_device(device):
     if standin_nccl.cuda.cudaSetDevice(ordinal):
         raise cuda_error("invalid device ordinal")
     context.ordinal = ordinal
+    context.fault = fault()
 
 
 def check(status):
@@ -140,7 +142,26 @@ def on_cpu(value):
     return "cpu" if is_cuda else value
 
 
+def faulty_product(multiply):
+    """A slow GPU takes over twice as long, by the processor's time. A wrong one is off in one value."""
+
+    def product(*args, **kwargs):
+        start = time.thread_time()
+        result = multiply(*args, **kwargs)
+        if context.fault == "slow":
+            spent = time.thread_time() - start
+            while time.thread_time() < start + 2.2 * spent:
+                pass
+        if context.fault == "wrong-products":
+            result.view(-1)[7] += 1
+        return result
+
+    return product
+
+
 def install():
+    torch.mm = faulty_product(torch.mm)
+    torch.Tensor.pin_memory = lambda tensor: tensor
     for name, input_at in COLLECTIVES.items():
         setattr(ProcessGroupNCCL, name, by_gloo(name, input_at))
     # register_backend would not do: c10d's own branch for NCCL comes first.

@@ -1,0 +1,144 @@
+"""`check-gpus`: each GPU by itself, as a job."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from pydantic import ValidationError
+
+from raybootstrap.actions import cordon
+from raybootstrap.actions.trial_job import TrialJob
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.findings import Failure, Finding, error, info, merged, overridden, warning
+from raybootstrap.core.gpu import rules
+from raybootstrap.core.gpu.occupancy import occupancy
+from raybootstrap.core.gpu.report import GpuReport
+from raybootstrap.core.gpu_test.burn_in import BurnIn
+from raybootstrap.core.gpu_test.judge import Charge, LastSpeeds
+from raybootstrap.core.gpu_test.outcomes import FULL_SIZE, Device, Figures, Outcome, Subject
+from raybootstrap.core.health import symptoms
+from raybootstrap.core.nccl_test.options import CheckOptions
+from raybootstrap.core.nccl_test.trial import GpuSlot
+from raybootstrap.model.events import Emit, Note
+from raybootstrap.model.health import TestedGpu, TestedHost
+from raybootstrap.model.results import GpuCheckResult
+from raybootstrap.onhost import probe
+from raybootstrap.onhost.trials import check_history
+from raybootstrap.onhost.trials.gpu_test_driver import GpuTestDriver
+from raybootstrap.transport.fleet import Fleet
+
+ABOUT_SPEED = ("gpu-slow", "gpu-below-reference", "gpu-slower-than-before")
+
+
+def check_gpus(
+    fleet: Fleet, options: CheckOptions, seconds: float, device: Device | None, emit: Emit
+) -> GpuCheckResult:
+    device = device or ("cpu" if all(host.gpus == 0 for host in fleet.hosts.values()) else "cuda")
+    check = _GpuCheck(fleet, options, seconds, device, emit)
+    try:
+        result = check.run()
+    except Failure as failure:
+        if failure.exit_status != 1:
+            raise
+        findings = merged([*check.job.notes, *failure.findings])
+        return GpuCheckResult(device=device, seconds=seconds, job=check.job.id, findings=findings)
+    try:
+        fleet.ask_head(check_history.add, check=result.model_dump(mode="json"), kind="gpu-checks")
+    except Failure as failure:
+        why = failure.findings[0]
+        note = warning("not-recorded", why.hosts, f"This check was not recorded. {why.message}", why.remedy)
+        return result.model_copy(update={"findings": (*result.findings, note)})
+    return result
+
+
+def history(fleet: Fleet) -> list[GpuCheckResult]:
+    """Oldest first."""
+    checks = []
+    for record in fleet.ask_head(check_history.read, kind="gpu-checks"):
+        with ignoring(ValidationError, because="a check whose record is damaged can be run again"):
+            checks.append(GpuCheckResult.model_validate(record))
+    return checks
+
+
+class _GpuCheck:
+    def __init__(self, fleet: Fleet, options: CheckOptions, seconds: float, device: Device, emit: Emit) -> None:
+        self._fleet, self._seconds, self._device, self._emit = fleet, seconds, device, emit
+        # A round may be run twice.
+        self.job = TrialJob(fleet, options, emit, extra_seconds=2 * seconds)
+
+    def run(self) -> GpuCheckResult:
+        job, on_gpus = self.job, self._device == "cuda"
+        job.place(one_rank_a_host=not on_gpus)
+        if on_gpus and (without := [member.name for member in job.members if not member.gpus]):
+            raise Failure(error("no-gpus", without, "It has no GPUs to test.", "`--device cpu` tests its CPU."))
+        last = _last_speeds(history(self._fleet))
+        with job.started("nccl" if on_gpus else "gloo", GpuTestDriver) as driver:
+            gpus = {host.name: host.gpus for host in job.hosts}
+            slots = {Subject(one.host, gpus[one.host][one.local] if on_gpus else None): one for one in job.slots}
+            self._emit(Note(f"Testing {len(slots)} {'GPUs' if on_gpus else 'CPUs'} for {self._seconds:g} s."))
+            driver.await_ranks()
+
+            def test(subjects: Sequence[Subject], seconds: float) -> list[Outcome]:
+                return driver.test([slots[subject] for subject in subjects], self._device, seconds)
+
+            burn_in = BurnIn(list(slots), last, test, lambda text: self._emit(Note(text)))
+            charges = burn_in.run(self._seconds)
+            job.passed = True
+        return self._conclude(slots, burn_in.figures, charges)
+
+    def _conclude(
+        self, slots: Mapping[Subject, GpuSlot], figures: Mapping[Subject, Figures], charges: list[Charge]
+    ) -> GpuCheckResult:
+        job, names = self.job, [host.name for host in self.job.hosts]
+        after = self._fleet.call_each(names, probe.readiness)
+        shared = {subject for subject in slots if any(_is_shared(subject, one) for one in (job.before, after.values))}
+        kept = [one for one in charges if one.subject not in shared or one.finding.code not in ABOUT_SPEED]
+        seen = [*job.symptoms(after.values), *self._changes(after.values), *after.findings]
+        findings = [*job.notes, *overridden([*(one.finding for one in kept), *seen], self._fleet.inventory.ignore)]
+        for subject in (subject for subject in slots if subject in shared):
+            findings.append(
+                info("gpu-not-timed", [subject.host], f"Other work shared {subject}, so its speed is no evidence.")
+            )
+        if self._device == "cpu":
+            findings.append(info("gpus-not-tested", [], "The test ran on CPUs. No GPU was tested."))
+        errors = [one for one in findings if one.severity == "error"]
+        failed = {host for one in errors for host in one.hosts} | {one.host for one in slots if one not in figures}
+        counts = {host.name for host in job.hosts if self._device == "cuda" or not host.gpus}
+        passed = {name: record for name, record in job.cordons.items() if name in counts - failed}
+        findings += cordon.after_check(self._fleet, "check-gpus", names, findings, passed)
+        tested: dict[str, list[TestedGpu]] = {name: [] for name in names}
+        for subject in slots:
+            own = [one for one in errors if subject.host in one.hosts and str(subject) in one.message]
+            tested[subject.host].append(TestedGpu.of(subject, figures.get(subject), not own))
+        return GpuCheckResult(
+            device=self._device,
+            seconds=self._seconds,
+            job=job.id,
+            hosts=tuple(
+                TestedHost(name=name, gpus=tuple(own), passed=name not in failed) for name, own in tested.items()
+            ),
+            passed=not errors and not failed,
+            findings=merged(findings),
+        )
+
+    def _changes(self, after: Mapping[str, probe.Readiness]) -> Iterator[Finding]:
+        """The counters before and after, and what the watcher saw meanwhile."""
+        for host in (host for host in self.job.hosts if host.name in after and self._device == "cuda"):
+            then, now = self.job.before[host.name], after[host.name]
+            old, new = GpuReport(then["gpu_report"]), GpuReport(now["gpu_report"])
+            yield from rules.driver_works(host.name, new)
+            for gpu in host.gpus:
+                yield from (one.of(host.name) for one in symptoms.of_change(gpu, old.reading(gpu), new.reading(gpu)))
+            for event in now["health"]["events"]:
+                if event["time"] > then["health"]["now"] and event["code"] in ("gpu-xid", "nvlink-degraded"):
+                    yield symptoms.as_finding(host.name, event)
+
+
+def _is_shared(subject: Subject, seen: Mapping[str, probe.Readiness]) -> bool:
+    if not subject.gpu or subject.host not in seen:
+        return False
+    report = GpuReport(seen[subject.host]["gpu_report"])
+    return bool(occupancy(report, [gpu for gpu in report.gpus if gpu.uuid == subject.gpu.uuid]).busy)
+
+
+def _last_speeds(checks: list[GpuCheckResult]) -> LastSpeeds:
+    gpus = (gpu for check in checks for host in check.hosts for gpu in host.gpus)
+    return {gpu.uuid: gpu.speeds for gpu in gpus if gpu.uuid and gpu.passed and gpu.size == FULL_SIZE}

@@ -1,0 +1,109 @@
+"""The methods of `Cluster` that are about jobs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from raybootstrap.actions import (
+    diagnose,
+    fetch,
+    jobs,
+    submit,
+)
+from raybootstrap.actions.connection import Connection, Hosts, JobFailed, PathLike
+from raybootstrap.core.jobs.records import GRACE_SECONDS
+from raybootstrap.model import results
+from raybootstrap.model.jobs import Job, JobRequest, Launcher, LogLine
+from raybootstrap.sources import arguments
+from raybootstrap.transport.fleet import Fleet
+
+
+class ClusterJobs(Connection):
+    def submit(
+        self,
+        command: str | Sequence[str] | JobRequest,
+        *,
+        launcher: Launcher = "ray",
+        nproc_per_node: int | None = None,
+        nodes: int | None = None,
+        hosts: Hosts = (),
+        exclude: Hosts = (),
+        working_dir: PathLike | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, object] | None = None,
+        max_restarts: int = 0,
+        timeout: float | None = None,
+        diagnose_after: float = 300,
+        hang_timeout: float | None = None,
+        detach: bool = False,
+    ) -> results.JobResult:
+        """A command given as text is split as a shell would, and run by none."""
+        request = (
+            command
+            if isinstance(command, JobRequest)
+            else arguments.job_request(
+                command,
+                launcher=launcher,
+                nproc_per_node=nproc_per_node,
+                nodes=nodes,
+                hosts=hosts,
+                exclude=exclude,
+                working_dir=working_dir,
+                cwd=cwd,
+                env=env or {},
+                max_restarts=max_restarts,
+                timeout=timeout,
+                diagnose_after=diagnose_after,
+                hang_timeout=hang_timeout,
+            )
+        )
+        with self._connected("at head", early=request.hosts) as fleet:
+            submitted = submit.submit(fleet, request, self._emit)
+            return submitted if detach else self.wait(submitted)
+
+    def wait(self, job: str | results.JobResult | None = None) -> results.JobResult:
+        """Its output goes to `on_event`."""
+        with self._connected("at head") as fleet:
+            if not isinstance(job, results.JobResult):
+                job = results.JobResult(job=(found := jobs.find(fleet, job)).id, details=found)
+            return self._checked(jobs.attach(fleet, job, self._emit), JobFailed)
+
+    def jobs(self) -> results.JobsResult:
+        with self._connected("at head") as fleet:
+            return jobs.list_jobs(fleet)
+
+    def logs(
+        self,
+        job: str | None = None,
+        *,
+        follow: bool = False,
+        rank: int | None = None,
+        receive: Callable[[list[LogLine]], None] | None = None,
+    ) -> results.JobResult:
+        """The lines go to `receive` as they come, or else into the result."""
+        kept: list[LogLine] = []
+
+        def pass_on(lines: list[LogLine]) -> None:
+            (receive or kept.extend)([line for line in lines if rank in (None, line.rank)])
+
+        with self._at_job(job) as (fleet, found):
+            details = jobs.read_log(fleet, found.id, pass_on, follow)
+        return results.JobResult(job=details.id, details=details, lines=tuple(kept))
+
+    def stop(self, job: str | None = None, *, grace: float = GRACE_SECONDS) -> results.JobResult:
+        with self._at_job(job) as (fleet, found):
+            return jobs.stop(fleet, found, grace, self._emit)
+
+    def diagnose(self, job: str | None = None) -> results.Diagnosis:
+        """Its findings are its answer, so it raises for none of them."""
+        with self._at_job(job) as (fleet, found):
+            return diagnose.diagnose(fleet, found, self._emit)
+
+    def fetch(self, job: str, path: str, to: PathLike = ".", *, force: bool = False) -> results.FetchResult:
+        with self._at_job(job) as (fleet, found):
+            return self._checked(fetch.fetch(fleet, found, path, Path(to), force))
+
+    @contextlib.contextmanager
+    def _at_job(self, job: str | None) -> Iterator[tuple[Fleet, Job]]:
+        with self._connected("at head") as fleet:
+            yield fleet, jobs.find(fleet, job)

@@ -1,0 +1,36 @@
+"""The program that the commands join. What they do is in `handlers`, which is imported only when one runs."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from raybootstrap import __version__
+from raybootstrap.cli.options import (
+    Common,
+)
+
+app = typer.Typer(
+    help="Turn GPU machines into a Ray cluster that is proven able to train.",
+    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+Command = Annotated[list[str] | None, Argument(metavar="-- CMD...", help="What to run.", show_default=False)]
+Detach = Annotated[bool, Option("--detach", "-d", help="Return once Ray has accepted the job.")]
+Ignore = Annotated[list[str] | None, Option(metavar="CODE", help="Go on in spite of this finding.")]
+NoCheck = Annotated[bool, Option("--no-check", help="Skip the quick collective check.")]
+OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}
+
+
+def run(handler: str, common: Common, *arguments: Any, **more: Any) -> int:
+    from raybootstrap.cli import handlers, invocation
+
+    return invocation.run(getattr(handlers, handler), common, *arguments, **more)
+
+
+@app.callback(invoke_without_command=True)
+def _root(context: typer.Context, version: Annotated[bool, Option("--version", help="Print it.")] = False) -> None:
+    if version or not context.invoked_subcommand:
+        print(f"raybootstrap {__version__}" if version else context.get_help())
+        raise typer.Exit(0 if version else 2)

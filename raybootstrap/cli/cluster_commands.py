@@ -1,0 +1,132 @@
+"""The commands that set a cluster up, reach it and take it down."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from raybootstrap.cli.app import OPTIONS_END_AT_COMMAND, Command, Detach, Ignore, NoCheck, app, run
+from raybootstrap.cli.options import (
+    AsJson,
+    Common,
+    Deadlines,
+    File,
+    Force,
+    Group,
+    Hosts,
+    JobOptions,
+    with_groups,
+)
+
+
+@app.command()
+def init(
+    sources: Annotated[list[str], Argument(metavar="HOSTS|FILE", help="Like 'gpu[01-04]', or a host list you have.")],
+    output: Annotated[Path, Option("--output", "-o", help="Never overwritten.")] = Path("inventory.yaml"),
+    group: Group = None,
+    json: AsJson = False,
+) -> int:
+    """Write a short, commented inventory."""
+    return run("init", Common(group=group, json=json), sources, output)
+
+
+@app.command()
+@with_groups
+def hosts(common: Common, file: File = None) -> int:
+    """Print the hosts that an inventory resolves to. No SSH."""
+    return run("hosts", common, file=file)
+
+
+@app.command()
+@with_groups
+def plan(
+    common: Common,
+    file: File = None,
+    ignore: Ignore = None,
+    save: Annotated[Path | None, Option(help="Record the raw facts in this file, without secrets.")] = None,
+    replay: Annotated[Path | None, Option("--from", help="Plan from such a file, with no cluster.")] = None,
+) -> int:
+    """Probe the hosts, and show what `up` would do."""
+    return run("plan", common, ignore, save, replay, file=file)
+
+
+@app.command()
+@with_groups
+def up(
+    context: typer.Context,
+    common: Common,
+    job: JobOptions,
+    deadlines: Deadlines,
+    file: File = None,
+    no_check: NoCheck = False,
+    force: Force = False,
+    min_hosts: Annotated[int | None, Option(min=1, help="Go on without broken hosts, if so many are left.")] = None,
+    ignore: Ignore = None,
+    detach: Detach = False,
+) -> int:
+    """Start Ray and check the cluster. With `-- CMD`, then submit it."""
+    return run(
+        "up", common, None if no_check else deadlines, force, min_hosts, ignore, job, context.obj, detach, file=file
+    )
+
+
+@app.command()
+@with_groups
+def down(common: Common, file: File = None, force: Force = False) -> int:
+    """Stop what `up` started, and verify that it is gone."""
+    return run("down", common, force, file=file)
+
+
+@app.command("exec", context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def execute(
+    common: Common,
+    command: Command = None,
+    hosts: Hosts = None,
+    timeout: Annotated[float, Option(min=0.1, help="Kill it after so many seconds.")] = 300,
+) -> int:
+    """Run a command on every host, in the cluster's environment."""
+    return run("execute", common, command or [], hosts, timeout)
+
+
+@app.command()
+@with_groups
+def env(common: Common, file: File = None) -> int:
+    """Print what a shell on the head needs for `ray status` and `ray.init()`."""
+    return run("env", common, file=file)
+
+
+@app.command()
+@with_groups
+def dashboard(
+    common: Common,
+    file: File = None,
+    port: Annotated[int | None, Option(min=0, max=65535, help="The port here. Default: 8265, or a free one.")] = None,
+) -> int:
+    """Open a tunnel to Ray's dashboard."""
+    return run("dashboard", common, port, file=file)
+
+
+@app.command()
+@with_groups
+def wheelhouse(
+    common: Common,
+    file: File = None,
+    python: Annotated[str | None, Option(help="The hosts' Python version. Default: the head is asked.")] = None,
+    machine: Annotated[str, Option(help="With --python: the hosts' `uname -m`.")] = "x86_64",
+    glibc: Annotated[str, Option(help="With --python: the hosts' glibc.")] = "2.28",
+) -> int:
+    """Fill the inventory's wheelhouse, for hosts with no internet."""
+    return run("wheelhouse", common, python, machine, glibc, file=file)
+
+
+@app.command()
+def schema() -> int:
+    """Print the inventory's JSON Schema, for editors."""
+    import json
+
+    from raybootstrap.sources.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+    return 0

@@ -1,0 +1,90 @@
+"""The commands that test and watch a cluster."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from raybootstrap.cli.app import app, run
+from raybootstrap.cli.options import (
+    Backend,
+    Common,
+    Deadlines,
+    Device,
+    Env,
+    Extent,
+    File,
+    HostList,
+    Hosts,
+    with_groups,
+)
+
+
+@app.command()
+@with_groups
+def status(
+    common: Common,
+    file: File = None,
+    watch: Annotated[bool, Option("--watch", "-w", help="Keep a live view on the screen, until Ctrl-C.")] = False,
+) -> int:
+    """Show each host's state and health, and the running jobs."""
+    return run("status", common, watch, file=file)
+
+
+@app.command()
+@with_groups
+def check_nccl(common: Common, deadlines: Deadlines, extent: Extent) -> int:
+    """Run five collectives on every GPU; name what fails or is slow."""
+    return run("check_nccl", common, deadlines, extent)
+
+
+@app.command()
+@with_groups
+def check_gpus(
+    common: Common,
+    seconds: Annotated[float, Option(min=0.1, help="How long to load each GPU. Hours make a burn-in.")] = 12,
+    device: Annotated[Device | None, Option(help="cpu runs the same code, and tests no GPU. Default: cuda.")] = None,
+    hosts: Hosts = None,
+    env: Env = None,
+) -> int:
+    """Test each GPU by itself; name one that is slow or computes wrongly."""
+    return run("check_gpus", common, seconds, device and device.value, hosts, env)
+
+
+@app.command()
+@with_groups
+def cordon(
+    common: Common, hosts: HostList, reason: Annotated[str | None, Option(help="Shown wherever the cordon is.")] = None
+) -> int:
+    """Keep new work off hosts. Running work goes on."""
+    return run("cordon", common, hosts, reason)
+
+
+@app.command()
+@with_groups
+def uncordon(common: Common, hosts: HostList) -> int:
+    """Let new work onto hosts again."""
+    return run("uncordon", common, hosts)
+
+
+@app.command()
+@with_groups
+def report(
+    common: Common,
+    output: Annotated[Path, Option("--output", "-o", help="The file to write.")] = Path("raybootstrap-report.html"),
+    check: Annotated[
+        bool | None, Option("--check/--no-check", help="Run `check-nccl --pairs` first. Default: if none is on record.")
+    ] = None,
+    backend: Annotated[Backend | None, Option(help="For that check.")] = None,
+) -> int:
+    """Write one HTML file about the cluster, to send to an administrator."""
+    return run("report", common, output, check, backend and backend.value)
+
+
+@app.command()
+def findings() -> int:
+    """List every finding's code, cause and remedy."""
+    from raybootstrap.model.catalogue import as_markdown
+
+    print(as_markdown())
+    return 0

@@ -1,0 +1,110 @@
+"""The commands that run jobs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from raybootstrap.cli.app import OPTIONS_END_AT_COMMAND, Command, Detach, Ignore, NoCheck, app, run
+from raybootstrap.cli.options import (
+    AsJson,
+    Common,
+    Deadlines,
+    JobId,
+    JobOptions,
+    Verbose,
+    with_groups,
+)
+from raybootstrap.core.jobs.records import GRACE_SECONDS
+
+
+@app.command(context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def submit(common: Common, job: JobOptions, command: Command = None, detach: Detach = False) -> int:
+    """Run a job, and exit with its status."""
+    return run("submit", common, job, command or [], detach)
+
+
+@app.command()
+@with_groups
+def jobs(common: Common) -> int:
+    """List the cluster's jobs."""
+    return run("list_jobs", common)
+
+
+@app.command()
+@with_groups
+def logs(
+    common: Common,
+    job: JobId = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    rank: Annotated[int | None, Option(min=0, help="Only this rank's lines.")] = None,
+) -> int:
+    """Print a job's log."""
+    return run("logs", common, job, follow, rank)
+
+
+@app.command()
+@with_groups
+def stop(
+    common: Common,
+    job: JobId = None,
+    grace: Annotated[float, Option(min=0, help="Seconds between SIGTERM and the kill.")] = GRACE_SECONDS,
+) -> int:
+    """Stop a job, giving it time for a checkpoint."""
+    return run("stop", common, job, grace)
+
+
+@app.command()
+@with_groups
+def diagnose(common: Common, job: JobId = None) -> int:
+    """Explain a stuck job, without disturbing it."""
+    return run("diagnose", common, job)
+
+
+@app.command()
+@with_groups
+def fetch(
+    common: Common,
+    job: Annotated[str, Argument(help="The job.")],
+    path: Annotated[str, Argument(help="A file or folder in the job's folder.")],
+    to: Annotated[Path, Option(help="The folder to put it in.")] = Path("."),
+    force: Annotated[bool, Option("--force", help="Overwrite files that differ.")] = False,
+) -> int:
+    """Bring a job's outputs back from its hosts."""
+    return run("fetch", common, job, path, to, force)
+
+
+@app.command(context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def sagemaker(
+    job: JobOptions,
+    deadlines: Deadlines,
+    command: Command = None,
+    wait: Annotated[float, Option(min=0, help="Seconds to wait for the job's other containers.")] = 1200,
+    port: Annotated[int, Option(min=1, max=65535, help="The port on which workers wait for the head.")] = 6378,
+    no_check: NoCheck = False,
+    ignore: Ignore = None,
+    json: AsJson = False,
+) -> int:
+    """Be the entry point of a SageMaker job's containers."""
+    return run("sagemaker", Common(json=json), job, None if no_check else deadlines, command or [], wait, port, ignore)
+
+
+@app.command(context_settings=OPTIONS_END_AT_COMMAND)
+@with_groups
+def slurm(
+    job: JobOptions,
+    deadlines: Deadlines,
+    command: Command = None,
+    no_check: NoCheck = False,
+    ignore: Ignore = None,
+    inventory: Annotated[
+        Path | None, Option("--inventory", "-i", help="For its settings. The hosts are Slurm's.")
+    ] = None,
+    json: AsJson = False,
+    verbose: Verbose = False,
+) -> int:
+    """Start, check and run inside a Slurm allocation. With no command, hold the cluster up."""
+    common = Common(inventory=inventory, json=json, verbose=verbose)
+    return run("slurm", common, job, None if no_check else deadlines, command or [], ignore)

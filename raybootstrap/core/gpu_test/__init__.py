@@ -1,0 +1,1 @@
+"""Tests each GPU by itself, and judges the results."""

@@ -1,0 +1,1 @@
+"""Judges a host's health from its samples, and decides on cordons."""

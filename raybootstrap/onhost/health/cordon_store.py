@@ -1,0 +1,58 @@
+"""This host's copy of the cluster's cordons. No file is ever overwritten, since hosts may share a home."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Callable, Iterable
+from urllib.parse import quote
+
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.health import cordons
+from raybootstrap.core.health.records import Cordon
+from raybootstrap.onhost.system.files import DamagedRecord, cluster_dir, list_dir, read_record, write_record
+
+
+def read(cluster: str) -> dict[str, Cordon]:
+    """Those that were lifted are among them, so that an old copy can't bring one back."""
+    return cordons.newest(_files(cluster).values())
+
+
+def reasons(cluster: str) -> dict[str, str]:
+    return cordons.reasons(read(cluster))
+
+
+def merge(cluster: str, records: Iterable[Cordon]) -> None:
+    files = _files(cluster)
+    own = cordons.newest(files.values())
+    for host, record in cordons.newest([*records, *own.values()]).items():
+        if record != own.get(host):
+            name = f"{quote(host, safe='')}@{record['version']}-{os.urandom(3).hex()}.json"
+            write_record(_folder(cluster) / name, record)
+            for path in (path for path, old in files.items() if old["host"] == host):
+                path.unlink(missing_ok=True)
+
+
+def change(cluster: str, hosts: Iterable[str], step: Callable[[Cordon], Cordon | None]) -> list[Cordon]:
+    """On the head. Returns the records that have changed."""
+    own = read(cluster)
+    changed = [*filter(None, (step(own.get(host) or cordons.none_yet(host)) for host in hosts))]
+    merge(cluster, changed)
+    return changed
+
+
+def _folder(cluster: str) -> Path:
+    return cluster_dir(cluster) / "cordons"
+
+
+def _files(cluster: str) -> dict[Path, Cordon]:
+    found = {}
+    names = [name for name in list_dir(_folder(cluster)) if not name.startswith(".")]
+    for path in (_folder(cluster) / name for name in names):
+        with ignoring(DamagedRecord, because="the other hosts have copies"):
+            if record := read_record(path, Cordon):
+                found[path] = record
+            elif not os.path.lexists(path):
+                # A newer version has just replaced it.
+                return _files(cluster)
+    return found

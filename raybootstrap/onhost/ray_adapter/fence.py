@@ -1,0 +1,39 @@
+"""Makes Ray hold the CPUs and GPUs of just the named hosts, in placement groups that outlive this process."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import ray
+from ray.util.placement_group import placement_group_table, remove_placement_group
+
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.ray_adapter import reservation
+
+PREFIX = "cordon "
+
+
+def main() -> None:
+    node, hosts = node_state.current(), set(sys.argv[1:])
+    # With this mark, `down` does not take it for a job.
+    config = ray.job_config.JobConfig(metadata={"raybootstrap": "keeps work off cordoned hosts"})
+    reservation.connect(node["head_address"], namespace="raybootstrap", job_config=config)
+    groups = {one["name"] for one in placement_group_table().values() if one["state"] != "REMOVED"}
+    ours = {name for name in groups if name.startswith(PREFIX)}
+    for name in (name for name in ours if name.split()[1] not in hosts):
+        remove_placement_group(ray.util.get_placement_group(name))
+    # A host that is down is fenced too, so that it is held from the moment that it returns.
+    known = {host: one for host, one in reservation.known_nodes().items() if host in hosts}
+    bundles = {
+        f"{PREFIX}{host} {one.address} {number}": bundle
+        for host, one in known.items()
+        for number, bundle in enumerate(reservation.whole_node(one))
+    }
+    made = [
+        ray.util.placement_group([bundle], name=name, lifetime="detached")
+        for name, bundle in bundles.items()
+        if name not in ours
+    ]
+    reservation.settle(made)
+    os._exit(0)
