@@ -11,10 +11,14 @@ from importlib.machinery import PathFinder
 
 HERE = os.path.dirname(__file__)
 PACKAGES = os.path.join(HERE, "packages")
+PARENT = "RAYBOOTSTRAP_RAY_DAEMON_PID"
 
 
 def is_rays_daemon() -> bool:
     if os.environ.pop("RAYBOOTSTRAP_AS_RAY_DAEMON", None):
+        return True
+    # The dashboard starts its parts so.
+    if os.environ.get(PARENT) == str(os.getppid()) and "from multiprocessing." in " ".join(sys.orig_argv):
         return True
     script = next((word for word in sys.orig_argv[1:3] if word.endswith(".py")), "")
     return os.path.realpath(script).startswith(os.path.realpath(PACKAGES)) and "/workers/" not in script
@@ -29,6 +33,7 @@ def run_the_images_own() -> None:
 
 
 if is_rays_daemon():
+    os.environ[PARENT] = str(os.getpid())
     images = (*site.getsitepackages(), site.getusersitepackages(), *os.environ["PYTHONPATH"].split(os.pathsep))
     sys.path[:] = [*(entry for entry in sys.path if entry not in images), PACKAGES]
 else:

@@ -37,7 +37,7 @@ def gather(fleet: Fleet, emit: Emit, fresh: bool | None, backend: Backend | None
     )
     watched = fleet.call_each(planned.facts, operations.look)
     records = cordons.newest(one.as_record() for facts in planned.facts.values() for one in facts.cordons)
-    reasons = {name: reason for name, reason in cordons.reasons(records).items() if name in fleet.hosts}
+    reasons = cordons.reasons({name: records[name] for name in fleet.hosts if name in records})
     return ReportResult(
         plan=planned,
         check=latest,

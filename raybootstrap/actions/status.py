@@ -58,7 +58,7 @@ def _compose(fleet: Fleet, described: Outcomes[probe.Usage]) -> StatusResult:
     except Failure as failure:
         findings += failure.findings
     records = cordons.newest(one for seen in described.values.values() for one in seen["cordons"])
-    reasons = {name: reason for name, reason in cordons.reasons(records).items() if name in fleet.hosts}
+    reasons = cordons.reasons({name: records[name] for name in fleet.hosts if name in records})
     findings += [cordons.as_finding(records[name], "warning") for name in reasons]
     members = {member.name: member for member in cluster.members} if cluster else {}
     hosts = []

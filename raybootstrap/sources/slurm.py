@@ -11,7 +11,6 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from raybootstrap.core import host_ranges
-from raybootstrap.core.compare import grouped
 from raybootstrap.core.findings import Failure, UsageFailure, bad_usage, error
 from raybootstrap.model.inventory import Allocation, Host, Inventory
 from raybootstrap.model.inventory_file import HostEntry, InventoryFile
@@ -46,9 +45,9 @@ class SlurmJob(NamedTuple):
         return f"slurm-{self.id}"
 
     @property
-    def steps(self) -> dict[int | None, list[str]]:
-        """The nodes that one step can cover, by the GPUs that it must ask for on each."""
-        return grouped({name: self.gpus_by_node.get(name) for name in self.addresses})
+    def steps(self) -> list[list[str]]:
+        """The nodes of each. Slurm spreads a step's `--gpus` unevenly, so a step that must ask so has one node."""
+        return [[name] for name in self.addresses] if self.gpus_by_node else [list(self.addresses)]
 
 
 def read_job() -> SlurmJob:

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from concurrent.futures import TimeoutError as FutureTimeout
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, error, internal_error
 from raybootstrap.model.inventory import Host
 from raybootstrap.onhost.rpc.hosts import in_background
@@ -50,7 +51,7 @@ class Agent:
                 raise Failure(error("enter-failed", [self._host], message, remedy)) from None
             # A shell that refuses the login says why on its output.
             said = "; ".join(filter(None, [*self._chatter, said])) if remedy_for(" ".join(self._chatter)) else said
-            raise self._lost(f"The connection ended{f': {said}' if said else ''}.") from None
+            raise self._lost(f"The connection ended{f': {said}' if said else ''}".rstrip(".") + ".") from None
         self._is_entering = False
         return reply
 
@@ -74,8 +75,9 @@ class Agent:
             # The greeting rides with the first request, which saves a round trip.
             request, self._unsent = self._unsent + request, b""
             view = memoryview(request)
-            for start in range(0, len(view), 1 << 18):
-                self._stream.channel.sendall(bytes(view[start : start + (1 << 18)]))
+            with ignoring(OSError, because="what the host said before it hung up is read next"):
+                for start in range(0, len(view), 1 << 18):
+                    self._stream.channel.sendall(bytes(view[start : start + (1 << 18)]))
             while not (line := self._read_line()).startswith(REPLY_MARK):
                 self._chatter += [line[:200].decode(errors="replace").strip()] if line.strip() else []
             reply: Reply = json.loads(line[len(REPLY_MARK) :])

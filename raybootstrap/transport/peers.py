@@ -52,7 +52,7 @@ class Peers:
         self.inventory, self.ports, self.env, self.noun = inventory, ports, env, noun
         self._addresses = {host.name: host.hostname for host in inventory.hosts}
         self._shells: set[socket.socket] = set()
-        self._key = key.encode()
+        self._key, self._is_closed = key.encode(), False
 
     @classmethod
     def of_allocation(cls, inventory: Inventory) -> "Peers":
@@ -94,7 +94,8 @@ class Peers:
         return int(server.getsockname()[1])
 
     def close(self) -> None:
-        """An agent would wait for ever on a head that died in silence."""
+        """An agent would wait for ever on a head that died in silence. Nor may a late one start Ray again."""
+        self._is_closed = True
         for connection in list(self._shells):
             hang_up(connection)
 
@@ -111,8 +112,9 @@ class Peers:
             on_lifeline(connection)
             return
         self._shells.add(connection)
-        ends = connection.fileno()
-        subprocess.run(SHELL_COMMAND, stdin=ends, stdout=ends, env=self.env, start_new_session=True)
+        if not self._is_closed:
+            ends = connection.fileno()
+            subprocess.run(SHELL_COMMAND, stdin=ends, stdout=ends, env=self.env, start_new_session=True)
         self._shells.discard(connection)
 
     def _proof(self, role: str, challenge: object) -> str:

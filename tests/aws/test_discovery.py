@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from types import SimpleNamespace
 
 import boto3
+import botocore.exceptions
 import pytest
 from botocore.awsrequest import AWSResponse
 from botocore.stub import Stubber
@@ -237,3 +238,12 @@ def test_the_launch_example_creates_a_job(tmp_path, monkeypatch, capsys):
         keys = [item["Key"] for item in boto3.client("s3").list_objects_v2(Bucket="runs")["Contents"]]
     assert (job["HyperParameters"], job["ResourceConfig"]["InstanceCount"]) == ({"lr": "0.1"}, 2)
     assert keys == [f"{name}/code/entrypoint.py", f"{name}/code/wheels/raybootstrap/a.whl"]
+
+
+def test_an_expired_aws_login_is_named_and_the_region_is_not_blamed(ec2, monkeypatch):
+    def expired(*_, **__):
+        raise botocore.exceptions.LoginRefreshRequired
+
+    monkeypatch.setattr("botocore.signers.RequestSigner.sign", expired)
+    finding = refusal(lambda: load_inventory(EC2))
+    assert (finding.code, finding.remedy) == ("aws-no-credentials", "Run `aws login` again.")

@@ -10,8 +10,8 @@ from pathlib import Path
 from tests.bed.cuda import layer
 from tests.bed.machine import HOME, PYTHON_BIN, Machine
 
-SSHD = "/usr/sbin/sshd -f /dev/null -h /run/host_key -o UsePAM=no -o PidFile=/run/sshd.pid"
-KEYS_ONLY = ("PasswordAuthentication=no", "KbdInteractiveAuthentication=no")
+SSHD = "/usr/sbin/sshd -f /dev/null -h /run/host_key -o PidFile=/run/sshd.pid"
+KEYS_ONLY = ("UsePAM=no", "PasswordAuthentication=no", "KbdInteractiveAuthentication=no")
 
 
 def make_key(path):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from raybootstrap.core.health.cordons import newest, reasons
 from tests.bed.host import Host, make_key
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, SYSTEM_PATH, UID, Machine
 
@@ -147,6 +148,14 @@ class Site:
         """Reads the head's disk, since a `logs` command in a loop would take a core from the job."""
         logs = f".raybootstrap/clusters/*/jobs/{job}/log.jsonl"
         eventually(lambda: sum(log.read_text().count(text) for log in self.hosts[0].home.glob(logs)) >= count, 240)
+
+    def cordons(self):
+        """The reasons, as the first host's disk has them."""
+        files = self.hosts[0].home.glob(".raybootstrap/clusters/*/cordons/[!.]*")
+        try:
+            return reasons(newest(json.loads(file.read_text()) for file in files))
+        except FileNotFoundError:
+            return self.cordons()
 
     def processes(self, word=""):
         return [f"{host.name}: {command}" for host in self.hosts for command in host.processes() if word in command]

@@ -22,7 +22,7 @@ class Sysfs:
 
     def pci(self, switch, bus, vendor, kind):
         """A device behind that PCIe switch; with None, straight on a root port of its own."""
-        above = f"pci0000:f0/0000:f0:{bus & 31:02x}.0"
+        above = f"pci0000:f0/0000:f0:{bus & 31:02x}.{bus >> 5}"
         if switch is not None:
             above = f"pci0000:e{switch}/0000:e{switch}:01.0/0000:d{switch}:00.0/0000:c{switch}:{bus & 31:02x}.0"
         folder = f"sys/devices/{above}/0000:{bus:02x}:00.0"

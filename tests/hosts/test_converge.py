@@ -76,9 +76,15 @@ def test_going_on_without_the_first_host_and_rebuilding_after_a_reboot(site):
     ]
     assert [gpu["utilization"] for gpu in status[2]["gpus"]] == [0, 97]
 
+    site.cli("cordon", "gpu03", "--reason", "a loud fan")
     site.reboot(head)
     assert actions(up(site, ["gpu02", "gpu03"])) == {"gpu02": "restart", "gpu03": "restart"}
     assert [len(pids) for pids in raylets(site).values()] == [1, 1] and site.json("status")["ok"]
+
+    # The new head has never heard of the cordon.
+    broken.start_sshd()
+    site.cli("up", "--no-check", site.inventory(hosts=["gpu01", "gpu03"], head="gpu01"))
+    assert site.cordons() == {"gpu03": "a loud fan"}
 
 
 def test_two_ups_at_once_two_clusters_and_a_second_control_machine(site):

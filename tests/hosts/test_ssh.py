@@ -135,7 +135,7 @@ def with_pam(host, rules, *options):
 
 
 def test_a_second_factor_is_never_asked_for_and_an_open_connection_is_used(site):
-    rules = "auth required pam_exec.so expose_authtok /bin/true\\naccount required pam_permit.so\\n"
+    rules = "auth required pam_exec.so expose_authtok /bin/cat\\naccount required pam_permit.so\\n"
     options = ["KbdInteractiveAuthentication=yes", "AuthenticationMethods=publickey,keyboard-interactive"]
     with_pam(site.add_host(sshd=False), rules + "auth required pam_permit.so\\n", *options)
     [finding] = reached(site, expect=1)["findings"]

@@ -39,7 +39,7 @@ def lab(bed):
 @pytest.fixture(autouse=True)
 def emptied(lab):
     yield
-    slurm.run(lab, "scancel", "--signal=KILL", "--me")
+    slurm.run(lab, "scancel", "--me")
 
 
 def assert_nothing_is_left(lab, *jobs):

@@ -93,6 +93,16 @@ def test_our_own_bug_is_no_lost_host(around, event):
     assert (finding.code, finding.hosts) == ("internal-error", ())
 
 
+@pytest.mark.parametrize("limit", ["timeout", "hang_timeout"])
+def test_a_rank_that_fails_and_then_hangs_as_it_exits_is_named(around, limit):
+    jax = (
+        "jax.errors.JaxRuntimeError: UNKNOWN: Gloo context initialization failed: [external/gloo/gloo/transport/tcp/"
+        "pair.cc:163] timed out connecting: SO_ERROR: Connection refused, remote=[127.0.1.1]:9119$0"
+    )
+    message = around.run({"a": [(1, jax), (1, "--------------------")]}, **{limit: 60})["message"]
+    assert "rank 0 on a had failed without exiting. JAX's gloo uses" in message and "/etc/hosts" in message
+
+
 def test_an_ended_job_stays_ended():
     for state in states.EXIT_STATUS:
         with pytest.raises(ValueError, match="can't go"):

@@ -22,7 +22,7 @@ ONE_A_HOST = ("--launcher", "torch", "--nproc-per-node", "1", "--hosts", "gpu01,
 def failed_check(lab, hosts, *options):
     """Its findings in order, and how many rounds of trials it ran."""
     report = lab.json("check-nccl", "--hosts", hosts, *options, expect=1)
-    findings = [one for one in report["findings"] if one["code"] != "interface-override"]
+    findings = [one for one in report["findings"] if one["code"] not in ("interface-override", "host-cordoned")]
     text = "\n".join(one["message"] for one in findings)
     print(*(f"{one['hosts']} {one['message']}\n  {one['remedy']} [{one['code']}]" for one in findings), sep="\n")
     assert not report["nccl_verified"] and not any(words in text for words in HARMLESS)
@@ -43,6 +43,7 @@ def test_an_ecc_error_names_its_gpu_with_no_search(lab):
     (gpu, _), rounds = failed_check(lab, "gpu02")
     assert (gpu["code"], gpu["hosts"], rounds) == ("bad-gpu", ["gpu02"], 1) and gpu["message"].startswith("GPU 0 (")
     assert gpu["message"].endswith("\n  torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered")
+    assert lab.cordons() == {"gpu02": gpu["message"].partition("\n")[0]}
 
 
 def test_a_host_that_fails_until_p2p_is_turned_off(lab):

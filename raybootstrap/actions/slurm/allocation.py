@@ -46,7 +46,7 @@ def run(
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, on_signal)
-    steps, has_served = [HelperStep(job, gpus, key, WAIT_SECONDS) for gpus in job.steps], False
+    steps, has_served = [HelperStep(job, nodes, key, WAIT_SECONDS) for nodes in job.steps], False
     try:
         shares = {name: share for step in steps for name, share in step.await_nodes(raise_if_stopped).items()}
         inventory = slurm.within_shares(base, job, shares, key)

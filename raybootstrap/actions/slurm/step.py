@@ -1,4 +1,4 @@
-"""The helper step: one `srun` over the allocation's nodes, or over those that have equally many GPUs."""
+"""The helper step: one `srun` over the allocation's nodes, or over one of them."""
 
 import json
 import os
@@ -37,12 +37,12 @@ REMEDIES = {
 
 
 class HelperStep:
-    def __init__(self, job: SlurmJob, gpus: int | None, key: str, wait: float) -> None:
-        self._nodes, self._wait = job.steps[gpus], wait
-        count = len(self._nodes)
+    def __init__(self, job: SlurmJob, nodes: list[str], key: str, wait: float) -> None:
+        self._nodes, self._wait = nodes, wait
+        count, gpus = len(nodes), job.gpus_by_node.get(nodes[0])
         command = ["srun", f"--jobid={job.id}", f"--nodes={count}", f"--ntasks={count}", *OPTIONS]
         if gpus is not None:
-            command += [f"--nodelist={','.join(self._nodes)}", f"--gres=gpu:{gpus}" if gpus else "--gres=none"]
+            command += [f"--nodelist={nodes[0]}", f"--gpus={gpus}" if gpus else "--gres=none"]
         # In a session of its own, since srun takes a second Ctrl-C for an order to kill.
         self._srun = subprocess.Popen(
             [*command, sys.executable, "-m", node.__name__],

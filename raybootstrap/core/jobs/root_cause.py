@@ -8,6 +8,7 @@ from typing import Mapping, Sequence
 from raybootstrap.core.findings import Finding, error, internal_error
 from raybootstrap.core.jobs.records import FailureRecord
 from raybootstrap.core.nccl import messages
+from raybootstrap.core.nccl.meanings import MEANINGS
 
 BUG = "raybootstrap's own code failed"
 # A process that has lost its peer exits, or aborts. It does not get these.
@@ -69,6 +70,16 @@ def culprit(failures: Sequence[FailureRecord]) -> FailureRecord | None:
         if failure["signal"] in OWN_SIGNALS or not messages.lost_a_peer(failure["last_lines"]):
             return failure
     return None
+
+
+def unheeded_error(last_lines: Mapping[str, Sequence[str]]) -> str:
+    """Of processes that still run, by name. One that has failed may hang as it exits, as JAX's do."""
+    signs = {name: messages.explain(lines) for name, lines in last_lines.items() if messages.last_error(lines)}
+    known = [(name, sign) for name, sign in signs.items() if sign]
+    if not known:
+        return ""
+    name, sign = min(known, key=lambda pair: MEANINGS.index(pair[1].meaning))
+    return f". Before that, {name} had failed without exiting. {sign.meaning.sentence} {sign.meaning.remedy[:-1]}"
 
 
 def as_finding(failure: FailureRecord, job: str) -> Finding:

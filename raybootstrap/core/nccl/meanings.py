@@ -238,6 +238,12 @@ MEANINGS = (
         r"connectFullMesh.*127\.0\.[01]\.1", "settings", "A rank offered its peers a loopback address.", OWN_INTERFACE
     ),
     Meaning(
+        r"Gloo context initialization failed.*127\.0\.[01]\.1",
+        "settings",
+        "JAX's gloo uses the address of each host's own name, and that is a loopback address.",
+        "In /etc/hosts on each host, give its name its address on the cluster's network in place of 127.0.1.1.",
+    ),
+    Meaning(
         r"Connect to \S+ (failed|returned)|exceeded (retries|timeouts|error retry count)|connectFullMesh"
         r"|client socket has timed out",
         "link",

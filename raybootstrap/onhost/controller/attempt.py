@@ -61,8 +61,10 @@ class Attempt:
         while self._awaited and not self._failures and not self.interrupted:
             self._follow()
             self.interrupted = self._interruption() if self._awaited or self._sigterm else None
+            if self.interrupted and self.interrupted.state == "timed-out":
+                self.interrupted = self.interrupted._replace(message=self.interrupted.message + self.unheeded_error())
             if failure := self._watch(self):
-                self._failures.append(failure)
+                self._failures.append({**failure, "summary": failure["summary"] + self.unheeded_error()})
         if self._failures:
             self._follow_until(lambda: not self._awaited or root_cause.culprit(self._failures), CULPRIT_SECONDS)
         if self._sigterm:
@@ -74,6 +76,12 @@ class Attempt:
         self._follow_until(lambda: False, 2 if self.lost_hosts else CLOSE_SECONDS)
         self.lost_hosts |= self._open
         return first
+
+    def unheeded_error(self) -> str:
+        """Words to add to why the job is ended from outside."""
+        running = sorted(self._awaited, key=lambda key: key[2] or 0)
+        names = {key: f"{'the ' + key[1] if key[2] is None else f'rank {key[2]}'} on {key[0]}" for key in running}
+        return root_cause.unheeded_error({name: list(self._tails[key]) for key, name in names.items()})
 
     def _interruption(self) -> Interruption | None:
         return self._asked() or (Interruption("stopped", "SIGTERM came", GRACE_SECONDS) if self._sigterm else None)

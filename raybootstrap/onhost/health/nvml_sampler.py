@@ -105,6 +105,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     sys.path.append(sys.argv[1])
     nvml = importlib.import_module("pynvml")
+    processes.give_back_free_memory()
     try:
         sampler = Sampler(nvml, sys.argv[2:])
     except nvml.NVMLError as problem:

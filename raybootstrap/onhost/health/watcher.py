@@ -109,7 +109,11 @@ class Watcher:
         if lasting == self._reported and not passing and not is_waiting and time.monotonic() < self._next_report:
             return
         report = head_link.Report(host=name, lasting=lasting, passing=passing, cordons=list(known.values()))
-        answer = self._head.hear(report) if self._head else head_link.tell(self._node, report)
+        try:
+            answer = self._head.hear(report) if self._head else head_link.tell(self._node, report)
+        except ConnectionRefusedError:
+            # The head's watcher has not started yet. This is tried again, and `status` names a host without one.
+            return
         with self._lock:
             self._reported, self._unsent = lasting, self._unsent[len(passing) :]
         self._next_report = time.monotonic() + QUIET_SECONDS
@@ -127,5 +131,6 @@ def main() -> None:
     # Only the record in the home knows the daemon.
     node = node_state.find(Session({}, node["cluster"], node["name"])) or node
     Watcher(node).start()
+    processes.give_back_free_memory()
     while node_state.is_alive(node):
         time.sleep(QUIET_SECONDS / 3)

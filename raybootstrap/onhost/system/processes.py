@@ -39,6 +39,12 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
 
 
+def give_back_free_memory() -> None:
+    """Compiling our sources leaves megabytes in the heap."""
+    with ignoring(AttributeError, because="only glibc has this"):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def start_detached(argv: list[str], env: dict[str, str], log: Path) -> int:
     """It descends from nothing of ours. Ray looks among a driver's ancestors for `uv run`, and would act on it."""
     with open(log, "wb") as file:
