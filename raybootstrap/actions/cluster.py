@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from raybootstrap.actions import (
     check,
@@ -24,6 +24,7 @@ from raybootstrap.actions.cluster_jobs import ClusterJobs
 from raybootstrap.actions.connection import Hosts, JobFailed, PathLike, ResultFailure
 from raybootstrap.actions.dashboard import Dashboard, open_dashboard
 from raybootstrap.actions.fleets import open_fleet, refuse_under_slurm
+from raybootstrap.actions.supervise import Supervisor
 from raybootstrap.core.findings import bad_usage
 from raybootstrap.core.gpu_test.burn_in import DEFAULT_SECONDS
 from raybootstrap.core.gpu_test.outcomes import Device
@@ -33,6 +34,7 @@ from raybootstrap.model.events import Emit, Event
 from raybootstrap.model.results import Backend
 from raybootstrap.sources import arguments, last_used, saved_facts
 from raybootstrap.sources.wheelhouse import Platform
+from raybootstrap.transport.credentials import Credentials
 
 __all__ = ["CheckOptions", "Cluster", "JobFailed", "ResultFailure"]
 LONGEST_BURN_IN_SECONDS = 7 * 86400
@@ -64,6 +66,13 @@ class Cluster(ClusterJobs):
         with self._connected("anew") as fleet:
             refuse_under_slurm(fleet.inventory, "up")
             return self._checked(up.up(fleet, emit, options, force, min_hosts))
+
+    def supervise(self) -> NoReturn:
+        """Keeps the cluster up until it is interrupted. It never asks a question; what it does goes to `on_event`."""
+        refuse_under_slurm(self.inventory(), "supervise")
+        last_used.remember(*self._source)
+        credentials = Credentials(self._credentials.accept_new_keys)
+        Supervisor(self.inventory, lambda inventory: open_fleet(inventory, credentials, self._emit), self._emit).run()
 
     def check(self, options: CheckOptions | None = None, /, **changes: object) -> results.CheckResult:
         """Keywords are the fields of CheckOptions, like `backend="gloo"` or `pairs=True`."""

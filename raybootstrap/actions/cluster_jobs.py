@@ -11,7 +11,8 @@ from raybootstrap.actions import (
     submit,
 )
 from raybootstrap.actions.connection import Connection, Hosts, JobFailed, PathLike
-from raybootstrap.core.jobs.records import GRACE_SECONDS
+from raybootstrap.actions.resubmit import resubmit
+from raybootstrap.core.jobs.records import GRACE_SECONDS, LOST_AFTER_SECONDS
 from raybootstrap.model import results
 from raybootstrap.model.jobs import Job, JobRequest, Launcher, LogLine
 from raybootstrap.sources import arguments
@@ -35,6 +36,9 @@ class ClusterJobs(Connection):
         timeout: float | None = None,
         diagnose_after: float = 300,
         hang_timeout: float | None = None,
+        recover: bool = False,
+        lost_after: float = LOST_AFTER_SECONDS,
+        notify: str | None = None,
         detach: bool = False,
     ) -> results.JobResult:
         """A command given as text is split as a shell would, and run by none."""
@@ -55,10 +59,26 @@ class ClusterJobs(Connection):
                 timeout=timeout,
                 diagnose_after=diagnose_after,
                 hang_timeout=hang_timeout,
+                recover=recover,
+                lost_after=lost_after,
+                notify=notify,
             )
         )
         with self._connected("at head", early=request.hosts) as fleet:
             submitted = submit.submit(fleet, request, self._emit)
+            return submitted if detach else self.wait(submitted)
+
+    def resubmit(
+        self,
+        job: str | None = None,
+        *,
+        in_place: bool = False,
+        env: Mapping[str, object] | None = None,
+        detach: bool = False,
+    ) -> results.JobResult:
+        """`env` is added to the job's own variables."""
+        with self._at_job(job) as (fleet, found):
+            submitted = resubmit(fleet, found, in_place, arguments.variables(env or {}), self._emit)
             return submitted if detach else self.wait(submitted)
 
     def wait(self, job: str | results.JobResult | None = None) -> results.JobResult:
@@ -68,9 +88,9 @@ class ClusterJobs(Connection):
                 job = results.JobResult(job=(found := jobs.find(fleet, job)).id, details=found)
             return self._checked(jobs.attach(fleet, job, self._emit), JobFailed)
 
-    def jobs(self) -> results.JobsResult:
+    def jobs(self, job: str | None = None) -> results.JobsResult:
         with self._connected("at head") as fleet:
-            return jobs.list_jobs(fleet)
+            return jobs.list_jobs(fleet, job)
 
     def logs(
         self,
@@ -87,7 +107,7 @@ class ClusterJobs(Connection):
             (receive or kept.extend)([line for line in lines if rank in (None, line.rank)])
 
         with self._at_job(job) as (fleet, found):
-            details = jobs.read_log(fleet, found.id, pass_on, follow)
+            details = jobs.read_log(fleet, found, pass_on, follow)
         return results.JobResult(job=details.id, details=details, lines=tuple(kept))
 
     def stop(self, job: str | None = None, *, grace: float = GRACE_SECONDS) -> results.JobResult:

@@ -8,6 +8,7 @@ from raybootstrap.core.findings import Failure, Finding, error, merged
 from raybootstrap.model.events import Emit, Progress
 from raybootstrap.model.facts import Remains
 from raybootstrap.model.results import DownResult, StoppedHost
+from raybootstrap.onhost.jobs import resumption
 from raybootstrap.onhost.node import lifecycle
 from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.planning import changes, identity
@@ -26,11 +27,14 @@ def down(fleet: Fleet, emit: Emit, force: bool = False) -> DownResult:
         if dropped:
             locks.acquire(hosts)
         confirm_origin(fleet, hosts, dropped, force)
-        jobs.clear_the_way(fleet, hosts, changes.jobs_at_stake(hosts, hosts), "`down`", force)
+        jobs.clear_the_way(fleet, hosts, changes.jobs_at_stake(hosts, hosts, resumes=False), "`down`", force)
         stopped = stop_nodes(fleet, [*locked.values, *(name for name in dropped if name in hosts)], emit)
+        abandoned = fleet.call_each([name for name in hosts if hosts[name].has_jobs_to_recover], resumption.abandon)
     # Where nothing of this name ran, the other cluster is most likely the one that was meant.
     others = identity.other_clusters(seen, "info" if any(one.node for one in seen.values()) else "warning")
-    findings = merged([*locked.findings, *stopped.findings, *changes.left_running(dropped), *others])
+    findings = merged(
+        [*locked.findings, *stopped.findings, *abandoned.findings, *changes.left_running(dropped), *others]
+    )
     counts = tuple(StoppedHost(name=name, processes_stopped=count) for name, count in stopped.values.items())
     return DownResult(cluster=fleet.inventory.name, hosts=counts, findings=findings)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Mapping
 
+from raybootstrap.actions import running
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, Finding, UsageFailure, error
 from raybootstrap.core.jobs import root_cause
@@ -14,13 +15,15 @@ from raybootstrap.onhost.jobs import job_store
 from raybootstrap.transport.fleet import Fleet
 
 POLL_SECONDS = 5
-RECONNECT_SECONDS = 60
+RECONNECT_SECONDS, NEW_HEAD_SECONDS = 60, 300
 # After the grace, the time it may take to kill what is left and say so.
 KILL_SECONDS = 40
 FORCED_GRACE_SECONDS = 10
 
 
-def list_jobs(fleet: Fleet) -> JobsResult:
+def list_jobs(fleet: Fleet, only: str | None = None) -> JobsResult:
+    if only:
+        return JobsResult(jobs=(find(fleet, only),), in_detail=True)
     return JobsResult(jobs=tuple(map(Job.model_validate, fleet.ask_head(job_store.list_jobs))))
 
 
@@ -35,26 +38,47 @@ def find(fleet: Fleet, job: str | None, head: str | None = None) -> Job:
     raise UsageFailure(error("job-not-found", [], message, "`raybootstrap jobs` lists them."))
 
 
-def read_log(fleet: Fleet, job: str, receive: Callable[[list[LogLine]], None], follow: bool) -> Job:
-    """Reads by offset, so a dropped connection loses and repeats nothing."""
-    offset, last_heard = 0, time.monotonic()
+def read_log(fleet: Fleet, job: Job, receive: Callable[[list[LogLine]], None], follow: bool) -> Job:
+    """Reads by offset, so a dropped connection loses and repeats nothing. A job that recovers may change heads."""
+    offset, log_term, last_heard = 0, None, time.monotonic()
+    patience = NEW_HEAD_SECONDS if job.recover and follow else RECONNECT_SECONDS
     while True:
         try:
-            news = fleet.ask_head(job_store.read_log, job=job, offset=offset, seconds=POLL_SECONDS * follow)
+            news = fleet.ask_head(job_store.read_log, job=job.id, offset=offset, seconds=POLL_SECONDS * follow)
         except Failure as failure:
-            if not failure.has("host-unreachable") or time.monotonic() - last_heard > RECONNECT_SECONDS:
+            is_passing = failure.has("host-unreachable") or (job.recover and failure.has("job-not-found"))
+            if not is_passing or time.monotonic() - last_heard > patience:
                 raise
             time.sleep(1)
             fleet.logins.forget_failures()
+            if job.recover:
+                running.find_head(fleet)
             continue
-        offset, last_heard = news["offset"], time.monotonic()
+        view, last_heard = news["job"], time.monotonic()
+        has_moved, log_term = log_term not in (None, view["log_term"]), view["log_term"]
+        if has_moved:
+            offset = 0
+            continue
+        offset = news["offset"]
         receive([LogLine.model_validate(record) for record in news["records"]])
         if news["complete"] or not (follow or news["more"]):
-            return Job.model_validate(news["job"])
+            return Job.model_validate(view)
+        if job.recover and view["state"] == "waiting" and not news["records"]:
+            fleet.logins.forget_failures()
+            running.find_head(fleet)
 
 
 def attach(fleet: Fleet, submitted: JobResult, emit: Emit) -> JobResult:
-    job = read_log(fleet, submitted.job, lambda lines: emit(Output(lines)), follow=True)
+    try:
+        job = read_log(fleet, submitted.details, lambda lines: emit(Output(lines)), follow=True)
+    except Failure as failure:
+        if not failure.has("host-unreachable"):
+            raise
+        message = (
+            f"The connection to the head is lost. That does not stop {submitted.job}: it goes on if the head does."
+        )
+        detached = error("job-detached", [], message, f"Follow it: raybootstrap logs -f {submitted.job}")
+        raise Failure(*failure.findings, detached) from None
     return JobResult(job=job.id, details=job, attached=True, findings=(*submitted.findings, *verdict(job)))
 
 

@@ -38,7 +38,7 @@ def find_head(fleet: Fleet) -> None:
         known = [one for one in answers if one and one["head"] in fleet.hosts]
         if best := max(known, key=lambda answer: (answer["is_live"], answer["since"]), default=None):
             fleet.use(inventory.model_copy(update={"head": best["head"]}))
-            if best["is_live"]:
+            if best["is_live"] and not best["is_in_doubt"]:
                 return
 
 

@@ -76,7 +76,12 @@ class Start:
         view = self._planned.facts[self._plan.head.name].ray
         jobs = view.jobs if view and keeps_head and self._starting else ()
         self._drivers = [
-            job.id for job in jobs if job.is_ours and job.hosts is None and job.id not in self._plan.kills_jobs
+            job.id
+            for job in jobs
+            if job.is_ours
+            and job.hosts is None
+            and (job.is_running or not job.recovers)
+            and job.id not in self._plan.kills_jobs
         ]
         if keeps_head:
             self._head_is_up.set()

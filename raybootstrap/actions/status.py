@@ -1,11 +1,9 @@
 """`status`: each host as it is, and as Ray sees it."""
 
-import time
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
-from functools import partial
 
 from raybootstrap.actions import jobs, running
+from raybootstrap.actions.polling import poll
 from raybootstrap.core.findings import Failure, Finding, error, merged, warning
 from raybootstrap.core.gpu import rules
 from raybootstrap.core.gpu.report import GpuReport
@@ -17,11 +15,10 @@ from raybootstrap.model.plan import Member
 from raybootstrap.model.results import GpuUse, HostStatus, StatusResult
 from raybootstrap.onhost import probe
 from raybootstrap.onhost.health.health_files import HealthView
-from raybootstrap.onhost.rpc.hosts import Outcomes, in_background
+from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.planning import identity
 from raybootstrap.transport.fleet import Fleet
 
-SILENT_SECONDS = 12
 DEGRADED = {"dead": "Ray was started there, and is not alive.", "stopped": "Ray is not running there."}
 
 
@@ -30,24 +27,10 @@ def status(fleet: Fleet) -> StatusResult:
 
 
 def watch(fleet: Fleet, seconds: float) -> Iterator[StatusResult]:
-    """A host that is slow to answer keeps its last state for a while, and holds up no other."""
-    asked: dict[str, tuple[float, Future[probe.Usage]]] = {}
-    answered: dict[str, Future[probe.Usage]] = {}
-    while True:
-        start = time.monotonic()
-        for name in fleet.hosts.keys() - asked.keys():
-            asked[name] = start, in_background(partial(fleet.call, name, probe.usage, is_quick=True))
-        wait([future for _, future in asked.values()], seconds if answered else SILENT_SECONDS + 1)
-        for name, (since, future) in list(asked.items()):
-            if future.done():
-                answered[name] = asked.pop(name)[1]
-            elif (silence := time.monotonic() - since) > SILENT_SECONDS:
-                answered[name] = Future()
-                silent = error("host-unreachable", [name], f"It has not answered for {silence:.0f} s.", "")
-                answered[name].set_exception(Failure(silent))
-        yield _compose(fleet, Outcomes(answered))
-        time.sleep(max(0, start + seconds - time.monotonic()))
-        fleet.logins.forget_failures()
+    for described in poll(fleet, lambda name: fleet.call(name, probe.usage, is_quick=True), seconds):
+        yield _compose(fleet, described)
+        if fleet.inventory.head not in described.values:
+            running.find_head(fleet)
 
 
 def _compose(fleet: Fleet, described: Outcomes[probe.Usage]) -> StatusResult:

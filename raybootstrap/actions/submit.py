@@ -1,6 +1,7 @@
 """`submit`: ready the hosts, and hand the job to Ray."""
 
 import base64
+import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -10,15 +11,15 @@ from raybootstrap.checks import variables
 from raybootstrap.core.findings import Failure, Finding, has_errors, merged, overridden, warning
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.placement import namesakes
-from raybootstrap.core.jobs.records import JobSpec
+from raybootstrap.core.jobs.records import JobCopy, JobSpec, new_state
 from raybootstrap.core.names import JOB_PREFIX
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Nic
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
-from raybootstrap.onhost.jobs import staging, submission
-from raybootstrap.planning.placement import Placement, around_cordons, left_after_exclusion, place
+from raybootstrap.onhost.jobs import resumption, staging, submission
+from raybootstrap.planning.placement import Placement, around_cordons, left_after_exclusion, place, with_spares
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -29,6 +30,11 @@ def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
         from raybootstrap.actions.shipping import pack
 
         archive = pack(request.working_dir)
+    return submit_packed(fleet, request, archive, emit)
+
+
+def submit_packed(fleet: Fleet, request: JobRequest, archive: bytes, emit: Emit) -> JobResult:
+    request = request.model_copy(update={"notify": request.notify or fleet.inventory.notify})
     result = launch(fleet, request, running.look(fleet), archive, new_id(JOB_PREFIX))
     for finding in result.findings:
         emit(finding)
@@ -50,10 +56,15 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
     usable = left_after_exclusion(request, cluster.members)
     narrowed, findings = around_cordons(request, cluster.members, {} if request.tests_cordoned else cluster.cordons)
     placement = Placement([], 0) if is_driver else place(narrowed, cluster.members, cluster.alive)
-    wanted = cluster.alive if is_driver else {slot["host"] for slot in placement.slots}
+    if request.recover and not is_driver:
+        placement = placement._replace(slots=with_spares(request, cluster.members, placement.slots))
+    # Any host may become the head of a job that recovers.
+    wanted = cluster.alive if is_driver or request.recover else {slot["host"] for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
-    staged = _stage(fleet, job, request, members, archive)
-    hostnames = {member.name: staged[member.name]["hostname"] for member in members}
+    takers = {slot["host"] for slot in placement.slots} or wanted - set(request.exclude)
+    subnets = {member.name: member.subnet for member in cluster.members if member.name in takers}
+    staged = _stage(fleet, job, request, members, archive, subnets)
+    hostnames = {member.name: staged[member.name]["hostname"] for member in members if member.name in takers}
     if request.launcher == "mpi" and placement.nodes > 1:
         shared = overridden(namesakes(hostnames, "error"), fleet.inventory.ignore)
         if has_errors(shared):
@@ -72,6 +83,10 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         grace=request.grace,
         may_wait=request.may_wait,
         tests_cordoned=request.tests_cordoned,
+        recover=request.recover,
+        lost_after=request.lost_after,
+        notify=request.notify,
+        request={**request.model_dump(mode="json"), "env": dict.fromkeys(request.env, ""), "folder": os.getcwd()},
         slots=placement.slots,
         nodes=placement.nodes,
         folders={member.name: staged[member.name]["folder"] for member in members},
@@ -79,6 +94,12 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         instance="",
     )
     details = Job.model_validate(fleet.ask_head(submission.submit, spec=spec))
+    if request.recover:
+        copy = JobCopy(
+            spec={**spec, "submitted": details.submitted}, state=new_state(), env=request.env, subnets=subnets
+        )
+        for why in fleet.call_each(staged, resumption.keep, copy=copy).findings:
+            findings.append(warning("not-recorded", why.hosts, f"It has no copy of the job. {why.message}", why.remedy))
     findings += [finding for member in members for finding in _warnings(request, member, staged, len(members))]
     if is_driver and (
         dead := [member.name for member in usable if member.name not in {*cluster.alive, *cluster.cordons}]
@@ -89,14 +110,20 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
 
 
 def _stage(
-    fleet: Fleet, job: str, request: JobRequest, members: list[Member], archive: bytes
+    fleet: Fleet, job: str, request: JobRequest, members: list[Member], archive: bytes, subnets: dict[str, str]
 ) -> dict[str, staging.Ready]:
     """The files cross this machine's link once: the other hosts fetch them from the head."""
-    head, subnets = fleet.inventory.head, {one.name: one.subnet for one in members if one.name not in request.exclude}
+    head = fleet.inventory.head
     others = [member.name for member in members if member.name != head]
     is_driver = request.launcher == "ray"
     recipe = staging.Recipe(
-        job=job, env=request.env, is_driver=is_driver, subnets=subnets, cwd=request.cwd, source=None
+        job=job,
+        env=request.env,
+        is_driver=is_driver,
+        subnets=subnets,
+        cwd=request.cwd,
+        source=None,
+        keeps_files=request.recover,
     )
     if not archive:
         return fleet.call_each([head, *others], staging.stage, recipe=recipe).or_raise()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from raybootstrap.actions import check, cordon, jobs, runtime, watching
+from raybootstrap.actions import check, cordon, jobs, resume, runtime, watching
 from raybootstrap.actions.down import confirm_origin
 from raybootstrap.actions.locks import Locks
 from raybootstrap.actions.plan import plan
@@ -67,6 +67,8 @@ def _converge(
         start.run()
         copies = {name: [one.as_record() for one in facts.cordons] for name, facts in planned.facts.items()}
         health = [*cordon.bring_in_step(fleet, copies), *watching.start(fleet, planned)]
+        if any(facts.has_jobs_to_recover for facts in planned.facts.values()):
+            health += resume.resume_jobs(fleet, emit)
         return planned, [*_but_jobs(planned), *start.warnings, *health]
     except Failure as failure:
         if not start or not set(start.taken_ports) - set(taken_ports) or len(taken_ports) >= MOST_TAKEN_PORTS:

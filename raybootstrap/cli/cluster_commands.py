@@ -73,6 +73,13 @@ def up(
 
 @app.command()
 @with_groups
+def supervise(common: Common, file: File = None) -> int:
+    """Stay running, and keep the cluster up: take hosts back, and replace a lost head."""
+    return run("supervise", common, file=file)
+
+
+@app.command()
+@with_groups
 def down(common: Common, file: File = None, force: Force = False) -> int:
     """Stop what `up` started, and verify that it is gone."""
     return run("down", common, force, file=file)

@@ -1,5 +1,6 @@
 """Joins each command to its action."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -118,8 +119,21 @@ def slurm(
     return allocation.run(request, quick_check, run.common.inventory, arguments.ignorable_codes(ignore or ()), run.emit)
 
 
-def list_jobs(run: Invocation) -> Result:
-    return run.cluster().jobs()
+def resubmit(run: Invocation, job: str | None, in_place: bool, env: list[str] | None, detach: bool) -> Result:
+    cluster, variables = run.cluster(), collect_variables([], env or [], os.environ)
+    return _follow(run, cluster, cluster.resubmit(job, in_place=in_place, env=variables, detach=True), detach)
+
+
+def supervise(run: Invocation) -> Result:
+    # As systemd ends it. Where `up` is at work, that undoes what it had begun.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        run.cluster().supervise()
+    return Result()
+
+
+def list_jobs(run: Invocation, job: str | None) -> Result:
+    return run.cluster().jobs(job)
 
 
 def logs(run: Invocation, job: str | None, follow: bool, rank: int | None) -> Result:
@@ -226,7 +240,10 @@ def _listing(inventory: Inventory) -> Result:
 
 
 def _run_job(run: Invocation, cluster: Cluster, request: JobRequest, detach: bool) -> results.JobResult:
-    submitted = cluster.submit(request, detach=True)
+    return _follow(run, cluster, cluster.submit(request, detach=True), detach)
+
+
+def _follow(run: Invocation, cluster: Cluster, submitted: results.JobResult, detach: bool) -> results.JobResult:
     inventory = f" -i {shlex.quote(str(run.common.inventory))}" if run.common.inventory else ""
     job = submitted.job + inventory + (f" --group {shlex.quote(run.common.group)}" if run.common.group else "")
     advice = f"Follow it: raybootstrap logs -f {job}\n  Stop it: raybootstrap stop {job}"

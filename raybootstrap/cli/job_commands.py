@@ -10,6 +10,7 @@ from raybootstrap.cli.options import (
     AsJson,
     Common,
     Deadlines,
+    Env,
     JobId,
     JobOptions,
     Verbose,
@@ -27,9 +28,22 @@ def submit(common: Common, job: JobOptions, command: Command = None, detach: Det
 
 @app.command()
 @with_groups
-def jobs(common: Common) -> int:
+def resubmit(
+    common: Common,
+    job: JobId = None,
+    in_place: Annotated[bool, Option("--in-place", help="In its old folder, with what it wrote there.")] = False,
+    env: Env = None,
+    detach: Detach = False,
+) -> int:
+    """Run a job again, with its files and options."""
+    return run("resubmit", common, job, in_place, env, detach)
+
+
+@app.command()
+@with_groups
+def jobs(common: Common, job: Annotated[str | None, Argument(help="Show this job's attempts.")] = None) -> int:
     """List the cluster's jobs."""
-    return run("list_jobs", common)
+    return run("list_jobs", common, job)
 
 
 @app.command()

@@ -71,6 +71,11 @@ class JobOptions:
     timeout: Annotated[float | None, Option(min=1, help="Stop the job after it has run this many seconds.")] = None
     diagnose_after: Annotated[float, Option(min=0, help="Log a diagnosis after so long a silence. 0: never.")] = 300
     hang_timeout: Annotated[float | None, Option(min=1, help="Fail the job after so many seconds of silence.")] = None
+    recover: Annotated[bool, Option("--recover", help="Outlive faults of the hardware, the head's too.")] = False
+    lost_after: Annotated[float, Option(min=5, help="With --recover: a host so long silent is lost.")] = 20
+    notify: Annotated[str | None, Option(metavar="CMD", help="A shell line to run on events, with JSON as input.")] = (
+        None
+    )
 
 
 @dataclasses.dataclass

@@ -105,6 +105,8 @@ FIRM: dict[str, Section] = {
         "working-dir-too-large": ("Over 100 MiB or 100,000 files.", "Ignore the largest, or use `--cwd`."),
         "job-failed": ("A process failed, or a host was lost.", "Start from the first failure, which is named."),
         "job-stopped": ("It was stopped, or ran out of time.", "None is needed."),
+        "job-detached": ("The connection to the head was lost while following a job.", "Run `logs -f`."),
+        "job-not-resumed": ("A host could not be readied for a job that recovers.", "Mend it, and run `up`."),
         "job-not-found": ("There is no such job.", "See `jobs`."),
         "job-not-stopped": ("It outlived its grace and the kill.", "Run `down --force`."),
         "output-not-found": ("`fetch` found no such file.", "Give a path within the job's folder."),

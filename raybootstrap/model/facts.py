@@ -128,6 +128,8 @@ class Node(Frozen):
     # Whether a task or actor runs there that belongs to none of our jobs.
     has_other_work: bool = False
     origin: str | None = None
+    # By the host's clock.
+    started: float = 0
 
 
 class OtherCluster(Frozen):
@@ -140,6 +142,8 @@ class ActiveJob(Frozen):
     # None for a driver, whose work may be anywhere.
     hosts: tuple[str, ...] | None = None
     is_ours: bool = True
+    recovers: bool = False
+    is_running: bool = True
 
 
 class RayView(Frozen):
@@ -155,6 +159,8 @@ class Remains(Frozen):
     # On a head.
     ray: RayView | None = None
     other_clusters: tuple[OtherCluster, ...] = ()
+    # Whether it has a copy of a job that recovers, and has not heard of its end.
+    has_jobs_to_recover: bool = False
 
 
 class Container(Frozen):

@@ -57,6 +57,7 @@ class Inventory(Frozen):
     ray: RaySettings = RaySettings()
     runtime: RuntimeSettings | None = None
     ignore: tuple[str, ...] = ()
+    notify: str | None = None
     # What its source had to say of the hosts.
     findings: tuple[Finding, ...] = ()
     # Set where none is named: the head is then wherever it already runs.

@@ -182,5 +182,6 @@ class InventoryFile(HostSettings):
     ignore: Annotated[tuple[Annotated[str, AfterValidator(ignorable)], ...], ONE_OR_MORE] = Field(
         (), description="Codes of findings that should not stop `up`."
     )
+    notify: Text | None = Field(None, description="A shell line to run on events, with one JSON object on its input.")
     ray: RaySettings = Field(RaySettings(), description="Settings of `ray start`.")
     runtime: RuntimeSettings | None = Field(None, description="Instead of `python`: an environment that `up` builds.")

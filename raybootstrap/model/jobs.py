@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import cast
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from raybootstrap.core.jobs.records import GRACE_SECONDS, FailureRecord
+from raybootstrap.core.jobs.records import GRACE_SECONDS, LOST_AFTER_SECONDS, Cause, FailureRecord
 from raybootstrap.core.jobs.records import Launcher as Launcher
 from raybootstrap.core.jobs.states import State
 from raybootstrap.model.base import Frozen
@@ -27,6 +27,9 @@ class JobRequest(Frozen):
     # Seconds of silence. 0 is never.
     diagnose_after: NonNegativeFloat = 300
     hang_timeout: PositiveFloat | None = None
+    recover: bool = False
+    lost_after: float = Field(LOST_AFTER_SECONDS, ge=5)
+    notify: str | None = None
     grace: float = GRACE_SECONDS
     may_wait: bool = True
     # For a check, which may run on cordoned hosts.
@@ -43,6 +46,17 @@ class JobFailure(Frozen):
 
     def as_record(self) -> FailureRecord:
         return cast(FailureRecord, self.model_dump(mode="json"))
+
+
+class Attempt(Frozen):
+    number: int
+    hosts: tuple[str, ...]
+    started: float
+    ended: float | None = None
+    # None unless it failed.
+    cause: Cause | None = None
+    failure: JobFailure | None = None
+    evidence: str = ""
 
 
 class Job(Frozen):
@@ -62,6 +76,8 @@ class Job(Frozen):
     cwd: str | None = None
     message: str = ""
     failure: JobFailure | None = None
+    recover: bool = False
+    attempts: tuple[Attempt, ...] = ()
 
 
 class LogLine(Frozen):

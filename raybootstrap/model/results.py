@@ -234,6 +234,8 @@ class UpResult(PlanResult):
 
 class JobsResult(Result):
     jobs: tuple[Job, ...]
+    # Whether each attempt is shown.
+    in_detail: bool = Field(False, exclude=True)
 
 
 class GpuUse(Gpu):

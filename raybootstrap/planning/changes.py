@@ -11,9 +11,11 @@ from raybootstrap.model.plan import Plan
 
 
 def with_live_head(inventory: Inventory, hosts: Mapping[str, Remains]) -> Inventory:
-    heads = [name for name, one in hosts.items() if one.node and one.node.is_head and one.node.running]
-    moves = inventory.head_may_move and heads and inventory.head not in heads
-    return inventory.model_copy(update={"head": heads[0]}) if moves else inventory
+    """Of two, the older was cut off and has been replaced. A dead one stays while it has a job's log."""
+    nodes = {name: one.node for name, one in hosts.items() if one.node and one.node.is_head}
+    heads = [name for name, node in nodes.items() if node.running or hosts[name].has_jobs_to_recover]
+    newest = max(heads, key=lambda name: (nodes[name].running, nodes[name].started), default=None)
+    return inventory.model_copy(update={"head": newest}) if inventory.head_may_move and newest else inventory
 
 
 def no_longer_listed(listed: Collection[str], hosts: Mapping[str, Remains]) -> list[Host]:
@@ -32,17 +34,22 @@ def is_working(name: str, hosts: Mapping[str, Remains]) -> bool:
     node = hosts[name].node
     head = hosts.get(node.head) if node else None
     view = head and head.ray
-    return bool(node and node.running and (not view or node.name in (view.alive or ())))
+    is_of_this_run = not node or not head or not head.node or head.node.instance == node.instance
+    return bool(node and node.running and is_of_this_run and (not view or node.name in (view.alive or ())))
 
 
-def jobs_at_stake(hosts: Mapping[str, Remains], stopped: Collection[str]) -> tuple[str, ...]:
-    """Those that stopping these hosts would kill. A job whose head is known to be dead is lost already."""
+def jobs_at_stake(hosts: Mapping[str, Remains], stopped: Collection[str], resumes: bool = True) -> tuple[str, ...]:
+    """Those that stopping these hosts would kill. A job whose head is known to be dead is lost already.
+
+    With `resumes`, one that recovers comes to no harm unless it is running.
+    """
     working = {name for name in stopped if name in hosts and is_working(name, hosts)}
     doomed = [
         job.id
         for name, one in hosts.items()
         for job in (one.ray.jobs if one.ray else ())
         if name in stopped or not working.isdisjoint(working if job.hosts is None else job.hosts)
+        if not (resumes and job.recovers and not (job.is_running and one.node and one.node.running))
     ]
     nodes = (node for name in stopped if name in hosts and (node := hosts[name].node))
     doomed += [job for node in nodes if node.head not in hosts for job in node.jobs if not job.startswith(CHECK_PREFIX)]

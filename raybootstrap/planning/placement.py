@@ -77,6 +77,14 @@ def place(request: JobRequest, members: Sequence[Member], alive: Collection[str]
     return Placement([_slot(request, member) for member in usable], nodes)
 
 
+def with_spares(request: JobRequest, members: Sequence[Member], slots: list[SlotRecord]) -> list[SlotRecord]:
+    """For a job that recovers: after these slots, those on hosts that are down or cordoned now, and may come back."""
+    able = request.hosts or [member.name for member in members if member.gpus] or [one.name for one in members]
+    taken = {*request.exclude, *(slot["host"] for slot in slots)}
+    rest = (member for member in members if member.name in able and member.name not in taken)
+    return [*slots, *(_slot(request, one) for one in rest if not 0 < len(one.gpus) < (request.nproc_per_node or 0))]
+
+
 def left_after_exclusion(request: JobRequest, members: Sequence[Member]) -> list[Member]:
     names = [member.name for member in members]
     if unknown := [name for name in (*request.hosts, *request.exclude) if name not in names]:

@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.diagnosis.report import StackGroup, stack_lines
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.jobs.recovery import running_share
 from raybootstrap.core.names import CHECK_PREFIX
 from raybootstrap.model import results
 from raybootstrap.model.jobs import Job
@@ -61,6 +62,7 @@ def view(result: results.Result) -> Iterator[RenderableType]:
             yield from _status(result)
         case results.JobsResult():
             yield _jobs(result.jobs) if result.jobs else "No jobs yet."
+            yield from _attempts(result.jobs[0]) if result.in_detail else ()
         case results.DownResult() if not result.exit_status:
             was_up = any(host.processes_stopped for host in result.hosts)
             yield success(
@@ -122,6 +124,20 @@ def _jobs(jobs: Sequence[Job]) -> RenderableType:
     table = words.table(["Job", "State", "Exit", "Time", "Command"], rows)
     table.columns[0].no_wrap = True
     return table
+
+
+def _attempts(job: Job) -> Iterator[RenderableType]:
+    end = job.ended or time.time()
+    yield from [plain(job.message)] if job.message else []
+    for one in job.attempts:
+        began = time.strftime("%b %d %H:%M:%S", time.localtime(one.started))
+        length = timedelta(seconds=max(0, round((one.ended or end) - one.started)))
+        yield plain(f"\nAttempt {one.number} on {fold(one.hosts)}: {began}, for {length}", "bold")
+        if one.failure:
+            yield plain(f"  Failed: {one.failure.summary}\n  Cause: {one.cause}. {one.evidence}")
+    if job.attempts:
+        share = running_share([(one.started, one.ended) for one in job.attempts], job.submitted, end)
+        yield f"\nIt ran for {share:.0%} of the time since it was submitted."
 
 
 def _quoted(value: str) -> str:

@@ -21,7 +21,7 @@ def job_request(command: str | Sequence[str], env: Mapping[str, object], **optio
     options["working_dir"] = None if options["cwd"] else options["working_dir"] or "."
     options |= {key: host_names(options.get(key) or (), f"--{key}") for key in ("hosts", "exclude")}
     try:
-        request = JobRequest(command=words(command), env=_variables(env), **options)
+        request = JobRequest(command=words(command), env=variables(env), **options)
     except ValidationError as problem:
         raise _refusal(problem) from None
     check_request(request)
@@ -30,7 +30,7 @@ def job_request(command: str | Sequence[str], env: Mapping[str, object], **optio
 
 def check_options(options: CheckOptions, changes: Mapping[str, Any]) -> CheckOptions:
     values = {**options._asdict(), **changes}
-    values |= {"hosts": host_names(values["hosts"] or ()), "env": _variables(values["env"] or {})}
+    values |= {"hosts": host_names(values["hosts"] or ()), "env": variables(values["env"] or {})}
     try:
         return TypeAdapter(CheckOptions).validate_python(values)
     except ValidationError as problem:
@@ -62,7 +62,7 @@ def ignorable_codes(codes: Iterable[str]) -> tuple[str, ...]:
         raise bad_usage(f"--ignore: {message}.", remedy) from None
 
 
-def _variables(env: Mapping[str, object]) -> dict[str, str]:
+def variables(env: Mapping[str, object]) -> dict[str, str]:
     return collect_variables([], [f"{name}={value}" for name, value in env.items()], {})
 
 

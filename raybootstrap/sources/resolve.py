@@ -57,6 +57,7 @@ def _assemble(written: InventoryFile, hosts: list[Host], folder: Path, mistakes:
         ray=written.ray,
         runtime=runtime,
         ignore=written.ignore,
+        notify=written.notify,
         head_may_move=not written.head,
     )
 

@@ -79,7 +79,9 @@ def _without_secrets(inventory: Inventory) -> Inventory:
     ray = inventory.ray.model_copy(update={"args": args})
     runtime = inventory.runtime and inventory.runtime.model_copy(update={"packages": ()})
     hosts = tuple(map(cleaned, inventory.hosts))
-    return inventory.model_copy(update={"hosts": hosts, "ray": ray, "runtime": runtime, "allocation": None})
+    return inventory.model_copy(
+        update={"hosts": hosts, "ray": ray, "runtime": runtime, "allocation": None, "notify": None}
+    )
 
 
 def _facts_without_secrets(facts: HostFacts) -> HostFacts:
@@ -90,7 +92,7 @@ def _facts_without_secrets(facts: HostFacts) -> HostFacts:
     runtime = facts.runtime
     if runtime and runtime.versions:
         runtime = runtime.model_copy(update={"versions": SECRET_IN_URL.sub("", runtime.versions)})
-    changes = {"listener": None, "env": redacted(facts.env), "nccl_files": files, "runtime": runtime}
+    changes = {"listener": None, "watched": None, "env": redacted(facts.env), "nccl_files": files, "runtime": runtime}
     return _without_ways_in(facts).model_copy(update=changes)
 
 

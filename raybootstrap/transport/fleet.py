@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.onhost.rpc.hosts import Hosts
@@ -33,6 +34,7 @@ class Fleet(Hosts):
         self.logins = Logins(lambda name: self._start_agent(self._known[name]), self._credentials)
         self._extra_seconds = max(0, len(self._known) - HOSTS_FOR_FREE) * SECONDS_A_HOST
         self._awaited: set[str] = set()
+        self._given_up: set[str] = set()
 
     def __enter__(self) -> "Fleet":
         return self
@@ -51,7 +53,13 @@ class Fleet(Hosts):
         """Makes hosts callable that the inventory does not list."""
         self._known = {**{host.name: host for host in hosts}, **self._known}
 
+    def give_up_on(self, hosts: Iterable[str]) -> None:
+        """For hosts that are known not to answer, so that nothing waits for them again."""
+        self._given_up = set(hosts)
+
     def exchange(self, host: str, request: Request, seconds: float) -> Reply:
+        if host in self._given_up:
+            raise Failure(error("host-unreachable", [host], "It does not answer.", "Check that it is up."))
         return self.logins.agent(host).exchange(request, seconds + self._extra_seconds)
 
     def say_waiting(self, host: str, what: str) -> None:

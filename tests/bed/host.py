@@ -52,6 +52,11 @@ class Host(Machine):
         """Drops packets in silence, as a dead switch port does."""
         self.drop(f"iifname {nic}")
 
+    def lose_power_in_silence(self):
+        """`cut_power` alone lets its kernel tell the peers."""
+        self.sh(f"ip link set eno1 down; ip link set {self.fast_nic} down")
+        self.cut_power()
+
     def refuse(self, match):
         self.drop(match, "reject with tcp reset")
 

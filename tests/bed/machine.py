@@ -129,8 +129,8 @@ class Machine:
             os.chown(owned, UID, UID)
         return f"{HOME}/{path}"
 
-    def processes(self):
+    def processes(self, word=""):
         """The command lines of the login's live processes, apart from SSH sessions."""
         rows = self.run(["ps", "-ww", "-u", str(UID), "-o", "stat=,args="], root=True).stdout.splitlines()
         commands = [row.split(None, 1)[1] for row in rows if not row.startswith("Z")]
-        return [command for command in commands if not command.startswith("sshd")]
+        return [command for command in commands if not command.startswith("sshd") and word in command]

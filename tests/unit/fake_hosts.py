@@ -77,12 +77,14 @@ class FakeExecutors:
 
 class FakeSurroundings:
     barrier_address = "10.0.0.1:1"
+    recovery = None
 
     def __init__(self, clock, folder):
         self.clock, self.folder = clock, folder
         self.orders, self.acquired, self.held = [], [], 0
         self.deaf, self.down = set(), set()
         self.stops, self.busy_until = [], 0
+        self.notifier, self.told = self, []
 
     def run(self, *scripts, **options):
         """Returns the job's last state, as it is on the disk."""
@@ -93,6 +95,14 @@ class FakeSurroundings:
 
     def log(self):
         return [record["text"] for record in log_segments.read(self.folder, 0)[0]]
+
+    def prepare(self):
+        pass
+
+    end = prepare
+
+    def tell(self, event, text, job, hosts):
+        self.told.append(event)
 
     def subnets(self):
         return {}

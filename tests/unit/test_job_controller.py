@@ -46,6 +46,8 @@ def test_restarts_keep_the_gpus_and_are_counted(around):
     assert (state["state"], state["attempt"], around.acquired) == ("succeeded", 2, [["a", "b"]])
     counts = [order["env"]["TORCHELASTIC_RESTART_COUNT"] for _, _, order in around.orders if order["do"] == "spawn"]
     assert counts == ["0", "0", "1", "1", "2", "2"]
+    assert [(one["number"], one["cause"]) for one in state["attempts"]] == [(0, "program"), (1, "program"), (2, None)]
+    assert around.told == ["restarted", "restarted", "succeeded"]
 
 
 def test_restarts_run_out(around):

@@ -51,6 +51,11 @@ def after_passing(old: Cordon, check: str, version: int, now: float) -> Cordon |
     return {**old, "version": version + 1, "passed": passed}
 
 
+def after_passing_all(old: Cordon, version: int, now: float) -> Cordon | None:
+    is_answered = old["reason"] is not None and old["is_automatic"] and old["version"] == version
+    return _next(old, None, now) if is_answered else None
+
+
 def _next(old: Cordon, reason: str | None, now: float) -> Cordon:
     text = reason and reason[:LONGEST_REASON]
     return {**old, "version": old["version"] + 1, "time": now, "reason": text, "is_automatic": False, "passed": []}

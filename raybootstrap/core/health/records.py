@@ -69,6 +69,8 @@ class Watched(TypedDict):
     interface: str
     # Codes that the inventory turns into information.
     ignored: List[str]
+    # The inventory's line, on the head.
+    notify: Optional[str]
 
 
 class HealthState(TypedDict):
@@ -99,6 +101,12 @@ class Cordon(TypedDict):
     passed: List[str]
     # The faults that it has been cordoned for, so that none cordons it twice.
     faults: List[str]
+
+
+class Heard(TypedDict):
+    """`health/heard.json` in the head's folder: when each host last reported, by the head's monotonic clock."""
+
+    hosts: Dict[str, float]
 
 
 class Fenced(TypedDict):

@@ -4,13 +4,16 @@ A running job keeps the code of the release that submitted it, so keys are never
 has a default. The annotations are evaluated, to check what is read, and so are written as Python 3.8 needs them.
 """
 
-from typing import Any, Dict, List, Literal, Optional, TypedDict
+from typing import Any, Dict, List, Literal, Optional, Tuple, TypedDict
 
 from raybootstrap.core.jobs.states import State
 
 Launcher = Literal["ray", "torch", "node", "mpi"]
 # Between SIGTERM and the kill, so that a checkpoint can be written.
 GRACE_SECONDS = 100
+# Under --recover, a host that is silent for this long is lost.
+LOST_AFTER_SECONDS = 20
+Cause = Literal["program", "hardware", "hang", "unknown"]
 
 
 class SlotRecord(TypedDict):
@@ -38,6 +41,11 @@ class JobSpec(TypedDict):
     grace: float
     may_wait: bool
     tests_cordoned: bool
+    recover: bool
+    lost_after: float
+    notify: Optional[str]
+    # As `model.jobs.JobRequest`, less the variables' values. Only the control machine reads it.
+    request: Dict[str, Any]
     # The job takes the first `nodes` of these that are free.
     slots: List[SlotRecord]
     nodes: int
@@ -47,7 +55,13 @@ class JobSpec(TypedDict):
     instance: str
 
 
-SPEC_DEFAULTS: Dict[str, Any] = {"tests_cordoned": False}
+SPEC_DEFAULTS: Dict[str, Any] = {
+    "tests_cordoned": False,
+    "recover": False,
+    "lost_after": LOST_AFTER_SECONDS,
+    "notify": None,
+    "request": {},
+}
 
 
 def unknown_spec(job: str, submitted: float) -> JobSpec:
@@ -66,6 +80,10 @@ def unknown_spec(job: str, submitted: float) -> JobSpec:
         grace=GRACE_SECONDS,
         may_wait=True,
         tests_cordoned=False,
+        recover=False,
+        lost_after=LOST_AFTER_SECONDS,
+        notify=None,
+        request={},
         slots=[],
         nodes=0,
         folders={},
@@ -86,6 +104,20 @@ class FailureRecord(TypedDict):
 FAILURE_DEFAULTS: Dict[str, Any] = {"rank": None, "signal": None}
 
 
+class AttemptRecord(TypedDict):
+    number: int
+    hosts: List[str]
+    started: float
+    ended: Optional[float]
+    # None unless it failed.
+    cause: Optional[Cause]
+    failure: Optional[FailureRecord]
+    # Why that is taken for the cause.
+    evidence: str
+    # Whether it was one of raybootstrap's or Ray's own processes that ended.
+    is_ours: bool
+
+
 class JobState(TypedDict):
     """`state.json`: what has become of it."""
 
@@ -101,11 +133,29 @@ class JobState(TypedDict):
     exited: List[int]
     message: str
     failure: Optional[FailureRecord]
+    attempts: List[AttemptRecord]
+    # Which of two copies is newer: how many controllers it has had before, and how often this one has saved.
+    term: int
+    saves: int
+    # The term in which its log began. A new head that does not share the old one's home begins another.
+    log_term: int
 
 
 def new_state() -> JobState:
     return JobState(
-        state="pending", at=0, ended=None, exit_status=None, attempt=0, hosts=[], exited=[], message="", failure=None
+        state="pending",
+        at=0,
+        ended=None,
+        exit_status=None,
+        attempt=0,
+        hosts=[],
+        exited=[],
+        message="",
+        failure=None,
+        attempts=[],
+        term=0,
+        saves=0,
+        log_term=0,
     )
 
 
@@ -129,6 +179,20 @@ class Staged(TypedDict):
     python_path: List[str]
     # Of the job's hosts, in order.
     subnets: Dict[str, str]
+
+
+class JobCopy(TypedDict):
+    """`recover/JOB@HOST.json` in every host's home: all that another head needs to go on with a job."""
+
+    spec: JobSpec
+    state: JobState
+    # Emptied when the job ends.
+    env: Dict[str, str]
+    subnets: Dict[str, str]
+
+
+def age_of(state: JobState) -> Tuple[int, int]:
+    return state["term"], state["saves"]
 
 
 class LogRecord(TypedDict):

@@ -3,7 +3,8 @@
     pending ──> waiting <──> running ──> succeeded | failed | timed-out
        └───────────────────────^
 
-Any live job may become stopped, or lost: that is, its controller ended without a last word. A job that may not
+Any live job may become stopped, or lost: that is, its controller ended without a last word. Under
+--recover it then waits for a new one instead. A job that may not
 wait for its GPUs ends as busy.
 """
 

@@ -39,8 +39,13 @@ class Attempt:
         write: Callable[[list[LogRecord]], None],
         interruption: Callable[[], Interruption | None] = lambda: None,
         watch: Callable[[Attempt], FailureRecord | None] = lambda attempt: None,
+        lost_after: float | None = None,
     ) -> None:
-        """`interruption` and `watch` are called several times a second, and either may end the attempt."""
+        """`interruption` and `watch` are called several times a second, and either may end the attempt.
+
+        With `lost_after` the job recovers, so it hurries, and waits to learn of every host whether it is lost.
+        """
+        self._lost_after = lost_after
         self._executors, self._write, self._watch = executors, write, watch
         self._asked, self._sigterm = interruption, False
         self.hosts = [slot["host"] for slot in executors.slots]
@@ -71,9 +76,11 @@ class Attempt:
             self.interrupted = self._interruption()
         first = root_cause.culprit(self._failures) or next(iter(self._failures), None)
         if self._awaited or self.interrupted:
-            self._stop(self.interrupted.grace if self.interrupted else FAILURE_GRACE_SECONDS)
+            grace = 0.5 if self._lost_after and self.lost_hosts else FAILURE_GRACE_SECONDS
+            self._stop(self.interrupted.grace if self.interrupted else grace)
         self._executors.close()
-        self._follow_until(lambda: False, 2 if self.lost_hosts else CLOSE_SECONDS)
+        patience = self._lost_after + CLOSE_SECONDS if self._lost_after else 2 if self.lost_hosts else CLOSE_SECONDS
+        self._follow_until(lambda: False, patience)
         self.lost_hosts |= self._open
         return first
 

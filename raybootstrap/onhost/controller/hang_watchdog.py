@@ -8,7 +8,7 @@ from typing import Callable
 
 from raybootstrap.core.diagnosis.report import Diagnosis, log_text
 from raybootstrap.core.findings import Finding, RankFinding, info
-from raybootstrap.core.jobs import root_cause
+from raybootstrap.core.jobs import causes, root_cause
 from raybootstrap.core.jobs.records import FailureRecord, JobSpec, LogRecord
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.jobs import job_files
@@ -21,8 +21,10 @@ HUNG_STATUS = 124
 
 
 class HangWatchdog:
-    def __init__(self, spec: JobSpec, log: JobLog, diagnose: Callable[[], Diagnosis]) -> None:
-        self._spec, self._log, self._diagnose = spec, log, diagnose
+    def __init__(
+        self, spec: JobSpec, log: JobLog, diagnose: Callable[[], Diagnosis], tell: Callable[[str], None]
+    ) -> None:
+        self._spec, self._log, self._diagnose, self._tell = spec, log, diagnose, tell
         self._since = time.monotonic()
         # With the start of the silence that it is about.
         self._inquiry: tuple[timeouts.Task[Diagnosis], float] | None = None
@@ -56,10 +58,12 @@ class HangWatchdog:
             self._findings, self._has_reported = diagnosis.findings, True
             seconds = time.monotonic() - since
             self._log.note(f"The job has printed nothing for {seconds:.0f} s. Where it is:\n{log_text(diagnosis)}")
+            if stuck := [one for one in diagnosis.findings if one.severity != "info"]:
+                self._tell(f"has printed nothing for {seconds:.0f} s. {stuck[0].message}")
 
     def _hung(self, findings: list[Finding]) -> FailureRecord:
         cause = max(findings, key=lambda one: one.severity == "error")
-        summary = f"it printed nothing for {self._spec['hang_timeout']:g} s. {cause.message.rstrip('.')}"
+        summary = f"{causes.HUNG} {self._spec['hang_timeout']:g} s. {cause.message.rstrip('.')}"
         rank = cause.ranks[0] if isinstance(cause, RankFinding) and cause.ranks else None
         return root_cause.plain(summary, cause.hosts[0] if len(cause.hosts) == 1 else None, HUNG_STATUS, rank)
 

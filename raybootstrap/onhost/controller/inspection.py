@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from typing import Callable
+from typing import Callable, Sequence
 
-from raybootstrap.core.findings import Failure, error
+from raybootstrap.core.findings import Failure, Finding, error, has_errors
+from raybootstrap.core.gpu_test.burn_in import BurnIn
+from raybootstrap.core.gpu_test.outcomes import Outcome, Subject
 from raybootstrap.core.jobs import launchers
 from raybootstrap.core.jobs.records import FailureRecord, SlotRecord
 from raybootstrap.core.nccl_test.check_run import CheckRun
@@ -20,12 +22,18 @@ from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.over_ray import RayHosts
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.trials import driver
+from raybootstrap.onhost.trials.gpu_test_driver import GpuTestDriver
 
-END_SECONDS = 60
+END_SECONDS, GPU_SECONDS = 60, 3
 
 
 def inspect(
-    node: NodeRecord, job: str, executors: Executors, say: Callable[[str], None], options: CheckOptions = QUICK_CHECK
+    node: NodeRecord,
+    job: str,
+    executors: Executors,
+    say: Callable[[str], None],
+    options: CheckOptions = QUICK_CHECK,
+    each_gpu: bool = False,
 ) -> Verdict:
     """The executors must be between attempts. They are again when this returns, unless a host was lost."""
     backend: Backend = "nccl" if all(slot["gpus"] for slot in executors.slots) else "gloo"
@@ -34,7 +42,7 @@ def inspect(
         try:
             if broken := test_paths(hosts, addresses).findings:
                 raise Failure(*broken)
-            return _Inspection(node, job, executors, backend, options, hosts).run(say)
+            return _Inspection(node, job, executors, backend, options, hosts).run(say, each_gpu)
         except Failure as failure:
             return Verdict(backend, failure.findings)
         except NotReady as problem:
@@ -50,10 +58,10 @@ class _Inspection:
         # One rank for each GPU, whatever the job's own launcher does.
         self._slots: list[SlotRecord] = [{**slot, "processes": slot["gpus"] or 1} for slot in executors.slots]
         self._gpus = [GpuSlot(slot["host"], local) for slot in self._slots for local in range(slot["processes"])]
-        self._driver = driver.TrialDriver(hosts, job, self._gpus, backend, options, self._raise_if_ended)
+        self._driver = GpuTestDriver(hosts, job, self._gpus, backend, options, self._raise_if_ended)
         self._stop: Interruption | None = None
 
-    def run(self, say: Callable[[str], None]) -> Verdict:
+    def run(self, say: Callable[[str], None], each_gpu: bool) -> Verdict:
         self._driver.take_charge()
         port, command = self._executors.open(), driver.rank_command(self._options)
         plan = launchers.LaunchPlan(self._job, command, self._slots, {}, port, os.urandom(8).hex(), {})
@@ -62,10 +70,23 @@ class _Inspection:
         try:
             self._driver.await_ranks()
             hosts = [self._host(self._members[slot["host"]]) for slot in self._slots]
-            return CheckRun(self._backend, hosts, self._gpus, self._options, (), self._driver.run, say).run()
+            verdict = CheckRun(self._backend, hosts, self._gpus, self._options, (), self._driver.run, say).run()
+            found = self._test_each_gpu(hosts, say) if verdict.passed and each_gpu and self._backend == "nccl" else []
+            return verdict._replace(
+                findings=(*verdict.findings, *found), passed=verdict.passed and not has_errors(found)
+            )
         finally:
             self._stop = Interruption("stopped", "the test is over", 0)
             self._ranks.wait(END_SECONDS)
+
+    def _test_each_gpu(self, hosts: list[TrialHost], say: Callable[[str], None]) -> list[Finding]:
+        gpus = {host.name: host.gpus for host in hosts}
+        slots = {Subject(slot.host, gpus[slot.host][slot.local]): slot for slot in self._gpus}
+
+        def test(subjects: Sequence[Subject], seconds: float) -> list[Outcome]:
+            return self._driver.test([slots[subject] for subject in subjects], "cuda", seconds)
+
+        return [charge.finding for charge in BurnIn(list(slots), {}, test, say).run(GPU_SECONDS)]
 
     def _host(self, member: MemberRecord) -> TrialHost:
         """With only the GPUs that the job holds there, in the order of LOCAL_RANK."""

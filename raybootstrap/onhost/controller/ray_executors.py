@@ -7,14 +7,17 @@ from typing import Any, Sequence
 
 import ray
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import root_cause
 from raybootstrap.core.jobs.protocol import Bug, Event, Lost, Order
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.executor.host_executor import HostExecutor
+from raybootstrap.onhost.health.health_files import HealthView
 from raybootstrap.onhost.ray_adapter import actors
 from raybootstrap.onhost.ray_adapter.reservation import Reservation
 
-POLL_SECONDS = 5
+POLL_SECONDS, LEASED_POLL_SECONDS = 5, 1
+HEALTH_SECONDS = 15
 # Ray notices most dead hosts sooner than this.
 SILENCE_SECONDS = 60
 START_SECONDS = 120
@@ -26,7 +29,11 @@ class GpuExecutor(HostExecutor):
 
 
 class RayExecutors:
-    def __init__(self, job: str, reservation: Reservation) -> None:
+    def __init__(self, job: str, reservation: Reservation, lost_after: float | None = None) -> None:
+        """With `lost_after`, a host's ranks end by themselves before it has been silent for that long."""
+        self._lost_after = lost_after
+        # When each host last answered, until it has said that nothing of the attempt is left.
+        self._heard: dict[str, float] = {}
         self.slots, self._reservation = reservation.slots, reservation
         self._actors = {
             slot["host"]: actors.start(GpuExecutor, job, (job,), **reservation.actor_options(index, slot["gpus"]))
@@ -38,11 +45,12 @@ class RayExecutors:
 
     def open(self) -> int:
         first = self.slots[0]["host"]
-        calls = [(host, actor.call.remote("open")) for host, actor in self._actors.items()]
+        calls = [(host, actor.call.remote("open", self._lost_after)) for host, actor in self._actors.items()]
         calls.append((first, self._actors[first].call.remote("claim_port")))
-        deadline = time.monotonic() + START_SECONDS
+        deadline = time.monotonic() + self._start_seconds
         answers = [self._await(host, call, deadline) for host, call in calls]
         self._gpu_ids = dict(zip(self._actors, answers))
+        self._heard = dict.fromkeys(self._actors, time.monotonic())
         for host in self._actors:
             self._poll(host)
         return int(answers[-1])
@@ -62,16 +70,38 @@ class RayExecutors:
             host, _ = self._polls.pop(poll)
             news = _news(poll)
             events += [(host, event) for event in news]
-            if not any(event["kind"] in ("closed", "lost") for event in news):
+            kinds = {event["kind"] for event in news}
+            if "closed" in kinds:
+                self._heard.pop(host, None)
+            elif "lost" not in kinds:
+                self._heard[host] = time.monotonic()
                 self._poll(host)
+        patience = self._lost_after or SILENCE_SECONDS
         for poll in waiting:
-            if time.monotonic() - self._polls[poll][1] > SILENCE_SECONDS:
-                lost = Lost(kind="lost", reason=f"it has not answered for {SILENCE_SECONDS} s")
+            if time.monotonic() - self._polls[poll][1] > patience:
+                lost = Lost(kind="lost", reason=f"it has not answered for {patience:g} s")
                 events.append((self._polls.pop(poll)[0], lost))
         return events
 
     def gpu_ids(self, host: str) -> list[str]:
         return self._gpu_ids[host]
+
+    def seconds_until_quiet(self) -> float:
+        """Until the ranks on hosts that did not report their end are sure to be gone."""
+        return max([0, *(heard + (self._lost_after or 0) - time.monotonic() for heard in self._heard.values())])
+
+    def health(self) -> dict[str, HealthView]:
+        """Of the hosts that answer."""
+        calls, views = {host: actor.call.remote("health") for host, actor in self._actors.items()}, {}
+        deadline = time.monotonic() + HEALTH_SECONDS
+        for host, call in calls.items():
+            with ignoring(actors.Unreachable, actors.Failed, because="the cause is then sought without it"):
+                views[host] = actors.result(call, max(0.1, deadline - time.monotonic()))
+        return views
+
+    @property
+    def _start_seconds(self) -> float:
+        return min(START_SECONDS, 3 * self._lost_after) if self._lost_after else START_SECONDS
 
     def release(self) -> None:
         for actor in self._actors.values():
@@ -83,7 +113,7 @@ class RayExecutors:
             return actors.result(call, max(0.1, deadline - time.monotonic()))
         except actors.Unreachable as lost:
             is_late = time.monotonic() > deadline
-            reason = f"Ray did not start the job there within {START_SECONDS} s" if is_late else str(lost)
+            reason = f"Ray did not start the job there within {self._start_seconds:g} s" if is_late else str(lost)
             raise NotReady(root_cause.of_host(host, reason), is_lost=True) from None
         except actors.Failed as failed:
             if failed.problem["code"] == "internal-error":
@@ -92,7 +122,8 @@ class RayExecutors:
             raise NotReady(root_cause.plain(summary, host), is_lost=False) from None
 
     def _poll(self, host: str) -> None:
-        self._polls[self._actors[host].call_aside.remote("events", POLL_SECONDS)] = (host, time.monotonic())
+        seconds = LEASED_POLL_SECONDS if self._lost_after else POLL_SECONDS
+        self._polls[self._actors[host].call_aside.remote("events", seconds)] = (host, time.monotonic())
 
 
 def _news(poll: Any) -> list[Event]:

@@ -5,7 +5,9 @@ Ray is imported only when it is needed, which a driver's controller seldom does.
 
 from __future__ import annotations
 
-from typing import Callable
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.diagnosis.report import Diagnosis
@@ -14,12 +16,18 @@ from raybootstrap.core.jobs.records import FailureRecord, SlotRecord, StopReques
 from raybootstrap.onhost.controller import hang_watchdog
 from raybootstrap.onhost.controller.barrier_server import BarrierServer, secret_of
 from raybootstrap.onhost.controller.executors import Executors, LocalExecutors
-from raybootstrap.onhost.health import cordon_store
-from raybootstrap.onhost.jobs import job_files
+from raybootstrap.onhost.health import cordon_news, cordon_store, health_files
+from raybootstrap.onhost.jobs import job_copies, job_files
+from raybootstrap.onhost.jobs.job_log import JobLog
 from raybootstrap.onhost.network import dial
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.session import Refusal
 from raybootstrap.onhost.system.files import read_record
+from raybootstrap.onhost.system.notify import Notifier
+from raybootstrap.onhost.system.timeouts import Task
+
+if TYPE_CHECKING:
+    from raybootstrap.onhost.controller.recovery import Recovery
 
 
 class NoRoom(Exception):
@@ -34,12 +42,36 @@ class Surroundings:
         assert spec
         self.spec = spec
         self.barrier_address = BarrierServer(self._node["address"], secret_of(self._node["temp_dir"])).at
+        self.log = JobLog(*self.folders, job_files.read_state(self.folders[0]) if spec["recover"] else None)
+        folder, env = Path(job_files.staged(self._node, job)["folder"]), job_files.job_environment(self._node, job)
+        self.notifier = Notifier(spec["notify"], self._node["cluster"], folder, env, self.log.note)
+        self.recovery: Recovery | None = None
+
+    def prepare(self) -> None:
+        watched = health_files.watched(self._node)
+        # The head's watcher runs the inventory's line for a cordon.
+        if self.spec["notify"] and not (watched and watched["notify"] == self.spec["notify"]):
+            Task(lambda: cordon_news.tell_of_new_ones(self._node["cluster"], self.notifier, self._job))
+        if self.spec["recover"]:
+            from raybootstrap.onhost.controller import recovery
+
+            self.recovery = recovery.Recovery(self._node, self.spec, self.log.note)
+
+    def seconds_as_head(self) -> float:
+        return time.time() - node_state.started(self._node)
+
+    def end(self) -> None:
+        if self.spec["recover"]:
+            with ignoring(Refusal, OSError, because="the job's own record is newer than the copy, and says so too"):
+                job_copies.update(self._node["cluster"], self._node["name"], self._job, self.log.state)
 
     def subnets(self) -> dict[str, str]:
         return job_files.staged(self._node, self._job)["subnets"]
 
     def acquire(self, candidates: list[SlotRecord], on_wait: Callable[[str], None]) -> Executors:
         is_driver = self.spec["launcher"] == "ray"
+        if self.recovery and not is_driver:
+            return self.recovery.acquire(candidates, self.log.state["hosts"], on_wait)
         if is_driver and not self.spec["exclude"]:
             return LocalExecutors(self._job, self._node)
         from raybootstrap.onhost.controller.ray_executors import RayExecutors

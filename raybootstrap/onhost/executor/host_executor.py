@@ -12,7 +12,8 @@ from typing import IO, Sequence
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.placement import in_mask_order
 from raybootstrap.core.jobs.protocol import Bug, Closed, Event, Note, Order, Spawn
-from raybootstrap.onhost.executor import orphans
+from raybootstrap.onhost.executor import lease, orphans
+from raybootstrap.onhost.health import health_files
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.network import master_port
 from raybootstrap.onhost.node import node_state
@@ -37,14 +38,22 @@ class HostExecutor:
         self._events: queue.Queue[list[Event]] = queue.Queue(MOST_BATCHES)
         self._orders: IO[bytes] | None = None
         self._port: master_port.Claim | None = None
+        self._lease: lease.Giver | None = None
 
     def claim_port(self) -> int:
         self._port = master_port.claim(self._node)
         return self._port.port
 
-    def open(self) -> list[str]:
-        """Starts a supervisor, and returns the GPUs that its processes will get."""
+    def health(self) -> health_files.HealthView:
+        return health_files.view(self._node["cluster"], self._node["name"], self._node, health_files.KEPT_EVENTS)
+
+    def open(self, lease_seconds: float | None = None) -> list[str]:
+        """Starts a supervisor, and returns the GPUs that its processes will get.
+
+        With a lease, they are killed once `events` has not been called for that long.
+        """
         relay = os.path.join(self._node["temp_dir"], f"relay-{os.urandom(4).hex()}")
+        self._lease = lease.Giver(relay, lease_seconds) if lease_seconds else None
         command = code_cache.light_command("supervisor", relay)
         launcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
         launcher.wait()
@@ -71,11 +80,15 @@ class HostExecutor:
 
     def events(self, seconds: float) -> list[Event]:
         events: list[Event] = []
+        if self._lease:
+            self._lease.renew()
         for _ in range(BATCHES_A_REPLY):
             try:
                 events += self._events.get(block=not events, timeout=seconds)
             except queue.Empty:
                 break
+        if self._lease:
+            self._lease.note_answer()
         return events
 
     def _collect(self, stream: IO[bytes], relay: str) -> None:

@@ -33,6 +33,7 @@ from raybootstrap.core.jobs.protocol import (
     unhandled,
 )
 from raybootstrap.core.names import RELAY_VARIABLE, SHIELD_VARIABLE
+from raybootstrap.onhost.executor import lease
 from raybootstrap.onhost.executor.line_reader import LineReader
 from raybootstrap.onhost.system import limits, processes
 
@@ -214,4 +215,5 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     processes.adopt_orphans()
+    lease.enforce(sys.argv[1])
     ProcessSupervisor(sys.argv[1]).run()

@@ -9,6 +9,7 @@ from pathlib import Path
 from raybootstrap.core.health.records import Fenced, Loan
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.health import cordon_store, health_files
+from raybootstrap.onhost.network import dial
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.session import Refusal
 from raybootstrap.onhost.system import code_cache, processes, timeouts
@@ -28,8 +29,10 @@ def apply(node: NodeRecord, code: Path | None = None) -> None:
     folder = make_private_dir(health_files.folder_of(node))
     with open(folder / "fence.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        wanted, held = _wanted(node), read_record(folder / "fence.json", Fenced)
-        if wanted == (held["hosts"] if held else []):
+        cordoned, held = _wanted(node), read_record(folder / "fence.json", Fenced)
+        before = held["hosts"] if held else []
+        wanted = sorted(cordoned - _silent(node, cordoned - set(before)))
+        if wanted == before:
             return
         # Until it has succeeded, Ray may hold any of them.
         write_record(folder / "fence.json", Fenced(hosts=["?"]), sync=False)
@@ -41,7 +44,14 @@ def apply(node: NodeRecord, code: Path | None = None) -> None:
         write_record(folder / "fence.json", Fenced(hosts=wanted), sync=False)
 
 
-def _wanted(node: NodeRecord) -> list[str]:
+def _silent(node: NodeRecord, hosts: set[str]) -> set[str]:
+    """Ray would place no other group while it waits for one of these. They are fenced when they answer."""
+    addresses = {one["name"]: one["address"] for one in node_state.members_of_cluster(node) if one["name"] in hosts}
+    answers = dial.answering(addresses, node["ports"]["node_manager"]) if addresses else {}
+    return {host for host in hosts if not answers.get(host)}
+
+
+def _wanted(node: NodeRecord) -> set[str]:
     hosts, loans = set(cordon_store.reasons(node["cluster"])), health_files.folder_of(node) / "loans"
     for path in (loans / name for name in list_dir(loans) if not name.startswith(".")):
         loan = read_record(path, Loan)
@@ -49,4 +59,4 @@ def _wanted(node: NodeRecord) -> list[str]:
             hosts -= set(loan["hosts"])
         else:
             path.unlink(missing_ok=True)
-    return sorted(hosts)
+    return hosts

@@ -12,6 +12,7 @@ from typing import Any, Callable, TypedDict
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health.records import Cordon, HealthEvent
+from raybootstrap.core.jobs.records import JobState
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.system.timeouts import Task
 
@@ -25,10 +26,14 @@ class Report(TypedDict):
     lasting: list[HealthEvent]
     passing: list[HealthEvent]
     cordons: list[Cordon]
+    # The jobs that recover, each with the age of the host's copy.
+    jobs: dict[str, list[int]]
 
 
 class Answer(TypedDict):
     cordons: list[Cordon]
+    # Those that are newer.
+    jobs: dict[str, JobState]
 
 
 def port_of(node: NodeRecord) -> int:

@@ -1,4 +1,4 @@
-"""What only the head's watcher does: it hears the others, cordons hosts, and keeps Ray's fence in step."""
+"""What only the head's watcher does: it hears the others, cordons hosts, and keeps the fence and the controllers up."""
 
 from __future__ import annotations
 
@@ -6,11 +6,19 @@ import threading
 import time
 
 from raybootstrap.core.health import cordons
+from raybootstrap.core.health.records import Heard
 from raybootstrap.core.health.triage import Triage
+from raybootstrap.core.jobs.records import JobState, age_of
 from raybootstrap.core.records import NodeRecord
-from raybootstrap.onhost.health import cordon_store, fence
+from raybootstrap.onhost.health import cordon_store, fence, health_files
 from raybootstrap.onhost.health.head_link import Answer, Report
+from raybootstrap.onhost.jobs import job_copies, job_files, resumption
 from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.system.files import write_record
+
+# Every host reports more often than this.
+IN_DOUBT_SECONDS = 35
+LONGEST_PAUSE_SECONDS = 300
 
 
 class HeadWatcher:
@@ -19,6 +27,11 @@ class HeadWatcher:
         self._triage, self._lock = Triage(), threading.Lock()
         self._cordons = cordon_store.read(self._cluster)
         self._has_heard_of_faults = False
+        self._heard: dict[str, float] = {}
+        self._begun = time.monotonic()
+        self._jobs: dict[str, JobState] = {}
+        # By job: how often it has been revived in a row, and when it next may be.
+        self._revivals: dict[str, tuple[int, float]] = {}
 
     def hear(self, report: Report) -> Answer:
         with self._lock:
@@ -27,7 +40,28 @@ class HeadWatcher:
             if cordons.newest([*report["cordons"], *self._cordons.values()]) != self._cordons:
                 cordon_store.merge(self._cluster, report["cordons"])
                 self._cordons = cordon_store.read(self._cluster)
-            return Answer(cordons=list(self._cordons.values()))
+            self._heard[report["host"]] = time.monotonic()
+            known = ((job, self._jobs.get(job), age) for job, age in report["jobs"].items())
+            newer = {job: state for job, state, age in known if state and list(age_of(state)) > age}
+            return Answer(cordons=list(self._cordons.values()), jobs=newer)
+
+    def note_who_reports(self) -> None:
+        with self._lock:
+            heard = Heard(hosts=dict(self._heard))
+        folder, since = health_files.folder_of(self._node), time.monotonic() - IN_DOUBT_SECONDS
+        if folder.exists():
+            write_record(folder / "heard.json", heard, sync=False)
+            health_files.mark_doubt(self._node, since > self._begun and health_files.has_lost_most(self._node, since))
+
+    def mind_the_jobs(self) -> None:
+        """Gives a job that recovers a new controller if its own has been killed."""
+        self._jobs = {job: copy["state"] for job, copy in job_copies.read(self._cluster, self._node["name"]).items()}
+        for job in (job for job, state in self._jobs.items() if state["exit_status"] is None):
+            count, not_before = self._revivals.get(job, (0, 0))
+            has_run_here = (job_files.private_dir(self._node, job) / "runner.json").exists()
+            if has_run_here and time.monotonic() > not_before and resumption.revive(self._node, job):
+                count = count + 1 if time.monotonic() < not_before + LONGEST_PAUSE_SECONDS else 1
+                self._revivals[job] = count, time.monotonic() + min(2 ** min(count, 10), LONGEST_PAUSE_SECONDS)
 
     def decide(self) -> None:
         with self._lock:

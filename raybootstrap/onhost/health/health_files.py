@@ -8,8 +8,10 @@ from typing import TypedDict
 from urllib.parse import quote
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.core.health.records import HealthEvent, HealthState, History, Watched
+from raybootstrap.core.health.records import HealthEvent, HealthState, Heard, History, Watched
+from raybootstrap.core.jobs.quorum import is_majority
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
+from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import DamagedRecord, cluster_dir, read_record, write_record
 
@@ -41,6 +43,24 @@ def watched(node: NodeRecord) -> Watched | None:
     with ignoring(DamagedRecord, because="`up` then writes it again"):
         return read_record(folder_of(node) / "watched.json", Watched) if watcher(node) else None
     return None
+
+
+def has_lost_most(node: NodeRecord, since: float) -> bool:
+    """On the head: whether most hosts have not reported since then."""
+    heard, names = (
+        read_record(folder_of(node) / "heard.json", Heard),
+        [one["name"] for one in node_state.members_of_cluster(node)],
+    )
+    times = heard["hosts"] if heard else {}
+    return is_majority(sum(name != node["name"] and times.get(name, 0) < since for name in names), len(names))
+
+
+def mark_doubt(node: NodeRecord, is_in_doubt: bool) -> None:
+    path = Path(node["temp_dir"], node_state.IN_DOUBT)
+    if is_in_doubt:
+        path.touch()
+    else:
+        path.unlink(missing_ok=True)
 
 
 def history(cluster: str, host: str) -> list[HealthEvent]:

@@ -1,4 +1,4 @@
-"""The process that watches one host for as long as its Ray node lives."""
+"""The process that watches one host until its Ray node is stopped."""
 
 from __future__ import annotations
 
@@ -9,23 +9,30 @@ import threading
 import time
 import traceback
 from functools import partial
-from typing import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable
 
 from raybootstrap.core.gpu.report import Gpu
 from raybootstrap.core.health.records import GpuSample, HealthEvent, HealthState, Watched
 from raybootstrap.core.health.tracker import Tracker
+from raybootstrap.core.jobs.records import age_of
 from raybootstrap.core.records import NodeRecord
-from raybootstrap.onhost.health import cordon_store, gpu_samples, head_link, health_files, host_samples
-from raybootstrap.onhost.health.head_watcher import HeadWatcher
-from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.rpc.session import Session
+from raybootstrap.onhost.health import cordon_news, cordon_store, gpu_samples, head_link, health_files, host_samples
+from raybootstrap.onhost.jobs import job_copies
+from raybootstrap.onhost.node import node_state, rejoin
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import require_record, write_record
+from raybootstrap.onhost.system.notify import Notifier
 from raybootstrap.onhost.system.timeouts import Task
 
+if TYPE_CHECKING:
+    from raybootstrap.onhost.health.head_watcher import HeadWatcher
+
 TICK_SECONDS = 2
-# A host that has no fault reports only to learn of cordons.
-QUIET_SECONDS = 30
+# A host that has no fault reports to learn of cordons, and more often of jobs that recover.
+QUIET_SECONDS, BUSY_SECONDS = 25, 3
+# After a cut, its raylet may take this long to learn that it has been given up.
+REJOIN_SECONDS = 120
 MOST_UNSENT, MOST_LOGGED = 50, 100
 
 
@@ -36,13 +43,14 @@ class Watcher:
         self._node, self._cluster, self._folder = node, node["cluster"], health_files.folder_of(node)
         self._watched = require_record(self._folder / "watched.json", Watched)
         self._tracker = Tracker([Gpu.of(gpu) for gpu in self._watched["gpus"]], self._watched["ignored"])
-        self._head = HeadWatcher(node) if node["is_head"] else None
+        self._head = _head_watcher(node) if node["is_head"] else None
         self._lock = threading.Lock()
         self._gpus: GpuSample | None = None
         self._unsaved: list[HealthEvent] = []
         self._unsent: list[HealthEvent] = []
         self._reported: list[HealthEvent] = []
-        self._next_report, self._is_cordoned = 0.0, False
+        self._last_report, self._may_rejoin_until = float("-inf"), 0.0
+        self._is_cordoned = self._was_cut_off = False
         self._logged: set[str] = set()
 
     def start(self) -> None:
@@ -50,6 +58,12 @@ class Watcher:
         parts += [self._follow_the_gpus] if self._watched["gpus"] else []
         if head := self._head:
             parts += [partial(head_link.serve, self._node, head.hear), head.decide, head.mend_the_fence]
+            parts += [head.note_who_reports, head.mind_the_jobs]
+            if line := self._watched["notify"]:
+                notifier = Notifier(line, self._cluster, Path.home(), os.environ, lambda text: self._log(f"{text}\n"))
+                parts.append(partial(cordon_news.tell_of_new_ones, self._cluster, notifier))
+        else:
+            parts.append(self._rejoin)
         for part in parts:
             Task(partial(self._repeat, part))
 
@@ -105,19 +119,47 @@ class Watcher:
         self._is_cordoned = name in known and known[name]["reason"] is not None
         with self._lock:
             lasting, passing = [one for one in self._tracker.open if one["severity"] == "error"], self._unsent
-        is_waiting = bool(lasting) and not self._is_cordoned
-        if lasting == self._reported and not passing and not is_waiting and time.monotonic() < self._next_report:
+        jobs = {job: list(age_of(copy["state"])) for job, copy in job_copies.live(self._cluster, name).items()}
+        has_news = lasting != self._reported or passing or (lasting and not self._is_cordoned)
+        if not has_news and time.monotonic() - self._last_report < (BUSY_SECONDS if jobs else QUIET_SECONDS):
             return
-        report = head_link.Report(host=name, lasting=lasting, passing=passing, cordons=list(known.values()))
-        try:
-            answer = self._head.hear(report) if self._head else head_link.tell(self._node, report)
-        except ConnectionRefusedError:
-            # The head's watcher has not started yet. This is tried again, and `status` names a host without one.
+        report = head_link.Report(host=name, lasting=lasting, passing=passing, cordons=list(known.values()), jobs=jobs)
+        if not (answer := self._head.hear(report) if self._head else self._tell_the_head(report)):
             return
         with self._lock:
             self._reported, self._unsent = lasting, self._unsent[len(passing) :]
-        self._next_report = time.monotonic() + QUIET_SECONDS
+        self._last_report = time.monotonic()
         cordon_store.merge(self._cluster, answer["cordons"])
+        for job, state in answer["jobs"].items():
+            job_copies.update(self._cluster, name, job, state)
+
+    def _tell_the_head(self, report: head_link.Report) -> head_link.Answer | None:
+        try:
+            answer = head_link.tell(self._node, report)
+        except OSError as problem:
+            # A refusal is no cut: the head's watcher is not running, and `status` says so.
+            self._was_cut_off |= not isinstance(problem, ConnectionError)
+            health_files.mark_doubt(self._node, True)
+            return None
+        if self._was_cut_off:
+            self._was_cut_off, self._may_rejoin_until = False, time.monotonic() + REJOIN_SECONDS
+        health_files.mark_doubt(self._node, False)
+        return answer
+
+    def _rejoin(self) -> None:
+        if (
+            time.monotonic() < self._may_rejoin_until
+            and not self._was_cut_off
+            and rejoin.if_raylet_has_ended(self._node)
+        ):
+            self._log("Ray had given this host up while it was cut off, and has been started again.\n")
+
+
+def _head_watcher(node: NodeRecord) -> HeadWatcher:
+    # A worker saves the memory of these imports.
+    from raybootstrap.onhost.health.head_watcher import HeadWatcher
+
+    return HeadWatcher(node)
 
 
 def main() -> None:
@@ -128,9 +170,7 @@ def main() -> None:
     except BlockingIOError:
         sys.exit("This host has a watcher already.")
     write_record(folder / "watcher.json", processes.identity(os.getpid()), sync=False)
-    # Only the record in the home knows the daemon.
-    node = node_state.find(Session({}, node["cluster"], node["name"])) or node
     Watcher(node).start()
     processes.give_back_free_memory()
-    while node_state.is_alive(node):
-        time.sleep(QUIET_SECONDS / 3)
+    while Path(node["temp_dir"], "node.json").exists():
+        time.sleep(QUIET_SECONDS)

@@ -24,6 +24,11 @@ def private_dir(node: NodeRecord, job: str) -> Path:
     return Path(node["temp_dir"], "jobs", job)
 
 
+def archive_path(cluster: str, job: str) -> Path:
+    """The job's files as they were submitted."""
+    return job_dir(cluster, job) / "files.tar.gz"
+
+
 def read_spec(folder: Path) -> JobSpec | None:
     return read_record(folder / "job.json", JobSpec, lambda old: {**SPEC_DEFAULTS, **old})
 

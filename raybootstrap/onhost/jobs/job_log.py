@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from pathlib import Path
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import log_lines, states
-from raybootstrap.core.jobs.records import LogRecord, new_state
+from raybootstrap.core.jobs.records import JobState, LogRecord, new_state
 from raybootstrap.core.jobs.states import State
 from raybootstrap.onhost.jobs import log_segments
 from raybootstrap.onhost.system.files import write_record
 
 
 class JobLog:
-    def __init__(self, folder: Path, spare_folder: Path) -> None:
+    def __init__(self, folder: Path, spare_folder: Path, state: JobState | None = None) -> None:
         """`spare_folder` takes the state while the home is full. As a rule it is on another disk."""
         self._folder, self._spare_folder = folder, spare_folder
         self._writer = log_segments.Writer(folder)
-        self.state = new_state()
+        self._writing = threading.Lock()
+        self.state = state or new_state()
 
     def write(self, records: list[LogRecord]) -> None:
-        self._writer.append(records)
+        with self._writing:
+            self._writer.append(records)
 
     def note(self, text: str) -> None:
         self.write([log_lines.record(line) for line in text.splitlines()])
@@ -42,6 +45,7 @@ class JobLog:
 
     def save(self) -> None:
         self.state["at"] = time.time()
+        self.state["saves"] += 1
         for folder in (self._folder, self._spare_folder):
             with ignoring(OSError, because="a full disk must not end the job"):
                 write_record(folder / "state.json", self.state)

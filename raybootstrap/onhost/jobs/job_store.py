@@ -11,6 +11,7 @@ from typing import TypedDict
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.records import JobSpec, JobState, JobView, LogRecord, StopRequest, new_state, unknown_spec
+from raybootstrap.core.jobs.states import EXIT_STATUS, State
 from raybootstrap.core.names import CHECK_PREFIX
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
 from raybootstrap.onhost.jobs import job_files, log_segments
@@ -30,6 +31,8 @@ class ActiveJob(TypedDict):
     # None for a driver, whose work may be anywhere.
     hosts: list[str] | None
     is_ours: bool
+    recovers: bool
+    is_running: bool
 
 
 class Overview(TypedDict):
@@ -62,7 +65,11 @@ def overview(session: Session) -> Overview | None:
     ours = list_jobs(session)
     jobs = [
         ActiveJob(
-            id=one["id"], hosts=None if one["launcher"] == "ray" else one["hosts"] or list(one["folders"]), is_ours=True
+            id=one["id"],
+            hosts=None if one["launcher"] == "ray" else one["hosts"] or list(one["folders"]),
+            is_ours=True,
+            recovers=one["recover"],
+            is_running=one["state"] == "running",
         )
         for one in ours
         # A check is nobody's work, and may be what an interrupted `up` has left.
@@ -72,7 +79,9 @@ def overview(session: Session) -> Overview | None:
         alive = [one["name"] for one in dashboard_api.alive_nodes(session, seconds=OVERVIEW_SECONDS)]
         others = set(dashboard_api.running_jobs(node, OVERVIEW_SECONDS)) - {one["id"] for one in ours}
         return Overview(
-            alive=alive, jobs=jobs + [ActiveJob(id=one, hosts=None, is_ours=False) for one in sorted(others)]
+            alive=alive,
+            jobs=jobs
+            + [ActiveJob(id=one, hosts=None, is_ours=False, recovers=False, is_running=True) for one in sorted(others)],
         )
     return Overview(alive=None, jobs=jobs)
 
@@ -129,12 +138,20 @@ def describe(session: Session, job: str) -> JobView:
         # Read again, in case it ended by itself just now.
         state, unreadable = _state(session, job)
         if cause and state["exit_status"] is None:
-            state["state"], state["exit_status"], state["message"] = "lost", 1, cause
+            state["state"], state["exit_status"], state["message"] = _without_a_controller(spec, folder, cause)
     if unreadable and state["exit_status"] is not None:
         state["message"] = f"how it ended is not known: {unreadable}"
     elif unreadable or damage:
         state["message"] = "; ".join(filter(None, [state["message"], unreadable, damage]))
     return {**spec, **state}
+
+
+def _without_a_controller(spec: JobSpec, folder: Path, cause: str) -> tuple[State, int | None, str]:
+    if not spec["recover"]:
+        return "lost", 1, cause
+    if (folder / "stop.json").exists():
+        return "stopped", EXIT_STATUS["stopped"], "it was stopped while it had no controller"
+    return "waiting", None, f"waiting to be resumed, by the head, `supervise` or `up`: {cause.splitlines()[0]}"
 
 
 def _changed_at(folder: Path) -> tuple[int, int]:

@@ -26,13 +26,16 @@ class Writer:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._start = self._size = self._lost = 0
+        # A job that is resumed has a log already, whose last line a power cut may have left unfinished.
+        self._start = max(_starts(folder), default=0)
+        self._size, self._lost = _size(_path(folder, self._start)), 0
+        self._ending = b"" if _is_whole(_path(folder, self._start), self._size) else b"\n"
 
     def append(self, records: list[LogRecord]) -> None:
         if self._size >= PART_BYTES:
             self._start, self._size = self._start + self._size, 0
         gap = [log_lines.record(f"{self._lost} lines were lost to a full disk")] if self._lost else []
-        data = "".join(json.dumps(record) + "\n" for record in [*gap, *records]).encode()
+        data = self._ending + "".join(json.dumps(record) + "\n" for record in [*gap, *records]).encode()
         path = _path(self._folder, self._start)
         try:
             with open(path, "ab") as file:
@@ -45,7 +48,7 @@ class Writer:
         if not self._size:
             for start in _starts(self._folder)[1 : 1 - MOST_PARTS]:
                 _path(self._folder, start).unlink(missing_ok=True)
-        self._size, self._lost = self._size + len(data), 0
+        self._size, self._lost, self._ending = self._size + len(data), 0, b""
 
     def sync(self) -> None:
         with ignoring(OSError, because="there may be no log, or no room for it"):
@@ -85,6 +88,14 @@ def prune(folders: list[Path]) -> None:
             Writer(folder).append(
                 [log_lines.record("this log was deleted, to keep the cluster's logs within their cap")]
             )
+
+
+def _is_whole(path: Path, size: int) -> bool:
+    if not size:
+        return True
+    with open(path, "rb") as file:
+        file.seek(size - 1)
+        return file.read(1) == b"\n"
 
 
 def _parse(line: bytes) -> LogRecord:

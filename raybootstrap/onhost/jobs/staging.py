@@ -19,7 +19,7 @@ from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import network, shell
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import code_cache
-from raybootstrap.onhost.system.files import make_folder_once, write_private, write_record
+from raybootstrap.onhost.system.files import make_folder_once, sync_to_disk, write_private, write_record
 
 
 class Recipe(TypedDict):
@@ -31,6 +31,8 @@ class Recipe(TypedDict):
     cwd: str | None
     # Where to fetch the job's files, on the fast network.
     source: file_transfer.Offer | None
+    # Whether every host keeps them as they were submitted. The head always does.
+    keeps_files: bool
 
 
 class Ready(TypedDict):
@@ -54,9 +56,9 @@ def stage(session: Session, *, recipe: Recipe, archive: str | None = None, share
     else:
         folder = job_files.job_dir(session.cluster, job) / "work"
         content = file_transfer.fetch(recipe["source"]) if recipe["source"] else base64.b64decode(archive or "")
-        make_folder_once(folder, lambda draft: _unpack(content, draft))
-        if recipe["is_driver"] and archive:
-            write_private(private / "archive", content, sync=False)
+        make_folder_once(folder, lambda draft: _unpack(content, draft, recipe["keeps_files"]))
+        if content and (archive or recipe["keeps_files"]):
+            write_private(job_files.archive_path(session.cluster, job), content, sync=recipe["keeps_files"])
         if share:
             offer = file_transfer.offer(session, node["address"], content)
     code = str(code_cache.install(session.sources))
@@ -75,11 +77,14 @@ def stage(session: Session, *, recipe: Recipe, archive: str | None = None, share
 def recipe_of_driver(session: Session, *, job: str) -> Recipe:
     """On the head, for a host that joins while the driver runs."""
     node = node_state.require(session)
-    staged, archive = job_files.staged(node, job), job_files.private_dir(node, job) / "archive"
+    staged, archive = job_files.staged(node, job), job_files.archive_path(session.cluster, job)
+    # Where release 1 kept it.
+    archive = archive if archive.exists() else job_files.private_dir(node, job) / "archive"
     source = file_transfer.offer(session, node["address"], archive.read_bytes()) if archive.exists() else None
     spec = job_files.read_spec(job_files.job_dir(session.cluster, job))
     cwd = spec["cwd"] if spec else None
-    return Recipe(job=job, env=staged["env"], is_driver=True, subnets=staged["subnets"], cwd=cwd, source=source)
+    env, subnets = staged["env"], staged["subnets"]
+    return Recipe(job=job, env=env, is_driver=True, subnets=subnets, cwd=cwd, source=source, keeps_files=False)
 
 
 def _worker_script(node: NodeRecord, job: str, stage: Staged) -> str:
@@ -102,9 +107,13 @@ def _worker_script(node: NodeRecord, job: str, stage: Staged) -> str:
     return "\n".join([*lines, ""])
 
 
-def _unpack(content: bytes, folder: Path) -> None:
+def _unpack(content: bytes, folder: Path, sync: bool) -> None:
+    """With `sync`, the files are whole after a power cut too."""
     if content:
         with tarfile.open(fileobj=io.BytesIO(content)) as archive:
             # We packed it ourselves, and links to data outside the folder must stay links.
             archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
             archive.extractall(folder)
+    for path in folder.rglob("*") if sync else ():
+        if not path.is_symlink() and os.access(path, os.R_OK):
+            sync_to_disk(path)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import shlex
 import signal
 import time
 from pathlib import Path
+from typing import TypedDict
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.launchers import ray_job_config
 from raybootstrap.core.jobs.records import JobSpec, JobView
 from raybootstrap.core.records import NodeRecord
@@ -18,6 +21,13 @@ from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import code_cache, processes
 from raybootstrap.onhost.system.files import write_record
+
+
+class Submitted(TypedDict):
+    job: JobView
+    # None where they are no longer kept.
+    env: dict[str, str] | None
+    archive: str | None
 
 
 @operation()
@@ -37,13 +47,23 @@ def submit(session: Session, *, spec: JobSpec) -> JobView:
     return job_store.describe(session, job)
 
 
-def start(node: NodeRecord, spec: JobSpec) -> None:
+@operation(120)
+def as_submitted(session: Session, *, job: str, with_files: bool) -> Submitted:
+    node, env, archive = node_state.require(session), None, job_files.archive_path(session.cluster, job)
+    with ignoring(Refusal, because="its variables went with `down`, and the caller says so"):
+        env = job_files.staged(node, job)["env"]
+    files = base64.b64encode(archive.read_bytes()).decode() if with_files and archive.exists() else None
+    return Submitted(job=job_store.describe(session, job), env=env, archive=files)
+
+
+def start(node: NodeRecord, spec: JobSpec, is_mirrored: bool = False) -> None:
     """The controller starts at once, while Ray takes seconds to start the entry point that mirrors it."""
     job = spec["id"]
     code, private = Path(job_files.staged(node, job)["code"]), job_files.private_dir(node, job)
     entrypoint = shlex.join(code_cache.light_command("jobs_entrypoint", job, code=code))
     body = {"entrypoint": f"exec {entrypoint}", "submission_id": job, "metadata": {"launcher": spec["launcher"]}}
-    dashboard_api.request(node, "POST", "/api/jobs/", body)
+    if not is_mirrored:
+        dashboard_api.request(node, "POST", "/api/jobs/", body)
     env = {**node_state.environment(node), **ray_job_config(job, {})}
     pid = processes.start_detached([node["python"], str(code), "controller", job], env, private / "runner.log")
     try:

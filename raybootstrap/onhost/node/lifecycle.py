@@ -44,10 +44,15 @@ def start(session: Session, *, node: NodeRecord, env: dict[str, str], unset: lis
     whole = {**inherited, **env, **marker, HOST_VARIABLE: session.host}
     write_record(folder / "env.json", NodeEnvironment(env=whole, raylet=daemons.environment(whole, str(folder))))
     write_record(folder / "node.json", node)
-    command = code_cache.light_command("keeper", str(folder), code=code)
-    pid = processes.start_detached(command, {**os.environ, **marker}, folder / "start.log")
+    start_daemon(node, code)
+
+
+def start_daemon(node: NodeRecord, code: Path) -> None:
+    folder = node["temp_dir"]
+    command = code_cache.light_command("keeper", folder, code=code)
+    pid = processes.start_detached(command, {**os.environ, NODE_DIR_VARIABLE: folder}, Path(folder, "start.log"))
     node["keeper_pid"] = pid
-    write_record(record, node)
+    write_record(node_state.record_path(node["cluster"], node["name"]), node)
     # It takes the kernel a moment to show the new command line, by which the daemon is recognised.
     while not node_state.daemon(node) and processes.look_up(pid):
         time.sleep(0.005)

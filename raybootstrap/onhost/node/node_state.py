@@ -15,6 +15,9 @@ from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import DamagedRecord, cluster_dir, read_record, read_text, require_record
 from raybootstrap.onhost.system.processes import Process
 
+# The watcher keeps this file in the node's folder while the head and its hosts are out of touch.
+IN_DOUBT = "health/in-doubt"
+
 
 class NodeView(TypedDict):
     """`model.facts.Node` explains the fields."""
@@ -34,10 +37,13 @@ class NodeView(TypedDict):
     jobs: list[str]
     has_other_work: bool
     origin: str | None
+    started: float
 
 
 class KnownHead(LastHead):
     is_live: bool
+    # A head that has lost most of its hosts may have been replaced.
+    is_in_doubt: bool
 
 
 def record_path(cluster: str, host: str) -> Path:
@@ -55,8 +61,16 @@ def known_head(session: Session) -> KnownHead | None:
     with ignoring(DamagedRecord, because="the other hosts know the head too"):
         last = read_record(last_head_path(session), LastHead)
     if node and is_alive(node):
-        return KnownHead(head=node["head"], since=last["since"] if last else 0, is_live=True)
-    return KnownHead(head=last["head"], since=last["since"], is_live=False) if last else None
+        is_in_doubt = Path(node["temp_dir"], IN_DOUBT).exists()
+        return KnownHead(head=node["head"], since=started(node), is_live=True, is_in_doubt=is_in_doubt)
+    return KnownHead(head=last["head"], since=last["since"], is_live=False, is_in_doubt=False) if last else None
+
+
+def started(node: NodeRecord) -> float:
+    """0 if its folder has gone, as after a reboot."""
+    with ignoring(OSError, because="the node is then not running"):
+        return Path(node["temp_dir"], "node.json").stat().st_mtime
+    return 0
 
 
 def find(session: Session) -> NodeRecord | None:
@@ -149,6 +163,7 @@ def describe(session: Session) -> NodeView | None:
         name=node["name"],
         head=node["head"],
         origin=node["origin"],
+        started=started(node),
         instance=node["instance"],
         fingerprint=node["fingerprint"],
         is_head=node["is_head"],

@@ -36,6 +36,7 @@ class OtherCluster(TypedDict):
 class Remains(TypedDict):
     node: node_state.NodeView | None
     ray: Overview | None
+    has_jobs_to_recover: bool
     other_clusters: list[OtherCluster]
 
 
@@ -139,11 +140,17 @@ def gather(
 def remains(session: Session) -> Remains:
     """What an earlier `up` has left here."""
     node = node_state.describe(session)
-    if not node or not node["is_head"]:
-        return Remains(node=node, ray=None, other_clusters=_others(session))
-    from raybootstrap.onhost.jobs.job_store import overview
+    left = Remains(node=node, ray=None, other_clusters=_others(session), has_jobs_to_recover=False)
+    # Every plan pays for what is imported here.
+    if node and node["is_head"]:
+        from raybootstrap.onhost.jobs.job_store import overview
 
-    return Remains(node=node, ray=overview(session), other_clusters=_others(session))
+        left["ray"] = overview(session)
+    if (cluster_dir(session.cluster) / "recover").exists():
+        from raybootstrap.onhost.jobs import job_copies
+
+        left["has_jobs_to_recover"] = bool(job_copies.live(session.cluster, session.host))
+    return left
 
 
 @operation(PROBE_SECONDS, is_long=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Callable, Literal, Sequence, TypeVar
+from typing import Callable, Sequence, TypeVar
 
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import brief
@@ -49,8 +49,6 @@ class Watch:
 
 
 class TrialDriver:
-    program: Literal["collective", "gpu_test"] = "collective"
-
     def __init__(
         self,
         hosts: Hosts,
@@ -114,7 +112,7 @@ class TrialDriver:
                     local=slot.local,
                     number=self._number,
                     title=title,
-                    program=self.program,
+                    program="collective" if trial.collectives else "gpu_test",
                     flags=self._flags(trial),
                     env={**trial.env, **trial.host_env.get(slot.host, {})},
                     place=place,

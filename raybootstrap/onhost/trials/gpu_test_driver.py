@@ -10,7 +10,7 @@ from raybootstrap.onhost.trials import driver, gpu_test
 
 
 class GpuTestDriver(driver.TrialDriver):
-    program = "gpu_test"
+    """It runs the collective test's trials too. One without collectives is a GPU's own."""
 
     def test(self, slots: Sequence[GpuSlot], device: Device, seconds: float) -> list[Outcome]:
         """Each is a trial of its own, so that one GPU's failure ends no other's test."""
@@ -18,10 +18,12 @@ class GpuTestDriver(driver.TrialDriver):
         return [Outcome.of(one) for one in self.run([Trial((slot,), (), 0, 0) for slot in slots])]
 
     def _flags(self, trial: Trial) -> list[str]:
-        return [self._device, str(self._seconds)]
+        return super()._flags(trial) if trial.collectives else [self._device, str(self._seconds)]
 
     def _meeting_places(self, trials: list[Trial]) -> list[str | None]:
-        return [None] * len(trials)
+        return super()._meeting_places(trials) if trials[0].collectives else [None] * len(trials)
 
     def _patience(self, watch: driver.Watch) -> float:
+        if watch.trial.collectives:
+            return super()._patience(watch)
         return self._seconds + 2 * gpu_test.SPARE_SECONDS + driver.SPARE_SECONDS

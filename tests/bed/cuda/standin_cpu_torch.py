@@ -143,14 +143,14 @@ def on_cpu(value):
 
 
 def faulty_product(multiply):
-    """A slow GPU takes over twice as long, by the processor's time. A wrong one is off in one value."""
+    """A slow GPU takes four times as long, by the processor's time. A wrong one is off in one value."""
 
     def product(*args, **kwargs):
         start = time.thread_time()
         result = multiply(*args, **kwargs)
         if context.fault == "slow":
             spent = time.thread_time() - start
-            while time.thread_time() < start + 2.2 * spent:
+            while time.thread_time() < start + 4 * spent:
                 pass
         if context.fault == "wrong-products":
             result.view(-1)[7] += 1

@@ -1,0 +1,35 @@
+"""Asks every host the same thing again and again."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeVar
+
+from raybootstrap.core.findings import Failure, error
+from raybootstrap.onhost.rpc.hosts import Outcomes, in_background
+from raybootstrap.transport.fleet import Fleet
+
+R = TypeVar("R")
+SILENT_SECONDS = 12
+
+
+def poll(fleet: Fleet, ask: Callable[[str], R], seconds: float) -> Iterator[Outcomes[R]]:
+    """A host that is slow to answer keeps its last answer for a while, and holds up no other."""
+    asked: dict[str, tuple[float, Future[R]]] = {}
+    answered: dict[str, Future[R]] = {}
+    while True:
+        start = time.monotonic()
+        for name in fleet.hosts.keys() - asked.keys():
+            asked[name] = start, in_background(partial(ask, name))
+        wait([future for _, future in asked.values()], seconds if answered else SILENT_SECONDS + 1)
+        for name, (since, future) in list(asked.items()):
+            if future.done():
+                answered[name] = asked.pop(name)[1]
+            elif (silence := time.monotonic() - since) > SILENT_SECONDS:
+                answered[name] = Future()
+                silent = error("host-unreachable", [name], f"It has not answered for {silence:.0f} s.", "")
+                answered[name].set_exception(Failure(silent))
+        yield Outcomes(answered)
+        time.sleep(max(0, start + seconds - time.monotonic()))
+        fleet.logins.forget_failures()

@@ -1,0 +1,48 @@
+"""`resubmit`: a job again, as it was submitted."""
+
+import base64
+from collections.abc import Mapping
+
+from raybootstrap.actions.submit import submit_packed
+from raybootstrap.core.findings import bad_usage
+from raybootstrap.core.jobs.records import JobView
+from raybootstrap.core.names import CHECK_PREFIX
+from raybootstrap.model.events import Emit
+from raybootstrap.model.jobs import Job, JobRequest
+from raybootstrap.model.results import JobResult
+from raybootstrap.onhost.jobs import submission
+from raybootstrap.transport.fleet import Fleet
+
+
+def resubmit(fleet: Fleet, job: Job, in_place: bool, env: Mapping[str, str], emit: Emit) -> JobResult:
+    if job.id.startswith(CHECK_PREFIX) or not job.command:
+        raise bad_usage(f"{job.id} is a check, or its record is damaged.", "Name another job.")
+    if in_place and job.exit_status is None:
+        raise bad_usage(f"{job.id} is still using its folder.", f"Run `raybootstrap stop {job.id}` first.")
+    old = fleet.ask_head(submission.as_submitted, job=job.id, with_files=not in_place and not job.cwd)
+    request = _request(old["job"])
+    variables = {**(old["env"] or {}), **env}
+    if missing := [name for name in request.env if name not in variables]:
+        remedy = f"Give them again: {' '.join(f'--env {name}' for name in missing)}"
+        raise bad_usage(f"The variables of {job.id} were deleted when the cluster was stopped.", remedy)
+    request = request.model_copy(update={"env": variables})
+    if in_place and not job.cwd:
+        # Its checkpoints are on the hosts that it last ran on.
+        hosts = (
+            ()
+            if job.launcher == "ray"
+            else [*job.hosts, *(name for name in request.hosts or job.folders if name not in job.hosts)]
+        )
+        folder = f"~/.raybootstrap/clusters/{fleet.inventory.name}/jobs/{job.id}/work"
+        usable = tuple(name for name in hosts if name in fleet.hosts and name in job.folders)
+        changes = {"cwd": folder, "working_dir": None, "hosts": usable, "nodes": old["job"]["nodes"] or None}
+        request = request.model_copy(update=changes)
+    elif not job.cwd and old["archive"] is None:
+        raise bad_usage(f"The files of {job.id} were not kept as they were submitted.", "Use --in-place, or `submit`.")
+    return submit_packed(fleet, request, base64.b64decode(old["archive"] or ""), emit)
+
+
+def _request(job: JobView) -> JobRequest:
+    """Release 1 kept no request. Its record has the options, but not the names of the variables."""
+    hosts = [slot["host"] for slot in job["slots"]]
+    return JobRequest.model_validate(job["request"] or {**job, "hosts": hosts, "nodes": job["nodes"] or None})

@@ -1,0 +1,157 @@
+"""`supervise`: does what a person would do with `up`, for as long as it runs."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+from raybootstrap.actions import check, check_gpus, up
+from raybootstrap.actions.polling import poll
+from raybootstrap.core.findings import Failure, Finding, has_errors
+from raybootstrap.core.gpu_test.burn_in import DEFAULT_SECONDS
+from raybootstrap.core.gpu_test.outcomes import Device
+from raybootstrap.core.jobs.records import LOST_AFTER_SECONDS
+from raybootstrap.core.nccl_test.options import QUICK_CHECK, CheckOptions
+from raybootstrap.model.events import Emit, Note
+from raybootstrap.model.inventory import Inventory
+from raybootstrap.onhost.node import pulse
+from raybootstrap.onhost.node.pulse import Pulse
+from raybootstrap.onhost.rpc.hosts import in_background
+from raybootstrap.onhost.system.notify import Notifier
+from raybootstrap.planning.supervision import Seen, Step, Supervision
+from raybootstrap.transport.fleet import Fleet
+
+LOOK_SECONDS = 2
+# Hosts that are discovered come and go.
+REREAD_SECONDS = 300
+
+
+class Supervisor:
+    def __init__(self, load: Callable[[], Inventory], connect: Callable[[Inventory], Fleet], emit: Emit) -> None:
+        self._load, self._connect, self._emit = load, connect, emit
+        self._inventory, self._said = load(), ""
+        self._lost_head: str | None = None
+        # By host, the start of the Ray node that was last tested.
+        self._retested: dict[str, float] = {}
+
+    def run(self) -> NoReturn:
+        while True:
+            inventory = self._inventory
+            supervision = Supervision(inventory.names, inventory.head, inventory.head_may_move)
+            with self._connect(inventory) as fleet:
+                self._watch(fleet, supervision)
+
+    def _watch(self, fleet: Fleet, supervision: Supervision) -> None:
+        """Until the inventory has changed."""
+        next_reading, acted = time.monotonic() + REREAD_SECONDS, float("-inf")
+        for outcomes in poll(fleet, lambda name: fleet.call(name, pulse.take), LOOK_SECONDS):
+            # The answers may have been asked for before `up` ran.
+            if time.monotonic() < acted + 2 * LOOK_SECONDS:
+                continue
+            pulses = {name: outcomes.values[name] for name in fleet.hosts if name in outcomes.values}
+            step = supervision.decide({name: _as_seen(one) for name, one in pulses.items()}, time.monotonic())
+            self._say(step.words)
+            self._tell_of_lost_head(step, pulses)
+            if step.hosts:
+                self._up(step, pulses)
+                acted = time.monotonic()
+                supervision.note_try(step.due, acted)
+            else:
+                self._retest(pulses)
+            if time.monotonic() > next_reading:
+                next_reading = time.monotonic() + REREAD_SECONDS
+                if self._has_changed():
+                    return
+
+    def _up(self, step: Step, answering: Collection[str]) -> None:
+        """Never with force, so it kills no job that runs."""
+        inventory = self._inventory.only(step.hosts)
+        assert inventory
+        # A head that works is not left out for a fault that is seen from here.
+        stays = {"head": step.head, "head_may_move": inventory.head_may_move and step.head in step.due}
+        with self._connect(inventory.model_copy(update=stays)) as fleet:
+            # A lost head that was heard of a moment ago would cost a login's deadline.
+            lost = step.lost_head if step.lost_head not in step.hosts else None
+            fleet.give_up_on(name for name in self._inventory.names if name not in answering or name == lost)
+            try:
+                findings = up.up(fleet, self._pass_on_notes, None, min_hosts=1).findings
+            except Failure as failure:
+                findings = failure.findings
+        self._report(findings)
+        self._say("`up` has failed." if has_errors(findings) else "`up` is done.")
+
+    def _retest(self, pulses: Mapping[str, Pulse]) -> None:
+        """A host that a fault has cordoned gets the checks when it comes back. A job that recovers does that itself."""
+        heads = [name for name, one in pulses.items() if one["alive"]]
+        if len(heads) != 1 or any(one["jobs"] for one in pulses.values()):
+            return
+        seen = pulses[heads[0]]
+        for name, since in seen["faulty_since"].items():
+            node = pulses[name]["node"] if name in pulses and name in (seen["alive"] or ()) else None
+            if node and node["running"] and node["started"] > max(since, self._retested.get(name, 0)):
+                self._retested[name] = node["started"]
+                self._say(f"Testing {name}, which was cordoned and has come back.")
+                in_background(partial(self._run_checks, heads[0], name))
+
+    def _run_checks(self, head: str, name: str) -> None:
+        with self._connect(self._inventory.model_copy(update={"head": head})) as fleet:
+            try:
+                result = check.check(fleet, QUICK_CHECK._replace(hosts=(name,)), self._pass_on_notes, gloo_will_do=True)
+                device: Device = "cuda" if result.backend == "nccl" else "cpu"
+                options = CheckOptions(hosts=(name,))
+                of_gpus = check_gpus.check_gpus(fleet, options, DEFAULT_SECONDS, device, self._pass_on_notes)
+                self._report((*result.findings, *of_gpus.findings))
+            except Failure as failure:
+                self._report(failure.findings)
+
+    def _tell_of_lost_head(self, step: Step, pulses: Mapping[str, Pulse]) -> None:
+        if step.lost_head and step.lost_head != self._lost_head:
+            specs = [spec for one in pulses.values() for spec in one["jobs"]]
+            lines = {spec["notify"]: Path(spec["request"].get("folder", ".")) for spec in specs}
+            for line, folder in {self._inventory.notify: Path.cwd(), **lines}.items():
+                place = folder if folder.is_dir() else Path.cwd()
+                notifier = Notifier(line, self._inventory.name, place, os.environ, self._say)
+                notifier.tell("head-lost", step.words, hosts=[step.lost_head])
+        has_a_head = any(one["alive"] for one in pulses.values())
+        self._lost_head = step.lost_head or (None if has_a_head else self._lost_head)
+
+    def _has_changed(self) -> bool:
+        try:
+            before, self._inventory = self._inventory, self._load()
+        except Failure as failure:
+            self._report(failure.findings)
+            return False
+        return before.hosts != self._inventory.hosts
+
+    def _report(self, findings: tuple[Finding, ...]) -> None:
+        for finding in findings:
+            if finding.severity != "info" or finding.code == "cordon-lifted":
+                self._say(str(finding))
+
+    def _pass_on_notes(self, event: object) -> None:
+        if isinstance(event, Note) and not event.passing:
+            self._say(event.text)
+
+    def _say(self, text: str) -> None:
+        if text != self._said:
+            self._said = text
+            self._emit(Note(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"))
+
+
+def _as_seen(host: Pulse) -> Seen:
+    lost_after = max((spec["lost_after"] for spec in host["jobs"]), default=LOST_AFTER_SECONDS)
+    if not (node := host["node"]):
+        return Seen(lost_after=lost_after)
+    return Seen(
+        head=node["head"],
+        instance=node["instance"],
+        started=node["started"],
+        is_running=node["running"],
+        needs_tending=not host["is_watched"] or host["lacks_a_job"],
+        reaches_head=host["reaches_head"],
+        members=tuple(member["name"] for member in node["members"]),
+        alive=None if host["alive"] is None else frozenset(host["alive"]),
+        lost_after=lost_after,
+    )

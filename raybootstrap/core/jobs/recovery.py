@@ -1,0 +1,84 @@
+"""What follows a failed attempt. It is a function of the job's history alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple, Sequence
+
+from raybootstrap.core.jobs.records import AttemptRecord, JobSpec
+from raybootstrap.core.nccl import messages
+
+SHORT_SECONDS = 300
+MOST_SHORT = 3
+# The end of a process of ours or Ray's says nothing of the job, so it gets more.
+MOST_SHORT_OF_OURS = 10
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 2, 300
+# A host that is first to fail in so many of the latest unexplained attempts is left out.
+FIRST_TO_FAIL, LATEST = 2, 4
+
+
+class Step(NamedTuple):
+    goes_on: bool
+    # For the log.
+    words: str
+    pause: float = 0
+
+
+def next_step(attempts: Sequence[AttemptRecord], spec: JobSpec) -> Step:
+    most, last = spec["max_restarts"], attempts[-1]
+    if not spec["recover"] or last["cause"] == "program":
+        used = sum(not spec["recover"] or one["cause"] == "program" for one in attempts)
+        return Step(True, f"restart {used} of {most}") if used <= most else Step(False, "")
+    streak = _short_streak(attempts, spec["hang_timeout"] or 0)
+    if last["cause"] == "hardware":
+        # Hardware that fails at once, again and again, is not being mended.
+        return Step(True, "restarting, at no cost to --max-restarts", _pause(len(streak) - 2 * MOST_SHORT, 2))
+    unexplained = [one for one in streak if one["cause"] in ("hang", "unknown")]
+    own = sum(not one["is_ours"] for one in unexplained)
+    if own >= MOST_SHORT or len(unexplained) - own >= MOST_SHORT_OF_OURS:
+        return Step(False, f"giving up after {len(unexplained)} short attempts in a row")
+    pause = _pause(len(unexplained), 2) if last["is_ours"] else _pause(max(1, own), 5)
+    return Step(True, f"retrying in {pause:g} s", pause)
+
+
+def left_out(attempts: Sequence[AttemptRecord]) -> list[str]:
+    """The hosts that the job takes only if it has no others."""
+    firsts = [_first_to_fail(one) for one in attempts if one["cause"] in ("hang", "unknown")]
+    windows = (Counter(firsts[max(0, end - LATEST) : end]) for end in range(1, len(firsts) + 1))
+    return [*dict.fromkeys(host for seen in windows for host in seen if host and seen[host] >= FIRST_TO_FAIL)]
+
+
+def keeping_places(before: Sequence[str], chosen: Sequence[str]) -> list[str]:
+    """A spare takes the ranks of the host that it stands in for, so that the rest keep theirs."""
+    kept = set(before).intersection(chosen)
+    spares = [host for host in chosen if host not in kept]
+    placed = [host if host in kept else spares.pop(0) for host in before if host in kept or spares]
+    return [*placed, *spares]
+
+
+def running_share(attempts: Sequence[tuple[float, float | None]], submitted: float, end: float) -> float:
+    """`attempts` has the start and end of each."""
+    running = sum((end if ended is None else ended) - started for started, ended in attempts)
+    return max(0, min(1, running / (end - submitted))) if end > submitted else 0
+
+
+def _short_streak(attempts: Sequence[AttemptRecord], hang_timeout: float) -> list[AttemptRecord]:
+    streak = []
+    for one in reversed(attempts):
+        worked = (one["ended"] or one["started"]) - one["started"] - (hang_timeout if one["cause"] == "hang" else 0)
+        if worked >= SHORT_SECONDS:
+            break
+        streak.append(one)
+        # A fault that was found may be what the earlier ones came from.
+        if one["cause"] == "hardware" and attempts[-1]["cause"] != "hardware":
+            break
+    return streak
+
+
+def _pause(count: int, factor: float) -> float:
+    return min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * factor ** min(count - 1, 10)) if count > 0 else 0
+
+
+def _first_to_fail(attempt: AttemptRecord) -> str | None:
+    failure = attempt["failure"]
+    return failure["host"] if failure and not messages.lost_a_peer(failure["last_lines"]) else None

@@ -1,0 +1,109 @@
+"""Gives a job that recovers a new controller, on the same head or on another."""
+
+from __future__ import annotations
+
+import fcntl
+import time
+from typing import TypedDict
+
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs.records import JobCopy, age_of
+from raybootstrap.core.records import NodeRecord, ProcessIdentity
+from raybootstrap.onhost.jobs import job_copies, job_files, log_segments, staging, submission
+from raybootstrap.onhost.jobs.job_log import JobLog
+from raybootstrap.onhost.network import file_transfer
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
+from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.system.files import read_record, write_record
+
+
+class Held(TypedDict):
+    copy: JobCopy
+    # Whether this host's Ray node can run it, and whether the host has its files as they were submitted.
+    is_staged: bool
+    has_files: bool
+
+
+@operation()
+def held(session: Session) -> list[Held]:
+    node = node_state.find(session)
+    return [
+        Held(
+            copy=copy,
+            is_staged=bool(node and (job_files.private_dir(node, job) / "staged.json").exists()),
+            has_files=job_files.archive_path(session.cluster, job).exists(),
+        )
+        for job, copy in job_copies.read(session.cluster, session.host).items()
+    ]
+
+
+@operation()
+def keep(session: Session, *, copy: JobCopy) -> None:
+    """A host that was once its head learns what has become of it."""
+    job_copies.write(session.cluster, session.host, copy)
+    folder = job_files.job_dir(session.cluster, copy["spec"]["id"])
+    with ignoring(Refusal, because="the copy is the one that counts"):
+        own = job_files.read_state(folder)
+        if own and age_of(own) < age_of(copy["state"]):
+            write_record(folder / "state.json", copy["state"])
+
+
+@operation()
+def offer_files(session: Session, *, job: str) -> file_transfer.Offer:
+    content = job_files.archive_path(session.cluster, job).read_bytes()
+    return file_transfer.offer(session, node_state.require(session)["address"], content)
+
+
+@operation(300, is_long=True)
+def restage(session: Session, *, copy: JobCopy, source: file_transfer.Offer | None) -> None:
+    """What the job has written in its folder stays."""
+    spec = copy["spec"]
+    recipe = staging.Recipe(
+        job=spec["id"],
+        env=copy["env"],
+        is_driver=spec["launcher"] == "ray",
+        subnets=copy["subnets"],
+        cwd=spec["cwd"],
+        source=source,
+        keeps_files=True,
+    )
+    staging.stage(session, recipe=recipe)
+    keep(session, copy=copy)
+
+
+@operation()
+def resume(session: Session, *, job: str) -> bool:
+    """On the head, once the job is staged. Says whether it needed a controller."""
+    return revive(node_state.require(session), job)
+
+
+@operation()
+def abandon(session: Session) -> None:
+    """For `down`. A job that has no controller to stop it must not come back with the next `up`."""
+    for copy in job_copies.live(session.cluster, session.host).values():
+        state = copy["state"]
+        if state["exit_status"] is None:
+            state.update({"state": "stopped", "exit_status": 143, "ended": time.time(), "term": state["term"] + 1})
+            state["message"] = "`down` was run"
+        keep(session, copy=copy)
+
+
+def revive(node: NodeRecord, job: str) -> bool:
+    cluster, private = node["cluster"], job_files.private_dir(node, job)
+    with open(private / "revive.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if processes.recognise(read_record(private / "runner.json", ProcessIdentity)):
+            return False
+        copy, folder = job_copies.read(cluster, node["name"])[job], job_files.job_dir(cluster, job)
+        spec, state = copy["spec"], copy["state"]
+        if state["exit_status"] is not None:
+            return False
+        state["term"], spec["instance"] = state["term"] + 1, node["instance"]
+        if not log_segments.end(folder):
+            state["log_term"] = state["term"]
+            JobLog(folder, private).note(f"resumed on a new head, {node['name']}; any earlier lines are on the old one")
+        write_record(folder / "state.json", state)
+        write_record(folder / "job.json", spec)
+        submission.start(node, spec, is_mirrored=(private / "runner.json").exists())
+        return True

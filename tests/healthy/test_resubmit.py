@@ -1,0 +1,24 @@
+import json
+import re
+
+COUNTS = """
+    import os, pathlib
+    mark = pathlib.Path("mark")
+    mark.write_text(mark.read_text() + "x" if mark.exists() else "x")
+    print("ran", mark.read_text(), os.environ["SECRET"], os.environ["WORLD_SIZE"])
+"""
+
+
+def test_a_job_runs_again_as_it_was_submitted_or_in_its_old_folder(lab):
+    first = lab.submit(COUNTS, "--launcher=torch", "--hosts=gpu02", "--env=SECRET=hush", "--notify=exit 9")
+    job = re.search(r"Submitted (\S+)\.", first.stderr)[1]
+    assert "[rank 0 gpu02] ran x hush 1" in lab.cli("resubmit", job).stdout
+    assert "[rank 0 gpu02] ran xx other 1" in lab.cli("resubmit", job, "--in-place", "--env=SECRET=other").stdout
+    assert "--notify exited with 9, for the event `succeeded`" in lab.cli("logs", job).stdout
+
+
+def test_a_job_that_keeps_hanging_is_given_up_after_three_short_attempts(lab):
+    options = ["--json", "--recover", "--launcher=node", "--nodes=1", "--hang-timeout=2"]
+    details = json.loads(lab.submit("import time; time.sleep(600)", *options, expect=124).stdout)["details"]
+    assert [one["cause"] for one in details["attempts"]] == ["hang"] * 3 and not lab.cordons()
+    assert details["message"].endswith("giving up after 3 short attempts in a row")

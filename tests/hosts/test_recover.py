@@ -1,0 +1,105 @@
+"""Jobs that outlive a lost host or head, with nobody's help."""
+
+import json
+
+from tests.bed import steps
+from tests.bed.site import CONTROL_ENV, eventually
+
+RECOVER = ("--recover", "--lost-after=12", "--env=SECRET=hush", "--notify=cat >> /opt/shared/news")
+
+
+def news(site):
+    path = site.shared / "news"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def causes(site, job):
+    return [one["cause"] for one in site.json("jobs", job)["jobs"][0]["attempts"]]
+
+
+def test_a_spare_a_reboot_with_no_spare_and_a_long_cut(site):
+    head, second, third, _ = (site.add_host() for _ in range(4))
+    site.cli("up", "--no-check", site.inventory())
+    job = site.detach(steps.SCRIPT, *RECOVER, "--launcher=torch", "--nodes=3")
+    assert steps.await_attempt(site, job, -1, 3) == (0, ["gpu01", "gpu02", "gpu03"])
+
+    second.lose_power_in_silence()
+    assert steps.await_attempt(site, job, 0, 3) == (1, ["gpu01", "gpu04", "gpu03"])
+    assert list(site.cordons()) == ["gpu02"]
+
+    third.cut_link("enp65s0f0")
+    eventually(lambda: any("gpu[02-03]" in one["text"] for one in news(site) if one["event"] == "waiting"))
+    eventually(lambda: not third.processes("job.py"))
+    site.reboot(second)
+    site.cli("up", "--no-check", "--min-hosts=3", site.inventory())
+    assert steps.await_attempt(site, job, 1, 3) == (2, ["gpu01", "gpu04", "gpu02"])
+    assert list(site.cordons()) == ["gpu03"]
+
+    head.sh("pkill -9 -f ' controlle[r] '")
+    assert steps.await_attempt(site, job, 2, 3)[0] == 3
+    (site.shared / f"{job}.end").touch()
+    log = site.cli("logs", "-f", job).stdout
+    assert "gpu02 has passed its test" in log and "[rank 2 gpu02] attempt 2 has hush" in log
+    assert causes(site, job) == ["hardware", "hardware", "unknown", None]
+    assert "Cause: hardware. gpu02 was lost." in site.cli("jobs", job).stdout
+    eventually(lambda: news(site)[-1]["event"] == "succeeded")
+    assert {one["event"] for one in news(site)} == {"restarted", "cordoned", "waiting", "succeeded"}
+    steps.assert_no_overlap(site, job)
+    eventually(lambda: not [file for file in head.home.rglob("*.json") if "hush" in file.read_text()])
+
+
+def test_a_short_cut_costs_nothing_and_a_host_that_ray_gave_up_on_rejoins_by_itself(site):
+    _, worker = site.add_host(), site.add_host()
+    site.cli("up", "--no-check", site.inventory())
+    job = site.detach(steps.SCRIPT, "--recover", "--launcher=node")
+    steps.await_attempt(site, job, -1, 2)
+    worker.sh("nft 'table inet cut { chain in { type filter hook input priority 0; iifname ens5 drop; }; }'; sleep 10")
+    worker.mend_links()
+    eventually(lambda: (span := steps.spans(site, job)[0][1])[2] - span[1] > 25)
+    assert causes(site, job) == [None]
+
+    worker.cut_link("ens5")
+    eventually(lambda: not worker.processes("raylet/raylet "), 240)
+    worker.mend_links()
+    assert steps.await_attempt(site, job, 0, 2) == (1, ["gpu01", "gpu02"]) and not site.cordons()
+    steps.assert_no_overlap(site, job)
+    site.cli("down", "--force")
+    eventually(lambda: not site.processes())
+
+
+def test_supervise_replaces_a_head_that_is_cut_off_and_then_one_that_is_lost_for_good(site):
+    first, second, _ = (site.add_host() for _ in range(3))
+    inventory = site.inventory()
+    for number in range(2):
+        site.control.start(
+            ["sh", "-c", f"exec raybootstrap supervise {inventory} 2> supervise{number}.log"], env=CONTROL_ENV
+        )
+    eventually(lambda: len(site.processes(" watcher")) == 3, 240)
+    ranks = site.detach(steps.SCRIPT, *RECOVER, "--launcher=torch", "--nodes=2")
+    driver = site.detach(steps.SCRIPT, *RECOVER)
+    steps.await_attempt(site, ranks, -1, 2)
+    assert steps.await_attempt(site, driver, -1, 1) == (0, ["gpu01"])
+
+    first.drop("iifname != lo")
+    attempt, hosts = steps.await_attempt(site, ranks, 0, 2)
+    assert sorted(hosts) == ["gpu02", "gpu03"] and steps.await_attempt(site, driver, 0, 1)[1] == ["gpu02"]
+    site.control.sh("pkill -9 -o -f 'raybootstrap supervis[e]'")
+    first.mend_links()
+    assert [host["name"] for host in site.json("status", expect=None)["hosts"] if host["is_head"]] == ["gpu02"]
+    eventually(lambda: site.json("status", expect=None)["ok"], 240)
+    assert max(steps.spans(site, ranks)) == attempt and not first.processes("gcs_server/gcs_server")
+
+    site.cli("stop", driver)
+    following = site.start_cli("logs", "-f", ranks)
+    eventually(lambda: "hush" in following.stdout.readline())
+    second.lose_power_in_silence()
+    assert sorted(steps.await_attempt(site, ranks, attempt, 2)[1]) == ["gpu01", "gpu03"]
+    (site.shared / f"{ranks}.end").touch()
+    assert "gpu01] attempt 2 has hush" in following.communicate(timeout=400)[0]
+    assert [(job["id"], job["state"]) for job in site.json("jobs")["jobs"]] == [
+        (ranks, "succeeded"),
+        (driver, "stopped"),
+    ]
+    assert [one["hosts"] for one in news(site) if one["event"] == "head-lost"][-1] == ["gpu02"]
+    for job in (ranks, driver):
+        steps.assert_no_overlap(site, job)

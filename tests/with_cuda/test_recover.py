@@ -1,0 +1,27 @@
+"""Each cause of a failure, under --recover."""
+
+from tests.bed import steps
+
+OUT_OF_MEMORY = 'raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")'
+
+
+def test_a_gpus_fault_costs_a_spare_and_the_programs_own_ends_the_job(lab):
+    options = ["--recover", "--launcher=torch", "--nproc-per-node=1", "--nodes=1", "--hosts=gpu04,gpu02,gpu03,gpu01"]
+    job = lab.detach(steps.SCRIPT, *options)
+    assert steps.await_attempt(lab, job, -1, 1) == (0, ["gpu04"])
+
+    # Only the host's health says why.
+    lab.hosts[3].raise_xid(0, 79)
+    steps.make(lab, job, 0, "gpu04", "sys.exit(1)")
+    assert steps.await_attempt(lab, job, 0, 1) == (1, ["gpu02"])
+
+    # Only the collective test does.
+    lab.hosts[1].change_gpus(faults=dict.fromkeys(range(2), "ecc"))
+    steps.make(lab, job, 1, "gpu02", "os.abort()")
+    assert steps.await_attempt(lab, job, 1, 1) == (2, ["gpu03"])
+
+    steps.make(lab, job, 2, "gpu03", OUT_OF_MEMORY)
+    details = lab.json("logs", "-f", job)["details"]
+    assert [one["cause"] for one in details["attempts"]] == ["hardware", "hardware", "program"]
+    assert "Xid 79" in details["attempts"][0]["evidence"] and "ECC" in details["attempts"][1]["evidence"]
+    assert details["state"] == "failed" and sorted(lab.cordons()) == ["gpu02", "gpu04"]
