@@ -3,7 +3,7 @@
 import re
 from typing import Literal, cast
 
-from pydantic import Field, field_serializer
+from pydantic import Field, computed_field, field_serializer
 
 from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.records import MemberRecord, PortsRecord
@@ -36,6 +36,12 @@ class Ports(Frozen):
     last_master: int
     first_worker: int
     last_worker: int
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def watcher(self) -> int:
+        """On the head. Release 1 stored no such port, so it follows from the others."""
+        return self.client + 1
 
     def as_record(self) -> PortsRecord:
         return cast(PortsRecord, self.model_dump())

@@ -43,12 +43,16 @@ def jobs_at_stake(hosts: Mapping[str, Remains], stopped: Collection[str], resume
 
     With `resumes`, one that recovers comes to no harm unless it is running.
     """
-    working = {name for name in stopped if name in hosts and is_working(name, hosts)}
+    # By head, since one that was replaced may have come back.
+    working: dict[str, set[str]] = {}
+    for name in stopped:
+        if name in hosts and (node := hosts[name].node) and is_working(name, hosts):
+            working.setdefault(name if node.is_head else node.head, set()).add(name)
     doomed = [
         job.id
         for name, one in hosts.items()
         for job in (one.ray.jobs if one.ray else ())
-        if name in stopped or not working.isdisjoint(working if job.hosts is None else job.hosts)
+        if name in stopped or any(job.hosts is None or host in job.hosts for host in working.get(name, ()))
         if not (resumes and job.recovers and not (job.is_running and one.node and one.node.running))
     ]
     nodes = (node for name in stopped if name in hosts and (node := hosts[name].node))

@@ -11,6 +11,7 @@ GCS, DASHBOARD = 6379, 8265
 # Below Linux's ephemeral range, and clear of torchrun's 29400 and 29500.
 BLOCKS = (20000, 22000, 24000, 26000, 12000, 14000, 16000, 18000)
 BLOCK_SIZE, FIRST_MASTER, FIRST_WORKER = 2000, 20, 200
+WATCHERS = 1
 DAEMONS = (
     "node_manager",
     "object_manager",
@@ -42,7 +43,7 @@ def plan_ports(inventory: Inventory, hosts: Mapping[str, HostFacts]) -> Ports:
     anywhere = set().union(*taken.values())
     for base in ([old.first_master - FIRST_MASTER] if old else []) + list(BLOCKS):
         holds_the_heads = any(base <= port < base + BLOCK_SIZE for port in (gcs, dashboard))
-        if not holds_the_heads and anywhere.isdisjoint(range(base, base + len(DAEMONS) + 1)):
+        if not holds_the_heads and anywhere.isdisjoint(range(base, base + len(DAEMONS) + WATCHERS)):
             return Ports(
                 gcs=gcs,
                 dashboard=dashboard,
@@ -61,8 +62,7 @@ def _taken_by_others(facts: HostFacts) -> frozenset[int]:
     if not facts.node:
         return facts.used_ports
     ours = facts.node.ports.model_dump(exclude=None if facts.node.is_head else {"gcs", "dashboard"})
-    # The head's watcher listens just after Ray's daemons.
-    return facts.used_ports - {*ours.values(), ours["client"] + 1} if facts.node.processes else facts.used_ports
+    return facts.used_ports - set(ours.values()) if facts.node.processes else facts.used_ports
 
 
 def _next_free(port: int, taken: frozenset[int]) -> int:

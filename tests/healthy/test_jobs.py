@@ -237,4 +237,7 @@ print(client.get_job_status({job!r}), bool(client.get_job_info({job!r}).job_id),
 """
     assert "RUNNING True True" in lab.cli("exec", "--hosts", "gpu01", "--", "python", "-c", script).stdout
     details = lab.json("logs", "-f", job)["details"]
-    assert (details["state"], details["message"]) == ("stopped", "Ray stopped it") and not lab.processes("job.py")
+    assert (details["state"], details["message"]) == (
+        "stopped",
+        "Ray stopped it, or SIGTERM came",
+    ) and not lab.processes("job.py")

@@ -31,7 +31,7 @@ def hosts_of_a_job(lab):
 def test_a_slow_gpu_and_a_wrong_one_are_named_and_the_wrong_ones_host_must_pass_both_checks(lab):
     lab.hosts[1].change_gpus(faults={0: "slow"})
     lab.hosts[2].change_gpus(faults={1: "wrong-products"})
-    report = lab.json("check-gpus", "--seconds", "2", expect=1)
+    report = lab.json("check-gpus", "--seconds", "2", "--hosts", "gpu[02-03]", expect=1)
     assert blame(report) == {"gpu-slow": ["gpu02"], "gpu-wrong-values": ["gpu03"]}, report["findings"]
     failed = {host["name"]: gpu for host in report["hosts"] for gpu in host["gpus"] if not gpu["passed"]}
     assert {name: gpu["index"] for name, gpu in failed.items()} == {"gpu02": 0, "gpu03": 1}

@@ -25,6 +25,10 @@ class Judgement(NamedTuple):
     is_ours: bool = False
 
 
+LOST_HEAD = Judgement("hardware", "The cluster was started again while it ran.")
+LOST_CONTROLLER = Judgement("unknown", "The process that ran it from the head was killed, or failed.", is_ours=True)
+
+
 def of_lost_hosts(lost: Collection[str], seconds: float) -> Judgement:
     why = f"It was lost during a job: Ray died there, or it was silent for {seconds:g} s."
     return Judgement("hardware", f"{fold(sorted(lost))} was lost.", dict.fromkeys(lost, why))

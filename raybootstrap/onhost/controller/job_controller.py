@@ -64,10 +64,15 @@ class JobController:
             self._finish("succeeded", "")
 
     def _finish(self, state: State, message: str, exit_status: int | None = None) -> None:
-        self._release()
+        recovering = self._around.recovery
+        if not recovering:
+            self._release()
         if self._attempts and self._attempts[-1]["ended"] is None:
             self._attempts[-1]["ended"] = time.time()
         self._log.end(state, message, exit_status)
+        if recovering:
+            recovering.keep_copies(self._executors, self._log.state)
+            self._release()
         self._around.end()
         if state == "succeeded":
             self._tell("succeeded", "has succeeded")
@@ -75,7 +80,7 @@ class JobController:
             self._tell("failed", f"has failed: {message}")
 
     def _run_attempts(self) -> FailureRecord | None:
-        failure = self._take_over() if self._attempts else self._attempt()
+        failure = (self._take_over() if self._log.state["term"] else None) or self._attempt()
         while failure:
             last, step = self._attempts[-1], recovery.next_step(self._attempts, self._spec)
             why = f" The cause is {CAUSES[last['cause']]}: {last['evidence']}" if self._spec["recover"] else ""
@@ -93,16 +98,16 @@ class JobController:
 
     def _take_over(self) -> FailureRecord | None:
         """After another controller. Its ranks end by themselves, within the time in which a host counts as lost."""
-        last, as_head = self._attempts[-1], self._around.seconds_as_head()
-        is_new_head = as_head < time.time() - last["started"]
+        as_head = self._around.seconds_as_head()
+        is_new_head = as_head < time.time() - (self._last_heard or self._spec["submitted"])
         self._log.enter("waiting", "waiting for the ranks of its last attempt to be gone")
         self._pause(self._spec["lost_after"] - (as_head if is_new_head else 0))
-        if last["cause"] is None:
-            what = "its head was lost" if is_new_head else "its controller on the head ended"
-            last["ended"], last["failure"] = last["ended"] or self._last_heard, root_cause.plain(what)
-            self._record(
-                Judgement("hardware" if is_new_head else "unknown", f"{what.capitalize()}.", {}, not is_new_head)
-            )
+        if not self._attempts:
+            return None
+        if (last := self._attempts[-1])["cause"] is None:
+            last["ended"] = last["ended"] or self._last_heard
+            found = causes.LOST_HEAD if is_new_head else causes.LOST_CONTROLLER
+            self._record(found, root_cause.plain("its head was lost" if is_new_head else "its controller ended"))
         return last["failure"]
 
     def _attempt(self) -> FailureRecord | None:
@@ -152,15 +157,17 @@ class JobController:
         self._started = self._started or time.monotonic()
         self._log.state.update({"attempt": number, "hosts": attempt.hosts, "exited": []})
         self._log.enter("running")
+        if self._around.recovery:
+            self._around.recovery.keep_copies(executors, self._log.state)
         failure = attempt.run(LAUNCHERS[spec["launcher"]](self._plan(executors, port, number)))
         if attempt.interrupted:
             raise Ended(attempt.interrupted.state, attempt.interrupted.message)
         return failure, attempt.lost_hosts
 
-    def _record(self, judgement: Judgement, failure: FailureRecord | None = None) -> None:
+    def _record(self, judgement: Judgement, failure: FailureRecord) -> None:
         last = self._attempts[-1]
         last.update({"cause": judgement.cause, "evidence": judgement.evidence, "is_ours": judgement.is_ours})
-        last["failure"] = failure or last["failure"]
+        last["failure"] = failure
 
     def _tell(self, event: notify.Event, text: str) -> None:
         self._around.notifier.tell(event, f"{self._spec['id']} {text}", self._spec["id"], self._log.state["hosts"])

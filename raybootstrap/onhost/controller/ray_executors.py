@@ -10,6 +10,7 @@ import ray
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import root_cause
 from raybootstrap.core.jobs.protocol import Bug, Event, Lost, Order
+from raybootstrap.core.jobs.records import JobState
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.executor.host_executor import HostExecutor
 from raybootstrap.onhost.health.health_files import HealthView
@@ -17,7 +18,7 @@ from raybootstrap.onhost.ray_adapter import actors
 from raybootstrap.onhost.ray_adapter.reservation import Reservation
 
 POLL_SECONDS, LEASED_POLL_SECONDS = 5, 1
-HEALTH_SECONDS = 15
+HEALTH_SECONDS, COPY_SECONDS = 15, 2
 # Ray notices most dead hosts sooner than this.
 SILENCE_SECONDS = 60
 START_SECONDS = 120
@@ -89,6 +90,11 @@ class RayExecutors:
     def seconds_until_quiet(self) -> float:
         """Until the ranks on hosts that did not report their end are sure to be gone."""
         return max([0, *(heard + (self._lost_after or 0) - time.monotonic() for heard in self._heard.values())])
+
+    def keep_copies(self, state: JobState) -> None:
+        """The watchers would bring it some seconds later, and the head may be lost by then."""
+        calls = [actor.call.remote("keep_copy", state) for actor in self._actors.values()]
+        ray.wait(calls, num_returns=len(calls), timeout=COPY_SECONDS)
 
     def health(self) -> dict[str, HealthView]:
         """Of the hosts that answer."""

@@ -11,7 +11,7 @@ from raybootstrap.core.health.symptoms import Symptom
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs import causes, recovery
 from raybootstrap.core.jobs.causes import Judgement
-from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord, JobSpec, SlotRecord
+from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord, JobSpec, JobState, SlotRecord
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.controller.executors import Executors
 from raybootstrap.onhost.controller.inspection import inspect
@@ -72,6 +72,10 @@ class Recovery:
             "down": {host for host in hosts if host not in alive or host in self.lookout.silent},
         }
         return {host: why for why, those in kinds.items() for host in hosts if host in those}
+
+    def keep_copies(self, executors: Executors | None, state: JobState) -> None:
+        if isinstance(executors, RayExecutors):
+            executors.keep_copies(state)
 
     def begin_attempt(self) -> None:
         self._nodes = {name: one.id for name, one in reservation.alive_nodes().items()}

@@ -12,9 +12,10 @@ from typing import IO, Sequence
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.placement import in_mask_order
 from raybootstrap.core.jobs.protocol import Bug, Closed, Event, Note, Order, Spawn
+from raybootstrap.core.jobs.records import JobState
 from raybootstrap.onhost.executor import lease, orphans
 from raybootstrap.onhost.health import health_files
-from raybootstrap.onhost.jobs import job_files
+from raybootstrap.onhost.jobs import job_copies, job_files
 from raybootstrap.onhost.network import master_port
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.server import problem_of
@@ -27,7 +28,7 @@ BATCHES_A_REPLY = 50
 
 class HostExecutor:
     def __init__(self, job: str, gpu_ids: Sequence[str] = ()) -> None:
-        self._node = node_state.current()
+        self._node, self._job = node_state.current(), job
         stage = job_files.staged(self._node, job)
         self._folder, self._code = stage["folder"], stage["code"]
         self._private = job_files.private_dir(self._node, job)
@@ -43,6 +44,9 @@ class HostExecutor:
     def claim_port(self) -> int:
         self._port = master_port.claim(self._node)
         return self._port.port
+
+    def keep_copy(self, state: JobState) -> None:
+        job_copies.update(self._node["cluster"], self._node["name"], self._job, state)
 
     def health(self) -> health_files.HealthView:
         return health_files.view(self._node["cluster"], self._node["name"], self._node, health_files.KEPT_EVENTS)

@@ -28,12 +28,15 @@ class Report(TypedDict):
     cordons: list[Cordon]
     # The jobs that recover, each with the age of the host's copy.
     jobs: dict[str, list[int]]
+    was_cut_off: bool
 
 
 class Answer(TypedDict):
     cordons: list[Cordon]
     # Those that are newer.
     jobs: dict[str, JobState]
+    # For a host that was cut off: whether Ray has it for dead.
+    is_given_up: bool
 
 
 def port_of(node: NodeRecord) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health import cordons
 from raybootstrap.core.health.records import Heard
 from raybootstrap.core.health.triage import Triage
@@ -14,6 +15,8 @@ from raybootstrap.onhost.health import cordon_store, fence, health_files
 from raybootstrap.onhost.health.head_link import Answer, Report
 from raybootstrap.onhost.jobs import job_copies, job_files, resumption
 from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.ray_adapter import dashboard_api
+from raybootstrap.onhost.rpc.session import Refusal, Session
 from raybootstrap.onhost.system.files import write_record
 
 # Every host reports more often than this.
@@ -34,6 +37,11 @@ class HeadWatcher:
         self._revivals: dict[str, tuple[int, float]] = {}
 
     def hear(self, report: Report) -> Answer:
+        is_given_up = False
+        with ignoring(Refusal, because="the host asks again"):
+            if report["was_cut_off"]:
+                alive = dashboard_api.alive_nodes(Session({}, self._cluster, self._node["name"]), seconds=2)
+                is_given_up = all(one["name"] != report["host"] for one in alive)
         with self._lock:
             self._triage.hear(report["host"], report["lasting"], report["passing"], time.monotonic())
             self._has_heard_of_faults |= bool(report["lasting"] or report["passing"])
@@ -43,7 +51,7 @@ class HeadWatcher:
             self._heard[report["host"]] = time.monotonic()
             known = ((job, self._jobs.get(job), age) for job, age in report["jobs"].items())
             newer = {job: state for job, state, age in known if state and list(age_of(state)) > age}
-            return Answer(cordons=list(self._cordons.values()), jobs=newer)
+            return Answer(cordons=list(self._cordons.values()), jobs=newer, is_given_up=is_given_up)
 
     def note_who_reports(self) -> None:
         with self._lock:

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 TICK_SECONDS = 2
 # A host that has no fault reports to learn of cordons, and more often of jobs that recover.
 QUIET_SECONDS, BUSY_SECONDS = 25, 3
-# After a cut, its raylet may take this long to learn that it has been given up.
-REJOIN_SECONDS = 120
+# After a cut, Ray may take this long to give the host up.
+REJOIN_SECONDS = 60
 MOST_UNSENT, MOST_LOGGED = 50, 100
 
 
@@ -62,8 +62,6 @@ class Watcher:
             if line := self._watched["notify"]:
                 notifier = Notifier(line, self._cluster, Path.home(), os.environ, lambda text: self._log(f"{text}\n"))
                 parts.append(partial(cordon_news.tell_of_new_ones, self._cluster, notifier))
-        else:
-            parts.append(self._rejoin)
         for part in parts:
             Task(partial(self._repeat, part))
 
@@ -120,10 +118,18 @@ class Watcher:
         with self._lock:
             lasting, passing = [one for one in self._tracker.open if one["severity"] == "error"], self._unsent
         jobs = {job: list(age_of(copy["state"])) for job, copy in job_copies.live(self._cluster, name).items()}
-        has_news = lasting != self._reported or passing or (lasting and not self._is_cordoned)
+        was_cut_off = self._was_cut_off or time.monotonic() < self._may_rejoin_until
+        has_news = was_cut_off or lasting != self._reported or passing or (lasting and not self._is_cordoned)
         if not has_news and time.monotonic() - self._last_report < (BUSY_SECONDS if jobs else QUIET_SECONDS):
             return
-        report = head_link.Report(host=name, lasting=lasting, passing=passing, cordons=list(known.values()), jobs=jobs)
+        report = head_link.Report(
+            host=name,
+            lasting=lasting,
+            passing=passing,
+            cordons=list(known.values()),
+            jobs=jobs,
+            was_cut_off=was_cut_off,
+        )
         if not (answer := self._head.hear(report) if self._head else self._tell_the_head(report)):
             return
         with self._lock:
@@ -132,6 +138,9 @@ class Watcher:
         cordon_store.merge(self._cluster, answer["cordons"])
         for job, state in answer["jobs"].items():
             job_copies.update(self._cluster, name, job, state)
+        if answer["is_given_up"] and rejoin.restart_ray(self._node):
+            self._may_rejoin_until = 0
+            self._log("Ray had given this host up while it was cut off, and has been started again.\n")
 
     def _tell_the_head(self, report: head_link.Report) -> head_link.Answer | None:
         try:
@@ -145,14 +154,6 @@ class Watcher:
             self._was_cut_off, self._may_rejoin_until = False, time.monotonic() + REJOIN_SECONDS
         health_files.mark_doubt(self._node, False)
         return answer
-
-    def _rejoin(self) -> None:
-        if (
-            time.monotonic() < self._may_rejoin_until
-            and not self._was_cut_off
-            and rejoin.if_raylet_has_ended(self._node)
-        ):
-            self._log("Ray had given this host up while it was cut off, and has been started again.\n")
 
 
 def _head_watcher(node: NodeRecord) -> HeadWatcher:

@@ -11,10 +11,13 @@ from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system import code_cache, processes
 
 
-def if_raylet_has_ended(node: NodeRecord) -> bool:
+def restart_ray(node: NodeRecord) -> bool:
     """For the watcher, which lives on. Says whether it started one."""
     session = Session({}, node["cluster"], node["name"])
-    if _is_up_or_starting(node) or lock.acquire(session, holder=f"{node['name']}, which rejoins by itself")["held_by"]:
+    if (
+        node_state.start_status(node) is None
+        or lock.acquire(session, holder=f"{node['name']}, which rejoins by itself")["held_by"]
+    ):
         return False
     try:
         current = node_state.find(session)
@@ -32,8 +35,3 @@ def if_raylet_has_ended(node: NodeRecord) -> bool:
         return True
     finally:
         lock.release(session)
-
-
-def _is_up_or_starting(node: NodeRecord) -> bool:
-    has_raylet = any(process.name == "raylet" for process in node_state.own_processes(node))
-    return has_raylet or node_state.start_status(node) is None
