@@ -11,7 +11,7 @@ from raybootstrap.model.events import Emit, Note, Output
 from raybootstrap.model.facts import Remains
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.results import JobResult, JobsResult
-from raybootstrap.onhost.jobs import job_store
+from raybootstrap.onhost.jobs import job_store, resumption
 from raybootstrap.transport.fleet import Fleet
 
 POLL_SECONDS = 5
@@ -87,6 +87,10 @@ def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
         emit(Note(f"Stopping {job.id}. Its processes have {grace:g} s after SIGTERM."))
         fleet.ask_head(job_store.request_stop, job=job.id, grace=grace, reason="`raybootstrap stop` was run")
         job = await_end(fleet, job.id, grace + KILL_SECONDS)
+    if job.recover:
+        # Or a head that is lost just now would bring it back. The watchers tell a host that this does not reach.
+        for held in (one for one in fleet.ask_head(resumption.held) if one["copy"]["spec"]["id"] == job.id):
+            fleet.call_each([name for name in job.folders if name in fleet.hosts], resumption.keep, copy=held["copy"])
     return JobResult(job=job.id, details=job)
 
 
