@@ -1,10 +1,7 @@
 """`check-nccl`: the collective test, as a job like any other; then who is at fault, or who is slow."""
 
-from pydantic import ValidationError
-
-from raybootstrap.actions import cordon, rails
+from raybootstrap.actions import check_records, cordon, rails
 from raybootstrap.actions.trial_job import TrialJob
-from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, Finding, error, has_errors, merged, warning
 from raybootstrap.core.nccl_test import readiness
 from raybootstrap.core.nccl_test.check_run import CheckRun
@@ -14,7 +11,6 @@ from raybootstrap.core.nccl_test.verdict import PastCheck, Verdict
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import Bandwidth, CheckedHost, CheckResult, Measurement, Pair
-from raybootstrap.onhost.trials import check_history
 from raybootstrap.onhost.trials.driver import TrialDriver
 from raybootstrap.transport.fleet import Fleet
 
@@ -38,15 +34,6 @@ def quick_check(fleet: Fleet, options: CheckOptions, emit: Emit) -> CheckResult:
     # `up` has told of the cordons itself.
     kept = [finding for finding in result.findings if finding.code not in ("check-limited", "host-cordoned")]
     return result.model_copy(update={"findings": tuple(map(_skipped_if_harmless, kept))})
-
-
-def history(fleet: Fleet) -> list[CheckResult]:
-    """Oldest first."""
-    checks = []
-    for record in fleet.ask_head(check_history.read):
-        with ignoring(ValidationError, because="a check whose record is damaged can be run again"):
-            checks.append(CheckResult.model_validate(record))
-    return checks
 
 
 def publish(verdict: Verdict, members: list[Member], options: CheckOptions) -> CheckResult:
@@ -90,7 +77,7 @@ def _run(
     try:
         job.place(retests)
         backend = _backend(options, job.members, gloo_will_do)
-        earlier = [as_past(result) for result in history(fleet) if result.passed]
+        earlier = [as_past(result) for result in check_records.history(fleet, CheckResult) if result.passed]
         job.test_paths()
         with job.started(backend, TrialDriver) as driver:
             emit(Note(f"Testing {backend} on {len(job.slots)} ranks."))
@@ -120,15 +107,8 @@ def _backend(options: CheckOptions, members: list[Member], gloo_will_do: bool) -
 
 
 def _remember(fleet: Fleet, result: CheckResult) -> CheckResult:
-    """For `report`, and for the next check to compare with."""
     was_kept_out = has_errors(one for one in result.findings if one.code == "gpus-in-use")
     has_verdict = (result.world_size and not was_kept_out) or any(one.code in PATH_FAULTS for one in result.findings)
     if not has_verdict or not fleet.logins.is_open(fleet.inventory.head):
         return result
-    try:
-        fleet.ask_head(check_history.add, check=result.model_dump(mode="json"))
-    except Failure as failure:
-        why = failure.findings[0]
-        note = warning("not-recorded", why.hosts, f"This check was not recorded. {why.message}", why.remedy)
-        return result.model_copy(update={"findings": (*result.findings, note)})
-    return result
+    return check_records.remember(fleet, result)

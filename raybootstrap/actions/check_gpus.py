@@ -2,12 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from pydantic import ValidationError
-
-from raybootstrap.actions import cordon
+from raybootstrap.actions import check_records, cordon
 from raybootstrap.actions.trial_job import TrialJob
-from raybootstrap.core.debug import ignoring
-from raybootstrap.core.findings import Failure, Finding, error, info, merged, overridden, warning
+from raybootstrap.core.findings import Failure, Finding, error, info, merged, overridden
 from raybootstrap.core.gpu import rules
 from raybootstrap.core.gpu.occupancy import occupancy
 from raybootstrap.core.gpu.report import GpuReport
@@ -21,7 +18,6 @@ from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.health import TestedGpu, TestedHost
 from raybootstrap.model.results import GpuCheckResult
 from raybootstrap.onhost import probe
-from raybootstrap.onhost.trials import check_history
 from raybootstrap.onhost.trials.gpu_test_driver import GpuTestDriver
 from raybootstrap.transport.fleet import Fleet
 
@@ -40,22 +36,7 @@ def check_gpus(
             raise
         findings = merged([*check.job.notes, *failure.findings])
         return GpuCheckResult(device=device, seconds=seconds, job=check.job.id, findings=findings)
-    try:
-        fleet.ask_head(check_history.add, check=result.model_dump(mode="json"), kind="gpu-checks")
-    except Failure as failure:
-        why = failure.findings[0]
-        note = warning("not-recorded", why.hosts, f"This check was not recorded. {why.message}", why.remedy)
-        return result.model_copy(update={"findings": (*result.findings, note)})
-    return result
-
-
-def history(fleet: Fleet) -> list[GpuCheckResult]:
-    """Oldest first."""
-    checks = []
-    for record in fleet.ask_head(check_history.read, kind="gpu-checks"):
-        with ignoring(ValidationError, because="a check whose record is damaged can be run again"):
-            checks.append(GpuCheckResult.model_validate(record))
-    return checks
+    return check_records.remember(fleet, result)
 
 
 class _GpuCheck:
@@ -69,7 +50,7 @@ class _GpuCheck:
         job.place(one_rank_a_host=not on_gpus)
         if on_gpus and (without := [member.name for member in job.members if not member.gpus]):
             raise Failure(error("no-gpus", without, "It has no GPUs to test.", "`--device cpu` tests its CPU."))
-        last = _last_speeds(history(self._fleet))
+        last = _last_speeds(check_records.history(self._fleet, GpuCheckResult))
         with job.started("nccl" if on_gpus else "gloo", GpuTestDriver) as driver:
             gpus = {host.name: host.gpus for host in job.hosts}
             slots = {Subject(one.host, gpus[one.host][one.local] if on_gpus else None): one for one in job.slots}

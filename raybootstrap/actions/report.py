@@ -1,13 +1,13 @@
 """`report`: the hosts as they are now, their health, and the latest checks."""
 
-from raybootstrap.actions import check, check_gpus
+from raybootstrap.actions import check, check_records
 from raybootstrap.actions.plan import plan
 from raybootstrap.core.findings import Failure, merged
 from raybootstrap.core.health import cordons
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.events import Emit
 from raybootstrap.model.health import HealthEvent
-from raybootstrap.model.results import Backend, CheckResult, ReportResult
+from raybootstrap.model.results import Backend, CheckResult, GpuCheckResult, ReportResult
 from raybootstrap.onhost.health import operations
 from raybootstrap.transport.fleet import Fleet
 
@@ -18,10 +18,10 @@ def gather(fleet: Fleet, emit: Emit, fresh: bool | None, backend: Backend | None
     findings, latest, by_rail, of_gpus = list(planned.findings), None, None, None
     if fleet.inventory.head in planned.facts:
         try:
-            checks = check.history(fleet)[::-1]
+            checks = check_records.history(fleet, CheckResult)[::-1]
             latest = next((one for one in checks if not one.rails), None)
             by_rail = next((one for one in checks if one.rails), None)
-            of_gpus = next(reversed(check_gpus.history(fleet)), None)
+            of_gpus = next(reversed(check_records.history(fleet, GpuCheckResult)), None)
         except Failure as failure:
             findings += failure.findings
     if fresh or (fresh is None and not _is_thorough(latest)):

@@ -1,5 +1,6 @@
 """Which inventory a running cluster belongs to, and this user's other clusters on the same hosts."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 
 from raybootstrap.core.findings import Finding, Severity, error
@@ -14,6 +15,8 @@ def other_clusters(hosts: Mapping[str, Remains], severity: Severity = "info") ->
             origin = f" (from {other.origin})" if other.origin else ""
             message = f"Your cluster {other.name}{origin} runs there."
             remedy = f"To act on that one, use its inventory, or put `name: {other.name}` in this."
+            if not other.origin and (job := re.fullmatch(r"slurm-(\d+)", other.name)):
+                remedy = f"It belongs to Slurm's job {job[1]}, and ends with it."
             yield Finding(severity, "other-cluster", (name,), message, remedy)
 
 

@@ -126,7 +126,7 @@ def nvml_agrees_with_nvidia_smi_and_a_programs_xid_is_no_fault(out, report):
             assert subprocess.run([sys.executable, "-c", OUT_OF_BOUNDS], capture_output=True).returncode
             samples += [json.loads(sampler.stdout.readline()) for _ in range(int(time.monotonic() - start) // 5 + 2)]
             share = (sum(map(int, processes.work_done(sampler.pid))) - ticks) / (time.monotonic() - start)
-            memory = re.search(r"VmRSS:\s*(.*)", Path(f"/proc/{sampler.pid}/status").read_text())[1]
+            memory = ", ".join(re.findall(r"Rss\w+:\s*\d+ kB", Path(f"/proc/{sampler.pid}/status").read_text()))
         finally:
             sampler.kill()
     samples.append(NvidiaSmi().sample())

@@ -32,7 +32,7 @@ OPTIONS = (
 REMEDIES = {
     "execve()|No module named|No such file": "Install raybootstrap on a file system that the nodes have too.",
     "unrecognized option": "This needs Slurm 22.05 or later.",
-    "step creation|Unable to create step": "Run it straight from the batch script or from salloc, not under srun.",
+    "step creation|nodes are busy": "Run it straight from the batch script or from salloc, not under srun.",
 }
 
 

@@ -18,7 +18,7 @@ from raybootstrap.onhost.ray_adapter import reservation
 from raybootstrap.onhost.system.timeouts import Task
 
 LOST = "host-lost"
-LOOK_SECONDS = 2
+LOOK_SECONDS, TROUBLE_SECONDS = 2, 60
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 10, 3600
 
 
@@ -47,12 +47,20 @@ class Retests:
     def _watch(self) -> None:
         while True:
             time.sleep(LOOK_SECONDS)
-            alive, records = reservation.alive_nodes(), cordon_store.read(self._node["cluster"])
-            for host in [one for one in self.wanted if one in alive and one not in self.in_use]:
-                cordon = records.get(host) or cordons.none_yet(host)
-                if self._is_due(cordon, host in self.untested(alive)):
-                    with self.testing:
-                        self._try(cordon, alive)
+            try:
+                self._look()
+            except Exception as problem:
+                self._say(f"hosts that come back can't be tested just now: {problem}")
+                time.sleep(TROUBLE_SECONDS)
+
+    def _look(self) -> None:
+        alive, records = reservation.alive_nodes(), cordon_store.read(self._node["cluster"])
+        away = self.untested(alive)
+        for host in [one for one in self.wanted if one in alive and one not in self.in_use]:
+            cordon = records.get(host) or cordons.none_yet(host)
+            if self._is_due(cordon, host in away):
+                with self.testing:
+                    self._try(cordon, alive)
 
     def _is_due(self, cordon: Cordon, has_been_away: bool) -> bool:
         host = cordon["host"]
