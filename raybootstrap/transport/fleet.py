@@ -21,6 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 # Handshakes share this machine's processor, so a large fleet gets longer.
 SECONDS_A_HOST, HOSTS_FOR_FREE = 0.1, 32
+IMPORT_SECONDS = 120
 
 
 class Fleet(Hosts):
@@ -84,8 +85,11 @@ class Fleet(Hosts):
     def open_stream(self, host: Host) -> Stream:
         if host.is_local:
             return open_local()
+        # The time that this machine takes to import its SSH library is not the host's.
+        self.logins.allow(host.name, IMPORT_SECONDS)
         from raybootstrap.transport.ssh import open_ssh
 
+        self.logins.allow(host.name, LOGIN_SECONDS)
         return open_ssh(
             host, self._credentials, LOGIN_SECONDS + self._extra_seconds, partial(self.logins.allow, host.name)
         )

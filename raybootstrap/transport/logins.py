@@ -23,7 +23,8 @@ class Logins:
         self._attempts: dict[str, tuple[Future[Agent], float]] = {}
         self._lock, self._asking = threading.Lock(), threading.Lock()
         self._latest_login = 0.0
-        self._extended: dict[str, float] = {}
+        # By host: the deadline that it was last given, and how long that was.
+        self._extended: dict[str, tuple[float, float]] = {}
 
     def begin(self, host: str) -> Future[Agent]:
         """Returns at once. A connection that dropped is made anew; a login that failed is not, until forgotten."""
@@ -35,14 +36,14 @@ class Logins:
             return future
 
     def allow(self, host: str, seconds: float) -> None:
-        """Gives a login that is known to be slow this long from now."""
-        self._extended[host] = time.monotonic() + seconds
+        """Gives a login this long from now."""
+        self._extended[host] = time.monotonic() + seconds, seconds
 
     def agent(self, host: str) -> Agent:
         while True:
             future = self.begin(host)
             if not self._await(host, future):
-                waited = PROXY_SECONDS if host in self._extended else LOGIN_SECONDS
+                _, waited = self._extended.get(host, (0, LOGIN_SECONDS))
                 remedy = "Check the host, its address and any jump host; `ssh` to it must work from here."
                 raise Failure(error("host-unreachable", [host], f"No SSH login within {waited:.0f} s.", remedy))
             if not isinstance(future.exception(), Question) or not self._is_helped(host, future):
@@ -77,12 +78,13 @@ class Logins:
         while not future.done():
             if (left := self._deadline(host, began) - time.monotonic()) <= 0:
                 return False
-            wait([future], left)
+            # The deadline may come nearer meanwhile.
+            wait([future], min(left, 1))
         return True
 
     def _deadline(self, host: str, began: float) -> float:
         since = max(began, self._latest_login * (len(self._attempts) > HOSTS_THAT_NEED_NO_QUEUE))
-        return max(since + LOGIN_SECONDS, self._extended.get(host, 0))
+        return max(since + LOGIN_SECONDS, self._extended.get(host, (0, 0))[0])
 
     def _is_helped(self, host: str, future: Future[Agent]) -> bool:
         """Whether to try again. The other logins are waited for, so that one question covers them too."""

@@ -124,7 +124,7 @@ class RailTest:
         bar = f"Sound pairs reach {least * self._line_rate(number):.3g} GB/s or more."
         for host, good in search.fail_with_others.items():
             pair = tuple(one for one in hosts if one in (host, good[0]))
-            message = f"With each of {fold(good)}, {rail[host]} {self._symptom(number, pair)}"
+            message = f"With each of {fold(sorted(good))}, {rail[host]} {self._symptom(number, pair)}"
             yield error("bad-nic", [host], _before_quotes(message, bar), CABLE)
         for link in search.links:
             message = f"Between these two alone, rail {name} {self._symptom(number, link)}"
