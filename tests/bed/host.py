@@ -22,7 +22,7 @@ def make_key(path):
 class Host(Machine):
     def __init__(self, name, root, **options):
         super().__init__(name, root, **options)
-        self.public_key = make_key(root / "host_key")
+        self.public_key, self.has_cuda = make_key(root / "host_key"), False
         # As after `conda init`: banners everywhere, and the Python with Ray only in interactive shells.
         self.write(".profile", 'echo "Welcome, it\'s $(hostname)"\nPATH=$HOME/bin:$PATH\n. ~/.bashrc\n')
         self.write(".bashrc", f"echo '{{banner'\ncase $- in *i*) PATH={PYTHON_BIN}:$PATH;; esac\n")
@@ -142,6 +142,7 @@ class Host(Machine):
         """GPUs on which torch and the real NCCL run."""
         self.give_gpus(count, **options)
         self.lay_over_packages(layer.for_cpu_torch())
+        self.has_cuda = True
 
     def lay_over_packages(self, *folders, packages=layer.SITE_PACKAGES):
         """The first folder is on top. Processes that already run keep what they have loaded."""

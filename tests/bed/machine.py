@@ -3,6 +3,7 @@
 import os
 import select
 import shlex
+import shutil
 import signal
 import stat
 import subprocess
@@ -98,6 +99,12 @@ class Machine:
             self._holder.communicate()
             select.select([init], [], [], 30)
             os.close(init)
+
+    def empty_tmp(self):
+        """As some systems do at each boot. The power must be off."""
+        shutil.rmtree(self.root / "tmp")
+        (self.root / "tmp").mkdir()
+        (self.root / "tmp").chmod(0o1777)
 
     def command(self, argv, *, root=False, env=None, cwd=HOME):
         """The words that run argv on this machine, in a clean environment."""

@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 
 from raybootstrap.core.health.cordons import newest, reasons
+from tests.bed.cuda import layer
 from tests.bed.host import Host, make_key
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, SYSTEM_PATH, UID, Machine
 
@@ -73,6 +74,8 @@ class Site:
         self.plug(host, "fast", host.fast_nic, f"{host.fast_address}/24")
         host.report_speed("eno1", 1000)
         host.report_speed(host.fast_nic, 100_000)
+        if host.has_cuda:
+            host.lay_over_packages(layer.for_cpu_torch())
         host.start_sshd()
         # Its NICs have new MAC addresses.
         for machine in [*self.hosts, self.control]:

@@ -67,6 +67,7 @@ def test_health_and_the_search_name_only_a_hosts_own_fault():
 def test_each_cause_has_its_own_budget():
     hardware, program, hang = attempt("hardware"), attempt("program"), attempt("hang", 10 + 600)
     assert step(hardware).goes_on and not step(hardware).pause and step(*[hardware] * 500).pause == 300
+    assert not step(*[attempt("hardware", host=host) for host in "abcd" * 20]).pause
     assert not step(program).goes_on and step(hardware, hardware, program, max_restarts=1).goes_on
     assert not step(hardware, hardware, recover=False, max_restarts=1).goes_on
     pauses = [step(*[hang] * count, hang_timeout=600) for count in (1, 2, 3)]

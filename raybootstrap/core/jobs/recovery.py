@@ -15,6 +15,8 @@ MOST_SHORT_OF_OURS = 10
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 2, 300
 # A host that is first to fail in so many of the latest unexplained attempts is left out.
 FIRST_TO_FAIL, LATEST = 2, 4
+# Restarts slow down once one host's hardware has ended more than so many of the recent short attempts.
+REPEATS, RECENT = 6, 14
 
 
 class Step(NamedTuple):
@@ -31,8 +33,10 @@ def next_step(attempts: Sequence[AttemptRecord], spec: JobSpec) -> Step:
         return Step(True, f"restart {used} of {most}") if used <= most else Step(False, "")
     streak = _short_streak(attempts, spec["hang_timeout"] or 0)
     if last["cause"] == "hardware":
-        # Hardware that fails at once, again and again, is not being mended.
-        return Step(True, "restarting, at no cost to --max-restarts", _pause(len(streak) - 2 * MOST_SHORT, 2))
+        # The same hardware, failing at once again and again, is not being mended.
+        repeats = sum(_host_of(one) == _host_of(last) for one in streak[:RECENT] if one["cause"] == "hardware")
+        pause = _pause(len(streak) - REPEATS, 2) if repeats > REPEATS else 0
+        return Step(True, "restarting, at no cost to --max-restarts", pause)
     unexplained = [one for one in streak if one["cause"] in ("hang", "unknown")]
     own = sum(not one["is_ours"] for one in unexplained)
     if own >= MOST_SHORT or len(unexplained) - own >= MOST_SHORT_OF_OURS:
@@ -77,6 +81,10 @@ def _short_streak(attempts: Sequence[AttemptRecord], hang_timeout: float) -> lis
 
 def _pause(count: int, factor: float) -> float:
     return min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * factor ** min(count - 1, 10)) if count > 0 else 0
+
+
+def _host_of(attempt: AttemptRecord) -> str | None:
+    return attempt["failure"]["host"] if attempt["failure"] else None
 
 
 def _first_to_fail(attempt: AttemptRecord) -> str | None:

@@ -1,0 +1,37 @@
+"""Endless all-reduces on gloo. Rank 0 writes down when each ended, and on which hosts.
+
+stamps.py FILE [WORKERS]    with WORKERS, as a Ray Train driver
+"""
+
+import socket
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def train(config):
+    hosts = [None] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname())
+    while True:
+        dist.all_reduce(torch.ones(1))
+        if dist.get_rank() == 0:
+            with open(config["file"], "a") as stamps:
+                print(time.time(), *hosts, file=stamps)
+        time.sleep(0.2)
+
+
+if sys.argv[2:]:
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    TorchTrainer(
+        train,
+        train_loop_config={"file": sys.argv[1]},
+        scaling_config=ScalingConfig(num_workers=int(sys.argv[2]), placement_strategy="STRICT_SPREAD"),
+        run_config=RunConfig(storage_path="/opt/shared/runs", failure_config=FailureConfig(max_failures=-1)),
+    ).fit()
+else:
+    dist.init_process_group("gloo")
+    train({"file": sys.argv[1]})
