@@ -16,7 +16,7 @@ from tests.bed.site import CONTROL_ENV, Site, eventually
 
 FAULTS = int(sys.argv[1]) if sys.argv[1:] else 30
 SEED = int(sys.argv[2]) if sys.argv[2:] else 1
-HOSTS, RANKS, STEPS_A_FAULT = 4, 2, 150
+HOSTS, RANKS, STEPS_A_FAULT = 4, 2, 60
 # The job counts as going on once it has taken steps for this long.
 STEADY_SECONDS, PATIENCE_SECONDS = 8, 600
 # Words in their command lines.

@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 from raybootstrap.actions import (
     check,
     check_gpus,
+    clean,
     cordon,
     down,
     plan,
+    push,
     report,
     running,
     runtime,
@@ -32,6 +34,7 @@ from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model import results
 from raybootstrap.model.events import Emit, Event
 from raybootstrap.model.results import Backend
+from raybootstrap.model.transfers import CleanResult, PushResult
 from raybootstrap.sources import arguments, last_used, saved_facts
 from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.transport.credentials import Credentials
@@ -139,6 +142,17 @@ class Cluster(ClusterJobs):
     def exec(self, command: str | Sequence[str], *, hosts: Hosts = (), timeout: float = 300) -> results.ExecResult:
         with self._connected("as is") as fleet:
             return self._checked(shell.execute(fleet, arguments.words(command), arguments.host_names(hosts), timeout))
+
+    def push(self, path: PathLike, destination: str) -> PushResult:
+        with self._connected("at head", early=()) as fleet:
+            return self._checked(push.push(fleet, Path(path), destination, self._emit))
+
+    def clean(self, *, older_than: float = clean.DAYS, yes: bool = False) -> CleanResult:
+        """`older_than` is in days. Without `yes` it deletes only if there is a prompt, and that agrees."""
+        if not older_than >= 0:
+            raise bad_usage("`older_than` must be 0 or more days.", "")
+        with self._connected("at head", early=()) as fleet:
+            return self._checked(clean.clean(fleet, older_than, yes, self._emit))
 
     def env(self) -> results.EnvResult:
         with self._connected("at head") as fleet:

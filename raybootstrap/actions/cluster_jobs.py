@@ -39,9 +39,12 @@ class ClusterJobs(Connection):
         recover: bool = False,
         lost_after: float = LOST_AFTER_SECONDS,
         notify: str | None = None,
+        checkpoints: str | None = None,
+        packages: str | Sequence[str] = (),
+        requirements: PathLike | Sequence[PathLike] = (),
         detach: bool = False,
     ) -> results.JobResult:
-        """A command given as text is split as a shell would, and run by none."""
+        """A command given as text is split as a shell would, and run by none. `packages` is `--with`."""
         request = (
             command
             if isinstance(command, JobRequest)
@@ -62,6 +65,9 @@ class ClusterJobs(Connection):
                 recover=recover,
                 lost_after=lost_after,
                 notify=notify,
+                checkpoints=checkpoints,
+                packages=packages,
+                requirements=requirements,
             )
         )
         with self._connected("at head", early=request.hosts) as fleet:
@@ -121,7 +127,7 @@ class ClusterJobs(Connection):
 
     def fetch(self, job: str, path: str, to: PathLike = ".", *, force: bool = False) -> results.FetchResult:
         with self._at_job(job) as (fleet, found):
-            return self._checked(fetch.fetch(fleet, found, path, Path(to), force))
+            return self._checked(fetch.fetch(fleet, found, path, Path(to), force, self._emit))
 
     @contextlib.contextmanager
     def _at_job(self, job: str | None) -> Iterator[tuple[Fleet, Job]]:

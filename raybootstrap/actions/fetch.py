@@ -1,106 +1,119 @@
 """`fetch`: brings a job's outputs back from all its hosts, merged into one tree."""
 
-import base64
 import os
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
 
-from raybootstrap.core.findings import Failure, bad_usage, error, info, merged
+from raybootstrap.actions.transfers import Meter, of_names_left
+from raybootstrap.core.file_entries import Entry, points_inside, stays_inside
+from raybootstrap.core.findings import Failure, Finding, bad_usage, error, info, merged
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.jobs import Job
 from raybootstrap.model.results import FetchResult
 from raybootstrap.onhost.jobs import artifacts
-from raybootstrap.onhost.jobs.artifacts import digest
+from raybootstrap.onhost.transfer import trees
+from raybootstrap.onhost.transfer.receiver import Receiver
+from raybootstrap.onhost.transfer.wire import Report
+from raybootstrap.planning import outputs
+from raybootstrap.planning.outputs import Share
 from raybootstrap.transport.fleet import Fleet
 
-BATCH_BYTES, BATCH_FILES = 4 << 20, 500
+
+def fetch(fleet: Fleet, job: Job, path: str, destination: Path, force: bool, emit: Emit) -> FetchResult:
+    return _Fetch(fleet, job, path, destination, emit).run(force)
 
 
-class Remote(NamedTuple):
-    host: str
-    base: str
-    name: str
-    size: int
+class _Fetch:
+    def __init__(self, fleet: Fleet, job: Job, path: str, destination: Path, emit: Emit) -> None:
+        self._fleet, self._job, self._path, self._destination, self._emit = fleet, job, path, destination, emit
+        self._findings: list[Finding] = []
+
+    def run(self, force: bool) -> FetchResult:
+        fleet, shares = self._fleet, self._shares()
+        due = fleet.each(shares, lambda host: self._not_here(host, shares[host])).or_raise()
+        clashes = [there for host, own in due.items() for there in self._in_the_way(own, shares[host])]
+        if clashes and not force:
+            message = f"Fetching would overwrite {', '.join(clashes[:5])}{' and more' if clashes[5:] else ''}."
+            raise bad_usage(message, "Choose another folder with --to, or pass --force.")
+        meter = Meter(f"Fetching {self._path}", sum(one.size for own in due.values() for one in own), self._emit)
+        copied = fleet.each(filter(due.get, due), lambda host: self._copy(host, due[host], shares[host], meter))
+        self._findings += copied.findings
+        for host, report in copied.values.items():
+            self._findings += of_names_left([host], [], report["failed"])
+        if differing := [host for host, own in shares.items() if any(one.name in own.renamed for one in own.entries)]:
+            message = "Hosts have different files of the same name. This one's copies end in its name."
+            self._findings.append(info("outputs-differ", differing, message))
+        files, size = list[str](), 0
+        for host, share in shares.items():
+            lost = due[host] if host in copied.failures else []
+            failed = copied.values[host]["failed"] if host in copied.values else []
+            missed = {one.name for one in lost} | {name for name, _ in failed}
+            arrived = [one for one in share.entries if one.kind != "folder" and one.name not in missed]
+            files += (self._here(one, share) for one in arrived)
+            size += sum(one.size for one in arrived)
+        return FetchResult(job=self._job.id, files=tuple(files), bytes=size, findings=merged(self._findings))
+
+    def _shares(self) -> dict[str, Share]:
+        fleet, job = self._fleet, self._job
+        hosts = [name for name in (job.folders if job.launcher == "ray" else job.hosts) if name in fleet.hosts]
+        listed = fleet.each(hosts, self._list)
+        self._findings += listed.findings
+        listings = {host: own for host, own in listed.values.items() if own}
+        if all(one.kind == "folder" for own in listings.values() for one in own):
+            message = f"{job.id} has no files at {self._path} on {fold(listed.values) or 'any host'}."
+            raise Failure(*self._findings, error("output-not-found", [], message, "Paths start in the job's folder."))
+        alike = outputs.to_compare(listings)
+        return outputs.merge(listings, fleet.each(alike, lambda host: self._digests(host, alike[host])).or_raise())
+
+    def _list(self, host: str) -> list[Entry]:
+        got = self._fleet.call(host, artifacts.list_files, job=self._job.id, cwd=self._job.cwd, path=self._path)
+        # One by one, so that a long listing is never in memory twice.
+        entries = [Entry(*got["entries"].pop()) for _ in range(len(got["entries"]))][::-1]
+        for one in entries:
+            if not stays_inside(one.name) or (one.kind == "link" and not points_inside(one)):
+                raise Failure(error("host-refused", [host], f"It listed a file outside: {one.name}", "Check it."))
+        self._findings += of_names_left([host], got["skipped"], got["failed"])
+        return entries
+
+    def _digests(self, host: str, names: list[str]) -> dict[str, str]:
+        if not names:
+            return {}
+        self._emit(Note("Comparing files", passing=True))
+        return dict(zip(names, self._fleet.call(host, artifacts.digests, names=names), strict=True))
+
+    def _here(self, entry: Entry, share: Share) -> str:
+        name = share.renamed.get(entry.name, entry.name)
+        return name if self._destination == Path() else os.path.join(self._destination, name)
+
+    def _not_here(self, host: str, share: Share) -> list[Entry]:
+        def has_like(entry: Entry) -> bool:
+            path = self._here(entry, share)
+            if entry.kind == "file":
+                return os.path.isfile(path) and os.path.getsize(path) == entry.size
+            return os.path.isdir(path) if entry.kind == "folder" else _is_link_to(path, entry.target)
+
+        alike = [one for one in share.entries if has_like(one)]
+        theirs = self._digests(host, [one.name for one in alike if one.kind == "file"])
+        same = {
+            one.name for one in alike if one.kind != "file" or trees.digest(self._here(one, share)) == theirs[one.name]
+        }
+        return [one for one in share.entries if one.name not in same]
+
+    def _in_the_way(self, due: list[Entry], share: Share) -> Iterator[str]:
+        return filter(os.path.lexists, (self._here(one, share) for one in due))
+
+    def _copy(self, host: str, due: list[Entry], share: Share, meter: Meter) -> Report:
+        fleet = self._fleet
+        fleet.speed_up(host, sum(one.size for one in due))
+        fleet.call(host, artifacts.send, job=self._job.id, cwd=self._job.cwd, path=self._path)
+        with fleet.logins.agent(host).wire() as wire:
+            # What the user named may be a link of their own here.
+            receiver = Receiver(wire, self._destination, follows=Path(self._path).name, advance=meter)
+            report = receiver.take(due, share.renamed)
+            receiver.finish()
+        return report
 
 
-def fetch(fleet: Fleet, job: Job, path: str, destination: Path, force: bool) -> FetchResult:
-    hosts = [name for name in (job.folders if job.launcher == "ray" else job.hosts) if name in fleet.hosts]
-    listed = fleet.each(hosts, lambda host: fleet.call(host, artifacts.list_files, job=job.id, cwd=job.cwd, path=path))
-    files = [Remote(host, got["base"], *item) for host, got in listed.values.items() for item in got["sizes"].items()]
-    if not files:
-        message = f"{job.id} has no files at {path} on {fold(listed.values) or 'any host'}."
-        raise Failure(*listed.findings, error("output-not-found", [], message, "Paths start in the job's folder."))
-    targets = _targets(fleet, files, destination)
-    wanted = {target: file for target, file in targets.items() if not _is_here(fleet, file, target)}
-    if not force and (clashes := [str(target) for target in wanted if target.exists()]):
-        message = f"Fetching would overwrite {', '.join(clashes[:5])}{' and more' if clashes[5:] else ''}."
-        raise bad_usage(message, "Choose another folder with --to, or pass --force.")
-    sources = dict.fromkeys(file.host for file in wanted.values())
-    copied = fleet.each(sources, lambda host: _copy(fleet, {t: f for t, f in wanted.items() if f.host == host}))
-    findings = [*listed.findings, *copied.findings]
-    if differing := [file.host for target, file in targets.items() if target != destination / file.name]:
-        message = "Hosts have different files of the same name. This one's copies end in its name."
-        findings.append(info("outputs-differ", differing, message))
-    arrived = {target: file for target, file in targets.items() if target not in wanted or file.host in copied.values}
-    size = sum(file.size for file in arrived.values())
-    return FetchResult(job=job.id, files=tuple(map(str, arrived)), bytes=size, findings=merged(findings))
-
-
-def _targets(fleet: Fleet, files: list[Remote], destination: Path) -> dict[Path, Remote]:
-    copies: dict[str, list[Remote]] = {}
-    for file in files:
-        if PurePosixPath(file.name).is_absolute() or ".." in PurePosixPath(file.name).parts:
-            raise Failure(error("host-refused", [file.host], f"It listed a file outside: {file.name}", "Check it."))
-        copies.setdefault(file.name, []).append(file)
-    digests = _digests(fleet, [file for file in files if len(copies[file.name]) > 1])
-    targets = {}
-    for name, versions in copies.items():
-        distinct = {digests.get(file): file for file in reversed(versions)}
-        for file in distinct.values():
-            targets[destination / (name if file == versions[0] else f"{name}.{file.host}")] = file
-    return targets
-
-
-def _digests(fleet: Fleet, files: list[Remote]) -> dict[Remote, str]:
-    def of_host(host: str) -> dict[Remote, str]:
-        own = [file for file in files if file.host == host]
-        sums = fleet.call(host, artifacts.digests, base=own[0].base, names=[f.name for f in own])
-        return dict(zip(own, sums, strict=True))
-
-    found = fleet.each({file.host for file in files}, of_host).or_raise()
-    return {file: value for sums in found.values() for file, value in sums.items()}
-
-
-def _is_here(fleet: Fleet, file: Remote, target: Path) -> bool:
-    return target.is_file() and target.stat().st_size == file.size and digest(target) == _digests(fleet, [file])[file]
-
-
-def _copy(fleet: Fleet, files: dict[Path, Remote]) -> None:
-    """A file gets its real name only once it is whole."""
-    host, base, *_ = next(iter(files.values()))
-    for batch in _batches(files):
-        pieces = [(files[target].name, offset, length) for target, offset, length in batch]
-        contents = fleet.call(host, artifacts.read_pieces, base=base, pieces=pieces)
-        for (target, offset, length), encoded in zip(batch, contents, strict=True):
-            content, draft = base64.b64decode(encoded), target.with_name(f".{target.name}.part")
-            if len(content) != length:
-                message = f"{files[target].name} shrank while it was being fetched."
-                raise Failure(error("output-not-found", [host], message, "Fetch it again."))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("ab" if offset else "wb") as file:
-                file.write(content)
-            if offset + length == files[target].size:
-                os.replace(draft, target)
-
-
-def _batches(files: dict[Path, Remote]) -> Iterator[list[tuple[Path, int, int]]]:
-    batch: list[tuple[Path, int, int]] = []
-    for target, file in files.items():
-        for offset in range(0, max(1, file.size), BATCH_BYTES):
-            batch.append((target, offset, min(BATCH_BYTES, file.size - offset)))
-            if sum(length for *_, length in batch) >= BATCH_BYTES or len(batch) == BATCH_FILES:
-                yield batch
-                batch = []
-    if batch:
-        yield batch
+def _is_link_to(path: str, target: str) -> bool:
+    return os.path.islink(path) and os.readlink(path) == target

@@ -1,9 +1,9 @@
 """`resubmit`: a job again, as it was submitted."""
 
-import base64
 from collections.abc import Mapping
 
-from raybootstrap.actions.submit import submit_packed
+from raybootstrap.actions.cargo import Earlier
+from raybootstrap.actions.submit import submit
 from raybootstrap.core.findings import bad_usage
 from raybootstrap.core.jobs.records import JobView
 from raybootstrap.core.names import CHECK_PREFIX
@@ -19,7 +19,7 @@ def resubmit(fleet: Fleet, job: Job, in_place: bool, env: Mapping[str, str], emi
         raise bad_usage(f"{job.id} is a check, or its record is damaged.", "Name another job.")
     if in_place and job.exit_status is None:
         raise bad_usage(f"{job.id} is still using its folder.", f"Run `raybootstrap stop {job.id}` first.")
-    old = fleet.ask_head(submission.as_submitted, job=job.id, with_files=not in_place and not job.cwd)
+    old = fleet.ask_head(submission.as_submitted, job=job.id)
     request = _request(old["job"])
     variables = {**(old["env"] or {}), **env}
     if missing := [name for name in request.env if name not in variables]:
@@ -37,9 +37,9 @@ def resubmit(fleet: Fleet, job: Job, in_place: bool, env: Mapping[str, str], emi
         usable = tuple(name for name in hosts if name in fleet.hosts and name in job.folders)
         changes = {"cwd": folder, "working_dir": None, "hosts": usable, "nodes": old["job"]["nodes"] or None}
         request = request.model_copy(update=changes)
-    elif not job.cwd and old["archive"] is None:
+    elif not job.cwd and not old["has_files"]:
         raise bad_usage(f"The files of {job.id} were not kept as they were submitted.", "Use --in-place, or `submit`.")
-    return submit_packed(fleet, request, base64.b64decode(old["archive"] or ""), emit)
+    return submit(fleet, request, emit, Earlier(job.id, old["job"]["packages"] if old["has_packages"] else None))
 
 
 def _request(job: JobView) -> JobRequest:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from raybootstrap.core.findings import Failure, Finding, warning
 from raybootstrap.core.jobs.records import JobCopy, age_of
 from raybootstrap.model.events import Emit, Note
-from raybootstrap.onhost.jobs import resumption
+from raybootstrap.onhost.jobs import job_inputs, resumption
 from raybootstrap.onhost.jobs.resumption import Held
 from raybootstrap.transport.fleet import Fleet
 
@@ -39,14 +39,13 @@ def _newest(held: Mapping[str, Held]) -> JobCopy:
 
 def _stage(fleet: Fleet, copy: JobCopy, held: Mapping[str, Held], hosts: list[str]) -> list[Finding]:
     due = [host for host in hosts if host not in held or not held[host]["is_staged"]]
-    lacking = {host for host in due if host not in held or not held[host]["has_files"]}
-    having = [host for host, one in held.items() if one["has_files"]]
-    try:
-        source = fleet.call(having[0], resumption.offer_files, job=copy["spec"]["id"]) if lacking and having else None
-    except Failure as failure:
-        return list(failure.findings)
+    holders = {what["kind"]: (host, what) for host, one in held.items() for what in one["inputs"]}
 
     def restage(host: str) -> None:
-        fleet.call(host, resumption.restage, copy=copy, source=source if host in lacking else None)
+        own = held[host]["inputs"] if host in held else []
+        sources = [
+            fleet.call(holder, job_inputs.offer, what=what) for holder, what in holders.values() if what not in own
+        ]
+        fleet.call(host, resumption.restage, copy=copy, sources=sources)
 
     return fleet.each(due, restage).findings

@@ -28,6 +28,12 @@ def look(fleet: Fleet) -> Running:
     return Running(members, {alive["name"] for alive in view["alive"]}, cordons)
 
 
+def members(fleet: Fleet) -> list[Member]:
+    """Without asking Ray which are alive."""
+    listed = map(Member.model_validate, fleet.ask_head(node_state.members))
+    return [member for member in listed if member.name in fleet.hosts]
+
+
 def find_head(fleet: Fleet) -> None:
     """Where the inventory names no head, it is wherever the cluster has it, or last had it."""
     inventory = fleet.inventory

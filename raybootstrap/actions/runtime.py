@@ -1,25 +1,27 @@
 """Builds the inventory's `runtime` on the hosts, and fills its wheelhouse."""
 
-import base64
 import contextlib
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from raybootstrap.actions import transfers
 from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.facts import HostFacts
+from raybootstrap.model.plan import Plan
 from raybootstrap.model.results import PlanResult, WheelhouseResult
 from raybootstrap.onhost import probe
 from raybootstrap.onhost.packages import runtime
 from raybootstrap.onhost.packages.runtime import UvSettings
+from raybootstrap.onhost.transfer import operations, sharing, trees
 from raybootstrap.planning.runtime import requirements, resolved_versions
 from raybootstrap.sources import wheelhouse
 from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.transport.fleet import Fleet
 
-PIECE_BYTES = 2 << 20
 REMEDY = "Check `runtime.packages`. For hosts with no internet, set `wheelhouse` and run `raybootstrap wheelhouse`."
 
 
@@ -39,7 +41,7 @@ def build(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
         emit(Progress(name, "runtime built", True))
 
     everyone = dict.fromkeys([head, *hosts])
-    _send(fleet, spec, {name: _files(fleet, planned.facts[name]) for name in everyone}, plan.head.address, emit)
+    _send(fleet, spec, {name: _files(fleet, planned.facts[name]) for name in everyone}, plan, emit)
     emit(Note("Resolving the runtime's versions", passing=True))
     with _explaining(head, emit):
         known = resolved_versions(planned.facts)
@@ -79,30 +81,22 @@ def _files(fleet: Fleet, facts: HostFacts) -> list[Path]:
     return files if has_uv else [*files, wheelhouse.uv_wheel(_platform(facts))]
 
 
-def _send(fleet: Fleet, spec: str, files: dict[str, list[Path]], address: str, emit: Emit) -> None:
-    """Each file goes to the head once, and from there to the rest."""
-    head = fleet.inventory.head
-    paths = {path.name: path for own in files.values() for path in own}
-
-    def lacks(name: str) -> list[str]:
-        wanted = paths.values() if name == head else files[name]
-        return fleet.call(name, runtime.missing, spec=spec, sizes={path.name: path.stat().st_size for path in wanted})
-
-    missing = fleet.each(files, lacks).or_raise()
-    for number, (name, path) in enumerate(paths.items(), 1):
-        emit(Note(f"Sending wheel {number} of {len(paths)}: {name}", passing=True))
-        if name in missing[head]:
-            _upload(fleet, spec, path)
-        if others := [host for host in missing if host != head and name in missing[host]]:
-            source = fleet.call(head, runtime.offer, spec=spec, name=name, address=address)
-            fleet.call_each(others, runtime.fetch, spec=spec, name=name, source=source).or_raise()
-
-
-def _upload(fleet: Fleet, spec: str, path: Path) -> None:
-    with path.open("rb") as file:
-        while piece := file.read(PIECE_BYTES):
-            text = base64.b64encode(piece).decode()
-            fleet.ask_head(runtime.receive, spec=spec, name=path.name, piece=text, is_last=not file.peek(1))
+def _send(fleet: Fleet, spec: str, files: dict[str, list[Path]], plan: Plan, emit: Emit) -> None:
+    """They go to the head once, and from there to the rest."""
+    head, paths = plan.head.name, {path.name: str(path) for own in files.values() for path in own}
+    folder = fleet.call_each(files, runtime.make_room, spec=spec).or_raise()[head]
+    if not paths:
+        return
+    groups, unreached = sharing.groups(fleet, dict.fromkeys(files, folder))
+    if unreached:
+        raise Failure(*unreached)
+    entries = filter(None, (trees.entry_of(name, path, os.stat(path)) for name, path in paths.items()))
+    fleet.ask_head(operations.receive, folder=folder)
+    report = transfers.upload(fleet, head, trees.Tree("", list(entries), [], [], paths), "wheels", emit)
+    if report["failed"]:
+        raise Failure(*transfers.of_names_left([head], [], report["failed"]))
+    others = [group[0] for group in groups[1:] if any(map(files.get, group))]
+    transfers.spread(fleet, head, others, {host.name: host.address for host in plan.hosts}, folder).or_raise()
 
 
 @contextlib.contextmanager

@@ -1,16 +1,16 @@
-"""Packs a working directory, leaving out what git ignores."""
+"""Chooses which files of a working directory are shipped: not what git ignores."""
 
-import io
+import errno
 import os
-import tarfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from raybootstrap.core.findings import UsageFailure, bad_usage, error
+from raybootstrap.onhost.transfer.trees import Tree, entry_of
 
-MOST_BYTES = 100 << 20
+MOST_BYTES = 2 << 30
 MOST_FILES = 100_000
 NEVER_SHIPPED = {".git", "__pycache__"}
 IGNORE_FILES = (".git/info/exclude", ".gitignore", ".rayignore")
@@ -19,35 +19,32 @@ IGNORE_FILES = (".git/info/exclude", ".gitignore", ".rayignore")
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def pack(folder: Path) -> bytes:
+def to_ship(folder: Path) -> Tree:
     if not folder.is_dir():
         raise bad_usage(f"--working-dir {folder} is not a folder.", "Check the path.")
-    root = folder.resolve()
-    buffer = io.BytesIO()
     try:
-        entries = _measure(root)
-        with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as archive:
-            for name, source in entries.items():
-                archive.add(source, name, recursive=False, filter=_owned_by_nobody)
+        return _measure(folder.resolve())
     except OSError as problem:
         raise bad_usage(f"{problem.filename} can't be shipped: {problem.strerror}.", "Add it to .gitignore.") from None
-    return buffer.getvalue()
 
 
-def _measure(root: Path) -> dict[str, Path]:
-    entries: dict[str, Path] = {}
-    sizes: dict[str, int] = {}
+def _measure(root: Path) -> Tree:
+    tree = Tree(str(root), [], [], [])
     for path in _walk(root, _rules_above(root)):
         name = path.relative_to(root).as_posix()
         # A link to a file outside would dangle on the hosts. One to a folder is taken for data that is there.
         leaves = path.is_symlink() and path.is_file() and not _stays_inside(path, root)
-        entries[name] = path.resolve() if leaves else path
-        sizes[name] = entries[name].lstat().st_size
-        if len(entries) > MOST_FILES:
-            raise _too_large(root, f"more than {MOST_FILES:,} files", sizes)
-    if sum(sizes.values()) > MOST_BYTES:
-        raise _too_large(root, f"{sum(sizes.values()) / 2**20:,.0f} MiB, and the limit is {MOST_BYTES >> 20}", sizes)
-    return entries
+        if not (entry := entry_of(name, str(path), path.stat() if leaves else path.lstat())):
+            tree.skipped.append((name, "it is a pipe, a socket or a device"))
+            continue
+        if entry.kind == "file" and not os.access(path, os.R_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+        tree.entries.append(entry)
+        if len(tree.entries) > MOST_FILES:
+            raise _too_large(tree, f"more than {MOST_FILES:,} files")
+    if tree.size > MOST_BYTES:
+        raise _too_large(tree, f"{tree.size / 2**20:,.0f} MiB, and the limit is {MOST_BYTES >> 20:,}")
+    return tree
 
 
 def _stays_inside(link: Path, root: Path) -> bool:
@@ -63,7 +60,7 @@ def _walk(folder: Path, inherited: Rules) -> Iterator[Path]:
         if is_folder and not (path / "pyvenv.cfg").exists():
             yield path
             yield from _walk(path, rules)
-        elif entry.is_file() or entry.is_symlink():
+        elif not is_folder:
             yield path
 
 
@@ -97,14 +94,9 @@ def _is_ignored(path: Path, is_folder: bool, rules: Rules) -> bool:
     return False
 
 
-def _owned_by_nobody(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
-    entry.mode |= 0o700 if entry.isdir() else 0o600
-    return entry
-
-
-def _too_large(root: Path, amount: str, sizes: dict[str, int]) -> UsageFailure:
-    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
-    listing = "".join(f"\n  {sizes[name] / 2**20:8,.1f} MiB  {name}" for name in largest)
-    remedy = "Add them to .gitignore or .rayignore, choose a smaller --working-dir, or use --cwd."
-    return UsageFailure(error("working-dir-too-large", [], f"{root} holds {amount}. The largest:{listing}", remedy))
+def _too_large(tree: Tree, amount: str) -> UsageFailure:
+    largest = sorted(tree.entries, key=lambda entry: entry.size, reverse=True)[:5]
+    listing = "".join(f"\n  {entry.size / 2**20:8,.1f} MiB  {entry.name}" for entry in largest)
+    remedy = "Add them to .gitignore or .rayignore, and send data once with `raybootstrap push`. Or use --cwd."
+    message = f"{tree.folder} holds {amount}. The largest:{listing}"
+    return UsageFailure(error("working-dir-too-large", [], message, remedy))

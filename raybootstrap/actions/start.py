@@ -36,7 +36,6 @@ class Start:
         self._roster = [host.way_in.model_dump() for host in known]
         self._roster_keepers = {self._plan.head.name, *list(fleet.hosts)[:ROSTER_COPIES]}
         self._drivers: list[str] = []
-        self._handing_over = threading.Lock()
         self._touched: set[str] = set()
         self._give_up = threading.Event()
         self._head_is_up = threading.Event()
@@ -100,12 +99,10 @@ class Start:
         return self._members if host.is_head else [], self._roster if host.name in self._roster_keepers else []
 
     def _bring_running_drivers(self, name: str) -> None:
-        """Ray may place their actors here as soon as it has joined. The head offers one folder at a time."""
+        """Ray may place their actors here as soon as it has joined."""
         for job in self._drivers:
             try:
-                with self._handing_over:
-                    recipe = self._fleet.ask_head(staging.recipe_of_driver, job=job)
-                    self._fleet.call(name, staging.stage, recipe=recipe)
+                self._fleet.call(name, staging.stage, recipe=self._fleet.ask_head(staging.recipe_of_driver, job=job))
             except Failure as failure:
                 why = failure.findings[0]
                 message = f"It did not get the folder of {job}, whose actors can't start there. {why.message}"

@@ -1,41 +1,35 @@
 """`submit`: ready the hosts, and hand the job to Ray."""
 
-import base64
 import os
 import secrets
 import time
 from collections.abc import Iterator
 
 from raybootstrap.actions import running
+from raybootstrap.actions.cargo import Cargo, Earlier
 from raybootstrap.checks import variables
-from raybootstrap.core.findings import Failure, Finding, has_errors, merged, overridden, warning
+from raybootstrap.core.findings import Failure, Finding, has_errors, info, merged, overridden, warning
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.placement import namesakes
 from raybootstrap.core.jobs.records import JobCopy, JobSpec, new_state
 from raybootstrap.core.names import JOB_PREFIX
 from raybootstrap.model.events import Emit, Note
-from raybootstrap.model.facts import Nic
+from raybootstrap.model.facts import Folder, Nic
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
-from raybootstrap.onhost.jobs import resumption, staging, submission
+from raybootstrap.onhost.jobs import job_inputs, resumption, staging, submission
+from raybootstrap.onhost.probe import storage
 from raybootstrap.planning.placement import Placement, around_cordons, left_after_exclusion, place, with_spares
+from raybootstrap.planning.storage import shared_among
 from raybootstrap.transport.fleet import Fleet
 
 
-def submit(fleet: Fleet, request: JobRequest, emit: Emit) -> JobResult:
+def submit(fleet: Fleet, request: JobRequest, emit: Emit, earlier: Earlier | None = None) -> JobResult:
     fleet.connect_early(request.hosts)
-    archive = b""
-    if request.working_dir:
-        from raybootstrap.actions.shipping import pack
-
-        archive = pack(request.working_dir)
-    return submit_packed(fleet, request, archive, emit)
-
-
-def submit_packed(fleet: Fleet, request: JobRequest, archive: bytes, emit: Emit) -> JobResult:
     request = request.model_copy(update={"notify": request.notify or fleet.inventory.notify})
-    result = launch(fleet, request, running.look(fleet), archive, new_id(JOB_PREFIX))
+    cargo = Cargo(fleet, request, emit, earlier)
+    result = launch(fleet, request, running.look(fleet), new_id(JOB_PREFIX), cargo)
     for finding in result.findings:
         emit(finding)
     folders: dict[str, list[str]] = {}
@@ -51,19 +45,22 @@ def new_id(prefix: str) -> str:
     return f"{prefix}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
-def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive: bytes, job: str) -> JobResult:
+def launch(
+    fleet: Fleet, request: JobRequest, cluster: running.Running, job: str, cargo: Cargo | None = None
+) -> JobResult:
     is_driver = request.launcher == "ray"
     usable = left_after_exclusion(request, cluster.members)
     narrowed, findings = around_cordons(request, cluster.members, {} if request.tests_cordoned else cluster.cordons)
     placement = Placement([], 0) if is_driver else place(narrowed, cluster.members, cluster.alive)
     if request.recover and not is_driver:
         placement = placement._replace(slots=with_spares(request, cluster.members, placement.slots))
-    # Any host may become the head of a job that recovers.
-    wanted = cluster.alive if is_driver or request.recover else {slot["host"] for slot in placement.slots}
+    # Any host may become the head of a job that recovers, or keep copies of checkpoints.
+    is_everywhere = is_driver or request.recover or request.checkpoints
+    wanted = cluster.alive if is_everywhere else {slot["host"] for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
     takers = {slot["host"] for slot in placement.slots} or wanted - set(request.exclude)
     subnets = {member.name: member.subnet for member in cluster.members if member.name in takers}
-    staged = _stage(fleet, job, request, members, archive, subnets)
+    staged = _stage(fleet, job, request, members, subnets, cargo)
     hostnames = {member.name: staged[member.name]["hostname"] for member in members if member.name in takers}
     if request.launcher == "mpi" and placement.nodes > 1:
         shared = overridden(namesakes(hostnames, "error"), fleet.inventory.ignore)
@@ -86,6 +83,8 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         recover=request.recover,
         lost_after=request.lost_after,
         notify=request.notify,
+        checkpoints=request.checkpoints,
+        packages=cargo.packages if cargo else None,
         request={**request.model_dump(mode="json"), "env": dict.fromkeys(request.env, ""), "folder": os.getcwd()},
         slots=placement.slots,
         nodes=placement.nodes,
@@ -101,6 +100,8 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
         for why in fleet.call_each(staged, resumption.keep, copy=copy).findings:
             findings.append(warning("not-recorded", why.hosts, f"It has no copy of the job. {why.message}", why.remedy))
     findings += [finding for member in members for finding in _warnings(request, member, staged, len(members))]
+    if (request.recover or request.max_restarts) and not request.checkpoints and placement.nodes > 1:
+        findings += _without_checkpoints(fleet, [member.name for member in members if member.name in takers])
     if is_driver and (
         dead := [member.name for member in usable if member.name not in {*cluster.alive, *cluster.cordons}]
     ):
@@ -110,27 +111,31 @@ def launch(fleet: Fleet, request: JobRequest, cluster: running.Running, archive:
 
 
 def _stage(
-    fleet: Fleet, job: str, request: JobRequest, members: list[Member], archive: bytes, subnets: dict[str, str]
+    fleet: Fleet, job: str, request: JobRequest, members: list[Member], subnets: dict[str, str], cargo: Cargo | None
 ) -> dict[str, staging.Ready]:
     """The files cross this machine's link once: the other hosts fetch them from the head."""
     head = fleet.inventory.head
     others = [member.name for member in members if member.name != head]
-    is_driver = request.launcher == "ray"
+    inputs = cargo.bring_to_head(job, [member.name for member in members if member.name in subnets]) if cargo else []
     recipe = staging.Recipe(
         job=job,
         env=request.env,
-        is_driver=is_driver,
+        is_driver=request.launcher == "ray",
         subnets=subnets,
         cwd=request.cwd,
-        source=None,
-        keeps_files=request.recover,
+        packages=cargo.packages if cargo else None,
+        sources=[fleet.ask_head(job_inputs.offer, what=one) for one in inputs if others],
+        sync=request.recover,
     )
-    if not archive:
-        return fleet.call_each([head, *others], staging.stage, recipe=recipe).or_raise()
-    text = base64.b64encode(archive).decode()
-    on_head = fleet.call(head, staging.stage, recipe=recipe, archive=text, share=bool(others))
-    recipe["source"] = on_head["source"]
-    return {head: on_head, **fleet.call_each(others, staging.stage, recipe=recipe).or_raise()}
+    return fleet.call_each([head, *others], staging.stage, recipe=recipe).or_raise()
+
+
+def _without_checkpoints(fleet: Fleet, hosts: list[str]) -> Iterator[Finding]:
+    seen = fleet.call_each(hosts, storage.mounted)
+    views = {host: (one["boot_id"], [*map(Folder.model_validate, one["folders"])]) for host, one in seen.values.items()}
+    if not seen.failures and not shared_among(views):
+        message = "This job may restart, and its hosts share no folder. A checkpoint stays on the host that wrote it."
+        yield info("checkpoints-local", [], message, "Pass --checkpoints DIR, and that folder follows the job.")
 
 
 def _warnings(request: JobRequest, member: Member, staged: dict[str, staging.Ready], count: int) -> Iterator[Finding]:

@@ -79,7 +79,8 @@ class Supervisor:
                 findings = up.up(fleet, self._pass_on_notes, None, min_hosts=1).findings
             except Failure as failure:
                 findings = failure.findings
-        self._report(findings)
+        # A host that does not answer is taken back when it does.
+        self._report(tuple(one for one in findings if one.code != "host-left-running"))
         self._say("`up` has failed." if has_errors(findings) else "`up` is done.")
 
     def _retest(self, pulses: Mapping[str, Pulse]) -> None:

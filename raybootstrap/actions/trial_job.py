@@ -103,7 +103,7 @@ class TrialJob:
         )
         driver.take_charge()
         with self._borrowing():
-            self.notes += submit.launch(self._fleet, self._request, self._cluster, b"", job).findings
+            self.notes += submit.launch(self._fleet, self._request, self._cluster, job).findings
             self.id = job
             try:
                 yield driver

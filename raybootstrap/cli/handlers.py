@@ -169,6 +169,14 @@ def fetch(run: Invocation, job: str, path: str, destination: Path, force: bool) 
     return run.cluster().fetch(job, path, destination, force=force)
 
 
+def push(run: Invocation, path: Path, destination: str) -> Result:
+    return run.cluster().push(path, destination)
+
+
+def clean(run: Invocation, older_than: float, yes: bool) -> Result:
+    return run.cluster().clean(older_than=older_than, yes=yes)
+
+
 def status(run: Invocation, watch: bool) -> Result:
     if watch:
         run.screen.watch(run.cluster().watch())

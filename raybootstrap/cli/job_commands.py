@@ -89,6 +89,28 @@ def fetch(
     return run("fetch", common, job, path, to, force)
 
 
+@app.command()
+@with_groups
+def push(
+    common: Common,
+    path: Annotated[Path, Argument(help="A file or folder on this machine.")],
+    dest: Annotated[str, Argument(help="Its path on the hosts, from the home. With a final / it goes inside.")],
+) -> int:
+    """Copy a file or folder to every host."""
+    return run("push", common, path, dest)
+
+
+@app.command()
+@with_groups
+def clean(
+    common: Common,
+    older_than: Annotated[float, Option(min=0, metavar="DAYS", help="Free what has been unused so long.")] = 7,
+    yes: Annotated[bool, Option("--yes", "-y", help="Delete without asking.")] = False,
+) -> int:
+    """Show what raybootstrap stores on the hosts, and free what is old."""
+    return run("clean", common, older_than, yes)
+
+
 @app.command(context_settings=OPTIONS_END_AT_COMMAND)
 @with_groups
 def sagemaker(

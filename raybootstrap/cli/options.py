@@ -76,6 +76,13 @@ class JobOptions:
     notify: Annotated[str | None, Option(metavar="CMD", help="A shell line to run on events, with JSON as input.")] = (
         None
     )
+    checkpoints: Annotated[
+        str | None, Option(metavar="DIR", help="This folder in the job's own follows it from host to host.")
+    ] = None
+    packages: Annotated[
+        list[str] | None, Option("--with", metavar="REQUIREMENT", help="A package or wheel, for this job alone.")
+    ] = None
+    requirements: Annotated[list[Path] | None, Option(metavar="FILE", help="A file of such packages.")] = None
 
 
 @dataclasses.dataclass

@@ -102,7 +102,11 @@ FIRM: dict[str, Section] = {
     },
     "Jobs": {
         "job-cannot-fit": ("The cluster is too small for the job.", "Ask for less."),
-        "working-dir-too-large": ("Over 100 MiB or 100,000 files.", "Ignore the largest, or use `--cwd`."),
+        "working-dir-too-large": ("Over 2 GiB or 100,000 files.", "Ignore the largest, and `push` data."),
+        "packages-failed": ("`--with` can't be met, or would replace torch or Ray.", "Mend what uv names."),
+        "checkpoints-local": ("A job that may restart has no shared folder.", "Pass `--checkpoints DIR`."),
+        "transfer-failed": ("A file could not be read or written, or kept changing.", "Mend that, and run it again."),
+        "files-left-out": ("A pipe, a socket, or a link to a folder elsewhere.", "Name such a folder by itself."),
         "job-failed": ("A process failed, or a host was lost.", "Start from the first failure, which is named."),
         "job-stopped": ("It was stopped, or ran out of time.", "None is needed."),
         "job-detached": ("The connection to the head was lost while following a job.", "Run `logs -f`."),

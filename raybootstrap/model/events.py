@@ -6,6 +6,7 @@ from typing import NamedTuple
 from raybootstrap.core.findings import Finding
 from raybootstrap.model.jobs import LogLine
 from raybootstrap.model.results import PlanResult
+from raybootstrap.model.transfers import CleanResult
 
 
 class Progress(NamedTuple):
@@ -31,5 +32,13 @@ class Output(NamedTuple):
     lines: list[LogLine]
 
 
-Event = Size | Progress | Note | Output | Finding | PlanResult
+class Transfer(NamedTuple):
+    """Files are moving between this machine and the hosts. The numbers are bytes."""
+
+    text: str
+    done: int
+    total: int
+
+
+Event = Size | Progress | Transfer | Note | Output | Finding | PlanResult | CleanResult
 Emit = Callable[[Event], None]

@@ -30,6 +30,10 @@ class JobRequest(Frozen):
     recover: bool = False
     lost_after: float = Field(LOST_AFTER_SECONDS, ge=5)
     notify: str | None = None
+    checkpoints: str | None = None
+    # For this job alone: requirements as pip takes them, and files of them.
+    packages: tuple[str, ...] = ()
+    requirements: tuple[Path, ...] = ()
     grace: float = GRACE_SECONDS
     may_wait: bool = True
     # For a check, which may run on cordoned hosts.

@@ -50,8 +50,13 @@ class PlanResult(Result):
 
     @property
     def changes_something(self) -> bool:
-        plan = self.plan
-        return bool(plan and (self.dropped or plan.builds_runtime or any(one.action != "keep" for one in plan.hosts)))
+        if not (plan := self.plan):
+            return False
+        # A host that was left out while its Ray ran on needs no start, and must still be listed again.
+        head = self.facts[plan.head.name].node
+        listed = {member.name for member in head.members} if head else set()
+        is_due = any(one.action != "keep" or one.name not in listed for one in plan.hosts)
+        return bool(self.dropped or plan.builds_runtime or is_due)
 
     @model_serializer(mode="wrap")
     def _flatten(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:

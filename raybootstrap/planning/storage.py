@@ -1,7 +1,7 @@
 """Where Ray's temporary files go, and which folders the hosts share."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.facts import Folder, HostFacts
@@ -28,11 +28,15 @@ def temp_dir(name: str, facts: HostFacts, instance: str) -> str:
 
 
 def shared_folders(hosts: Mapping[str, HostFacts]) -> tuple[str, ...]:
-    """Those that are one and the same writable folder on every host."""
+    return shared_among({name: (facts.boot_id, facts.folders) for name, facts in hosts.items()})
+
+
+def shared_among(hosts: Mapping[str, tuple[str, Sequence[Folder]]]) -> tuple[str, ...]:
+    """Those that are one and the same writable folder on every host. Each has its boot id and its folders."""
     by_path: dict[str, list[tuple[str, Folder]]] = {}
-    for facts in hosts.values():
-        for folder in facts.folders:
-            by_path.setdefault(folder.path, []).append((facts.boot_id, folder))
+    for boot_id, folders in hosts.values():
+        for folder in folders:
+            by_path.setdefault(folder.path, []).append((boot_id, folder))
     return tuple(path for path, views in by_path.items() if len(views) == len(hosts) > 1 and _is_one_folder(views))
 
 

@@ -6,27 +6,34 @@ import json
 import sys
 import termios
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
+from rich.table import Table
 from rich.text import Text
 
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.findings import SEVERITIES, Finding
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.log_lines import labelled
-from raybootstrap.model.events import Event, Note, Output, Progress, Size
+from raybootstrap.model.events import Event, Note, Output, Progress, Size, Transfer
 from raybootstrap.model.results import PlanResult, Result, StatusResult, UpResult
+from raybootstrap.model.transfers import CleanResult
 from raybootstrap.render.plan_view import plan_view
+from raybootstrap.render.storage_view import stored_view
 from raybootstrap.render.views import view
 from raybootstrap.render.watch_view import watch_view
-from raybootstrap.render.words import finding_text, plain
+from raybootstrap.render.words import finding_text, plain, size
 
 # With more hosts than this, those in the same state share a row.
 ROW_EACH_UP_TO = 16
+# A pipe gets a transfer's progress this often.
+LINE_SECONDS = 10
 FOLLOW_AN_ERROR = ("setting-helps", "no-setting-helps", "not-reproduced")
 
 
@@ -41,6 +48,7 @@ class Screen:
         # Set for a large cluster: a pipe then gets one line for all hosts in a state, at the end of each step.
         self.is_crowded = False
         self._shown: set[Finding] = set()
+        self._next_line = time.monotonic() + LINE_SECONDS
         # The terminal's mode, while a question is open.
         self._mode: list[Any] | None = None
 
@@ -50,6 +58,8 @@ class Screen:
                 self.is_crowded = event.hosts > ROW_EACH_UP_TO
             elif isinstance(event, Progress):
                 self._progress(event)
+            elif isinstance(event, Transfer):
+                self._transfer(event)
             elif isinstance(event, Note) and event.passing:
                 self._show_live(Spinner("dots", plain(event.text.strip())))
             else:
@@ -117,6 +127,8 @@ class Screen:
             _print(self._err, [plain(event.text)])
         elif isinstance(event, Finding):
             self._findings([event])
+        elif isinstance(event, CleanResult):
+            _print(self._out, stored_view(event))
         elif isinstance(event, UpResult):
             self.show(event)
         elif isinstance(event, PlanResult):
@@ -141,6 +153,16 @@ class Screen:
             states = grouped({row.host: row[1:] for row in sorted(rows)})
             rows = [Progress(fold(names), *state) for state, names in states.items()]
         self._show_live(Group(*map(self._row, rows)))
+
+    def _transfer(self, event: Transfer) -> None:
+        amount = f"{size(event.done)} of {size(event.total)}"
+        if self._err.is_interactive:
+            row = Table.grid(padding=(0, 1))
+            row.add_row(plain(event.text), ProgressBar(event.total, event.done, width=30), amount)
+            self._show_live(row)
+        elif time.monotonic() > self._next_line:
+            self._next_line = time.monotonic() + LINE_SECONDS
+            _print(self._err, [plain(f"{event.text}: {amount}")])
 
     def _show_live(self, content: RenderableType) -> None:
         if self._err.is_interactive and not self._mode:

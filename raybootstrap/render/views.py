@@ -15,10 +15,12 @@ from raybootstrap.core.jobs.recovery import running_share
 from raybootstrap.core.names import CHECK_PREFIX
 from raybootstrap.model import results
 from raybootstrap.model.jobs import Job
+from raybootstrap.model.transfers import CleanResult, PushResult
 from raybootstrap.render import words
 from raybootstrap.render.check_view import check_view, verdict
 from raybootstrap.render.gpu_view import gpu_view
 from raybootstrap.render.plan_view import plan_view
+from raybootstrap.render.storage_view import clean_view, push_view
 from raybootstrap.render.words import counted, plain, success
 
 
@@ -68,9 +70,15 @@ def view(result: results.Result) -> Iterator[RenderableType]:
             yield success(
                 f"Cluster {result.cluster} is down." if was_up else f"No cluster named {result.cluster} was running."
             )
+        case PushResult():
+            yield from push_view(result)
+        case CleanResult():
+            yield from clean_view(result)
         case results.FetchResult():
             only = f": {result.files[0]}" if len(result.files) == 1 else ""
-            yield success(f"Fetched {counted(len(result.files), 'file')}, {words.size(result.bytes)}{only}")
+            yield (plain if result.exit_status else success)(
+                f"Fetched {counted(len(result.files), 'file')}, {words.size(result.bytes)}{only}"
+            )
 
 
 def _up(result: results.UpResult) -> Iterator[RenderableType]:

@@ -1,7 +1,10 @@
 """Checks what a caller passes, from Python or from the command line."""
 
+import os
+import posixpath
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -20,6 +23,10 @@ def job_request(command: str | Sequence[str], env: Mapping[str, object], **optio
         raise bad_usage("--working-dir ships a folder, and --cwd uses one on the hosts.", "Give only one.")
     options["working_dir"] = None if options["cwd"] else options["working_dir"] or "."
     options |= {key: host_names(options.get(key) or (), f"--{key}") for key in ("hosts", "exclude")}
+    options["packages"] = [_requirement(text) for text in _several(options.get("packages"))]
+    options["requirements"] = [_file(Path(path)) for path in _several(options.get("requirements"))]
+    if (folder := options.get("checkpoints")) is not None:
+        options["checkpoints"] = _checkpoint_folder(os.fspath(folder))
     try:
         request = JobRequest(command=words(command), env=variables(env), **options)
     except ValidationError as problem:
@@ -64,6 +71,32 @@ def ignorable_codes(codes: Iterable[str]) -> tuple[str, ...]:
 
 def variables(env: Mapping[str, object]) -> dict[str, str]:
     return collect_variables([], [f"{name}={value}" for name, value in env.items()], {})
+
+
+def _several(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given or ())
+
+
+def _requirement(given: str | Path) -> str:
+    if not (text := os.fspath(given).strip()) or text.startswith("-") or "\n" in text:
+        raise bad_usage(f"--with takes one requirement, not {text!r}.", "For a file of them, use --requirements.")
+    is_file = text.endswith(".whl") and "://" not in text and " @ " not in text
+    return _file(Path(text)).as_uri() if is_file else text
+
+
+def _file(path: Path) -> Path:
+    if not path.expanduser().is_file():
+        raise bad_usage(f"There is no file {path}.", "Check the path.")
+    return path.expanduser().absolute()
+
+
+def _checkpoint_folder(text: str) -> str:
+    folder = posixpath.normpath(text)
+    if folder.strip("/") in ("", ".", "~") or folder.split("/")[0] == "..":
+        raise bad_usage(
+            f"--checkpoints {text} is not a folder of its own.", "Name one in the job's folder, like `out`."
+        )
+    return folder
 
 
 def _refusal(problem: ValidationError) -> UsageFailure:

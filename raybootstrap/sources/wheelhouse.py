@@ -1,16 +1,17 @@
 """Wheels on the control machine, for hosts that can't fetch their own."""
 
+import functools
 import hashlib
 import json
-import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import zipfile
 from pathlib import Path
 from typing import NamedTuple
+
+from uv import find_uv_bin
 
 from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import Failure, bad_usage, error
@@ -35,6 +36,12 @@ class Platform(NamedTuple):
         return int(self.glibc.split(".")[1])
 
     @property
+    def uv_flags(self) -> list[str]:
+        glibc = max(minor for minor in UV_KNOWS_GLIBC if minor <= max(17, self.glibc_minor))
+        target = [f"--python-version={self.python}", f"--python-platform={self.machine}-manylinux_2_{glibc}"]
+        return [*target, "--index-strategy=unsafe-best-match", "--native-tls", f"--python={sys.executable}"]
+
+    @property
     def pip_flags(self) -> list[str]:
         tags = [f"manylinux_2_{minor}" for minor in range(self.glibc_minor, OLDEST_GLIBC - 1, -1)] + ["manylinux2014"]
         return [f"--python-version={self.python}", *(f"--platform={tag}_{self.machine}" for tag in [*tags, "linux"])]
@@ -53,7 +60,10 @@ def spec_of(runtime: RuntimeSettings) -> str:
 
 
 def uv_wheel(platform: Platform) -> Path:
-    return _cached_uv(platform.machine, platform.pip_flags)
+    folder = state_root() / "uv" / platform.machine
+    if not any(folder.glob("uv-*.whl")):
+        _download(folder, [UV, *platform.pip_flags])
+    return max(folder.glob("uv-*.whl"))
 
 
 def fill(folder: Path, requirements: list[str], platform: Platform) -> list[str]:
@@ -69,23 +79,16 @@ def fill(folder: Path, requirements: list[str], platform: Platform) -> list[str]
 def download(folder: Path, requirements: list[str], platform: Platform) -> None:
     """uv resolves, because pip would judge markers by this machine. Wheels that are there already are kept."""
     with tempfile.TemporaryDirectory() as scratch:
-        with zipfile.ZipFile(_cached_uv("here", [])) as archive:
-            uv = archive.extract(next(name for name in archive.namelist() if name.endswith("/uv")), scratch)
-        os.chmod(uv, 0o700)
-        glibc = max(minor for minor in UV_KNOWS_GLIBC if minor <= max(17, platform.glibc_minor))
-        target = [f"--python-version={platform.python}", f"--python-platform={platform.machine}-manylinux_2_{glibc}"]
-        options = ["--only-binary=:all:", "--index-strategy=unsafe-best-match", "--no-annotate", "--native-tls"]
-        sources = [*_pips_sources(), f"--find-links={folder}", f"--python={sys.executable}"]
         pinned = Path(scratch, "versions.txt")
-        _run([uv, "pip", "compile", "-", "-q", "-o", str(pinned), *target, *options, *sources], "\n".join(requirements))
+        options = [
+            "--only-binary=:all:",
+            "--no-annotate",
+            *platform.uv_flags,
+            *pips_sources(),
+            f"--find-links={folder}",
+        ]
+        _run([find_uv_bin(), "pip", "compile", "-", "-q", "-o", str(pinned), *options], "\n".join(requirements))
         _download(folder, ["--requirement", str(pinned), f"--find-links={folder}", *platform.pip_flags])
-
-
-def _cached_uv(name: str, flags: list[str]) -> Path:
-    folder = state_root() / "uv" / name
-    if not any(folder.glob("uv-*.whl")):
-        _download(folder, [UV, *flags])
-    return max(folder.glob("uv-*.whl"))
 
 
 def _download(folder: Path, words: list[str]) -> None:
@@ -94,7 +97,8 @@ def _download(folder: Path, words: list[str]) -> None:
     )
 
 
-def _pips_sources() -> list[str]:
+@functools.cache
+def pips_sources() -> list[str]:
     """The environment comes last in pip's list, and wins."""
     settings = dict(
         re.findall(r"(?m)^[^.]*\.([\w-]+)='(.*)'$", "\n".join(sorted(_pip_settings(), key=lambda line: line[0] == ":")))

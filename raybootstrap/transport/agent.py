@@ -1,15 +1,20 @@
 """The control machine's end of the conversation with one host."""
 
+import contextlib
 import json
+import socket
 import threading
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import TimeoutError as FutureTimeout
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, error, internal_error
 from raybootstrap.model.inventory import Host
-from raybootstrap.onhost.rpc.hosts import in_background
-from raybootstrap.onhost.rpc.server import REPLY_MARK, Reply, Request
+from raybootstrap.onhost.rpc.hosts import as_finding, in_background
+from raybootstrap.onhost.rpc.server import REPLY_MARK, Problem, Reply, Request
+from raybootstrap.onhost.rpc.session import Refusal
+from raybootstrap.onhost.transfer.wire import STALL_SECONDS, Broken, Wire
 from raybootstrap.transport.login_remedies import remedy_for
 from raybootstrap.transport.stream import Stream
 
@@ -59,12 +64,36 @@ class Agent:
         """For a stream that has been taken over. Fewer bytes mean its end."""
         while len(self._received) < size and (data := self._stream.channel.recv(1 << 20)):
             self._received += data
-        data = bytes(self._received[:size])
+        data = bytes(memoryview(self._received)[:size])
         del self._received[:size]
         return data
 
     def write(self, data: bytes) -> None:
         self._stream.channel.sendall(data)
+
+    @contextlib.contextmanager
+    def wire(self) -> Iterator[Wire]:
+        """For after a request that starts a transfer. One that does not reach its end takes the connection with it."""
+        self._stream.channel.settimeout(STALL_SECONDS)
+        try:
+            yield Wire(self.read, self.write)
+        except Broken as problem:
+            self.close()
+            remedy = "Run it again: what has arrived is not sent twice."
+            raise Failure(error("host-unreachable", [self._host], f"The transfer broke: {problem}.", remedy)) from None
+        except Refusal as refusal:
+            self.close()
+            problem_there = Problem(code=refusal.code, message=str(refusal), remedy=refusal.remedy)
+            raise Failure(as_finding(self._host, problem_there)) from None
+        except BaseException:
+            self.close()
+            raise
+        self._stream.channel.settimeout(None)
+
+    @property
+    def is_slow(self) -> bool:
+        """Paramiko moves a fraction of what the system's ssh does."""
+        return not isinstance(self._stream.channel, socket.socket)
 
     def close(self) -> None:
         self.closed = True

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
+from raybootstrap.core import debug
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.inventory import Host, Inventory
@@ -22,6 +23,7 @@ R = TypeVar("R")
 # Handshakes share this machine's processor, so a large fleet gets longer.
 SECONDS_A_HOST, HOSTS_FOR_FREE = 0.1, 32
 IMPORT_SECONDS = 120
+WORTH_ANOTHER_LOGIN_BYTES = 32 << 20
 
 
 class Fleet(Hosts):
@@ -78,6 +80,17 @@ class Fleet(Hosts):
             if not only or host in only or host == self.inventory.head:
                 self.logins.begin(host)
 
+    def speed_up(self, name: str, size: int) -> None:
+        """Before so many bytes move: changes to the system's ssh if that pays, and can log in. It is a new session."""
+        if size >= WORTH_ANOTHER_LOGIN_BYTES and self.logins.agent(name).is_slow:
+            from raybootstrap.transport.system_ssh import try_system_ssh
+
+            host = self._known[name]
+            if isinstance(stream := try_system_ssh(host, False, LOGIN_SECONDS), str):
+                debug.note(f"{name}: the system's ssh can't log in, so files move more slowly: {stream}")
+            else:
+                self.logins.replace(name, Agent(host, stream, self._greeting(host)))
+
     def own_python(self, host: Host) -> str | None:
         """Set for a host whose agent runs in the user's own environment, with no login."""
         return sys.executable if host.is_local and not host.enter else None
@@ -95,5 +108,8 @@ class Fleet(Hosts):
         )
 
     def _start_agent(self, host: Host) -> Agent:
-        greeting = bootstrap.greeting(self.inventory.name, host, self.own_python(host) or host.python)
+        greeting = self._greeting(host)
         return Agent(host, self.open_stream(host), greeting)
+
+    def _greeting(self, host: Host) -> bytes:
+        return bootstrap.greeting(self.inventory.name, host, self.own_python(host) or host.python)

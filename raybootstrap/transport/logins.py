@@ -49,6 +49,12 @@ class Logins:
             if not isinstance(future.exception(), Question) or not self._is_helped(host, future):
                 return future.result()
 
+    def replace(self, host: str, agent: Agent) -> None:
+        old, future = self.agent(host), Future[Agent]()
+        future.set_result(agent)
+        self._attempts[host] = future, time.monotonic()
+        old.close()
+
     def is_open(self, host: str) -> bool:
         future = self._attempts[host][0] if host in self._attempts else None
         return bool(future and future.done() and not future.exception() and not future.result().closed)

@@ -15,6 +15,8 @@ class Channel(Protocol):
 
     def recv(self, size: int, /) -> bytes: ...
 
+    def settimeout(self, seconds: float | None, /) -> object: ...
+
 
 class Stream(NamedTuple):
     channel: Channel

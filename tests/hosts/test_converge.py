@@ -47,6 +47,12 @@ def test_hosts_come_and_go_around_a_running_job_on_one_shared_home(site):
     assert before.items() < raylets(site).items()
     assert site.cli("exec", "--", "printenv", "NCCL_SOCKET_IFNAME").stdout == "== gpu[01-03]\n=ens5,enp65s0f0\n"
 
+    third.stop_sshd()
+    assert up(site, "gpu[01-03]", "--min-hosts=2")["left_out"] == ["gpu03"]
+    third.start_sshd()
+    assert set(actions(up(site, "gpu[01-03]")).values()) == {"keep"}
+    assert site.json("submit", "--launcher=node", "--hosts=gpu03", "--cwd=.", "--", "true")["ok"]
+
     planned = site.json("plan", site.inventory(hosts=["gpu01", "gpu03"]))
     assert (planned["removed"], planned["kills_jobs"], blame(planned)) == (["gpu02"], [job], {"jobs-running": []})
     assert blame(up(site, ["gpu01", "gpu03"], expect=1)) == {"jobs-running": []} and second.processes()

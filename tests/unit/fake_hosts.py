@@ -77,7 +77,7 @@ class FakeExecutors:
 
 class FakeSurroundings:
     barrier_address = "10.0.0.1:1"
-    recovery = None
+    recovery = checkpoints = None
 
     def __init__(self, clock, folder):
         self.clock, self.folder = clock, folder

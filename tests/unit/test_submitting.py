@@ -1,12 +1,10 @@
-import io
 import os
 import shlex
 import subprocess
-import tarfile
 
 import pytest
 
-from raybootstrap.actions.shipping import pack
+from raybootstrap.actions.shipping import to_ship
 from raybootstrap.checks.variables import harmful, interface_overrides
 from raybootstrap.core.findings import Failure
 from raybootstrap.model.jobs import JobRequest
@@ -22,8 +20,7 @@ def make(root, files):
 
 
 def shipped(folder):
-    with tarfile.open(fileobj=io.BytesIO(pack(folder))) as archive:
-        return {entry.name: entry for entry in archive if not entry.isdir()}
+    return {entry.name: entry for entry in to_ship(folder).entries if entry.kind != "folder"}
 
 
 @pytest.mark.parametrize("start", [".", "src"])
@@ -45,20 +42,21 @@ def test_links_modes_and_things_that_can_not_travel(tmp_path):
     (job / "data").symlink_to("/fsx/data")
     os.mkfifo(job / "pipe")
     entries = shipped(job)
-    assert {name: entry.linkname for name, entry in entries.items()} == {
+    assert {name: entry.target for name, entry in entries.items()} == {
         "run.sh": "",
         "inner": "run.sh",
         "outer.py": "",
         "data": "/fsx/data",
     }
     assert entries["run.sh"].mode == 0o755 and entries["outer.py"].size == 1
+    assert [name for name, _ in to_ship(job).skipped] == ["pipe"]
 
 
 def test_a_folder_that_is_too_large_is_refused_with_its_largest_files(tmp_path):
     make(tmp_path, {"small": "x", "runs/model.pt": ""})
     os.truncate(tmp_path / "runs/model.pt", 3 << 30)
     with pytest.raises(Failure, match=r"The largest:\n +3,072.0 MiB  runs/model.pt"):
-        pack(tmp_path)
+        to_ship(tmp_path)
 
 
 @pytest.mark.parametrize(

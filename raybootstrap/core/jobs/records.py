@@ -44,6 +44,9 @@ class JobSpec(TypedDict):
     recover: bool
     lost_after: float
     notify: Optional[str]
+    checkpoints: Optional[str]
+    # Names the folder of its own packages.
+    packages: Optional[str]
     # As `model.jobs.JobRequest`, less the variables' values. Only the control machine reads it.
     request: Dict[str, Any]
     # The job takes the first `nodes` of these that are free.
@@ -60,6 +63,8 @@ SPEC_DEFAULTS: Dict[str, Any] = {
     "recover": False,
     "lost_after": LOST_AFTER_SECONDS,
     "notify": None,
+    "checkpoints": None,
+    "packages": None,
     "request": {},
 }
 
@@ -83,6 +88,8 @@ def unknown_spec(job: str, submitted: float) -> JobSpec:
         recover=False,
         lost_after=LOST_AFTER_SECONDS,
         notify=None,
+        checkpoints=None,
+        packages=None,
         request={},
         slots=[],
         nodes=0,
@@ -177,6 +184,7 @@ class Staged(TypedDict):
     env: Dict[str, str]
     code: str
     python_path: List[str]
+    packages: Optional[str]
     # Of the job's hosts, in order.
     subnets: Dict[str, str]
 

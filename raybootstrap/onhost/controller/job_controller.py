@@ -127,7 +127,7 @@ class JobController:
         self._attempts.append(record)
         if around.recovery:
             around.recovery.begin_attempt()
-        failure, lost = self._run_ranks(executors, number)
+        failure, lost = self._run_with_checkpoints(executors, number)
         if not failure:
             return None
         record["ended"] = time.time()
@@ -141,14 +141,26 @@ class JobController:
             record["failure"] = around.second_look(failure)
         return record["failure"]
 
-    def _run_ranks(self, executors: Executors, number: int) -> tuple[FailureRecord | None, set[str]]:
+    def _run_with_checkpoints(self, executors: Executors, number: int) -> tuple[FailureRecord | None, set[str]]:
         """With the hosts that were lost."""
+        checkpoints, recovering, has_succeeded = self._around.checkpoints, self._around.recovery, False
         try:
-            port = executors.open()
+            if checkpoints:
+                checkpoints.begin(
+                    self._attempts, recovering.lookout.silent if recovering else None, self._end_if_interrupted
+                )
+            failure, lost = self._run_ranks(executors, number)
+            has_succeeded = not failure
+            return failure, lost
         except NotReady as problem:
             self._release()
             return problem.failure, {problem.failure["host"] or ""} if problem.is_lost else set()
-        spec = self._spec
+        finally:
+            if checkpoints:
+                checkpoints.end(has_succeeded)
+
+    def _run_ranks(self, executors: Executors, number: int) -> tuple[FailureRecord | None, set[str]]:
+        spec, port = self._spec, executors.open()
         watchdog = HangWatchdog(spec, self._log, self._around.diagnose, lambda text: self._tell("hung", text))
         lost_after = spec["lost_after"] if spec["recover"] else None
         attempt = Attempt(

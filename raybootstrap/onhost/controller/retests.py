@@ -14,6 +14,7 @@ from raybootstrap.onhost.controller.inspection import inspect
 from raybootstrap.onhost.controller.lookout import Lookout
 from raybootstrap.onhost.controller.ray_executors import RayExecutors
 from raybootstrap.onhost.health import cordon_store, fence
+from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.ray_adapter import reservation
 from raybootstrap.onhost.system.timeouts import Task
 
@@ -55,8 +56,8 @@ class Retests:
 
     def _look(self) -> None:
         alive, records = reservation.alive_nodes(), cordon_store.read(self._node["cluster"])
-        away = self.untested(alive)
-        for host in [one for one in self.wanted if one in alive and one not in self.in_use]:
+        away, listed = self.untested(alive), {one["name"] for one in node_state.members_of_cluster(self._node)}
+        for host in [one for one in self.wanted if one in alive and one in listed and one not in self.in_use]:
             cordon = records.get(host) or cordons.none_yet(host)
             if self._is_due(cordon, host in away):
                 with self.testing:

@@ -27,6 +27,7 @@ from raybootstrap.onhost.system.notify import Notifier
 from raybootstrap.onhost.system.timeouts import Task
 
 if TYPE_CHECKING:
+    from raybootstrap.onhost.controller.checkpoints import Checkpoints
     from raybootstrap.onhost.controller.recovery import Recovery
 
 
@@ -46,6 +47,7 @@ class Surroundings:
         folder, env = Path(job_files.staged(self._node, job)["folder"]), job_files.job_environment(self._node, job)
         self.notifier = Notifier(spec["notify"], self._node["cluster"], folder, env, self.log.note)
         self.recovery: Recovery | None = None
+        self.checkpoints: Checkpoints | None = None
 
     def prepare(self) -> None:
         watched = health_files.watched(self._node)
@@ -56,6 +58,10 @@ class Surroundings:
             from raybootstrap.onhost.controller import recovery
 
             self.recovery = recovery.Recovery(self._node, self.spec, self.log.note)
+        if self.spec["checkpoints"] and len(self.spec["folders"]) > 1:
+            from raybootstrap.onhost.controller import checkpoints
+
+            self.checkpoints = checkpoints.Checkpoints(self._node, self.spec, self.log.note)
 
     def seconds_as_head(self) -> float:
         return time.time() - node_state.started(self._node)

@@ -2,50 +2,56 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import os
-from pathlib import Path
 from typing import TypedDict
 
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.file_entries import Entry
 from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.transfer import sender, trees
+from raybootstrap.onhost.transfer.operations import in_home, take_over
+
+SECONDS = 3600
 
 
 class Listing(TypedDict):
-    base: str
-    sizes: dict[str, int]
+    """As `trees.Tree`. Names begin with the last part of the path."""
+
+    entries: list[Entry]
+    skipped: list[tuple[str, str]]
+    failed: list[tuple[str, str]]
 
 
-@operation()
+@operation(SECONDS, is_long=True)
 def list_files(session: Session, *, job: str, cwd: str | None, path: str) -> Listing:
-    """Names are relative to `base`, and begin with the last part of the path."""
-    folder = Path.home() / os.path.expanduser(cwd) if cwd else job_files.job_dir(session.cluster, job) / "work"
-    wanted = Path(os.path.normpath(folder / path))
-    base = wanted if wanted == folder else wanted.parent
-    found = [wanted, *(Path(parent, name) for parent, _, names in os.walk(wanted) for name in names)]
-    sizes = {str(file.relative_to(base)): file.stat().st_size for file in found if file.is_file()}
-    return {"base": str(base), "sizes": sizes}
+    tree = _scan(session, job, cwd, path)
+    return Listing(entries=tree.entries, skipped=tree.skipped, failed=tree.failed)
+
+
+@operation(SECONDS, is_long=True)
+def digests(session: Session, *, names: list[str]) -> list[str]:
+    """Of files that were just listed. It is empty for one that can't be read."""
+    assert session.tree
+    found = dict.fromkeys(names, "")
+    for name in names:
+        with ignoring(OSError, because="the transfer names it"):
+            found[name] = trees.digest(session.tree.path(name))
+    return list(found.values())
 
 
 @operation(600)
-def digests(session: Session, *, base: str, names: list[str]) -> list[str]:
-    return [digest(Path(base, name)) for name in names]
+def send(session: Session, *, job: str, cwd: str | None, path: str) -> None:
+    """This may be another session than the one that listed them."""
+    tree = session.tree or _scan(session, job, cwd, path)
+    take_over(session, lambda wire: sender.serve(wire, tree))
 
 
-def digest(path: Path) -> str:
-    hasher = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return hasher.hexdigest()
-
-
-@operation(600)
-def read_pieces(session: Session, *, base: str, pieces: list[tuple[str, int, int]]) -> list[str]:
-    contents = []
-    for name, offset, length in pieces:
-        with open(Path(base, name), "rb") as file:
-            file.seek(offset)
-            contents.append(base64.b64encode(file.read(length)).decode())
-    return contents
+def _scan(session: Session, job: str, cwd: str | None, path: str) -> trees.Tree:
+    folder = in_home(cwd) if cwd else job_files.job_dir(session.cluster, job) / "work"
+    wanted = os.path.normpath(folder / path)
+    base, named = (wanted, "") if wanted == os.path.normpath(folder) else os.path.split(wanted)
+    session.tree = (
+        trees.scan(base, named, keeps_links=False) if os.path.lexists(wanted) else trees.Tree(base, [], [], [])
+    )
+    return session.tree

@@ -11,7 +11,7 @@ from raybootstrap.core.names import JOB_VARIABLE
 from raybootstrap.core.nccl import ras
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.system.files import cluster_dir, read_record, require_record
+from raybootstrap.onhost.system.files import cluster_dir, read_record, require_record, state_root
 
 
 def job_dir(cluster: str, job: str) -> Path:
@@ -24,9 +24,13 @@ def private_dir(node: NodeRecord, job: str) -> Path:
     return Path(node["temp_dir"], "jobs", job)
 
 
-def archive_path(cluster: str, job: str) -> Path:
+def submitted_dir(cluster: str, job: str) -> Path:
     """The job's files as they were submitted."""
-    return job_dir(cluster, job) / "files.tar.gz"
+    return job_dir(cluster, job) / "files"
+
+
+def packages_dir(key: str) -> Path:
+    return state_root() / "packages" / key
 
 
 def read_spec(folder: Path) -> JobSpec | None:
@@ -43,7 +47,7 @@ def read_state(folder: Path) -> JobState | None:
 
 
 def staged(node: NodeRecord, job: str) -> Staged:
-    return require_record(private_dir(node, job) / "staged.json", Staged)
+    return require_record(private_dir(node, job) / "staged.json", Staged, lambda old: {"packages": None, **old})
 
 
 def current_job() -> str:
@@ -63,5 +67,7 @@ def job_environment(node: NodeRecord, job: str) -> dict[str, str]:
     stage = staged(node, job)
     env = {**job_defaults(job), **node_state.environment(node), **stage["env"], JOB_VARIABLE: job}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*stage["python_path"], env.get("PYTHONPATH")]))
+    if stage["packages"]:
+        env["PATH"] = os.pathsep.join([f"{packages_dir(stage['packages'])}/bin", env.get("PATH", os.defpath)])
     env["RAYBOOTSTRAP_PYTHON"] = node["python"]
     return {**env, "RAY_ADDRESS": node["head_address"], "PWD": stage["folder"]}

@@ -9,9 +9,8 @@ from typing import TypedDict
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.records import JobCopy, age_of
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
-from raybootstrap.onhost.jobs import job_copies, job_files, log_segments, staging, submission
+from raybootstrap.onhost.jobs import job_copies, job_files, job_inputs, log_segments, staging, submission
 from raybootstrap.onhost.jobs.job_log import JobLog
-from raybootstrap.onhost.network import file_transfer
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import processes
@@ -20,9 +19,9 @@ from raybootstrap.onhost.system.files import read_record, write_record
 
 class Held(TypedDict):
     copy: JobCopy
-    # Whether this host's Ray node can run it, and whether the host has its files as they were submitted.
+    # Whether this host's Ray node can run it.
     is_staged: bool
-    has_files: bool
+    inputs: list[job_inputs.Input]
 
 
 @operation()
@@ -32,7 +31,9 @@ def held(session: Session) -> list[Held]:
         Held(
             copy=copy,
             is_staged=bool(node and (job_files.private_dir(node, job) / "staged.json").exists()),
-            has_files=job_files.archive_path(session.cluster, job).exists(),
+            inputs=[
+                one for one in job_inputs.of_job(job, copy["spec"]["packages"]) if job_inputs.has(session, what=one)
+            ],
         )
         for job, copy in job_copies.read(session.cluster, session.host).items()
     ]
@@ -49,15 +50,8 @@ def keep(session: Session, *, copy: JobCopy) -> None:
             write_record(folder / "state.json", copy["state"])
 
 
-@operation()
-def offer_files(session: Session, *, job: str) -> file_transfer.Offer:
-    content = job_files.archive_path(session.cluster, job).read_bytes()
-    return file_transfer.offer(session, node_state.require(session)["address"], content)
-
-
-@operation(300, is_long=True)
-def restage(session: Session, *, copy: JobCopy, source: file_transfer.Offer | None) -> None:
-    """What the job has written in its folder stays."""
+@operation(job_inputs.SECONDS, is_long=True)
+def restage(session: Session, *, copy: JobCopy, sources: list[job_inputs.Source]) -> None:
     spec = copy["spec"]
     recipe = staging.Recipe(
         job=spec["id"],
@@ -65,8 +59,9 @@ def restage(session: Session, *, copy: JobCopy, source: file_transfer.Offer | No
         is_driver=spec["launcher"] == "ray",
         subnets=copy["subnets"],
         cwd=spec["cwd"],
-        source=source,
-        keeps_files=True,
+        packages=spec["packages"],
+        sources=sources,
+        sync=True,
     )
     staging.stage(session, recipe=recipe)
     keep(session, copy=copy)

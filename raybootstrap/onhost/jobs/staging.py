@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import base64
-import io
 import os
 import shlex
-import tarfile
 from pathlib import Path
 from typing import TypedDict
 
 from raybootstrap.core.jobs.records import Staged
 from raybootstrap.core.names import JOB_VARIABLE
 from raybootstrap.core.records import NodeRecord
-from raybootstrap.onhost.jobs import job_files
-from raybootstrap.onhost.network import file_transfer
+from raybootstrap.onhost.jobs import job_files, job_inputs
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import network, shell
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import code_cache
-from raybootstrap.onhost.system.files import make_folder_once, sync_to_disk, write_private, write_record
+from raybootstrap.onhost.system.files import make_folder_once, write_private, write_record
+from raybootstrap.onhost.transfer import trees
+from raybootstrap.onhost.transfer.operations import in_home
 
 
 class Recipe(TypedDict):
@@ -29,10 +27,11 @@ class Recipe(TypedDict):
     # Of the job's hosts, in order.
     subnets: dict[str, str]
     cwd: str | None
-    # Where to fetch the job's files, on the fast network.
-    source: file_transfer.Offer | None
-    # Whether every host keeps them as they were submitted. The head always does.
-    keeps_files: bool
+    packages: str | None
+    # Where to fetch its files and packages, on the fast network.
+    sources: list[job_inputs.Source]
+    # Whether they must be whole after a power cut.
+    sync: bool
 
 
 class Ready(TypedDict):
@@ -41,50 +40,60 @@ class Ready(TypedDict):
     # What the job will see, for the control machine to warn of.
     env: dict[str, str]
     nics: list[network.NicFacts]
-    source: file_transfer.Offer | None
 
 
-@operation(300, is_long=True)
-def stage(session: Session, *, recipe: Recipe, archive: str | None = None, share: bool = False) -> Ready:
-    """The head gets the `archive` and shares it; the rest fetch it from there."""
-    node, job, offer = node_state.require(session), recipe["job"], None
+@operation(job_inputs.SECONDS, is_long=True)
+def stage(session: Session, *, recipe: Recipe) -> Ready:
+    """What the job has already written in its folder stays."""
+    node, job, sync = node_state.require(session), recipe["job"], recipe["sync"]
     private = job_files.private_dir(node, job)
-    if recipe["cwd"]:
-        folder = Path.home() / os.path.expanduser(recipe["cwd"])
-        if session.host in recipe["subnets"] and not folder.is_dir():
-            raise Refusal(f"--cwd {recipe['cwd']} is not a folder here", "Make it on every host, or leave --cwd out.")
-    else:
-        folder = job_files.job_dir(session.cluster, job) / "work"
-        content = file_transfer.fetch(recipe["source"]) if recipe["source"] else base64.b64decode(archive or "")
-        make_folder_once(folder, lambda draft: _unpack(content, draft, recipe["keeps_files"]))
-        if content and (archive or recipe["keeps_files"]):
-            write_private(job_files.archive_path(session.cluster, job), content, sync=recipe["keeps_files"])
-        if share:
-            offer = file_transfer.offer(session, node["address"], content)
+    folder = in_home(recipe["cwd"]) if recipe["cwd"] else job_files.job_dir(session.cluster, job) / "work"
+    if recipe["cwd"] and session.host in recipe["subnets"] and not folder.is_dir():
+        raise Refusal(f"--cwd {recipe['cwd']} is not a folder here", "Make it on every host, or leave --cwd out.")
+    for source in recipe["sources"]:
+        job_inputs.pull(session, source, sync)
+    if not recipe["cwd"]:
+        submitted = job_files.submitted_dir(session.cluster, job)
+        make_folder_once(folder, lambda draft: trees.clone(trees.scan(submitted), draft, links=False, sync=sync))
     code = str(code_cache.install(session.sources))
-    python_path = [code, str(folder)] if recipe["is_driver"] else [code]
+    python_path = [code]
+    if recipe["packages"]:
+        python_path.append(str(job_files.packages_dir(recipe["packages"])))
+        # For `clean`, which goes by when they were last used.
+        os.utime(python_path[-1])
     record = Staged(
-        folder=str(folder), env=recipe["env"], code=code, python_path=python_path, subnets=recipe["subnets"]
+        folder=str(folder),
+        env=recipe["env"],
+        code=code,
+        python_path=python_path + [str(folder)] * recipe["is_driver"],
+        packages=recipe["packages"],
+        subnets=recipe["subnets"],
     )
     write_record(private / "staged.json", record)
     if recipe["is_driver"]:
         write_private(private / "worker.sh", _worker_script(node, job, record), sync=False)
     seen = shell.relevant(job_files.job_environment(node, job))
-    return Ready(folder=str(folder), hostname=os.uname().nodename, env=seen, nics=network.nics(), source=offer)
+    return Ready(folder=str(folder), hostname=os.uname().nodename, env=seen, nics=network.nics())
 
 
-@operation()
+@operation(job_inputs.SECONDS)
 def recipe_of_driver(session: Session, *, job: str) -> Recipe:
     """On the head, for a host that joins while the driver runs."""
     node = node_state.require(session)
-    staged, archive = job_files.staged(node, job), job_files.archive_path(session.cluster, job)
-    # Where release 1 kept it.
-    archive = archive if archive.exists() else job_files.private_dir(node, job) / "archive"
-    source = file_transfer.offer(session, node["address"], archive.read_bytes()) if archive.exists() else None
-    spec = job_files.read_spec(job_files.job_dir(session.cluster, job))
-    cwd = spec["cwd"] if spec else None
-    env, subnets = staged["env"], staged["subnets"]
-    return Recipe(job=job, env=env, is_driver=True, subnets=subnets, cwd=cwd, source=source, keeps_files=False)
+    staged, spec = job_files.staged(node, job), job_files.read_spec(job_files.job_dir(session.cluster, job))
+    if (archive := job_files.private_dir(node, job) / "archive").exists():
+        job_inputs.unpack_release_1(archive, job_files.submitted_dir(session.cluster, job))
+    inputs = (one for one in job_inputs.of_job(job, staged["packages"]) if job_inputs.has(session, what=one))
+    return Recipe(
+        job=job,
+        env=staged["env"],
+        is_driver=True,
+        subnets=staged["subnets"],
+        cwd=spec["cwd"] if spec else None,
+        packages=staged["packages"],
+        sources=[job_inputs.offer(session, what=one) for one in inputs],
+        sync=False,
+    )
 
 
 def _worker_script(node: NodeRecord, job: str, stage: Staged) -> str:
@@ -102,18 +111,8 @@ def _worker_script(node: NodeRecord, job: str, stage: Staged) -> str:
     lines += [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage["folder"])}']
     for name, value in {**refreshed, **stage["env"], JOB_VARIABLE: job}.items():
         lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')
-    code, folder = map(quote, stage["python_path"])
-    lines.append(f'export PYTHONPATH={code}:"${{PYTHONPATH:+$PYTHONPATH:}}"{folder}')
+    *ahead, folder = map(quote, stage["python_path"])
+    if stage["packages"]:
+        lines.append(f'export PATH={ahead[-1]}/bin:"$PATH"')
+    lines.append(f'export PYTHONPATH={":".join(ahead)}:"${{PYTHONPATH:+$PYTHONPATH:}}"{folder}')
     return "\n".join([*lines, ""])
-
-
-def _unpack(content: bytes, folder: Path, sync: bool) -> None:
-    """With `sync`, the files are whole after a power cut too."""
-    if content:
-        with tarfile.open(fileobj=io.BytesIO(content)) as archive:
-            # We packed it ourselves, and links to data outside the folder must stay links.
-            archive.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
-            archive.extractall(folder)
-    for path in folder.rglob("*") if sync else ():
-        if not path.is_symlink() and os.access(path, os.R_OK):
-            sync_to_disk(path)

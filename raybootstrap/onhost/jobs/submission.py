@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import os
 import shlex
 import signal
@@ -27,7 +26,8 @@ class Submitted(TypedDict):
     job: JobView
     # None where they are no longer kept.
     env: dict[str, str] | None
-    archive: str | None
+    has_files: bool
+    has_packages: bool
 
 
 @operation()
@@ -47,13 +47,14 @@ def submit(session: Session, *, spec: JobSpec) -> JobView:
     return job_store.describe(session, job)
 
 
-@operation(120)
-def as_submitted(session: Session, *, job: str, with_files: bool) -> Submitted:
-    node, env, archive = node_state.require(session), None, job_files.archive_path(session.cluster, job)
+@operation()
+def as_submitted(session: Session, *, job: str) -> Submitted:
+    node, env = node_state.require(session), None
     with ignoring(Refusal, because="its variables went with `down`, and the caller says so"):
         env = job_files.staged(node, job)["env"]
-    files = base64.b64encode(archive.read_bytes()).decode() if with_files and archive.exists() else None
-    return Submitted(job=job_store.describe(session, job), env=env, archive=files)
+    view, has_files = job_store.describe(session, job), job_files.submitted_dir(session.cluster, job).exists()
+    has_packages = bool(view["packages"] and job_files.packages_dir(view["packages"]).exists())
+    return Submitted(job=view, env=env, has_files=has_files, has_packages=has_packages)
 
 
 def start(node: NodeRecord, spec: JobSpec, is_mirrored: bool = False) -> None:

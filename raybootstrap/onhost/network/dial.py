@@ -68,7 +68,7 @@ def _greet_in_batches(targets: list[Target]) -> list[Answer]:
 def measure(session: Session, *, target: Target) -> float:
     """Mbit/s from the target to here; 0 if the transfer stalls."""
     try:
-        with _request(target, "flood", SECONDS) as stream:
+        with _flood(target) as stream:
             for seconds in (WARM_UP_SECONDS, MEASURE_SECONDS):
                 start, received = time.monotonic(), 0
                 while time.monotonic() - start < seconds:
@@ -78,21 +78,15 @@ def measure(session: Session, *, target: Target) -> float:
         return 0.0
 
 
-def download(target: Target) -> bytes:
-    with _request(target, "download", 30) as stream:
-        return stream.read()
-
-
-def _request(target: Target, verb: str, seconds: float) -> BinaryIO:
+def _flood(target: Target) -> BinaryIO:
     with socket.socket() as connection:
-        connection.settimeout(seconds)
+        connection.settimeout(SECONDS)
         connection.connect((target["address"], target["port"]))
-        connection.sendall(f"{target['ticket']} {verb}\n".encode())
+        connection.sendall(f"{target['ticket']} flood\n".encode())
         stream = connection.makefile("rb")
         if not stream.readline(128).startswith(target["nonce"].encode()):
             raise OSError(f"another machine answered at {target['address']}")
-        if verb == "flood":
-            connection.sendall(b"!")
+        connection.sendall(b"!")
         return stream
 
 

@@ -1,4 +1,4 @@
-"""Ports that peers dial to test a network, or to fetch a job's files. They close with the session.
+"""Ports that peers dial to test a network. They close with the session.
 
 A peer sends our ticket and a verb on one line. We answer with our nonce, the address that we saw, and our
 clock; then the verb's bytes follow. The peer hangs up first, so that no port of ours is left in TIME_WAIT.
@@ -21,7 +21,6 @@ Talk = Iterator[None]
 PATIENCE_SECONDS = 30
 # More than a full packet, even with jumbo frames, and less than a new socket's buffer.
 BULK = bytes(10_000)
-PIECE_BYTES = 1 << 20
 
 
 class Credentials(TypedDict):
@@ -37,7 +36,6 @@ class Listener:
 
     def __init__(self) -> None:
         self.ticket, self.nonce = os.urandom(16).hex(), os.urandom(16).hex()
-        self.offer = b""
         self.servers: dict[int, socket.socket] = {}
         self._poller = select.epoll()
         self._waiting: dict[int, Talk] = {}
@@ -77,9 +75,9 @@ class Listener:
             if ticket != self.ticket.encode():
                 return
             connection.send(f"{self.nonce} {peer} {time.time()}\n".encode())
-            if verb in (b"download", b"flood"):
+            if verb == b"flood":
                 self._poller.unregister(connection)
-                _thread.start_new_thread(self._stream, (connection.dup(), verb))
+                _thread.start_new_thread(self._flood, (connection.dup(),))
                 return
             yield
             # Only once asked, or it might share a packet with the greeting, and stall that too.
@@ -87,14 +85,10 @@ class Listener:
                 connection.send(BULK, socket.MSG_DONTWAIT)
                 yield
 
-    def _stream(self, connection: socket.socket, verb: bytes) -> None:
+    def _flood(self, connection: socket.socket) -> None:
         with connection, ignoring(OSError, because="the peer has had enough, or will see that it stalled"):
             connection.settimeout(PATIENCE_SECONDS)
-            if verb == b"download":
-                # In pieces, so that the time-out applies to a stall and not to the whole transfer.
-                for start in range(0, len(self.offer), PIECE_BYTES):
-                    connection.sendall(self.offer[start : start + PIECE_BYTES])
-            elif connection.recv(1):
+            if connection.recv(1):
                 deadline = time.monotonic() + PATIENCE_SECONDS
                 while time.monotonic() < deadline:
                     connection.sendall(bytes(1 << 18))
@@ -102,13 +96,8 @@ class Listener:
 
 @operation()
 def open_listener(session: Session) -> Credentials:
-    return listen(session, "0.0.0.0", b"")
-
-
-def listen(session: Session, address: str, offer: bytes) -> Credentials:
     listener = session.listener = session.listener or Listener()
-    listener.offer = offer
-    return Credentials(port=listener.listen(address), ticket=listener.ticket, nonce=listener.nonce)
+    return Credentials(port=listener.listen("0.0.0.0"), ticket=listener.ticket, nonce=listener.nonce)
 
 
 @operation()

@@ -117,6 +117,13 @@ def members_of_cluster(node: NodeRecord) -> list[MemberRecord]:
     return (find(Session({}, node["cluster"], node["name"])) or node)["members"]
 
 
+@operation()
+def members(session: Session) -> list[MemberRecord]:
+    if not (found := require(session)["members"]):
+        raise Refusal("it is not the cluster's head", "Run `raybootstrap up`.", "cluster-down")
+    return found
+
+
 def stored_environment(node: NodeRecord) -> NodeEnvironment:
     return require_record(Path(node["temp_dir"], "env.json"), NodeEnvironment, lambda old: {"raylet": None, **old})
 

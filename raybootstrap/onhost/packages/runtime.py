@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import base64
+import hashlib
 import os
 import shutil
 import sys
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TypedDict
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.network import file_transfer, listener
 from raybootstrap.onhost.probe.pythons import which
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
 from raybootstrap.onhost.system import timeouts
@@ -23,7 +22,6 @@ from raybootstrap.onhost.system.files import (
     make_private_dir,
     read_record,
     state_root,
-    write_private,
     write_record,
 )
 
@@ -74,35 +72,12 @@ def look(env: dict[str, str], spec: str) -> RuntimeFacts:
 
 
 @operation()
-def missing(session: Session, *, spec: str, sizes: dict[str, int]) -> list[str]:
-    """The drafts of an earlier run that was cut short go first."""
-    for folder in (_root(), _wheels(spec)):
-        for name in (name for name in list_dir(folder) if name.startswith(_draft_mark(session))):
-            shutil.rmtree(folder / name) if (folder / name).is_dir() else (folder / name).unlink()
-    have = {name: (_wheels(spec) / name).stat().st_size for name in list_dir(_wheels(spec)) if name in sizes}
-    return [name for name, size in sizes.items() if have.get(name) != size]
-
-
-@operation(120)
-def receive(session: Session, *, spec: str, name: str, piece: str, is_last: bool) -> None:
-    draft = make_private_dir(_wheels(spec)) / f"{_draft_mark(session)}{name}"
-    with open(draft, "ab") as file:
-        file.write(base64.b64decode(piece))
-    if is_last:
-        draft.replace(_wheels(spec) / name)
-
-
-@operation(STEP_SECONDS, is_long=True)
-def offer(session: Session, *, spec: str, name: str, address: str) -> file_transfer.Offer:
-    listener.close_ports(session)
-    return file_transfer.offer(session, address, (_wheels(spec) / name).read_bytes())
-
-
-@operation(STEP_SECONDS, is_long=True)
-def fetch(session: Session, *, spec: str, name: str, source: file_transfer.Offer) -> None:
-    # On a shared home, the head's copy is ours.
-    if not (_wheels(spec) / name).exists():
-        write_private(_wheels(spec) / name, file_transfer.fetch(source))
+def make_room(session: Session, *, spec: str) -> str:
+    """Removes the drafts of an earlier run that was cut short, and returns the folder for the wheels."""
+    for name in (name for name in list_dir(_root()) if name.startswith(_draft_mark(session))):
+        shutil.rmtree(_root() / name)
+    make_private_dir(_wheels(spec))
+    return f"~/{_wheels(spec).relative_to(Path.home())}"
 
 
 @operation(2 * STEP_SECONDS, is_long=True)
@@ -115,7 +90,7 @@ def resolve(session: Session, *, spec: str, packages: list[str], how: UvSettings
 @operation(4 * STEP_SECONDS, is_long=True)
 def build(session: Session, *, spec: str, versions: str, how: UvSettings) -> None:
     uv = _Uv(session, spec, **how)
-    name = file_transfer.digest(f"{versions} {uv.python}".encode())[:12]
+    name = hashlib.sha256(f"{versions} {uv.python}".encode()).hexdigest()[:12]
 
     def fill(draft: Path) -> None:
         python = str(draft / "bin/python")
@@ -135,7 +110,6 @@ def build(session: Session, *, spec: str, versions: str, how: UvSettings) -> Non
 
 @operation()
 def tidy(session: Session, *, spec: str) -> None:
-    listener.close_ports(session)
     shutil.rmtree(_wheels(spec), ignore_errors=True)
 
 

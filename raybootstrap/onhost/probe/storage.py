@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypedDict
 
 from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import list_visible, read_text
 from raybootstrap.onhost.system.timeouts import in_parallel
 
@@ -32,6 +33,16 @@ class Storage(TypedDict):
     home: FolderFacts | None
     shared_memory: FolderFacts | None
     hung_folders: list[str]
+
+
+class Mounted(TypedDict):
+    boot_id: str
+    folders: list[FolderFacts]
+
+
+@operation()
+def mounted(session: Session) -> Mounted:
+    return Mounted(boot_id=read_text("/proc/sys/kernel/random/boot_id"), folders=survey(None, {})["folders"])
 
 
 def survey(temp_dir: str | None, env: dict[str, str]) -> Storage:

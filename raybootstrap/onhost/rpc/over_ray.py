@@ -39,6 +39,9 @@ class RayHosts(Hosts):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for agent in self._agents.values():
             ray.kill(agent)
 

@@ -81,9 +81,9 @@ def serve(sources: dict[str, str]) -> None:
             session.idle_since = None
             replies.write(b"\n" + REPLY_MARK + json.dumps(answer(session, json.loads(line))).encode() + b"\n")
             replies.flush()
-            session.idle_since = time.monotonic()
             if session.takeover:
                 session.takeover(sys.stdin.buffer, replies)
+            session.takeover, session.idle_since = None, time.monotonic()
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:

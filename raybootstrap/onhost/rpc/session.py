@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from raybootstrap.onhost.network.listener import Listener
     from raybootstrap.onhost.rpc.server import Reply
     from raybootstrap.onhost.system.timeouts import Task
+    from raybootstrap.onhost.transfer.trees import Tree
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,8 +35,11 @@ class Session:
         self.claims: dict[str, socket.socket] = {}
         # None while a request is being answered.
         self.idle_since: float | None = None
-        # Set by a request after which the stream carries something other than requests.
+        # Set by a request after which the stream carries something else, until this returns.
         self.takeover: Callable[[IO[bytes], IO[bytes]], None] | None = None
+        # The files that were last listed or received, to be sent on.
+        self.tree: Tree | None = None
+        self.tree_digest: str | None = None
         self.tasks: list[Task[Reply]] = []
         # What a long operation is waiting for, to be shown to the user.
         self.waiting_for = ""

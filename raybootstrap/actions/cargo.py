@@ -1,0 +1,61 @@
+"""What `submit` brings to the head: the job's files, and its own packages."""
+
+import hashlib
+import socket
+from typing import NamedTuple
+
+from raybootstrap.actions import transfers
+from raybootstrap.model.events import Emit
+from raybootstrap.model.jobs import JobRequest
+from raybootstrap.onhost.jobs import job_inputs
+from raybootstrap.onhost.jobs.job_inputs import Input
+from raybootstrap.onhost.transfer import trees
+from raybootstrap.transport.fleet import Fleet
+
+
+class Earlier(NamedTuple):
+    """A job whose files the head has, and the key of its packages if it has those too."""
+
+    job: str
+    packages: str | None
+
+
+class Cargo:
+    def __init__(self, fleet: Fleet, request: JobRequest, emit: Emit, earlier: Earlier | None) -> None:
+        """A folder that can't be shipped is refused here, before any host is asked."""
+        self._fleet, self._request, self._emit, self._earlier = fleet, request, emit, earlier
+        self._files: trees.Tree | None = None
+        self.packages = earlier.packages if earlier else None
+        if request.working_dir and not earlier:
+            from raybootstrap.actions.shipping import to_ship
+
+            self._files = to_ship(request.working_dir)
+            for finding in transfers.of_names_left([], self._files.skipped, []):
+                emit(finding)
+
+    def bring_to_head(self, job: str, hosts: list[str]) -> list[Input]:
+        """`hosts` are those that may run it."""
+        request = self._request
+        if (request.packages or request.requirements) and not self.packages:
+            from raybootstrap.actions.job_packages import prepare
+
+            folder = prepare(self._fleet, request, hosts, self._emit)
+            self.packages = folder.name if folder else None
+            what = Input(kind="packages", job=job, key=self.packages or "")
+            if folder and not self._fleet.ask_head(job_inputs.has, what=what):
+                self._upload(what, trees.scan(folder))
+        origin = ascii((socket.gethostname(), self._files and self._files.folder))
+        files, *inputs = job_inputs.of_job(job, self.packages, hashlib.sha256(origin.encode()).hexdigest()[:12])
+        if self._files:
+            self._upload(files, self._files)
+        elif self._earlier and not request.cwd:
+            self._fleet.ask_head(job_inputs.take_files_of, old=self._earlier.job, job=job)
+        else:
+            return inputs
+        return [files, *inputs]
+
+    def _upload(self, what: Input, tree: trees.Tree) -> None:
+        fleet = self._fleet
+        fleet.speed_up(fleet.inventory.head, tree.size)
+        fleet.ask_head(job_inputs.receive, what=what, sync=self._request.recover)
+        transfers.upload(fleet, fleet.inventory.head, tree, f"the job's {what['kind']}", self._emit)

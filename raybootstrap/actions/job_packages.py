@@ -1,0 +1,38 @@
+"""`--with` and `--requirements`: finds what the hosts have, and gets a folder with the rest."""
+
+from pathlib import Path
+
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.findings import Failure, error
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.model.events import Emit, Note
+from raybootstrap.model.jobs import JobRequest
+from raybootstrap.onhost.packages import installed
+from raybootstrap.sources.overlay import KEPT, Overlay
+from raybootstrap.sources.wheelhouse import Platform
+from raybootstrap.transport.fleet import Fleet
+
+
+def prepare(fleet: Fleet, request: JobRequest, hosts: list[str], emit: Emit) -> Path | None:
+    """None if the hosts have it all."""
+    emit(Note("Resolving the job's packages", passing=True))
+    seen = fleet.call_each(hosts, installed.look).or_raise()
+    if len(machines := grouped({host: one["machine"] for host, one in seen.items()})) > 1:
+        message = f"The job's hosts differ: {'; '.join(f'{fold(own)} is {kind}' for kind, own in machines.items())}."
+        raise Failure(error("packages-failed", [], message, "Choose hosts of one kind, with --hosts or --exclude."))
+    first = next(iter(seen.values()))
+    glibc = min((one["glibc"] for one in seen.values()), key=lambda text: [*map(int, text.split("."))])
+    # What only some hosts have is laid over all of them, if the job needs it.
+    base = {
+        name: package
+        for one in seen.values()
+        for name, package in one["packages"].items()
+        if name in KEPT or all(other["packages"].get(name) == package for other in seen.values())
+    }
+    runtime = fleet.inventory.runtime
+    overlay = Overlay(Platform(first["python"], first["machine"], glibc), base, runtime.wheelhouse if runtime else None)
+    if not (pins := overlay.resolve(request.packages, request.requirements)):
+        emit(Note("The hosts already have the packages that the job asks for."))
+        return None
+    emit(Note(f"This job also gets {', '.join(overlay.in_words(pin) for pin in pins)}."))
+    return overlay.install(pins)

@@ -1,0 +1,76 @@
+"""`push`: a file or folder to every host. It crosses this machine's link once."""
+
+import os
+import posixpath
+from pathlib import Path
+
+from raybootstrap.actions import plan, running, transfers
+from raybootstrap.core.findings import Failure, Finding, bad_usage, merged, warning
+from raybootstrap.model.events import Emit, Progress
+from raybootstrap.model.transfers import PushedHost, PushResult
+from raybootstrap.onhost.transfer import operations, sharing, trees
+from raybootstrap.onhost.transfer.trees import Tree
+from raybootstrap.transport.fleet import Fleet
+
+
+def push(fleet: Fleet, path: Path, destination: str, emit: Emit) -> PushResult:
+    if not (path.is_file() or path.is_dir()) or not destination:
+        raise bad_usage(f"{path} is not a file or a folder." if destination else "DEST is empty.", "Check the path.")
+    tree, folder, shown = _as_tree(fleet, path, destination)
+    addresses, findings = _addresses(fleet, emit)
+    names = sorted(addresses, key=lambda name: name != fleet.inventory.head)
+    groups, unreached = sharing.groups(fleet, dict.fromkeys(names, folder)) if names[1:] else ([names], [])
+    if not groups:
+        raise Failure(*merged(unreached))
+    first, *others = (group[0] for group in groups)
+    fleet.speed_up(first, tree.size)
+    fleet.call(first, operations.receive, folder=folder)
+    report = transfers.upload(fleet, first, tree, path.name or str(path), emit)
+    for host in others:
+        emit(Progress(host, "copying"))
+    rest = transfers.spread(fleet, first, others, addresses, folder, lambda host: emit(Progress(host, "copied", True)))
+    for host in rest.failures:
+        emit(Progress(host, "not copied", False))
+    reports = {first: report, **rest.values}
+    hosts = [
+        PushedHost(name=host, moved=reports[group[0]]["moved"] if host == group[0] else 0)
+        for group in groups
+        if group[0] in reports
+        for host in group
+    ]
+    findings += transfers.of_names_left([], tree.skipped, [*tree.failed, *report["failed"]])
+    return PushResult(
+        destination=shown,
+        files=report["files"],
+        bytes=report["bytes"],
+        hosts=tuple(sorted(hosts, key=lambda host: fleet.inventory.names.index(host.name))),
+        findings=merged([*findings, *unreached, *rest.findings]),
+    )
+
+
+def _as_tree(fleet: Fleet, path: Path, destination: str) -> tuple[Tree, str, str]:
+    """With the folder that gets it, and the path that it will have."""
+    goes_inside = destination.endswith("/") or posixpath.basename(destination) in (".", "..", "~")
+    if goes_inside or (path.is_file() and fleet.ask_head(operations.is_folder, path=destination)):
+        destination = posixpath.join(destination, Path(os.path.abspath(path)).name)
+    if path.is_dir():
+        return trees.scan(path, keeps_links=False), destination, destination
+    folder, name = posixpath.split(destination)
+    entry = trees.entry_of(name, str(path), path.stat())
+    return Tree("", [entry] if entry else [], [], [], {name: str(path)}), folder, destination
+
+
+def _addresses(fleet: Fleet, emit: Emit) -> tuple[dict[str, str], list[Finding]]:
+    """On the cluster's network, or on the one that `up` would choose."""
+    if len(fleet.hosts) == 1:
+        return dict.fromkeys(fleet.hosts, ""), []
+    try:
+        addresses = {member.name: member.address for member in running.members(fleet)}
+    except Failure:
+        planned = plan.plan(fleet, emit)
+        if not planned.plan:
+            raise Failure(*(one for one in planned.findings if one.severity == "error")) from None
+        addresses = {host.name: host.address for host in planned.plan.hosts}
+    absent = [name for name in fleet.hosts if name not in addresses]
+    message, remedy = "It is not in the cluster, and got nothing.", "Run `raybootstrap up`, and push again."
+    return addresses, [warning("host-not-joined", absent, message, remedy)] * bool(absent)

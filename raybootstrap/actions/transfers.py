@@ -1,0 +1,86 @@
+"""The control machine's end of moving files: to one host, and from there to the rest."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
+
+from raybootstrap.core.file_entries import in_words
+from raybootstrap.core.findings import Finding, error, warning
+from raybootstrap.model.events import Emit, Transfer
+from raybootstrap.onhost.rpc.hosts import Outcomes, in_background
+from raybootstrap.onhost.transfer import operations, sender
+from raybootstrap.onhost.transfer.trees import Tree
+from raybootstrap.onhost.transfer.wire import Report
+from raybootstrap.transport.fleet import Fleet
+
+REDRAW_SECONDS = 0.1
+# How many hosts one serves at a time.
+FAN_OUT = 3
+
+
+class Meter:
+    """Counts bytes from any thread, and tells of them now and then."""
+
+    def __init__(self, text: str, total: int, emit: Emit) -> None:
+        self._text, self._total, self._emit = text, total, emit
+        self._done, self._next, self._lock = 0, time.monotonic() + REDRAW_SECONDS, threading.Lock()
+
+    def __call__(self, count: int) -> None:
+        with self._lock:
+            self._done += count
+            if time.monotonic() > self._next:
+                self._next = time.monotonic() + REDRAW_SECONDS
+                self._emit(Transfer(self._text, min(self._done, self._total), self._total))
+
+
+def upload(fleet: Fleet, host: str, tree: Tree, what: str, emit: Emit) -> Report:
+    """The host must just have been asked to receive."""
+    with fleet.logins.agent(host).wire() as wire:
+        return sender.serve(wire, tree, Meter(f"Sending {what} to {host}", tree.size, emit))
+
+
+def spread(
+    fleet: Fleet,
+    first: str,
+    others: Sequence[str],
+    addresses: Mapping[str, str],
+    folder: str,
+    on_arrival: Callable[[str], object] = lambda host: None,
+) -> Outcomes[Report]:
+    """What `first` has just received goes to the others. Each that has it serves more, so the time grows slowly."""
+
+    def pass_on(source: str, host: str) -> Report:
+        offer = fleet.call(source, operations.offer_received, address=addresses[source])
+        return fleet.call(host, operations.pull, folder=folder, source=offer)
+
+    waiting, sources = deque(others), deque([first] * FAN_OUT)
+    futures: dict[str, Future[Report]] = {}
+    running: dict[Future[Report], tuple[str, str]] = {}
+    while waiting or running:
+        while waiting and sources:
+            source, host = sources.popleft(), waiting.popleft()
+            futures[host] = in_background(partial(pass_on, source, host))
+            running[futures[host]] = source, host
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            source, host = running.pop(future)
+            if not future.exception():
+                sources += [source, *[host] * FAN_OUT]
+                on_arrival(host)
+            elif source == first:
+                sources.append(source)
+            else:
+                # Either end may be at fault, so the host tries another, and this source loses a turn.
+                waiting.append(host)
+    return Outcomes(futures)
+
+
+def of_names_left(
+    hosts: Sequence[str], skipped: Sequence[tuple[str, str]], failed: Sequence[tuple[str, str]]
+) -> list[Finding]:
+    left_out = warning("files-left-out", hosts, f"These were left out:{in_words(skipped)}", "")
+    remedy = "Mend that, or wait until they are written, and run it again. The rest is not sent twice."
+    missed = error("transfer-failed", hosts, f"These did not arrive:{in_words(failed)}", remedy)
+    return [left_out] * bool(skipped) + [missed] * bool(failed)

@@ -1,0 +1,1 @@
+"""`--checkpoints`: a folder that follows its job from host to host."""

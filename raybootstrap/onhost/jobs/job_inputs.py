@@ -1,0 +1,126 @@
+"""What a job brings to a host: its files as they were submitted, and its own packages. Neither changes afterwards.
+
+Files arrive in a mirror of the folder that they came from, so that the next job's need bring only what has changed.
+A job's own copy is made of hard links to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import tarfile
+import time
+from pathlib import Path
+from typing import Iterator, Literal, TypedDict
+from urllib.parse import quote
+
+from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.jobs import job_files
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.system.files import cluster_dir, list_dir, make_folder_once, make_private_dir
+from raybootstrap.onhost.transfer import peers, trees
+from raybootstrap.onhost.transfer.operations import take_over
+from raybootstrap.onhost.transfer.receiver import Receiver
+from raybootstrap.onhost.transfer.wire import Wire
+
+SECONDS = 1800
+
+
+class Input(TypedDict):
+    kind: Literal["files", "packages"]
+    job: str
+    # Stands for the folder that files came from, or for the packages and their versions.
+    key: str
+
+
+class Source(TypedDict):
+    input: Input
+    offer: peers.Offer
+
+
+def of_job(job: str, packages: str | None, origin: str = "any") -> list[Input]:
+    inputs = [Input(kind="files", job=job, key=origin)]
+    return [*inputs, Input(kind="packages", job=job, key=packages)] if packages else inputs
+
+
+def folder_of(cluster: str, what: Input) -> Path:
+    is_files = what["kind"] == "files"
+    return job_files.submitted_dir(cluster, what["job"]) if is_files else job_files.packages_dir(what["key"])
+
+
+@operation()
+def has(session: Session, *, what: Input) -> bool:
+    return folder_of(session.cluster, what).exists()
+
+
+@operation()
+def receive(session: Session, *, what: Input, sync: bool) -> None:
+    node_state.require(session)
+    take_over(session, lambda wire: _take(session, what, wire, None, sync))
+
+
+@operation(SECONDS)
+def offer(session: Session, *, what: Input) -> Source:
+    tree = trees.scan(folder_of(session.cluster, what), without=["__pycache__"])
+    return Source(input=what, offer=peers.offer(tree, node_state.require(session)["address"], trees.digest_of(tree)))
+
+
+@operation(SECONDS)
+def take_files_of(session: Session, *, old: str, job: str) -> None:
+    tree = trees.scan(job_files.submitted_dir(session.cluster, old))
+    make_folder_once(job_files.submitted_dir(session.cluster, job), lambda to: trees.clone(tree, to, links=True))
+
+
+def pull(session: Session, source: Source, sync: bool) -> None:
+    # On a shared home, the head's copy is ours.
+    if not has(session, what=source["input"]):
+        peers.pull(source["offer"], lambda wire: _take(session, source["input"], wire, source["offer"]["digest"], sync))
+
+
+def unpack_release_1(archive: Path, folder: Path) -> None:
+    def fill(draft: Path) -> None:
+        with tarfile.open(archive) as packed:
+            # We packed it ourselves, and links to data outside the folder must stay links.
+            packed.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
+            packed.extractall(draft)
+
+    make_folder_once(folder, fill)
+
+
+def _take(session: Session, what: Input, wire: Wire, digest: str | None, sync: bool) -> None:
+    mirror = cluster_dir(session.cluster) / "sent" / quote(session.host, safe="") / f"{what['kind']}-{what['key']}"
+    with _turn(Path(node_state.require(session)["temp_dir"], f"{mirror.name}.lock"), wire):
+        _begin(mirror, what["kind"], wire)
+        receiver = Receiver(wire, mirror, is_mirror=True)
+        peers.require_whole(receiver.take(receiver.listing()), digest)
+        tree, sync = trees.scan(mirror), sync or what["kind"] == "packages"
+        make_folder_once(
+            folder_of(session.cluster, what), lambda to: trees.clone(tree, to, links=True, sync=sync, beat=wire.beat)
+        )
+        os.utime(mirror)
+    receiver.finish()
+
+
+def _begin(mirror: Path, kind: str, wire: Wire) -> None:
+    """A new mirror starts from the latest, since a second checkout has much the same files."""
+    if mirror.exists():
+        return
+    others = [mirror.with_name(name) for name in list_dir(mirror.parent) if name.startswith(kind)]
+    make_private_dir(mirror)
+    with ignoring(OSError, because="what is missing is sent"):
+        if others:
+            trees.clone(trees.scan(max(others, key=os.path.getmtime)), mirror, links=True, beat=wire.beat)
+
+
+@contextlib.contextmanager
+def _turn(path: Path, wire: Wire) -> Iterator[None]:
+    with open(path, "w") as lock:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            wire.beat()
+            time.sleep(0.05)
+        yield

@@ -1,0 +1,120 @@
+"""Lists and deletes what raybootstrap keeps in this host's home, for `clean`. Other hosts may share that home."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import Iterator
+
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.stored import Item, Kind
+from raybootstrap.onhost.jobs import job_copies, job_files, job_store
+from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.rpc.session import Refusal, Session, operation
+from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.system.files import list_dir, read_text, state_root
+from raybootstrap.onhost.transfer import trees
+
+SECONDS = 3600
+# A submission that is under way has files and no record yet.
+SUBMISSION_SECONDS = 3600
+OURS = re.compile(r"\.raybootstrap/((?:code|packages|runtimes)/[\w.-]+|clusters/[^/]+/jobs/[\w.-]+)")
+
+
+@operation(120)
+def needed(session: Session) -> dict[str, str]:
+    """The paths that are named by this login's processes here, by its nodes, and by jobs that have not ended."""
+    texts: dict[str, list[str]] = {}
+    for process in processes.all_processes():
+        seen = [read_text(f"/proc/{process.pid}/{file}") for file in ("cmdline", "environ")]
+        with ignoring(OSError, because="it has ended, or is another user's"):
+            seen.append(os.readlink(f"/proc/{process.pid}/cwd"))
+        texts.setdefault(f"a process on {session.host}", []).extend(seen)
+    for cluster in list_dir(state_root() / "clusters"):
+        texts[f"cluster {cluster}"] = [
+            read_text(one) for one in node_state.record_path(cluster, "any").parent.glob("*")
+        ]
+    for node in node_state.running_here():
+        for record in Path(node["temp_dir"], "jobs").glob("*/staged.json"):
+            if _may_be_live(session, node["cluster"], record.parent.name):
+                texts[record.parent.name] = [read_text(record)]
+    return {path: user for user, own in texts.items() for text in own for path in OURS.findall(text)}
+
+
+@operation()
+def needed_by_jobs(session: Session) -> dict[str, str]:
+    """On the head, and on any host for the jobs that recover."""
+    specs = [one for one in job_store.list_jobs(session) if one["exit_status"] is None]
+    copies = job_copies.read(session.cluster, session.host).values()
+    paths = {}
+    for spec in [*specs, *(one["spec"] for one in copies if one["state"]["exit_status"] is None)]:
+        used = [
+            job_files.job_dir(session.cluster, spec["id"]),
+            spec["cwd"],
+            job_files.packages_dir(spec["packages"] or ""),
+        ]
+        paths.update(dict.fromkeys(OURS.findall(" ".join(map(str, used))), spec["id"]))
+    return paths
+
+
+@operation(SECONDS, is_long=True)
+def survey(session: Session) -> list[Item]:
+    counted: set[int] = set()
+    items = []
+    for kind, path in _places(session):
+        size, used = _measure(path, counted)
+        idle = max(0, time.time() - used)
+        is_arriving = kind == "job" and idle < SUBMISSION_SECONDS and list_dir(path) == ["files"]
+        name, user = str(path.relative_to(state_root())), "a submission" if is_arriving else None
+        items.append(Item(kind=kind, path=name, bytes=size, idle_seconds=idle, needed_by=user))
+    return items
+
+
+@operation(SECONDS, is_long=True)
+def delete(session: Session, *, paths: list[str]) -> None:
+    for _, path in _places(session):
+        if str(path.relative_to(state_root())) in paths:
+            # Out of the way first, so that nothing takes a half of it for the whole.
+            doomed = path if path.name.startswith(".") else path.rename(path.with_name(f".{path.name}.deleted"))
+            (doomed / "job.json").unlink(missing_ok=True)
+            trees.remove(doomed)
+
+
+def _places(session: Session) -> Iterator[tuple[Kind, Path]]:
+    root, own = state_root(), f"clusters/{session.cluster}"
+    patterns: dict[str, Kind] = {
+        f"{own}/sent/*/*": "sent files",
+        f"{own}/jobs/*": "job",
+        "packages/*": "packages",
+        "runtimes/*": "runtime",
+        "code/*": "code",
+        "clusters/*": "other cluster",
+    }
+    for pattern, kind in patterns.items():
+        for path in sorted(root.glob(pattern)):
+            # Runtimes that stay may be made from these Pythons.
+            if path.is_dir() and path not in (root / own, root / "runtimes/pythons"):
+                yield kind, path
+
+
+def _may_be_live(session: Session, cluster: str, job: str) -> bool:
+    """The head answers for this cluster's jobs. Of another's, only a record of its end rules it out."""
+    with ignoring(Refusal, because="it is then taken to be live"):
+        state = job_files.read_state(job_files.job_dir(cluster, job))
+        return cluster != session.cluster and not (state and state["exit_status"] is not None)
+    return True
+
+
+def _measure(folder: Path, counted: set[int]) -> tuple[int, float]:
+    """Its bytes, less hard links that are counted already, and when anything in it was last made or changed."""
+    size, latest = 0, folder.stat().st_mtime
+    for parent, folders, files in os.walk(folder):
+        for name in [*folders, *files]:
+            with ignoring(OSError, because="it was deleted meanwhile"):
+                status = os.lstat(os.path.join(parent, name))
+                latest = max(latest, status.st_mtime)
+                size += status.st_blocks * 512 * (status.st_ino not in counted)
+                counted.update([status.st_ino] if status.st_nlink > 1 else ())
+    return size, latest

@@ -1,0 +1,74 @@
+"""A host's part in copying a tree into a folder, and in passing it on."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import IO, Callable
+
+from raybootstrap.onhost.rpc.server import problem_of
+from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.transfer import peers
+from raybootstrap.onhost.transfer.receiver import Receiver
+from raybootstrap.onhost.transfer.trees import Tree
+from raybootstrap.onhost.transfer.wire import Kind, Report, Wire
+
+# A transfer has no deadline but for a stall.
+ENDLESS_SECONDS = 30 * 86400
+
+
+def take_over(session: Session, talk: Callable[[Wire], object]) -> None:
+    """After this reply, the session's stream carries frames until `talk` returns. An error ends the session."""
+
+    def run(requests: IO[bytes], replies: IO[bytes]) -> None:
+        def write(data: bytes) -> None:
+            replies.write(data)
+            replies.flush()
+
+        wire = Wire(requests.read, write)
+        try:
+            talk(wire)
+        except Exception as error:
+            wire.send(Kind.PROBLEM, problem_of(error))
+            wire.flush()
+            raise SystemExit from None
+
+    session.takeover = run
+
+
+def in_home(path: str) -> Path:
+    return Path.home() / os.path.expanduser(path)
+
+
+@operation()
+def is_folder(session: Session, *, path: str) -> bool:
+    return in_home(path).is_dir()
+
+
+@operation()
+def receive(session: Session, *, folder: str) -> None:
+    take_over(session, lambda wire: _take(session, wire, folder))
+
+
+@operation()
+def offer_received(session: Session, *, address: str) -> peers.Offer:
+    assert session.tree
+    return peers.offer(session.tree, address, session.tree_digest)
+
+
+@operation(ENDLESS_SECONDS, is_long=True)
+def pull(session: Session, *, folder: str, source: peers.Offer) -> Report:
+    report = peers.pull(source, lambda wire: _take(session, wire, folder))
+    peers.require_whole(report, source["digest"])
+    return report
+
+
+def _take(session: Session, wire: Wire, folder: str) -> Report:
+    receiver = Receiver(wire, in_home(folder))
+    entries = receiver.listing()
+    report = receiver.take(entries)
+    receiver.finish()
+    failed = {name for name, _ in report["failed"]}
+    session.tree = Tree(str(in_home(folder)), [one for one in entries if one.name not in failed], [], [])
+    session.tree_digest = report["digest"]
+    return report

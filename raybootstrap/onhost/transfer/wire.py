@@ -1,0 +1,125 @@
+"""The frames that a sender and a receiver exchange. The receiver asks, and the sender answers."""
+
+from __future__ import annotations
+
+import enum
+import json
+import socket
+import struct
+import time
+from typing import Any, Callable, NamedTuple, TypedDict
+
+from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.rpc.session import Refusal
+
+BLOCK_BYTES = 1 << 18
+MOST_FRAME_BYTES = 1 << 26
+# An end that is at work says so this often, and one that is silent for the longer time is given up.
+BEAT_SECONDS, STALL_SECONDS = 2, 60
+HEADER = struct.Struct("!cI")
+
+
+class Kind(enum.Enum):
+    # From the receiver: nothing, a list of Want, and at last a Report.
+    LIST, WANTS, DONE = b"l", b"w", b"r"
+    # From the sender: lists of Entry, ended by an empty one.
+    ENTRIES = b"e"
+    # For each file: the offset, data, and then a Sent or why it failed. Another START begins the file again.
+    START, DATA, SENT, FAILED = b"s", b"d", b"t", b"f"
+    # From either: it is alive, or it can't go on.
+    BEAT, PROBLEM = b".", b"!"
+
+
+class Want(NamedTuple):
+    name: str
+    # The receiver has this many bytes, which need not come if they are the file's first.
+    length: int = 0
+    sha256: str = ""
+
+
+class Sent(NamedTuple):
+    sha256: str
+    mtime_ns: int
+
+
+class Report(TypedDict):
+    # Of the files that are now whole, and how much of that had to come.
+    files: int
+    bytes: int
+    moved: int
+    # The names that did not arrive, each with why.
+    failed: list[tuple[str, str]]
+    digest: str
+
+
+class Broken(Exception):
+    """The stream has ended or stalled."""
+
+
+class Wire:
+    def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object]) -> None:
+        """`read` returns fewer bytes than asked only at the end."""
+        self._read, self._write, self._unsent = read, write, bytearray()
+        self._wrote_at = self.moved_at = time.monotonic()
+
+    def send(self, kind: Kind, value: object = None) -> None:
+        self._add(kind, json.dumps(value).encode())
+
+    def send_data(self, data: bytes) -> None:
+        self._add(Kind.DATA, data)
+
+    def beat(self) -> None:
+        """For each step of long work, so that a disk that hangs falls silent."""
+        self.moved_at = time.monotonic()
+        if self.moved_at - self._wrote_at > BEAT_SECONDS:
+            self._add(Kind.BEAT, b"")
+            self.flush()
+
+    def flush(self) -> None:
+        data, self._unsent = bytes(self._unsent), bytearray()
+        try:
+            self._write(data)
+        except OSError as error:
+            with ignoring(Broken, because="the other end left without saying why"):
+                while not isinstance(error, socket.timeout):
+                    self._next()
+            raise Broken(_in_words(error)) from None
+        self._wrote_at = time.monotonic()
+
+    def receive(self) -> tuple[Kind, Any]:
+        if self._unsent:
+            self.flush()
+        return self._next()
+
+    def _add(self, kind: Kind, payload: bytes) -> None:
+        self._unsent += HEADER.pack(kind.value, len(payload))
+        self._unsent += payload
+        if len(self._unsent) >= BLOCK_BYTES:
+            self.flush()
+
+    def _next(self) -> tuple[Kind, Any]:
+        while True:
+            code, length = HEADER.unpack(self._exactly(HEADER.size))
+            if code not in KINDS or length > MOST_FRAME_BYTES:
+                raise Broken("something else has written into the stream")
+            kind, payload, self.moved_at = KINDS[code], self._exactly(length), time.monotonic()
+            if kind is Kind.PROBLEM:
+                raise Refusal(**json.loads(payload))
+            if kind is not Kind.BEAT:
+                return kind, payload if kind is Kind.DATA else json.loads(payload.decode())
+
+    def _exactly(self, size: int) -> bytes:
+        try:
+            data = self._read(size)
+        except OSError as error:
+            raise Broken(_in_words(error)) from None
+        if len(data) < size:
+            raise Broken("the connection ended")
+        return data
+
+
+KINDS = {kind.value: kind for kind in Kind}
+
+
+def _in_words(error: OSError) -> str:
+    return f"nothing has moved for {STALL_SECONDS} s" if isinstance(error, socket.timeout) else "the connection ended"

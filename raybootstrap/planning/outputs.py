@@ -1,0 +1,58 @@
+"""How the files of a job's hosts become one tree."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from raybootstrap.core.file_entries import Entry, with_ending
+
+
+class Share(NamedTuple):
+    """What is taken from one host."""
+
+    entries: list[Entry]
+    # Those that get another name here.
+    renamed: dict[str, str]
+
+
+def to_compare(listings: Mapping[str, Sequence[Entry]]) -> dict[str, list[str]]:
+    """By host, the files that another host may have the same."""
+    if len(listings) < 2:
+        return {}
+    counts = Counter((one.name, one.size) for own in listings.values() for one in own if one.kind == "file")
+    return {
+        host: [one.name for one in own if one.kind == "file" and counts[one.name, one.size] > 1]
+        for host, own in listings.items()
+    }
+
+
+def merge(listings: Mapping[str, Sequence[Entry]], digests: Mapping[str, Mapping[str, str]]) -> dict[str, Share]:
+    """The first host to have a name keeps it. What differs on a later one ends in that host's name."""
+    if len(listings) < 2:
+        return {host: Share(list(own), {}) for host, own in listings.items()}
+    listed = {one.name for own in listings.values() for one in own}
+    # By name, each version that is taken, with the name that it gets.
+    versions: dict[str, dict[tuple[str, str], str]] = {}
+    shares = {}
+    for host, own in listings.items():
+        share = shares[host] = Share([], {})
+        for entry in own:
+            folder, last = posixpath.split(entry.name)
+            name = posixpath.join(share.renamed.get(folder, folder), last)
+            content = entry.target if entry.kind != "file" else digests.get(host, {}).get(entry.name) or f"@{host}"
+            known = versions.setdefault(name, {})
+            if (entry.kind, content) not in known:
+                share.entries.append(entry)
+                known[entry.kind, content] = _free_name(name, host, listed) if known else name
+            if known[entry.kind, content] != entry.name:
+                share.renamed[entry.name] = known[entry.kind, content]
+    return shares
+
+
+def _free_name(name: str, host: str, listed: set[str]) -> str:
+    name = with_ending(name, f".{host}")
+    while name in listed:
+        name = with_ending(name, f".{host}")
+    listed.add(name)
+    return name

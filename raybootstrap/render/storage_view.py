@@ -1,0 +1,52 @@
+"""What `push` and `clean` have done, for a person."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from rich.console import RenderableType
+
+from raybootstrap.core.compare import grouped
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.stored import Kind
+from raybootstrap.model.transfers import CleanResult, PushResult, StoringHost
+from raybootstrap.render import words
+from raybootstrap.render.words import counted, plain, size, success
+
+
+def push_view(result: PushResult) -> Iterator[RenderableType]:
+    amount = f"{counted(result.files, 'file')}, {size(result.bytes)}"
+    text = f"{result.destination} is on {fold(host.name for host in result.hosts)}: {amount}."
+    text += "" if any(host.moved for host in result.hosts) else " Nothing had to be sent."
+    yield plain(f"Only a part arrived. {amount} did.") if result.exit_status else success(text)
+
+
+def stored_view(result: CleanResult) -> Iterator[RenderableType]:
+    """Before anything is deleted."""
+    kinds = [kind for kind in get_args(Kind) if any(one.kind == kind for host in result.hosts for one in host.items)]
+
+    def row(host: StoringHost) -> list[str]:
+        sizes = [size(sum(one.bytes for one in host.items if one.kind == kind)) for kind in kinds]
+        return [
+            fold([host.name, *host.shared_with]),
+            *sizes,
+            size(sum(one.bytes for one in host.items if not one.kept_for)),
+        ]
+
+    yield words.table(["Host", *(kind.capitalize() for kind in kinds), "Can go"], map(row, result.hosts))
+    holders: dict[str, list[str]] = {}
+    for host in result.hosts:
+        for one in (one for one in host.items if not one.kept_for):
+            holders.setdefault(one.path, []).append(host.name)
+    for hosts, paths in grouped({path: fold(names) for path, names in holders.items()}).items():
+        yield plain(f"\nTo delete under ~/.raybootstrap on {hosts}:", "bold")
+        yield from (plain(f"  {path}") for path in paths)
+
+
+def clean_view(result: CleanResult) -> Iterator[RenderableType]:
+    items = [one for host in result.hosts for one in host.items]
+    if any(one.deleted for one in items):
+        yield success(f"Freed {size(sum(one.bytes for one in items if one.deleted))}.")
+    elif all(one.kept_for for one in items):
+        yield "Nothing is old enough to go. --older-than sets the age."
+    else:
+        yield "Nothing was deleted. Pass --yes to delete those."

@@ -1,0 +1,163 @@
+"""Packages to lay over the hosts' own, resolved and unpacked on this machine with uv."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+from uv import find_uv_bin
+
+from raybootstrap.core.debug import SECRET_IN_URL, ignoring
+from raybootstrap.core.findings import Failure, error
+from raybootstrap.onhost.packages.installed import Package
+from raybootstrap.onhost.system.files import make_folder_once, state_root
+from raybootstrap.onhost.transfer.trees import digest
+from raybootstrap.sources import wheelhouse
+from raybootstrap.sources.wheelhouse import Platform
+
+# Another version of these would not fit the running cluster, or the driver.
+KEPT = ("torch", "ray")
+# uv would name this machine's Python. This reads as a string to Python, and as a command to sh.
+SCRIPT_START = b"#!/bin/sh\n'''exec' \"$RAYBOOTSTRAP_PYTHON\" \"$0\" \"$@\"\n' '''\n"
+OLD_START = re.compile(rb"\A(#!/bin/sh\n'''exec'.*\n' '''|#!.*python.*)\n")
+
+
+class Overlay:
+    def __init__(self, platform: Platform, base: Mapping[str, Package], wheels: str | None) -> None:
+        self._platform, self._wheels = platform, wheels
+        self._base = {name: one for name, one in base.items() if _is_version(one["version"])}
+        # Such as the indexes that a requirements file names.
+        self._options: list[str] = []
+
+    def resolve(self, requirements: Sequence[str], files: Sequence[Path]) -> list[str]:
+        """The lines of a requirements file, for what the hosts lack."""
+        with tempfile.TemporaryDirectory() as name:
+            scratch, kept = Path(name), [one for one in KEPT if one in self._base]
+            (stubs := scratch / "installed").mkdir()
+            for package in self._base:
+                self._write_stub(stubs, package)
+            # uv prefers the versions that it finds in its output.
+            (pinned := scratch / "pinned.txt").write_text("".join(f"{self._pin(one)}\n" for one in self._base))
+            limits = [*map(self._pin, kept), *(line for one in kept for line in self._limits(one))]
+            (scratch / "limits.txt").write_text("\n".join(limits))
+            # What torch needs is there, whatever an index says of its own build.
+            (scratch / "uv.toml").write_text('[[dependency-metadata]]\nname = "torch"\n' * ("torch" in kept))
+            words = ["compile", "-", *map(str, files), f"--output-file={pinned}", f"--find-links={stubs}"]
+            words += [f"--constraint={scratch}/limits.txt", f"--config-file={scratch}/uv.toml", "--no-header"]
+            self._run([*words, "--no-annotate", "--emit-index-url", "--emit-find-links"], "\n".join(requirements))
+            lines = [line.strip() for line in pinned.read_text().splitlines() if str(stubs) not in line]
+        self._options = [line for line in lines if line.startswith("--")]
+        have = {self._pin(one) for one in self._base}
+        pins = [line for line in lines if line and not line.startswith(("--", "#")) and line not in have]
+        for pin in pins:
+            self._refuse_if_unfit(pin)
+        return pins
+
+    def install(self, pins: Sequence[str]) -> Path:
+        """The folder is named by all that it is made from."""
+        contents = [digest(path) for path in map(_local_path, pins) if path]
+        key = hashlib.sha256(json.dumps([self._platform, pins, contents]).encode()).hexdigest()[:16]
+
+        def fill(draft: Path) -> None:
+            words = ["install", "--requirement=-", "--no-deps", f"--target={draft}", "--link-mode=copy"]
+            self._run(words, "\n".join([*self._options, *pins]))
+            (draft / ".lock").unlink(missing_ok=True)
+            for script in (path for path in draft.glob("bin/*") if path.is_file()):
+                script.write_bytes(OLD_START.sub(lambda _: SCRIPT_START, script.read_bytes()))
+
+        folder = state_root() / "packages" / key
+        make_folder_once(folder, fill)
+        os.utime(folder)
+        return folder
+
+    def in_words(self, pin: str) -> str:
+        name = _name_of(pin)
+        text = pin.replace("==", " ") if "==" in pin and "/" not in pin else name
+        return f"{text} (over the hosts' {self._base[name]['version']})" if name in self._base else text
+
+    def _pin(self, name: str) -> str:
+        return f"{name}=={Version(self._base[name]['version'])}"
+
+    def _requirements(self, name: str) -> list[Requirement]:
+        found = []
+        for line in self._base[name]["requires"]:
+            with ignoring(InvalidRequirement, because="pip would not read it either"):
+                found.append(Requirement(line))
+        return [one for one in found if not one.url]
+
+    def _limits(self, name: str) -> list[str]:
+        """Its own bounds on other packages, where the hosts meet them."""
+        needs = [one for one in self._requirements(name) if not one.marker and one.specifier]
+        met = (
+            one
+            for one in needs
+            if (there := self._base.get(canonicalize_name(one.name))) and there["version"] in one.specifier
+        )
+        return [f"{one.name}{one.specifier}" for one in met]
+
+    def _write_stub(self, folder: Path, name: str) -> None:
+        """A wheel with only the facts of an installed package, which may be on no index, like torch 2.5.0a0+nv."""
+        version = Version(self._base[name]["version"])
+        needs = [one for one in self._requirements(name) if name not in KEPT or "extra" in str(one.marker)]
+        stem = f"{name.replace('-', '_')}-{version}"
+        with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+            lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+            wheel.writestr(f"{stem}.dist-info/METADATA", "\n".join(lines + [f"Requires-Dist: {one}" for one in needs]))
+
+    def _refuse_if_unfit(self, pin: str) -> None:
+        path = _local_path(pin)
+        if pin.startswith("-e") or (path and path.is_dir()):
+            remedy = f"Build a wheel with `pip wheel --no-deps {shlex.quote(str(path or '.'))}`, and give that."
+            raise Failure(error("packages-failed", [], f"{pin} is a folder on this machine.", remedy))
+        if (name := _name_of(pin)) in KEPT and name in self._base:
+            raise self._would_replace(name, "")
+
+    def _would_replace(self, name: str, said: str) -> Failure:
+        message = f"The job's packages need another {name} than the hosts' {self._base[name]['version']}.{said}"
+        remedy = f"Ask for versions that fit, or change {name} for the whole cluster, as with `runtime`."
+        return Failure(error("packages-failed", [], message, remedy))
+
+    def _run(self, words: list[str], stdin: str) -> None:
+        """First from what this machine has, so that a second job needs no index."""
+        options = [*self._platform.uv_flags, *wheelhouse.pips_sources(), "--quiet", "--color=never"]
+        options += [f"--find-links={self._wheels}"] if self._wheels else []
+        for reach in (["--offline"], []):
+            try:
+                argv = [find_uv_bin(), "pip", *words, *options, *reach]
+                done = subprocess.run(argv, input=stdin, capture_output=True, text=True, timeout=wheelhouse.SECONDS)
+            except subprocess.TimeoutExpired:
+                done = subprocess.CompletedProcess(argv, 1, "", f"It did not end in {wheelhouse.SECONDS} s.")
+            if not done.returncode:
+                return
+        said = "\n" + SECRET_IN_URL.sub("(hidden)@", "\n".join(done.stderr.strip().splitlines()[-12:]))
+        for name in (one for one in KEPT if one in self._base and self._pin(one) in said):
+            raise self._would_replace(name, f" uv says:{said}")
+        remedy = "Check the names and versions, and that pip reaches its index from this machine."
+        raise Failure(error("packages-failed", [], f"The job's packages can't be had. uv says:{said}", remedy))
+
+
+def _is_version(text: str) -> bool:
+    with ignoring(InvalidVersion, because="such a package counts as not installed"):
+        return bool(Version(text))
+    return False
+
+
+def _local_path(pin: str) -> Path | None:
+    place = pin.removeprefix("-e ").rpartition(" @ ")[2]
+    path = Path(unquote(place.removeprefix("file://")) if place.startswith("file:") else place)
+    return path if "==" not in pin and path.exists() else None
+
+
+def _name_of(pin: str) -> str:
+    path = _local_path(pin)
+    return canonicalize_name(path.name.partition("-")[0] if path else re.split(r"[=@\s\[]", pin)[0])
