@@ -35,6 +35,9 @@ class Soak:
         line = f"exec raybootstrap supervise {self.site.inventory()} 2>> supervise.log"
         self.site.control.start(["sh", "-c", line], env=CONTROL_ENV)
 
+    def kill_supervise(self):
+        self.site.control.sh("pkill -9 -f 'raybootstrap supervis[e]'")
+
     def submit(self, checkpoint):
         files = {path.name: path.read_text() for path in (JOBS / "paced.py", CHECKOUT / "examples/ddp/train.py")}
         script = ["paced.py", "train.py", f"--steps={FAULTS * STEPS_A_FAULT}", f"--checkpoint=/opt/shared/{checkpoint}"]
@@ -93,7 +96,7 @@ class Soak:
     def kill(self):
         if self.chance.random() < 0.1:
             yield "supervise is killed, and started again"
-            self.site.control.sh("pkill -9 -f 'raybootstrap supervis[e]'")
+            self.kill_supervise()
             self.start_supervise()
             return
         host, name = self.victim()
@@ -143,6 +146,11 @@ with Site(HOSTS) as site:
     ours, theirs = (torch.load(site.shared / name) for name in ("disturbed.pt", "undisturbed.pt"))
     assert ours["step"] == theirs["step"] == FAULTS * STEPS_A_FAULT
     assert all(torch.equal(weights, theirs["model"][name]) for name, weights in ours["model"].items())
+    print("the weights are the same, bit for bit", flush=True)
     site.cli("down")
-    eventually(lambda: not site.processes())
-    print("the weights are the same, bit for bit, and no process is left")
+    # Long enough for `supervise` to start the cluster again, which it must not.
+    time.sleep(20)
+    soak.kill_supervise()
+    time.sleep(5)
+    assert not site.processes(), site.processes()
+    print("no process is left")

@@ -10,6 +10,7 @@ from raybootstrap.actions import (
     check,
     check_gpus,
     clean,
+    commands,
     cordon,
     down,
     plan,
@@ -26,6 +27,7 @@ from raybootstrap.actions.cluster_jobs import ClusterJobs
 from raybootstrap.actions.connection import Hosts, JobFailed, PathLike, ResultFailure
 from raybootstrap.actions.dashboard import Dashboard, open_dashboard
 from raybootstrap.actions.fleets import open_fleet, refuse_under_slurm
+from raybootstrap.actions.forward import Forward, open_forward
 from raybootstrap.actions.supervise import Supervisor
 from raybootstrap.core.findings import bad_usage
 from raybootstrap.core.gpu_test.burn_in import DEFAULT_SECONDS
@@ -141,7 +143,39 @@ class Cluster(ClusterJobs):
 
     def exec(self, command: str | Sequence[str], *, hosts: Hosts = (), timeout: float = 300) -> results.ExecResult:
         with self._connected("as is") as fleet:
-            return self._checked(shell.execute(fleet, arguments.words(command), arguments.host_names(hosts), timeout))
+            return self._checked(
+                commands.execute(fleet, arguments.words(command), arguments.host_names(hosts), timeout)
+            )
+
+    def shell(
+        self,
+        host: str | None = None,
+        command: str | Sequence[str] = (),
+        *,
+        gpus: int = 0,
+        working_dir: PathLike | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, object] | None = None,
+        packages: str | Sequence[str] | None = None,
+        requirements: PathLike | Sequence[PathLike] | None = None,
+        output: int = 1,
+    ) -> results.ShellResult:
+        """It uses this process's own input, and the descriptor `output`. Its status is returned, and not raised."""
+        words = arguments.words(command)
+        extras = {"packages": packages, "requirements": requirements}
+        request = shell.request_for(host, words, gpus, working_dir, cwd, env or {}, extras)
+        # The terminal takes a connection for itself.
+        with open_fleet(self.inventory(), self._credentials, self._emit) as fleet:
+            return shell.run(fleet, host, words, request, output, self._emit)
+
+    @contextlib.contextmanager
+    def forward(self, target: str, port: int | None = None) -> Iterator[Forward]:
+        """`target` is HOST:PORT."""
+        with (
+            open_fleet(self.inventory(), self._credentials, self._emit) as fleet,
+            open_forward(fleet, target, port, self._emit) as opened,
+        ):
+            yield opened
 
     def push(self, path: PathLike, destination: str) -> PushResult:
         with self._connected("at head", early=()) as fleet:
@@ -156,7 +190,7 @@ class Cluster(ClusterJobs):
 
     def env(self) -> results.EnvResult:
         with self._connected("at head") as fleet:
-            return shell.variables(fleet)
+            return commands.variables(fleet)
 
     @contextlib.contextmanager
     def dashboard(self, port: int | None = None) -> Iterator[Dashboard]:

@@ -11,7 +11,9 @@ from raybootstrap.actions import (
     submit,
 )
 from raybootstrap.actions.connection import Connection, Hosts, JobFailed, PathLike
+from raybootstrap.actions.logs import Wanted, attach, read_log
 from raybootstrap.actions.resubmit import resubmit
+from raybootstrap.core.findings import bad_usage
 from raybootstrap.core.jobs.records import GRACE_SECONDS, LOST_AFTER_SECONDS
 from raybootstrap.model import results
 from raybootstrap.model.jobs import Job, JobRequest, Launcher, LogLine
@@ -39,6 +41,8 @@ class ClusterJobs(Connection):
         recover: bool = False,
         lost_after: float = LOST_AFTER_SECONDS,
         notify: str | None = None,
+        name: str | None = None,
+        after: str | None = None,
         checkpoints: str | None = None,
         packages: str | Sequence[str] = (),
         requirements: PathLike | Sequence[PathLike] = (),
@@ -65,6 +69,8 @@ class ClusterJobs(Connection):
                 recover=recover,
                 lost_after=lost_after,
                 notify=notify,
+                name=name,
+                after=after,
                 checkpoints=checkpoints,
                 packages=packages,
                 requirements=requirements,
@@ -92,11 +98,12 @@ class ClusterJobs(Connection):
         with self._connected("at head") as fleet:
             if not isinstance(job, results.JobResult):
                 job = results.JobResult(job=(found := jobs.find(fleet, job)).id, details=found)
-            return self._checked(jobs.attach(fleet, job, self._emit), JobFailed)
+            return self._checked(attach(fleet, job, self._emit), JobFailed)
 
-    def jobs(self, job: str | None = None) -> results.JobsResult:
+    def jobs(self, job: str | None = None, *, all: bool = True) -> results.JobsResult:
+        """Without `all`, only the live and the recent."""
         with self._connected("at head") as fleet:
-            return jobs.list_jobs(fleet, job)
+            return jobs.list_jobs(fleet, job, all)
 
     def logs(
         self,
@@ -104,21 +111,22 @@ class ClusterJobs(Connection):
         *,
         follow: bool = False,
         rank: int | None = None,
+        tail: int | None = None,
+        since: str | float | None = None,
+        attempt: int | None = None,
         receive: Callable[[list[LogLine]], None] | None = None,
     ) -> results.JobResult:
-        """The lines go to `receive` as they come, or else into the result."""
-        kept: list[LogLine] = []
-
-        def pass_on(lines: list[LogLine]) -> None:
-            (receive or kept.extend)([line for line in lines if rank in (None, line.rank)])
-
+        """The lines go to `receive` as they come, or else into the result. `since` may also be a `time.time()`."""
+        if min(tail or 0, attempt or 0) < 0:
+            raise bad_usage("`tail` and `attempt` can't be negative.", "")
+        kept, wanted = list[LogLine](), Wanted(rank, tail, arguments.moment(since), attempt)
         with self._at_job(job) as (fleet, found):
-            details = jobs.read_log(fleet, found, pass_on, follow)
+            details = read_log(fleet, found, receive or kept.extend, follow, wanted, self._emit)
         return results.JobResult(job=details.id, details=details, lines=tuple(kept))
 
     def stop(self, job: str | None = None, *, grace: float = GRACE_SECONDS) -> results.JobResult:
-        with self._at_job(job) as (fleet, found):
-            return jobs.stop(fleet, found, grace, self._emit)
+        with self._connected("at head") as fleet:
+            return jobs.stop(fleet, jobs.find_to_stop(fleet, job), grace, self._emit)
 
     def diagnose(self, job: str | None = None) -> results.Diagnosis:
         """Its findings are its answer, so it raises for none of them."""

@@ -1,85 +1,59 @@
-"""`jobs`, `logs` and `stop`."""
+"""`jobs` and `stop`."""
 
+import getpass
+import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
-from raybootstrap.actions import running
 from raybootstrap.core.debug import ignoring
-from raybootstrap.core.findings import Failure, Finding, UsageFailure, error
+from raybootstrap.core.findings import Failure, Finding, UsageFailure, bad_usage, error
 from raybootstrap.core.jobs import root_cause
-from raybootstrap.model.events import Emit, Note, Output
+from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Remains
-from raybootstrap.model.jobs import Job, LogLine
+from raybootstrap.model.jobs import Job
 from raybootstrap.model.results import JobResult, JobsResult
 from raybootstrap.onhost.jobs import job_store, resumption
 from raybootstrap.transport.fleet import Fleet
 
-POLL_SECONDS = 5
-RECONNECT_SECONDS, NEW_HEAD_SECONDS = 60, 300
 # After the grace, the time it may take to kill what is left and say so.
 KILL_SECONDS = 40
 FORCED_GRACE_SECONDS = 10
 
 
-def list_jobs(fleet: Fleet, only: str | None = None) -> JobsResult:
+def own_user() -> str:
+    with ignoring(KeyError, OSError, because="a container's user may have only a number"):
+        return getpass.getuser()
+    return str(os.getuid())
+
+
+def list_jobs(fleet: Fleet, only: str | None = None, every_one: bool = True) -> JobsResult:
     if only:
         return JobsResult(jobs=(find(fleet, only),), in_detail=True)
-    return JobsResult(jobs=tuple(map(Job.model_validate, fleet.ask_head(job_store.list_jobs))))
+    views = fleet.ask_head(job_store.list_jobs if every_one else job_store.live_and_recent)
+    return JobsResult(jobs=tuple(map(Job.model_validate, views)), is_partial=not every_one)
 
 
 def active(fleet: Fleet) -> list[Job]:
-    return [job for job in list_jobs(fleet).jobs if job.exit_status is None]
+    return list(map(Job.model_validate, fleet.ask_head(job_store.live_jobs)))
 
 
-def find(fleet: Fleet, job: str | None, head: str | None = None) -> Job:
-    if found := fleet.call(head or fleet.inventory.head, job_store.find, job=job):
+def find(fleet: Fleet, job: str | None, head: str | None = None, owner: str | None = None) -> Job:
+    if found := fleet.call(head or fleet.inventory.head, job_store.find, job=job, owner=owner):
         return Job.model_validate(found)
-    message = f"Cluster {fleet.inventory.name} has no job{f' {job}' if job else 's yet'}."
+    missing = f" {job}" if job else f" of yours, as {owner}" if owner else "s yet"
+    message = f"Cluster {fleet.inventory.name} has no job{missing}."
     raise UsageFailure(error("job-not-found", [], message, "`raybootstrap jobs` lists them."))
 
 
-def read_log(fleet: Fleet, job: Job, receive: Callable[[list[LogLine]], None], follow: bool) -> Job:
-    """Reads by offset, so a dropped connection loses and repeats nothing. A job that recovers may change heads."""
-    offset, log_term, last_heard = 0, None, time.monotonic()
-    patience = NEW_HEAD_SECONDS if job.recover and follow else RECONNECT_SECONDS
-    while True:
-        try:
-            news = fleet.ask_head(job_store.read_log, job=job.id, offset=offset, seconds=POLL_SECONDS * follow)
-        except Failure as failure:
-            is_passing = failure.has("host-unreachable") or (job.recover and failure.has("job-not-found"))
-            if not is_passing or time.monotonic() - last_heard > patience:
-                raise
-            time.sleep(1)
-            fleet.logins.forget_failures()
-            if job.recover:
-                running.find_head(fleet)
-            continue
-        view, last_heard = news["job"], time.monotonic()
-        has_moved, log_term = log_term not in (None, view["log_term"]), view["log_term"]
-        if has_moved:
-            offset = 0
-            continue
-        offset = news["offset"]
-        receive([LogLine.model_validate(record) for record in news["records"]])
-        if news["complete"] or not (follow or news["more"]):
-            return Job.model_validate(view)
-        if job.recover and view["state"] == "waiting" and not news["records"]:
-            fleet.logins.forget_failures()
-            running.find_head(fleet)
-
-
-def attach(fleet: Fleet, submitted: JobResult, emit: Emit) -> JobResult:
-    try:
-        job = read_log(fleet, submitted.details, lambda lines: emit(Output(lines)), follow=True)
-    except Failure as failure:
-        if not failure.has("host-unreachable"):
-            raise
-        message = (
-            f"The connection to the head is lost. That does not stop {submitted.job}: it goes on if the head does."
+def find_to_stop(fleet: Fleet, job: str | None) -> Job:
+    """Never a guess at a colleague's job, nor at one of several."""
+    found = find(fleet, job, owner=own_user())
+    namesakes = [one for one in active(fleet) if one.name == job] if job and job == found.name else []
+    if len(namesakes) > 1:
+        raise bad_usage(
+            f"{len(namesakes)} live jobs are named {job}.", f"Name one: {', '.join(one.id for one in namesakes)}"
         )
-        detached = error("job-detached", [], message, f"Follow it: raybootstrap logs -f {submitted.job}")
-        raise Failure(*failure.findings, detached) from None
-    return JobResult(job=job.id, details=job, attached=True, findings=(*submitted.findings, *verdict(job)))
+    return namesakes[0] if namesakes else found
 
 
 def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
@@ -89,7 +63,7 @@ def stop(fleet: Fleet, job: Job, grace: float, emit: Emit) -> JobResult:
         job = await_end(fleet, job.id, grace + KILL_SECONDS)
     if job.recover:
         # Or a head that is lost just now would bring it back. The watchers tell a host that this does not reach.
-        for held in (one for one in fleet.ask_head(resumption.held) if one["copy"]["spec"]["id"] == job.id):
+        for held in fleet.ask_head(resumption.held, jobs=[job.id]):
             fleet.call_each([name for name in job.folders if name in fleet.hosts], resumption.keep, copy=held["copy"])
     return JobResult(job=job.id, details=job)
 

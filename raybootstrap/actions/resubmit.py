@@ -6,7 +6,7 @@ from raybootstrap.actions.cargo import Earlier
 from raybootstrap.actions.submit import submit
 from raybootstrap.core.findings import bad_usage
 from raybootstrap.core.jobs.records import JobView
-from raybootstrap.core.names import CHECK_PREFIX
+from raybootstrap.core.names import CHECK_PREFIX, SHELL_PREFIX
 from raybootstrap.model.events import Emit
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.results import JobResult
@@ -15,8 +15,8 @@ from raybootstrap.transport.fleet import Fleet
 
 
 def resubmit(fleet: Fleet, job: Job, in_place: bool, env: Mapping[str, str], emit: Emit) -> JobResult:
-    if job.id.startswith(CHECK_PREFIX) or not job.command:
-        raise bad_usage(f"{job.id} is a check, or its record is damaged.", "Name another job.")
+    if job.id.startswith((CHECK_PREFIX, SHELL_PREFIX)) or not job.command:
+        raise bad_usage(f"{job.id} is a check or a shell, or its record is damaged.", "Name another job.")
     if in_place and job.exit_status is None:
         raise bad_usage(f"{job.id} is still using its folder.", f"Run `raybootstrap stop {job.id}` first.")
     old = fleet.ask_head(submission.as_submitted, job=job.id)

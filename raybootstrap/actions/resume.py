@@ -11,8 +11,10 @@ from raybootstrap.transport.fleet import Fleet
 
 
 def resume_jobs(fleet: Fleet, emit: Emit) -> list[Finding]:
-    asked = fleet.call_each(fleet.hosts, resumption.held)
-    troubles, by_job = asked.findings, dict[str, dict[str, Held]]()
+    listed = fleet.call_each(fleet.hosts, resumption.not_ended)
+    jobs = sorted({job for own in listed.values.values() for job in own})
+    asked = fleet.call_each(listed.values, resumption.held, jobs=jobs)
+    troubles, by_job = [*listed.findings, *asked.findings], dict[str, dict[str, Held]]()
     for host, own in asked.values.items():
         for one in own:
             by_job.setdefault(one["copy"]["spec"]["id"], {})[host] = one

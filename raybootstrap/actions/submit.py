@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterator
 
-from raybootstrap.actions import running
+from raybootstrap.actions import jobs, running
 from raybootstrap.actions.cargo import Cargo, Earlier
 from raybootstrap.checks import variables
 from raybootstrap.core.findings import Failure, Finding, has_errors, info, merged, overridden, warning
@@ -25,19 +25,24 @@ from raybootstrap.planning.storage import shared_among
 from raybootstrap.transport.fleet import Fleet
 
 
-def submit(fleet: Fleet, request: JobRequest, emit: Emit, earlier: Earlier | None = None) -> JobResult:
+def submit(
+    fleet: Fleet, request: JobRequest, emit: Emit, earlier: Earlier | None = None, prefix: str = JOB_PREFIX
+) -> JobResult:
     fleet.connect_early(request.hosts)
-    request = request.model_copy(update={"notify": request.notify or fleet.inventory.notify})
+    if prefix == JOB_PREFIX:
+        request = request.model_copy(update={"notify": request.notify or fleet.inventory.notify})
     cargo = Cargo(fleet, request, emit, earlier)
-    result = launch(fleet, request, running.look(fleet), new_id(JOB_PREFIX), cargo)
+    if request.after:
+        request = request.model_copy(update={"after": jobs.find(fleet, request.after).id})
+    result = launch(fleet, request, running.look(fleet), new_id(prefix), cargo)
     for finding in result.findings:
         emit(finding)
-    folders: dict[str, list[str]] = {}
-    for name, folder in result.details.folders.items():
-        folders.setdefault(folder, []).append(name)
+    folders = result.details.folders
+    # Homes may differ, and the folder is the same from each.
+    place = request.cwd or f"~/.raybootstrap/clusters/{fleet.inventory.name}/jobs/{result.job}/work"
+    [place] = set(folders.values()) if len(set(folders.values())) == 1 else [place]
     emit(Note(f"Submitted {result.job}."))
-    for folder, names in folders.items():
-        emit(Note(f"Its folder on {fold(names)}: {folder}"))
+    emit(Note(f"Its folder on {fold(folders)}: {place}"))
     return result
 
 
@@ -84,6 +89,9 @@ def launch(
         lost_after=request.lost_after,
         notify=request.notify,
         checkpoints=request.checkpoints,
+        name=request.name,
+        owner=jobs.own_user(),
+        after=request.after,
         packages=cargo.packages if cargo else None,
         request={**request.model_dump(mode="json"), "env": dict.fromkeys(request.env, ""), "folder": os.getcwd()},
         slots=placement.slots,

@@ -16,6 +16,7 @@ from raybootstrap.cli.options import (
     Group,
     Hosts,
     JobOptions,
+    ShellOptions,
     with_groups,
 )
 
@@ -95,6 +96,29 @@ def execute(
 ) -> int:
     """Run a command on every host, in the cluster's environment."""
     return run("execute", common, command or [], hosts, timeout)
+
+
+@app.command()
+@with_groups
+def shell(
+    context: typer.Context,
+    common: Common,
+    options: ShellOptions,
+    host: Annotated[str | None, Argument(help="Default: the head, or any host with the GPUs.")] = None,
+) -> int:
+    """Open a terminal on a host, in the jobs' environment. With `-- CMD`, run that."""
+    return run("shell", common, host, context.obj, options)
+
+
+@app.command()
+@with_groups
+def forward(
+    common: Common,
+    target: Annotated[str, Argument(metavar="HOST:PORT", help="A port on that host's loopback.")],
+    port: Annotated[int | None, Option(min=0, max=65535, help="The port here. Default: the same.")] = None,
+) -> int:
+    """Reach a host's port from this machine, for TensorBoard or Jupyter."""
+    return run("forward", common, target, port)
 
 
 @app.command()

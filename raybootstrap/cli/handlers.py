@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import signal
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from raybootstrap.actions.cluster import Cluster
 from raybootstrap.actions.plan import decide
 from raybootstrap.cli import requests
 from raybootstrap.cli.invocation import Interrupted, Invocation
-from raybootstrap.cli.options import Deadlines, Extent, JobOptions
+from raybootstrap.cli.options import Deadlines, Extent, JobOptions, ShellOptions
 from raybootstrap.core.findings import Failure, bad_usage, error, merged, overridden
 from raybootstrap.core.gpu_test.outcomes import Device
 from raybootstrap.model import results
@@ -132,13 +133,23 @@ def supervise(run: Invocation) -> Result:
     return Result()
 
 
-def list_jobs(run: Invocation, job: str | None) -> Result:
-    return run.cluster().jobs(job)
+def list_jobs(run: Invocation, job: str | None, every_one: bool) -> Result:
+    return run.cluster().jobs(job, all=every_one or run.common.json)
 
 
-def logs(run: Invocation, job: str | None, follow: bool, rank: int | None) -> Result:
+def logs(
+    run: Invocation,
+    job: str | None,
+    follow: bool,
+    rank: int | None,
+    tail: int | None,
+    since: str | None,
+    attempt: int | None,
+    timestamps: bool,
+) -> Result:
+    run.screen.shows_times = timestamps
     receive = None if run.common.json else lambda lines: run.emit(Output(lines))
-    result = run.cluster().logs(job, follow=follow, rank=rank, receive=receive)
+    result = run.cluster().logs(job, follow=follow, rank=rank, tail=tail, since=since, attempt=attempt, receive=receive)
     if result.details.state == "lost":
         run.emit(Note(f"{result.job} is lost: {result.details.message}"))
     return result
@@ -219,6 +230,22 @@ def dashboard(run: Invocation, port: int | None) -> Result:
         run.emit(Note("\n".join([*lines, "Ctrl-C closes the tunnel, and removes that file."])))
         if run.common.json:
             run.screen.finish(results.DashboardResult(url=opened.url, token_file=str(opened.token_file)))
+            run.screen.as_json = False
+        opened.wait()
+    return Result()
+
+
+def shell(run: Invocation, host: str | None, command: list[str], options: ShellOptions) -> Result:
+    env = collect_variables([], options.env or [], os.environ)
+    output = sys.stderr if run.common.json else sys.stdout
+    return run.cluster().shell(host, command, **{**dataclasses.asdict(options), "env": env}, output=output.fileno())
+
+
+def forward(run: Invocation, target: str, port: int | None) -> Result:
+    with run.cluster().forward(target, port) as opened:
+        run.emit(Note(f"{opened.host}:{opened.remote_port} is at http://127.0.0.1:{opened.port}, until Ctrl-C."))
+        if run.common.json:
+            run.screen.finish(results.ForwardResult(host=opened.host, remote_port=opened.remote_port, port=opened.port))
             run.screen.as_json = False
         opened.wait()
     return Result()

@@ -41,9 +41,13 @@ def resubmit(
 
 @app.command()
 @with_groups
-def jobs(common: Common, job: Annotated[str | None, Argument(help="Show this job's attempts.")] = None) -> int:
+def jobs(
+    common: Common,
+    job: Annotated[str | None, Argument(help="Show this job's attempts.")] = None,
+    every_one: Annotated[bool, Option("--all", help="Not only the live and the recent.")] = False,
+) -> int:
     """List the cluster's jobs."""
-    return run("list_jobs", common, job)
+    return run("list_jobs", common, job, every_one)
 
 
 @app.command()
@@ -53,16 +57,20 @@ def logs(
     job: JobId = None,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
     rank: Annotated[int | None, Option(min=0, help="Only this rank's lines.")] = None,
+    tail: Annotated[int | None, Option(min=0, metavar="N", help="Only the last N lines.")] = None,
+    since: Annotated[str | None, Option(metavar="T", help="Only from then, like 10m, 14:05 or a date.")] = None,
+    attempt: Annotated[int | None, Option(min=0, metavar="N", help="Only this attempt's lines, from 0.")] = None,
+    timestamps: Annotated[bool, Option("--timestamps", help="Put its time before each line.")] = False,
 ) -> int:
     """Print a job's log."""
-    return run("logs", common, job, follow, rank)
+    return run("logs", common, job, follow, rank, tail, since, attempt, timestamps)
 
 
 @app.command()
 @with_groups
 def stop(
     common: Common,
-    job: JobId = None,
+    job: Annotated[str | None, Argument(help="Its id or name. Default: your newest.", show_default=False)] = None,
     grace: Annotated[float, Option(min=0, help="Seconds between SIGTERM and the kill.")] = GRACE_SECONDS,
 ) -> int:
     """Stop a job, giving it time for a checkpoint."""

@@ -20,8 +20,8 @@ def main() -> None:
         print(NEEDS_WSL, file=sys.stderr)
         sys.exit(2)
     end = words.index("--") if "--" in words else len(words)
-    # After `up`, the parser could not tell CMD's first word from FILE.
-    words, command = (words[:end], words[end + 1 :]) if words[:1] == ["up"] else (words, [])
+    # The parser could not tell CMD's first word from FILE or HOST.
+    words, command = (words[:end], words[end + 1 :]) if words[:1] in (["up"], ["shell"]) else (words, [])
     try:
         status = app(words, prog_name="raybootstrap", standalone_mode=False, obj=command)
         sys.stdout.flush()

@@ -11,13 +11,17 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 File = Annotated[Path | None, Argument(help="The inventory; the same as -i.", show_default=False)]
-JobId = Annotated[str | None, Argument(help="The job. Default: the newest.", show_default=False)]
+JobId = Annotated[str | None, Argument(help="Its id or name. Default: the newest.", show_default=False)]
 Hosts = Annotated[str | None, Option(help="Only these hosts, like gpu[01-02],gpu05.")]
 HostList = Annotated[list[str], Argument(metavar="HOSTS", help="Like gpu03, or 'gpu[03-04]'.")]
 Env = Annotated[
     list[str] | None,
     Option(metavar="K[=V]", help="Set a variable. K alone takes this shell's value, which suits secrets."),
 ]
+Packages = Annotated[
+    list[str] | None, Option("--with", metavar="REQUIREMENT", help="A package or wheel, for this job alone.")
+]
+Requirements = Annotated[list[Path] | None, Option(metavar="FILE", help="A file of such packages.")]
 Group = Annotated[str | None, Option(help="The group to take from an Ansible inventory.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Log each remote call and each ignored error.")]
@@ -76,13 +80,25 @@ class JobOptions:
     notify: Annotated[str | None, Option(metavar="CMD", help="A shell line to run on events, with JSON as input.")] = (
         None
     )
+    name: Annotated[str | None, Option(help="A name, which works wherever its id does.")] = None
+    after: Annotated[str | None, Option(metavar="JOB", help="Start once that job has succeeded.")] = None
     checkpoints: Annotated[
         str | None, Option(metavar="DIR", help="This folder in the job's own follows it from host to host.")
     ] = None
-    packages: Annotated[
-        list[str] | None, Option("--with", metavar="REQUIREMENT", help="A package or wheel, for this job alone.")
+    packages: Packages = None
+    requirements: Requirements = None
+
+
+@dataclasses.dataclass
+class ShellOptions:
+    gpus: Annotated[int, Option(min=0, metavar="N", help="Reserve so many GPUs until it ends.")] = 0
+    working_dir: Annotated[
+        Path | None, Option(help="The folder to ship. Default: this one, with --gpus or if CMD names a file in it.")
     ] = None
-    requirements: Annotated[list[Path] | None, Option(metavar="FILE", help="A file of such packages.")] = None
+    cwd: Annotated[str | None, Option(help="Start in a folder that is on the host, and ship nothing.")] = None
+    env: Env = None
+    packages: Packages = None
+    requirements: Requirements = None
 
 
 @dataclasses.dataclass

@@ -1,7 +1,7 @@
 """Names that running clusters and users' scripts hold, and that therefore never change."""
 
-# How the ids of jobs begin: those of users, and those of our own tests.
-JOB_PREFIX, CHECK_PREFIX = "job-", "check-"
+# How the ids of jobs begin: those of users, of our own tests, and of shells.
+JOB_PREFIX, CHECK_PREFIX, SHELL_PREFIX = "job-", "check-", "shell-"
 
 NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
 HOST_VARIABLE = "RAYBOOTSTRAP_HOST"

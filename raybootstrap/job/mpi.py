@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 from raybootstrap.core.jobs import launchers, log_lines
 from raybootstrap.core.jobs.placement import namesakes
 from raybootstrap.core.jobs.ranks import RENDEZVOUS_VARIABLE
-from raybootstrap.core.jobs.records import LogRecord
+from raybootstrap.core.jobs.records import FailureRecord, LogRecord, SlotRecord
 from raybootstrap.job.placement import reserve_hosts
 from raybootstrap.onhost.controller.attempt import Attempt
 from raybootstrap.onhost.controller.executors import NotReady
@@ -23,6 +23,11 @@ class MpiFailed(RuntimeError):
     def __init__(self, message: str, exit_status: int = 1, rank: int | None = None, host: str | None = None) -> None:
         super().__init__(message)
         self.exit_status, self.rank, self.host = exit_status, rank, host
+
+    @classmethod
+    def of(cls, failure: FailureRecord) -> MpiFailed:
+        message = "\n  ".join([failure["summary"], *failure["last_lines"]])
+        return cls(message, failure["exit_status"], failure["rank"], failure["host"])
 
 
 def mpirun(
@@ -41,9 +46,7 @@ def mpirun(
     variables = {**(env or {}), RENDEZVOUS_VARIABLE: os.environ[RENDEZVOUS_VARIABLE]}
     executors = RayExecutors(job, reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
     try:
-        nodes_now = alive_nodes()
-        for finding in namesakes({one["host"]: nodes_now[one["host"]].hostname for one in executors.slots}, "error"):
-            raise MpiFailed(str(finding))
+        refuse_namesakes(executors.slots)
         plan = launchers.LaunchPlan(
             job, argv, executors.slots, subnets, executors.open(), os.urandom(8).hex(), variables
         )
@@ -53,8 +56,13 @@ def mpirun(
     finally:
         executors.release()
     if failure:
-        message = "\n  ".join([failure["summary"], *failure["last_lines"]])
-        raise MpiFailed(message, failure["exit_status"], failure["rank"], failure["host"])
+        raise MpiFailed.of(failure)
+
+
+def refuse_namesakes(slots: list[SlotRecord]) -> None:
+    nodes = alive_nodes()
+    for finding in namesakes({one["host"]: nodes[one["host"]].hostname for one in slots}, "error"):
+        raise MpiFailed(str(finding))
 
 
 def _print(records: list[LogRecord]) -> None:

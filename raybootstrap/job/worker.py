@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import fcntl
+import importlib.util
 import os
 import signal
 from typing import Any
@@ -33,12 +35,21 @@ class Worker:
         self._claim = master_port.claim(node_state.current())
         return self._claim.port
 
-    def construct(self, env: dict[str, str], recipe: bytes) -> None:
+    def hold_lifeline(self) -> str:
+        """A file that is locked until this process dies. Unlike flock's, this lock does not pass to its children."""
+        self._lifeline = open(os.path.join(node_state.current()["temp_dir"], f"rank-{os.getpid()}"), "w")  # noqa: SIM115
+        fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
+        return self._lifeline.name
+
+    def construct(self, env: dict[str, str], recipe: bytes, mpi: bool) -> None:
         """The class arrives pickled, because merely importing its module may start CUDA."""
         if not self._threads_are_users:
             os.environ["OMP_NUM_THREADS"] = str(limits.thread_share(int(env["LOCAL_WORLD_SIZE"])))
         os.environ.update(env)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        # MPI starts only on all ranks together, so that can't be left to a method that one rank may call alone.
+        if mpi and importlib.util.find_spec("mpi4py"):
+            importlib.import_module("mpi4py.MPI")
         worker_class, args, kwargs = cloudpickle.loads(recipe)
         self._instance = worker_class(*args, **kwargs)
 

@@ -11,6 +11,7 @@ from ray import cloudpickle
 
 from raybootstrap.core.jobs import ranks
 from raybootstrap.core.nccl import messages
+from raybootstrap.job.mpi_world import MpiWorld
 from raybootstrap.job.placement import reserve_hosts
 from raybootstrap.job.worker import Worker
 from raybootstrap.onhost.ray_adapter.reservation import Reservation
@@ -29,7 +30,7 @@ class WorkerGroup:
     """Each instance has torchrun's variables, and sees the group's GPUs on its host, before it is constructed.
 
     With `share_gpus_with`, each rank joins the same rank of that group on its GPU.
-    `wait` bounds the wait for GPUs, in seconds.
+    `wait` bounds the wait for GPUs, in seconds. With `mpi`, MPI.COMM_WORLD spans the group.
     """
 
     def __init__(
@@ -45,11 +46,13 @@ class WorkerGroup:
         hosts: Sequence[str] | None = None,
         env: Mapping[str, str] | None = None,
         wait: float | None = None,
+        mpi: bool = False,
     ) -> None:
         if not isinstance(worker_class, type):
             raise TypeError("WorkerGroup takes a plain class. Remove its @ray.remote.")
         self._class = worker_class
         self._actors: list[Any] = []
+        self._world: MpiWorld | None = None
         if share_gpus_with and (workers_per_host or nodes or hosts or not use_gpus):
             raise ValueError("share_gpus_with already says where the workers go.")
         # Ray packs fractions of GPUs onto one, so a group that shares takes none, and is told the other's.
@@ -65,7 +68,8 @@ class WorkerGroup:
         try:
             self._place(dict(env or {}))
             recipe = ray.put(cloudpickle.dumps((worker_class, tuple(args), dict(kwargs or {}))))
-            built = [actor.construct.remote(own, recipe) for actor, own in zip(self._actors, self._variables())]
+            variables = self._with_mpi(self._variables()) if mpi else self._variables()
+            built = [actor.construct.remote(own, recipe, mpi) for actor, own in zip(self._actors, variables)]
             self._gather("its constructor", dict(enumerate(built)))
         except BaseException:
             self.shutdown()
@@ -97,6 +101,8 @@ class WorkerGroup:
             self._is_open = False
             for actor in self._actors:
                 ray.kill(actor)
+            if self._world:
+                self._world.close()
             self._reservation.release()
 
     def _check(self, method: str) -> None:
@@ -127,6 +133,12 @@ class WorkerGroup:
             visible.setdefault(rank.host, []).extend(self._gpus[rank.number])
         return [{**rank.env, "CUDA_VISIBLE_DEVICES": ",".join(visible[rank.host])} for rank in assigned]
 
+    def _with_mpi(self, variables: list[dict[str, str]]) -> list[dict[str, str]]:
+        self._world = MpiWorld(self._reservation)
+        calls = {rank: actor.hold_lifeline.remote() for rank, actor in enumerate(self._actors)}
+        of_mpi = self._world.start(self._gather("its start", calls))
+        return [{**of_mpi[rank], **own} for rank, own in enumerate(variables)]
+
     def _gather(self, what: str, calls: dict[int, Any]) -> list[Any]:
         pending = {call: rank for rank, call in calls.items()}
         results: dict[int, Any] = {}
@@ -143,7 +155,22 @@ class WorkerGroup:
                     deadline = (deadline or time.monotonic() + CULPRIT_SECONDS) if is_victim else 0
         if errors:
             rank, first = errors[0]
+            if self._world and isinstance(first, ray.exceptions.RayActorError):
+                rank, first = self._first_to_die(self._world) or errors[0]
             cause = getattr(first, "cause", None) or first
             message = f"rank {rank} on {self.hosts[rank]} failed in {what}: {type(cause).__name__}: {cause}"
             raise WorkerFailed(message, rank, self.hosts[rank]) from first
         return [results[rank] for rank in calls]
+
+    def _first_to_die(self, world: MpiWorld) -> tuple[int, Exception] | None:
+        deadline = time.monotonic() + CULPRIT_SECONDS
+        while (rank := world.first_to_die()) is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+        try:
+            if rank is not None:
+                ray.get(self._actors[rank].gpu_ids.remote(), timeout=CULPRIT_SECONDS)
+        except ray.exceptions.RayActorError as error:
+            return int(rank or 0), error
+        except ray.exceptions.GetTimeoutError:
+            return None
+        return None

@@ -40,5 +40,11 @@ class Transfer(NamedTuple):
     total: int
 
 
-Event = Size | Progress | Transfer | Note | Output | Finding | PlanResult | CleanResult
+class Bars(NamedTuple):
+    """A job's progress bars as they are now. They replace the last that came."""
+
+    lines: list[LogLine]
+
+
+Event = Size | Progress | Transfer | Bars | Note | Output | Finding | PlanResult | CleanResult
 Emit = Callable[[Event], None]

@@ -1,9 +1,9 @@
 """Jobs: what is asked for, and what became of it."""
 
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raybootstrap.core.jobs.records import GRACE_SECONDS, LOST_AFTER_SECONDS, Cause, FailureRecord
 from raybootstrap.core.jobs.records import Launcher as Launcher
@@ -30,6 +30,9 @@ class JobRequest(Frozen):
     recover: bool = False
     lost_after: float = Field(LOST_AFTER_SECONDS, ge=5)
     notify: str | None = None
+    name: str | None = None
+    # A job, by id or name, that must succeed first.
+    after: str | None = None
     checkpoints: str | None = None
     # For this job alone: requirements as pip takes them, and files of them.
     packages: tuple[str, ...] = ()
@@ -38,6 +41,8 @@ class JobRequest(Frozen):
     may_wait: bool = True
     # For a check, which may run on cordoned hosts.
     tests_cordoned: bool = False
+    # False for a shell that needs only a job's folder.
+    takes_gpus: bool = True
 
 
 class JobFailure(Frozen):
@@ -82,6 +87,28 @@ class Job(Frozen):
     failure: JobFailure | None = None
     recover: bool = False
     attempts: tuple[Attempt, ...] = ()
+    name: str | None = None
+    owner: str | None = None
+    after: str | None = None
+    # From 1, while it waits in line.
+    position: int | None = None
+    # Those that it has, had or waits for. A driver's are its own affair.
+    gpus: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_gpus(cls, view: Any) -> Any:
+        if not isinstance(view, dict) or "slots" not in view:
+            return view
+        slots = [one for one in view["slots"] if one["host"] in view["hosts"]] or view["slots"][: view["nodes"]]
+        return {**view, "gpus": sum(one["gpus"] for one in slots)}
+
+    def seconds_run(self, now: float) -> float:
+        """Release 1 kept no attempts, so all of such a job's time counts."""
+        end = self.ended or now
+        if not self.attempts:
+            return max(0, end - self.submitted) if self.hosts else 0
+        return sum(max(0, (one.ended or end) - one.started) for one in self.attempts)
 
 
 class LogLine(Frozen):

@@ -241,6 +241,7 @@ class JobsResult(Result):
     jobs: tuple[Job, ...]
     # Whether each attempt is shown.
     in_detail: bool = Field(False, exclude=True)
+    is_partial: bool = Field(False, exclude=True)
 
 
 class GpuUse(Gpu):
@@ -318,6 +319,21 @@ class EnvResult(Result):
 class WheelhouseResult(Result):
     folder: str
     wheels: tuple[str, ...]
+
+
+class ShellResult(Result):
+    host: str
+    status: int
+
+    @property
+    def exit_status(self) -> int:
+        return self.status
+
+
+class ForwardResult(Result):
+    host: str
+    remote_port: int
+    port: int
 
 
 class DashboardResult(Result):

@@ -30,6 +30,10 @@ class Placement(NamedTuple):
 def check_request(request: JobRequest) -> None:
     if not request.command:
         raise bad_usage("No command was given.", "Put it last, like: raybootstrap submit -- python train.py")
+    if request.name is not None and not re.fullmatch(r"(?!(job|check|shell)-\d{8}-)\w[\w.+=-]{0,63}", request.name):
+        raise bad_usage(
+            f"--name {request.name!r} can't be used.", "Use up to 64 letters, digits and _ . + = -, unlike an id."
+        )
     if request.launcher == "ray" and (request.nproc_per_node or request.nodes or request.hosts):
         message = "--nproc-per-node, --nodes and --hosts don't apply to a Ray driver, which places its own work."
         raise bad_usage(message, "Add --launcher torch, node or mpi, or leave them out.")
@@ -96,7 +100,7 @@ def left_after_exclusion(request: JobRequest, members: Sequence[Member]) -> list
 
 
 def _slot(request: JobRequest, member: Member) -> SlotRecord:
-    gpus = (request.nproc_per_node or len(member.gpus)) if member.gpus else 0
+    gpus = (request.nproc_per_node or len(member.gpus)) if member.gpus and request.takes_gpus else 0
     processes = request.nproc_per_node or gpus or 1
     return SlotRecord(host=member.name, address=member.address, gpus=gpus, processes=processes)
 

@@ -20,10 +20,10 @@ from rich.text import Text
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.findings import SEVERITIES, Finding
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.core.jobs.log_lines import labelled
-from raybootstrap.model.events import Event, Note, Output, Progress, Size, Transfer
+from raybootstrap.model.events import Bars, Event, Note, Output, Progress, Size, Transfer
 from raybootstrap.model.results import PlanResult, Result, StatusResult, UpResult
 from raybootstrap.model.transfers import CleanResult
+from raybootstrap.render.job_output import JobOutput
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.storage_view import stored_view
 from raybootstrap.render.views import view
@@ -48,6 +48,7 @@ class Screen:
         # Set for a large cluster: a pipe then gets one line for all hosts in a state, at the end of each step.
         self.is_crowded = False
         self._shown: set[Finding] = set()
+        self._job_output, self.shows_times = JobOutput(sys.stderr if as_json else sys.stdout), False
         self._next_line = time.monotonic() + LINE_SECONDS
         # The terminal's mode, while a question is open.
         self._mode: list[Any] | None = None
@@ -58,6 +59,11 @@ class Screen:
                 self.is_crowded = event.hosts > ROW_EACH_UP_TO
             elif isinstance(event, Progress):
                 self._progress(event)
+            elif isinstance(event, Bars):
+                self._job_output.show_bars(event.lines)
+            elif isinstance(event, Output):
+                self.settle(keeps_bars=True)
+                self._job_output.write(event.lines, self.shows_times)
             elif isinstance(event, Transfer):
                 self._transfer(event)
             elif isinstance(event, Note) and event.passing:
@@ -106,9 +112,11 @@ class Screen:
         finally:
             self._mode = None
 
-    def settle(self) -> None:
+    def settle(self, keeps_bars: bool = False) -> None:
         """Ends the live rows, and leaves their last state on the screen."""
         with self._lock:
+            if not keeps_bars:
+                self._job_output.show_bars([])
             if self._live:
                 self._live.stop()
             if self._live or self.is_crowded:
@@ -119,11 +127,7 @@ class Screen:
             self._live, self._hosts = None, {}
 
     def _print_event(self, event: Event) -> None:
-        if isinstance(event, Output):
-            stream = sys.stderr if self.as_json else sys.stdout
-            stream.write("".join(labelled(line.text, line.source, line.host, line.rank) + "\n" for line in event.lines))
-            stream.flush()
-        elif isinstance(event, Note):
+        if isinstance(event, Note):
             _print(self._err, [plain(event.text)])
         elif isinstance(event, Finding):
             self._findings([event])

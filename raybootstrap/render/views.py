@@ -11,8 +11,9 @@ from rich.console import RenderableType
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.diagnosis.report import StackGroup, stack_lines
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.jobs.records import RECENT
 from raybootstrap.core.jobs.recovery import running_share
-from raybootstrap.core.names import CHECK_PREFIX
+from raybootstrap.core.names import CHECK_PREFIX, SHELL_PREFIX
 from raybootstrap.model import results
 from raybootstrap.model.jobs import Job
 from raybootstrap.model.transfers import CleanResult, PushResult
@@ -64,6 +65,11 @@ def view(result: results.Result) -> Iterator[RenderableType]:
             yield from _status(result)
         case results.JobsResult():
             yield _jobs(result.jobs) if result.jobs else "No jobs yet."
+            yield from (
+                ["Older jobs are left out; --all lists them."]
+                if result.is_partial and len(result.jobs) >= RECENT
+                else ()
+            )
             yield from _attempts(result.jobs[0]) if result.in_detail else ()
         case results.DownResult() if not result.exit_status:
             was_up = any(host.processes_stopped for host in result.hosts)
@@ -118,18 +124,39 @@ def _gpu_use(gpus: Sequence[results.GpuUse]) -> str:
 
 
 def _jobs(jobs: Sequence[Job]) -> RenderableType:
-    def duration(job: Job) -> timedelta | None:
-        end = time.time() if job.exit_status is None else job.ended
-        return timedelta(seconds=max(0, round(end - job.submitted))) if end else None
+    now = time.time()
+
+    def times(job: Job) -> tuple[timedelta | None, timedelta | None]:
+        if not (end := now if job.exit_status is None else job.ended):
+            return None, None
+        ran = job.seconds_run(now)
+        return timedelta(seconds=max(0, round(end - job.submitted - ran))), timedelta(seconds=round(ran))
+
+    def state(job: Job) -> str:
+        place = f", #{job.position}" if job.position else ""
+        return job.state + place + (f" ({job.exit_status})" if job.state == "failed" else "")
 
     def command(job: Job) -> str:
         text = " ".join(shlex.join(job.command).split())
-        return (
-            "the collective test" if job.id.startswith(CHECK_PREFIX) else text if len(text) < 60 else f"{text[:57]}..."
-        )
+        text = {CHECK_PREFIX: "the collective test", SHELL_PREFIX: "a shell"}.get(job.id.partition("-")[0] + "-", text)
+        return text if len(text) < 40 else f"{text[:37]}..."
 
-    rows = [(job.id, job.state, job.exit_status, duration(job), command(job)) for job in jobs]
-    table = words.table(["Job", "State", "Exit", "Time", "Command"], rows)
+    headers = ["Job", "Name", "Owner", "State", "Hosts", "GPUs", "Restarts", "Waited", "Ran", "Command"]
+    rows = [
+        (
+            job.id,
+            job.name,
+            job.owner,
+            state(job),
+            fold(job.hosts) or None,
+            job.gpus or None,
+            job.attempt,
+            *times(job),
+            command(job),
+        )
+        for job in jobs
+    ]
+    table = words.table(headers, rows)
     table.columns[0].no_wrap = True
     return table
 

@@ -2,8 +2,11 @@
 
 import os
 import posixpath
+import re
 import shlex
+import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,8 @@ from raybootstrap.model.inventory_file import ignorable
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.planning.placement import check_request
 from raybootstrap.sources.variables import collect_variables
+
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def job_request(command: str | Sequence[str], env: Mapping[str, object], **options: Any) -> JobRequest:
@@ -71,6 +76,23 @@ def ignorable_codes(codes: Iterable[str]) -> tuple[str, ...]:
 
 def variables(env: Mapping[str, object]) -> dict[str, str]:
     return collect_variables([], [f"{name}={value}" for name, value in env.items()], {})
+
+
+def moment(given: str | float | None) -> float | None:
+    """From a time ago, like 90s or 1h30m, or from a time of day or a date on this machine's clock."""
+    if not isinstance(given, str):
+        return given
+    if re.fullmatch(r"(\d+(\.\d+)?[smhd])+", given):
+        return time.time() - sum(float(count) * SECONDS[unit] for count, unit in re.findall(r"([\d.]+)(\w)", given))
+    try:
+        if re.fullmatch(r"\d\d?:[\d:]+", given):
+            today = datetime.fromisoformat(f"{date.today()} {given.zfill(len(given) + (given[1] == ':'))}")
+            return (today if today <= datetime.now() else today - timedelta(days=1)).timestamp()
+        return datetime.fromisoformat(given.replace("Z", "+00:00")).timestamp()
+    except (ValueError, OverflowError):
+        raise bad_usage(
+            f"--since {given} is not a time.", "Write it like 10m, 1h30m, 14:05 or 2026-12-24T14:05."
+        ) from None
 
 
 def _several(given: Any) -> list[Any]:

@@ -5,7 +5,7 @@ import os
 import re
 
 from raybootstrap.onhost.system.limits import thread_share
-from tests.bed.site import printed
+from tests.bed.site import eventually, printed
 
 TWO = ["--hosts", "gpu01,gpu03"]
 
@@ -168,3 +168,32 @@ def test_a_barrier_in_ray_train_workers(lab):
     lab.submit(script)
     hosts, missing = ast.literal_eval((lab.shared / "barrier").read_text())
     assert hosts[0] != hosts[1] and missing == {hosts[1]: [1]}
+
+
+def test_mpi_among_actors_in_two_groups_and_a_ranks_death(lab):
+    output = example(lab, "--working-dir", "examples/mpi", "--", "python", "in_actors.py")
+    assert output.count("got the right 2048 embeddings") == 8
+    script = """
+        import os, time
+        from raybootstrap.job import WorkerFailed, WorkerGroup
+
+        class Member:
+            def total(self, dies=None):
+                from mpi4py import MPI
+                if MPI.COMM_WORLD.rank == dies:
+                    os.kill(os.getpid(), 9)
+                return MPI.COMM_WORLD.allreduce(int(os.environ["RANK"]) + 1)
+
+        three = WorkerGroup(Member, hosts=["gpu01", "gpu02", "gpu03"], mpi=True)
+        two = WorkerGroup(Member, hosts=["gpu02"], workers_per_host=2, mpi=True)
+        print(three.call("total"), two.call("total"))
+        try:
+            three.call("total", dies=2)
+        except WorkerFailed as failure:
+            print("blamed", failure.rank, failure.host)
+        three.shutdown()
+        print("still", two.call("total"))
+    """
+    output = lab.submit(script).stdout
+    assert all(words in output for words in ("[6, 6, 6] [3, 3]", "blamed 2 gpu03", "still [3, 3]")), output
+    eventually(lambda: not lab.processes("prte") and not lab.processes("mpi_relay"))

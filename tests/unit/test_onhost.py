@@ -21,7 +21,7 @@ def test_the_probe_runs_by_hand_on_the_standard_library_alone():
 
 
 @given(
-    st.lists(st.text(st.characters(exclude_characters="\r\n", codec="utf-8"))),
+    st.lists(st.text(st.characters(exclude_characters="\r\n\x1b", codec="utf-8"))),
     st.sampled_from(["\n", "\r\n"]),
     st.integers(1, 9),
 )
@@ -34,7 +34,7 @@ def test_lines_survive_any_split_of_the_bytes(lines, line_end, step):
     os.close(writer)
     seen += output.read(to_the_end=True)
     os.close(reader)
-    assert seen == lines
+    assert [one.text for one in seen if not one.is_redraw] == lines
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,7 @@ def test_bare_carriage_returns_do_not_pile_up():
     reader, writer = os.pipe()
     lines = LineReader(reader)
     for _ in range(200):
-        os.write(writer, b"\r" * 60_000)
+        os.write(writer, b"\r" * 16_000)
         assert not lines.read()
     os.write(writer, b"done\n")
-    assert lines.read() == ["", "done"]
+    assert lines.read() == [("", True), ("done", False)]

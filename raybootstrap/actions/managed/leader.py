@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from raybootstrap.actions import jobs, running
+from raybootstrap.actions.logs import attach
 from raybootstrap.actions.managed.lifeline import Lifeline
 from raybootstrap.actions.managed.verdict import HEARTBEAT_SECONDS, Ending, Verdict
 from raybootstrap.actions.submit import submit
@@ -93,7 +94,7 @@ class Leader:
             return self._hold()
         submitted = submit(self._fleet, self._work.request, self._emit)
         self._has_begun = True
-        return jobs.attach(self._fleet, submitted, self._emit).model_copy(update={"earlier": started})
+        return attach(self._fleet, submitted, self._emit).model_copy(update={"earlier": started})
 
     def _hold(self) -> Result:
         self._has_begun = True

@@ -2,11 +2,46 @@
 
 from __future__ import annotations
 
+import re
 import time
+from typing import TypedDict
 
 from raybootstrap.core.jobs.records import LogRecord
 
 OURS = "raybootstrap"
+COLOUR, RESET = re.compile(r"\x1b\[[0-9;:]*m"), "\x1b[0m"
+# Sequences that carry text, those with parameters, the short ones, and bare control characters.
+ESCAPES = re.compile(
+    r"(?:\x1b[\]PX^_]|[\x90\x98\x9d-\x9f])[^\x07\x1b\x9c]*(?:\x07|\x1b\\|\x9c)?"
+    r"|(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]?|\x1b[ -/]*[0-~]?|[\x00-\x08\x0a-\x1f\x7f-\x9f]"
+)
+
+
+class Selection(TypedDict):
+    """Which lines of a log are wanted. None is no limit."""
+
+    rank: int | None
+    since: float | None
+    until: float | None
+    tail: int | None
+
+
+def is_selected(line: LogRecord, selection: Selection) -> bool:
+    """Apart from `tail`."""
+    is_in_time = (selection["since"] or 0) <= line["time"] < (selection["until"] or float("inf"))
+    return is_in_time and selection["rank"] in (None, line["rank"])
+
+
+def without_escapes(text: str) -> str:
+    return ESCAPES.sub("", text)
+
+
+def only_colours(text: str) -> str:
+    """They end with the line."""
+    if text.isprintable():
+        return text
+    kept = ESCAPES.sub(lambda found: found[0] if COLOUR.fullmatch(found[0]) else "", text)
+    return kept + RESET if "\x1b" in kept and not kept.endswith(RESET) else kept
 
 
 def record(text: str, source: str = OURS, host: str | None = None, rank: int | None = None) -> LogRecord:
@@ -15,6 +50,7 @@ def record(text: str, source: str = OURS, host: str | None = None, rank: int | N
 
 def labelled(text: str, source: str, host: str | None, rank: int | None) -> str:
     """A driver's lines stay bare; Ray has already labelled those that came from its workers."""
+    text = only_colours(text)
     if source == "driver":
         return text
     label = f"rank {rank}" if source == "rank" else source

@@ -50,7 +50,8 @@ Order = Union[Spawn, Stop]
 class Line(TypedDict):
     """Supervisor to controller, like all that follow: a process printed this."""
 
-    kind: Literal["line"]
+    # A redraw is a line that the next is to replace, as in a progress bar.
+    kind: Literal["line", "redraw"]
     role: Role
     text: str
 

@@ -13,6 +13,8 @@ Launcher = Literal["ray", "torch", "node", "mpi"]
 GRACE_SECONDS = 100
 # Under --recover, a host that is silent for this long is lost.
 LOST_AFTER_SECONDS = 20
+# `jobs` shows the live ones, and so many of the latest.
+RECENT = 20
 Cause = Literal["program", "hardware", "hang", "unknown"]
 
 
@@ -45,6 +47,11 @@ class JobSpec(TypedDict):
     lost_after: float
     notify: Optional[str]
     checkpoints: Optional[str]
+    name: Optional[str]
+    # The user who submitted it, on the control machine.
+    owner: Optional[str]
+    # The id of a job that must succeed first.
+    after: Optional[str]
     # Names the folder of its own packages.
     packages: Optional[str]
     # As `model.jobs.JobRequest`, less the variables' values. Only the control machine reads it.
@@ -64,6 +71,9 @@ SPEC_DEFAULTS: Dict[str, Any] = {
     "lost_after": LOST_AFTER_SECONDS,
     "notify": None,
     "checkpoints": None,
+    "name": None,
+    "owner": None,
+    "after": None,
     "packages": None,
     "request": {},
 }
@@ -89,6 +99,9 @@ def unknown_spec(job: str, submitted: float) -> JobSpec:
         lost_after=LOST_AFTER_SECONDS,
         notify=None,
         checkpoints=None,
+        name=None,
+        owner=None,
+        after=None,
         packages=None,
         request={},
         slots=[],
@@ -168,6 +181,9 @@ def new_state() -> JobState:
 
 class JobView(JobSpec, JobState):
     """Both together, as the head tells of a job."""
+
+    # In the line, from 1.
+    position: Optional[int]
 
 
 class StopRequest(TypedDict):

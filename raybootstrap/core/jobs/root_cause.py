@@ -89,6 +89,9 @@ def as_finding(failure: FailureRecord, job: str) -> Finding:
         return internal_error(messages.quoting(f"{summary}:", lines))
     only = "" if failure["rank"] is None else f" --rank {failure['rank']}"
     hosts, see_log = [failure["host"]] if failure["host"] else [], f"Its log: raybootstrap logs {job}{only}"
+    if any("BdbQuit" in line or line.startswith("(Pdb)") for line in lines):
+        remedy = "To debug it, run the same command with a terminal: raybootstrap shell --gpus 1 -- python ..."
+        return error("job-failed", hosts, f"It reached a breakpoint, and a job has no input: {summary}.", remedy)
     if sign := messages.explain(lines):
         message = messages.quoting(f"{sign.meaning.sentence} {summary[0].upper()}{summary[1:]}:", sign.quotes)
         return error("job-failed", hosts, message, f"{sign.meaning.remedy} {see_log}")

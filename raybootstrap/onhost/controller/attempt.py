@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict, deque
-from typing import Callable, NamedTuple, Optional, Tuple
+from typing import Callable, NamedTuple
 
 from raybootstrap.core.jobs import log_lines, root_cause
 from raybootstrap.core.jobs.launchers import Orders, helper
-from raybootstrap.core.jobs.protocol import Event, Exit, Role, Stop, unhandled
+from raybootstrap.core.jobs.protocol import Event, Exit, Stop, unhandled
 from raybootstrap.core.jobs.records import GRACE_SECONDS, FailureRecord, LogRecord
 from raybootstrap.core.jobs.states import State
-from raybootstrap.core.nccl import messages
 from raybootstrap.onhost.controller.executors import Executors
+from raybootstrap.onhost.controller.output import Output, ProcessKey, key_of
 
-LAST_LINES = 20
 # A rank that died of a lost connection is a victim; the culprit may need this long to finish exiting.
 CULPRIT_SECONDS = 3
 # With the supervisors' last second, the rest are gone within 10 s of a failure.
 FAILURE_GRACE_SECONDS = 4
 CLOSE_SECONDS = 20
-
-ProcessKey = Tuple[str, str, Optional[int]]
 
 
 class Interruption(NamedTuple):
@@ -40,6 +36,7 @@ class Attempt:
         interruption: Callable[[], Interruption | None] = lambda: None,
         watch: Callable[[Attempt], FailureRecord | None] = lambda attempt: None,
         lost_after: float | None = None,
+        show_bars: Callable[[list[LogRecord]], None] = lambda bars: None,
     ) -> None:
         """`interruption` and `watch` are called several times a second, and either may end the attempt.
 
@@ -52,7 +49,7 @@ class Attempt:
         # Hosts whose supervisor still runs, and those where the user's processes may too.
         self._open, self._busy = set(self.hosts), set(self.hosts)
         self._awaited: set[ProcessKey] = set()
-        self._tails: dict[ProcessKey, deque[str]] = defaultdict(lambda: deque(maxlen=LAST_LINES))
+        self._output = Output(show_bars)
         self._failures: list[FailureRecord] = []
         self.exited: list[int] = []
         self.lost_hosts: set[str] = set()
@@ -61,7 +58,7 @@ class Attempt:
     def run(self, orders: Orders) -> FailureRecord | None:
         """Returns the first failure, if there was one."""
         for host, batch in orders.items():
-            self._awaited |= {_key(host, order["role"]) for order in batch if order["role"]["awaited"]}
+            self._awaited |= {key_of(host, order["role"]) for order in batch if order["role"]["awaited"]}
             self._executors.order(host, batch)
         while self._awaited and not self._failures and not self.interrupted:
             self._follow()
@@ -82,13 +79,16 @@ class Attempt:
         patience = self._lost_after + CLOSE_SECONDS if self._lost_after else 2 if self.lost_hosts else CLOSE_SECONDS
         self._follow_until(lambda: False, patience)
         self.lost_hosts |= self._open
+        if last := self._output.finish():
+            self._write(last)
+        self._output.show(at_once=True)
         return first
 
     def unheeded_error(self) -> str:
         """Words to add to why the job is ended from outside."""
         running = sorted(self._awaited, key=lambda key: key[2] or 0)
         names = {key: f"{'the ' + key[1] if key[2] is None else f'rank {key[2]}'} on {key[0]}" for key in running}
-        return root_cause.unheeded_error({name: list(self._tails[key]) for key, name in names.items()})
+        return root_cause.unheeded_error({name: self._output.last_lines(key) for key, name in names.items()})
 
     def _interruption(self) -> Interruption | None:
         return self._asked() or (Interruption("stopped", "SIGTERM came", GRACE_SECONDS) if self._sigterm else None)
@@ -113,22 +113,22 @@ class Attempt:
             self._follow()
 
     def _follow(self) -> None:
-        records = [self._react(host, event) for host, event in self._executors.events(0.2)]
-        if lines := [record for record in records if record]:
-            self._write(lines)
+        events = self._executors.events(0.2)
+        records = [record for host, event in events for record in self._react(host, event)]
+        # A redraw that is not logged is still a sign of life.
+        if records or any(event["kind"] == "redraw" for _, event in events):
+            self._write(records)
+        self._output.show()
 
-    def _react(self, host: str, event: Event) -> LogRecord | None:
-        if event["kind"] == "line":
-            role, text = event["role"], event["text"]
-            # A C++ stack trace would push the error itself out of the last lines.
-            if not messages.is_harmless(text):
-                self._tails[_key(host, role)].append(text)
-            return log_lines.record(text, role["source"], host, role["rank"])
+    def _react(self, host: str, event: Event) -> list[LogRecord]:
+        if event["kind"] == "line" or event["kind"] == "redraw":
+            return self._output.take(host, event)
         if event["kind"] == "note":
-            return log_lines.record(event["text"], host=host)
+            return [log_lines.record(event["text"], host=host)]
         if event["kind"] == "exit":
             self._on_exit(host, event)
-        elif event["kind"] == "launch":
+            return self._output.finish(key_of(host, event["role"]))
+        if event["kind"] == "launch":
             self._executors.order(self.hosts[event["index"]], [helper("prted", ["sh", "-c", event["command"]])])
         elif event["kind"] == "quiet":
             self._busy.discard(host)
@@ -143,15 +143,15 @@ class Attempt:
             self._on_end(host, root_cause.of_host(host, event["reason"]))
         else:
             unhandled(event)
-        return None
+        return []
 
     def _on_exit(self, host: str, event: Exit) -> None:
-        role, key = event["role"], _key(host, event["role"])
+        role, key = event["role"], key_of(host, event["role"])
         self._awaited.discard(key)
         if role["rank"] is not None:
             self.exited.append(role["rank"])
         if status := event["status"]:
-            lines = list(self._tails[key])
+            lines = self._output.last_lines(key)
             failure = root_cause.of_process(host, role["source"], role["rank"], status, lines, event["out_of_memory"])
             self._failures.append(failure)
 
@@ -160,7 +160,3 @@ class Attempt:
         self._open.discard(host)
         self._busy.discard(host)
         self._failures.append(failure)
-
-
-def _key(host: str, role: Role) -> ProcessKey:
-    return host, role["source"], role["rank"]

@@ -131,6 +131,8 @@ class JobController:
         if not failure:
             return None
         record["ended"] = time.time()
+        # From here on it has a place in line again.
+        self._log.save()
         if around.recovery:
             self._record(around.recovery.find_cause(record, failure, lost, executors), failure)
         else:
@@ -164,7 +166,12 @@ class JobController:
         watchdog = HangWatchdog(spec, self._log, self._around.diagnose, lambda text: self._tell("hung", text))
         lost_after = spec["lost_after"] if spec["recover"] else None
         attempt = Attempt(
-            executors, watchdog.write, self._interruption, lambda now: self._watch(now, watchdog), lost_after
+            executors,
+            watchdog.write,
+            self._interruption,
+            lambda now: self._watch(now, watchdog),
+            lost_after,
+            self._log.show_bars,
         )
         self._started = self._started or time.monotonic()
         self._log.state.update({"attempt": number, "hosts": attempt.hosts, "exited": []})
@@ -242,7 +249,7 @@ class JobController:
             self._log.enter("waiting", f"waiting for {what}")
             self._log.note(f"waiting for {what}")
             # GPUs that other work holds come and go, and are no news.
-            if self._attempts and not what.startswith(("GPUs", "Ray")):
+            if self._attempts and not what.startswith(("GPUs", "Ray", "its turn")):
                 self._tell("waiting", f"is waiting for {what}")
 
     def _interruption(self) -> Interruption | None:

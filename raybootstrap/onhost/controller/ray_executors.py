@@ -30,14 +30,18 @@ class GpuExecutor(HostExecutor):
 
 
 class RayExecutors:
-    def __init__(self, job: str, reservation: Reservation, lost_after: float | None = None) -> None:
+    def __init__(
+        self, job: str, reservation: Reservation, lost_after: float | None = None, takes_gpus: bool = True
+    ) -> None:
         """With `lost_after`, a host's ranks end by themselves before it has been silent for that long."""
         self._lost_after = lost_after
         # When each host last answered, until it has said that nothing of the attempt is left.
         self._heard: dict[str, float] = {}
         self.slots, self._reservation = reservation.slots, reservation
         self._actors = {
-            slot["host"]: actors.start(GpuExecutor, job, (job,), **reservation.actor_options(index, slot["gpus"]))
+            slot["host"]: actors.start(
+                GpuExecutor, job, (job,), **reservation.actor_options(index, slot["gpus"] * takes_gpus)
+            )
             for index, slot in enumerate(self.slots)
         }
         # Each call that waits for events, with its host and when it was made.

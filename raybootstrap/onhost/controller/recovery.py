@@ -46,7 +46,13 @@ class Recovery:
             on_wait(CUT_OFF)
             time.sleep(1)
 
-    def acquire(self, candidates: list[SlotRecord], before: list[str], on_wait: Callable[[str], None]) -> Executors:
+    def acquire(
+        self,
+        candidates: list[SlotRecord],
+        before: list[str],
+        on_wait: Callable[[str], None],
+        promised: Callable[[], Collection[str]],
+    ) -> Executors:
         """Waits for as long as it takes."""
         count, self._retests.in_use = self._spec["nodes"], []
         while True:
@@ -56,7 +62,7 @@ class Recovery:
             if self._retests.is_waiting:
                 on_wait(_in_words(absent, count - len(candidates) + len(absent)))
                 time.sleep(1)
-            elif executors := self._reserve(candidates, absent, on_wait):
+            elif executors := self._reserve(candidates, absent, on_wait, promised):
                 order = recovery.keeping_places(before, [slot["host"] for slot in executors.slots])
                 by_host = {slot["host"]: slot for slot in executors.slots}
                 executors.slots = [by_host[host] for host in order]
@@ -100,7 +106,11 @@ class Recovery:
         return found
 
     def _reserve(
-        self, candidates: list[SlotRecord], absent: Mapping[str, str], on_wait: Callable[[str], None]
+        self,
+        candidates: list[SlotRecord],
+        absent: Mapping[str, str],
+        on_wait: Callable[[str], None],
+        promised: Callable[[], Collection[str]],
     ) -> RayExecutors | None:
         def on_wait_unless_changed(what: str) -> None:
             if self.lookout.is_cut_off or self.unusable([slot["host"] for slot in candidates]) != absent:
@@ -111,7 +121,7 @@ class Recovery:
         usable = (slot for slot in candidates if slot["host"] not in absent and slot["host"] in alive)
         slots: list[SlotRecord] = [{**slot, "address": alive[slot["host"]].address} for slot in usable]
         try:
-            held = reservation.reserve(slots, self._spec["nodes"], on_wait_unless_changed)
+            held = reservation.reserve(slots, self._spec["nodes"], on_wait_unless_changed, promised=promised)
         except (_Changed, reservation.NeverFits):
             return None
         return RayExecutors(self._spec["id"], held, self._spec["lost_after"])

@@ -17,8 +17,9 @@ from raybootstrap.onhost.controller import hang_watchdog
 from raybootstrap.onhost.controller.barrier_server import BarrierServer, secret_of
 from raybootstrap.onhost.controller.executors import Executors, LocalExecutors
 from raybootstrap.onhost.health import cordon_news, cordon_store, health_files
-from raybootstrap.onhost.jobs import job_copies, job_files
+from raybootstrap.onhost.jobs import job_copies, job_files, log_cap
 from raybootstrap.onhost.jobs.job_log import JobLog
+from raybootstrap.onhost.jobs.line import Line
 from raybootstrap.onhost.network import dial
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.session import Refusal
@@ -43,9 +44,10 @@ class Surroundings:
         assert spec
         self.spec = spec
         self.barrier_address = BarrierServer(self._node["address"], secret_of(self._node["temp_dir"])).at
-        self.log = JobLog(*self.folders, job_files.read_state(self.folders[0]) if spec["recover"] else None)
+        self.log = JobLog(*self.folders, job_files.read_state(self.folders[0]))
         folder, env = Path(job_files.staged(self._node, job)["folder"]), job_files.job_environment(self._node, job)
         self.notifier = Notifier(spec["notify"], self._node["cluster"], folder, env, self.log.note)
+        self._line = Line(self._node)
         self.recovery: Recovery | None = None
         self.checkpoints: Checkpoints | None = None
 
@@ -70,6 +72,8 @@ class Surroundings:
         if self.spec["recover"]:
             with ignoring(Refusal, OSError, because="the job's own record is newer than the copy, and says so too"):
                 job_copies.update(self._node["cluster"], self._node["name"], self._job, self.log.state)
+        with ignoring(OSError, because="the next job to end does it"):
+            log_cap.enforce(self._node["cluster"], self._job)
 
     def subnets(self) -> dict[str, str]:
         return job_files.staged(self._node, self._job)["subnets"]
@@ -77,7 +81,7 @@ class Surroundings:
     def acquire(self, candidates: list[SlotRecord], on_wait: Callable[[str], None]) -> Executors:
         is_driver = self.spec["launcher"] == "ray"
         if self.recovery and not is_driver:
-            return self.recovery.acquire(candidates, self.log.state["hosts"], on_wait)
+            return self.recovery.acquire(candidates, self.log.state["hosts"], on_wait, self.promised)
         if is_driver and not self.spec["exclude"]:
             return LocalExecutors(self._job, self._node)
         from raybootstrap.onhost.controller.ray_executors import RayExecutors
@@ -88,12 +92,16 @@ class Surroundings:
             reservation.fence_off(self.spec["exclude"])
             return LocalExecutors(self._job, self._node)
         try:
-            return RayExecutors(self._job, reservation.reserve(candidates, self.spec["nodes"], on_wait, self.cordoned))
+            held = reservation.reserve(candidates, self.spec["nodes"], on_wait, self.cordoned, self.promised)
+            return RayExecutors(self._job, held)
         except reservation.NeverFits as error:
             raise NoRoom(str(error)) from None
 
     def cordoned(self) -> dict[str, str]:
         return {} if self.spec["tests_cordoned"] else cordon_store.reasons(self._node["cluster"])
+
+    def promised(self) -> set[str]:
+        return self._line.promised(self._job)
 
     def stop_request(self) -> StopRequest | None:
         for folder in self.folders:

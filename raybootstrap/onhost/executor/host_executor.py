@@ -21,9 +21,8 @@ from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.system import code_cache, limits
 
-# Beyond this backlog, processes that print are made to wait.
-MOST_BATCHES = 2000
-BATCHES_A_REPLY = 50
+# Beyond this backlog, processes that print are made to wait. All of it lies between a stop and the job's end.
+BACKLOG_BYTES, EVENTS_A_REPLY = 2 << 20, 2000
 
 
 class HostExecutor:
@@ -36,7 +35,8 @@ class HostExecutor:
         self._gpu_ids = in_mask_order(gpu_ids, node_state.environment(self._node).get("CUDA_VISIBLE_DEVICES"))
         if gpu_ids:
             self._env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_ids)
-        self._events: queue.Queue[list[Event]] = queue.Queue(MOST_BATCHES)
+        self._events: queue.Queue[tuple[list[Event], int]] = queue.Queue()
+        self._backlog, self._room = 0, threading.Condition()
         self._orders: IO[bytes] | None = None
         self._port: master_port.Claim | None = None
         self._lease: lease.Giver | None = None
@@ -75,7 +75,7 @@ class HostExecutor:
                 self._orders.write("".join(json.dumps(order) + "\n" for order in completed).encode())
                 self._orders.flush()
         except Exception as error:
-            self._events.put([Bug(kind="bug", traceback=problem_of(error)["message"])])
+            self._events.put(([Bug(kind="bug", traceback=problem_of(error)["message"])], 0))
 
     def close(self) -> None:
         if self._orders:
@@ -86,11 +86,15 @@ class HostExecutor:
         events: list[Event] = []
         if self._lease:
             self._lease.renew()
-        for _ in range(BATCHES_A_REPLY):
+        while len(events) < EVENTS_A_REPLY:
             try:
-                events += self._events.get(block=not events, timeout=seconds)
+                batch, size = self._events.get(block=not events, timeout=seconds)
             except queue.Empty:
                 break
+            events += batch
+            with self._room:
+                self._backlog -= size
+                self._room.notify_all()
         if self._lease:
             self._lease.note_answer()
         return events
@@ -99,11 +103,14 @@ class HostExecutor:
         with stream:
             for line in stream:
                 if line.endswith(b"\n"):
-                    self._events.put(json.loads(line))
+                    with self._room:
+                        self._room.wait_for(lambda: self._backlog < BACKLOG_BYTES)
+                        self._backlog += len(line)
+                    self._events.put((json.loads(line), len(line)))
         # A supervisor that ends in good order removes its socket.
         left = orphans.end_abandoned(self._node["temp_dir"]) if os.path.exists(relay) else []
         notes = [Note(kind="note", text=f"{process.name} (pid {process.pid}) would not die") for process in left]
-        self._events.put([*notes, Closed(kind="closed")])
+        self._events.put(([*notes, Closed(kind="closed")], 0))
 
     def _complete(self, order: Spawn) -> Spawn:
         defaults = dict(order["defaults"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import json
 import os
 import shlex
@@ -15,6 +16,7 @@ from raybootstrap.onhost.system import code_cache
 from raybootstrap.onhost.system.files import write_private
 
 ADDRESSES_VARIABLE = "RAYBOOTSTRAP_MPI_ADDRESSES"
+MPI_PREFIXES = ("OMPI_", "PMIX_", "PRTE_", "OPAL_", "ORTE_", "HFI_", "IPATH_")
 
 
 def run_mpiexec(hosts: str, subnets: str) -> None:
@@ -53,6 +55,15 @@ def act_as_rank() -> None:
     _tell_supervisor({"rank": int(os.environ["OMPI_COMM_WORLD_RANK"]), "env": dict(os.environ)}).recv(1)
 
 
+def act_for_an_actor(lifeline: str) -> None:
+    """Prints what MPI gave it, and ends when the actor's lock on that file does."""
+    print(json.dumps({name: value for name, value in os.environ.items() if name.startswith(MPI_PREFIXES)}), flush=True)
+    with open(lifeline, "w") as file:
+        os.unlink(lifeline)
+        fcntl.lockf(file, fcntl.LOCK_EX)
+    os._exit(1)
+
+
 def _tell_supervisor(message: dict[str, object]) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(os.environ[RELAY_VARIABLE])
@@ -66,6 +77,8 @@ def main() -> None:
         run_mpiexec(*arguments)
     elif role == "agent":
         act_as_ssh(*arguments)
+    elif role == "actor":
+        act_for_an_actor(*arguments)
     else:
         act_as_rank()
 

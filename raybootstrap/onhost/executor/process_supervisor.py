@@ -190,8 +190,8 @@ class ProcessSupervisor:
             child.relay.close()
 
     def _forward(self, child: Child, to_the_end: bool = False) -> None:
-        lines = child.output.read(to_the_end)
-        self._emit([Line(kind="line", role=child.role, text=text) for text in lines])
+        pieces = child.output.read(to_the_end)
+        self._emit([Line(kind="redraw" if one.is_redraw else "line", role=child.role, text=one.text) for one in pieces])
         if child.output.closed and child.output.descriptor in self._selector.get_map():
             self._selector.unregister(child.output.descriptor)
 

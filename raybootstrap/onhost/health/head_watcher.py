@@ -13,7 +13,7 @@ from raybootstrap.core.jobs.records import JobState, age_of
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.health import cordon_store, fence, health_files
 from raybootstrap.onhost.health.head_link import Answer, Report
-from raybootstrap.onhost.jobs import job_copies, job_files, resumption
+from raybootstrap.onhost.jobs import admission, job_copies, job_files, resumption
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.onhost.rpc.session import Refusal, Session
@@ -49,7 +49,7 @@ class HeadWatcher:
                 cordon_store.merge(self._cluster, report["cordons"])
                 self._cordons = cordon_store.read(self._cluster)
             self._heard[report["host"]] = time.monotonic()
-            known = ((job, self._jobs.get(job), age) for job, age in report["jobs"].items())
+            known = ((job, self._state_of(job), age) for job, age in report["jobs"].items())
             newer = {job: state for job, state, age in known if state and list(age_of(state)) > age}
             return Answer(cordons=list(self._cordons.values()), jobs=newer, is_given_up=is_given_up)
 
@@ -62,8 +62,9 @@ class HeadWatcher:
             health_files.mark_doubt(self._node, since > self._begun and health_files.has_lost_most(self._node, since))
 
     def mind_the_jobs(self) -> None:
-        """Gives a job that recovers a new controller if its own has been killed."""
-        self._jobs = {job: copy["state"] for job, copy in job_copies.read(self._cluster, self._node["name"]).items()}
+        """Gives a job that recovers a new controller if its own has been killed, and the line a new dispatcher."""
+        admission.keep_the_line_moving(self._node)
+        self._jobs = {job: copy["state"] for job, copy in job_copies.live(self._cluster, self._node["name"]).items()}
         for job in (job for job, state in self._jobs.items() if state["exit_status"] is None):
             count, not_before = self._revivals.get(job, (0, 0))
             has_run_here = (job_files.private_dir(self._node, job) / "runner.json").exists()
@@ -80,6 +81,10 @@ class HeadWatcher:
     def mend_the_fence(self) -> None:
         if self._cordons and node_state.start_status(self._node) == 0:
             fence.apply(self._node)
+
+    def _state_of(self, job: str) -> JobState | None:
+        copy = None if job in self._jobs else job_copies.read(self._cluster, self._node["name"], job)
+        return copy["state"] if copy else self._jobs.get(job)
 
     def _cordon_the_faulty(self) -> None:
         barred, members = cordon_store.reasons(self._cluster), node_state.members_of_cluster(self._node)

@@ -24,6 +24,11 @@ def private_dir(node: NodeRecord, job: str) -> Path:
     return Path(node["temp_dir"], "jobs", job)
 
 
+def place_in_line(node: NodeRecord, job: str) -> Path:
+    """An empty file, while the job waits with no controller."""
+    return Path(node["temp_dir"], "line", job)
+
+
 def submitted_dir(cluster: str, job: str) -> Path:
     """The job's files as they were submitted."""
     return job_dir(cluster, job) / "files"

@@ -10,7 +10,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import log_lines, states
 from raybootstrap.core.jobs.records import JobState, LogRecord, new_state
 from raybootstrap.core.jobs.states import State
-from raybootstrap.onhost.jobs import log_segments
+from raybootstrap.onhost.jobs import live_bars, log_segments
 from raybootstrap.onhost.system.files import write_record
 
 
@@ -24,7 +24,11 @@ class JobLog:
 
     def write(self, records: list[LogRecord]) -> None:
         with self._writing:
-            self._writer.append(records)
+            if records:
+                self._writer.append(records)
+
+    def show_bars(self, bars: list[LogRecord]) -> None:
+        live_bars.write(self._spare_folder, bars)
 
     def note(self, text: str) -> None:
         self.write([log_lines.record(line) for line in text.splitlines()])

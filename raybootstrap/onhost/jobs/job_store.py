@@ -5,16 +5,19 @@ A record that is damaged affects its own job alone.
 
 from __future__ import annotations
 
+import re
 import time
 from pathlib import Path
-from typing import TypedDict
+from typing import Iterable, TypedDict
 
 from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs import line
+from raybootstrap.core.jobs.log_lines import Selection
 from raybootstrap.core.jobs.records import JobSpec, JobState, JobView, LogRecord, StopRequest, new_state, unknown_spec
 from raybootstrap.core.jobs.states import EXIT_STATUS, State
-from raybootstrap.core.names import CHECK_PREFIX
+from raybootstrap.core.names import CHECK_PREFIX, JOB_PREFIX
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
-from raybootstrap.onhost.jobs import job_files, log_segments
+from raybootstrap.onhost.jobs import job_files, job_index, live_bars, log_search, log_segments
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
@@ -24,6 +27,8 @@ from raybootstrap.onhost.system.files import cluster_dir, list_dir, read_record,
 # Longer than Ray may take to accept a job, after which its controller is started.
 ACCEPT_SECONDS = dashboard_api.SECONDS + 10
 OVERVIEW_SECONDS = 15
+# For a user's own newest job.
+MOST_SEARCHED = 1000
 
 
 class ActiveJob(TypedDict):
@@ -43,6 +48,8 @@ class Overview(TypedDict):
 
 class LogNews(TypedDict):
     records: list[LogRecord]
+    # Progress bars as they are now.
+    bars: list[LogRecord]
     job: JobView
     offset: int
     more: bool
@@ -50,11 +57,26 @@ class LogNews(TypedDict):
     complete: bool
 
 
-@operation()
+@operation(600)
 def list_jobs(session: Session) -> list[JobView]:
     """Oldest first."""
-    jobs = [describe(session, job) for job in _accepted(session)]
-    return sorted(jobs, key=lambda job: job["submitted"])
+    return _with_positions(describe(session, job) for job in _accepted(session))
+
+
+@operation()
+def live_jobs(session: Session) -> list[JobView]:
+    node = node_state.find(session)
+    views = [describe(session, job) for job in job_index.maybe_live(session.cluster, session.host, node)]
+    if node and node["is_head"] and node_state.is_alive(node):
+        job_index.note_ended(node, (one["id"] for one in views if one["exit_status"] is not None))
+    return _with_positions(one for one in views if one["exit_status"] is None)
+
+
+@operation()
+def live_and_recent(session: Session) -> list[JobView]:
+    live = {one["id"]: one for one in live_jobs(session)}
+    ended = (job for job in job_index.recent(session.cluster) if job not in live and _is_accepted(session, job))
+    return _with_positions([*live.values(), *(describe(session, job) for job in ended)])
 
 
 def overview(session: Session) -> Overview | None:
@@ -62,7 +84,7 @@ def overview(session: Session) -> Overview | None:
     node = node_state.find(session)
     if not node or not node["is_head"] or not node_state.is_alive(node):
         return None
-    ours = list_jobs(session)
+    ours = live_jobs(session)
     jobs = [
         ActiveJob(
             id=one["id"],
@@ -73,11 +95,11 @@ def overview(session: Session) -> Overview | None:
         )
         for one in ours
         # A check is nobody's work, and may be what an interrupted `up` has left.
-        if one["exit_status"] is None and not one["id"].startswith(CHECK_PREFIX)
+        if not one["id"].startswith(CHECK_PREFIX)
     ]
     with ignoring(Refusal, because="the overview says that Ray did not answer"):
         alive = [one["name"] for one in dashboard_api.alive_nodes(session, seconds=OVERVIEW_SECONDS)]
-        others = set(dashboard_api.running_jobs(node, OVERVIEW_SECONDS)) - {one["id"] for one in ours}
+        others = [one for one in dashboard_api.running_jobs(node, OVERVIEW_SECONDS) if not _is_accepted(session, one)]
         return Overview(
             alive=alive,
             jobs=jobs
@@ -86,17 +108,30 @@ def overview(session: Session) -> Overview | None:
     return Overview(alive=None, jobs=jobs)
 
 
-@operation()
-def find(session: Session, *, job: str | None) -> JobView | None:
-    """The newest job that a user submitted, if none is named."""
+@operation(120)
+def find(session: Session, *, job: str | None, owner: str | None = None) -> JobView | None:
+    """By id or name. With neither, the newest that a user submitted, and with `owner` none of another's."""
+    cluster, views = session.cluster, []
     if job:
-        return describe(session, job) if job in _accepted(session) else None
-    return next((one for one in reversed(list_jobs(session)) if not one["id"].startswith(CHECK_PREFIX)), None)
+        job = job if _is_accepted(session, job) else job_index.by_name(cluster, job[:100]) or job
+        views = [describe(session, job)] if _is_accepted(session, job) else []
+    else:
+        for names in (job_index.recent(cluster), job_index.newest_first(cluster)[:MOST_SEARCHED]):
+            found = (
+                describe(session, one) for one in names if one.startswith(JOB_PREFIX) and _is_accepted(session, one)
+            )
+            if views := [one for one in found if not owner or one["owner"] in (owner, None)]:
+                break
+    newest = max(views, key=lambda one: one["submitted"], default=None)
+    if newest and newest["state"] == "waiting":
+        return next((one for one in live_jobs(session) if one["id"] == newest["id"]), newest)
+    return newest
 
 
 @operation()
-def read_log(session: Session, *, job: str, offset: int, seconds: float) -> LogNews:
+def read_log(session: Session, *, job: str, offset: int, seconds: float, with_bars: bool = False) -> LogNews:
     """Waits that long for news."""
+    node = node_state.find(session) if with_bars else None
     folder, deadline = job_files.job_dir(session.cluster, job), time.monotonic() + seconds
     while True:
         before = _changed_at(folder)
@@ -106,12 +141,19 @@ def read_log(session: Session, *, job: str, offset: int, seconds: float) -> LogN
         ended = view["exit_status"] is not None
         if records or ended or time.monotonic() > deadline:
             more = bool(records) and after < (log_segments.end(folder) if ended else before[1])
-            return LogNews(records=records, job=view, offset=after, more=more, complete=ended and not more)
+            bars = [] if ended or not node else live_bars.read(job_files.private_dir(node, job))
+            return LogNews(records=records, bars=bars, job=view, offset=after, more=more, complete=ended and not more)
         # The head may be training too, so only this much is done between one full look and the next.
-        for _ in range(10):
+        for _ in range(max(1, min(10, int(seconds * 10)))):
             time.sleep(0.1)
             if _changed_at(folder) != before:
                 break
+
+
+@operation(120)
+def find_in_log(session: Session, *, job: str, selection: Selection) -> int:
+    """The offset to read from."""
+    return log_search.start_of(job_files.job_dir(session.cluster, job), selection)
 
 
 @operation()
@@ -143,7 +185,7 @@ def describe(session: Session, job: str) -> JobView:
         state["message"] = f"how it ended is not known: {unreadable}"
     elif unreadable or damage:
         state["message"] = "; ".join(filter(None, [state["message"], unreadable, damage]))
-    return {**spec, **state}
+    return {**spec, **state, "position": None}
 
 
 def _without_a_controller(spec: JobSpec, folder: Path, cause: str) -> tuple[State, int | None, str]:
@@ -157,6 +199,21 @@ def _without_a_controller(spec: JobSpec, folder: Path, cause: str) -> tuple[Stat
 def _changed_at(folder: Path) -> tuple[int, int]:
     """The folder's own time moves whenever the state is replaced."""
     return folder.stat().st_mtime_ns, log_segments.end(folder)
+
+
+def _is_accepted(session: Session, job: str) -> bool:
+    return (
+        bool(re.fullmatch(r"\w[\w.-]{0,99}", job)) and (job_files.job_dir(session.cluster, job) / "job.json").exists()
+    )
+
+
+def _with_positions(views: Iterable[JobView]) -> list[JobView]:
+    """Oldest first. All live jobs must be among them."""
+    ordered = sorted(views, key=lambda one: one["submitted"])
+    waiting = (one for one in ordered if one["state"] == "waiting" and line.ticket(one, one, False).is_waiting)
+    for position, one in enumerate(waiting, 1):
+        one["position"] = position
+    return ordered
 
 
 def _accepted(session: Session) -> list[str]:
@@ -181,6 +238,8 @@ def _why_lost(node: NodeRecord | None, spec: JobSpec) -> str | None:
     if not node:
         return stopped
     private = job_files.private_dir(node, spec["id"])
+    # Looked at first: a job leaves the line once it has a controller.
+    is_in_line = job_files.place_in_line(node, spec["id"]).exists()
     try:
         controller = read_record(private / "runner.json", ProcessIdentity)
     except Refusal:
@@ -190,6 +249,8 @@ def _why_lost(node: NodeRecord | None, spec: JobSpec) -> str | None:
         return None
     if node["instance"] != spec["instance"] or not node_state.is_alive(node):
         return stopped
+    if not controller and is_in_line:
+        return None
     if not controller:
         return "its submission was cut short" if time.time() - spec["submitted"] > ACCEPT_SECONDS else None
     return f"the job's controller on the head ended early. {read_text(private / 'runner.log')[-1500:]}".strip()

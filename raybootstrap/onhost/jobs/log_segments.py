@@ -8,6 +8,7 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Iterator
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import log_lines
@@ -70,6 +71,25 @@ def read(folder: Path, offset: int) -> tuple[list[LogRecord], int]:
     return [
         log_lines.record(f"{later[0] - offset:,} bytes of this log were dropped, to keep it within its cap")
     ], later[0]
+
+
+def first_from(folder: Path, offset: int) -> tuple[int, LogRecord] | None:
+    """The first whole line that starts there or later, with its offset."""
+    return next(((at, _parse(line)) for at, line in _lines_from(folder, offset)), None)
+
+
+def starting_within(folder: Path, low: int, high: int) -> list[tuple[int, LogRecord]]:
+    return [(at, _parse(line)) for at, line in itertools.takewhile(lambda one: one[0] < high, _lines_from(folder, low))]
+
+
+def _lines_from(folder: Path, offset: int) -> Iterator[tuple[int, bytes]]:
+    for start in _starts(folder):
+        with contextlib.suppress(FileNotFoundError), open(_path(folder, start), "rb") as file:
+            if offset > start:
+                file.seek(offset - start - 1)
+                file.readline()
+            while (line := file.readline()).endswith(b"\n"):
+                yield start + file.tell() - len(line), line
 
 
 def end(folder: Path) -> int:

@@ -9,7 +9,7 @@ from typing import TypedDict
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.records import JobCopy, age_of
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
-from raybootstrap.onhost.jobs import job_copies, job_files, job_inputs, log_segments, staging, submission
+from raybootstrap.onhost.jobs import admission, job_copies, job_files, job_index, job_inputs, log_segments, staging
 from raybootstrap.onhost.jobs.job_log import JobLog
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
@@ -25,7 +25,12 @@ class Held(TypedDict):
 
 
 @operation()
-def held(session: Session) -> list[Held]:
+def not_ended(session: Session) -> list[str]:
+    return list(job_copies.live(session.cluster, session.host))
+
+
+@operation()
+def held(session: Session, *, jobs: list[str]) -> list[Held]:
     node = node_state.find(session)
     return [
         Held(
@@ -35,7 +40,8 @@ def held(session: Session) -> list[Held]:
                 one for one in job_inputs.of_job(job, copy["spec"]["packages"]) if job_inputs.has(session, what=one)
             ],
         )
-        for job, copy in job_copies.read(session.cluster, session.host).items()
+        for job in jobs
+        if (copy := job_copies.read(session.cluster, session.host, job))
     ]
 
 
@@ -88,17 +94,24 @@ def revive(node: NodeRecord, job: str) -> bool:
     cluster, private = node["cluster"], job_files.private_dir(node, job)
     with open(private / "revive.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if processes.recognise(read_record(private / "runner.json", ProcessIdentity)):
+        is_in_line = job_files.place_in_line(node, job).exists()
+        if is_in_line or processes.recognise(read_record(private / "runner.json", ProcessIdentity)):
             return False
-        copy, folder = job_copies.read(cluster, node["name"])[job], job_files.job_dir(cluster, job)
+        copy, folder = job_copies.read(cluster, node["name"], job), job_files.job_dir(cluster, job)
+        if not copy or copy["state"]["exit_status"] is not None:
+            return False
         spec, state = copy["spec"], copy["state"]
-        if state["exit_status"] is not None:
-            return False
         state["term"], spec["instance"] = state["term"] + 1, node["instance"]
         if not log_segments.end(folder):
             state["log_term"] = state["term"]
             JobLog(folder, private).note(f"resumed on a new head, {node['name']}; any earlier lines are on the old one")
         write_record(folder / "state.json", state)
         write_record(folder / "job.json", spec)
-        submission.start(node, spec, is_mirrored=(private / "runner.json").exists())
+        has_run_here = (private / "runner.json").exists()
+        if not has_run_here:
+            job_index.add(cluster, spec)
+        if has_run_here or state["attempts"]:
+            admission.start(node, spec, is_mirrored=has_run_here)
+        else:
+            admission.join_the_line(node, job)
         return True

@@ -46,8 +46,8 @@ def needed(session: Session) -> dict[str, str]:
 @operation()
 def needed_by_jobs(session: Session) -> dict[str, str]:
     """On the head, and on any host for the jobs that recover."""
-    specs = [one for one in job_store.list_jobs(session) if one["exit_status"] is None]
-    copies = job_copies.read(session.cluster, session.host).values()
+    specs = job_store.live_jobs(session)
+    copies = job_copies.live(session.cluster, session.host).values()
     paths = {}
     for spec in [*specs, *(one["spec"] for one in copies if one["state"]["exit_status"] is None)]:
         used = [

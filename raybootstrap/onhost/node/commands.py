@@ -23,20 +23,29 @@ class ShellVariables(TypedDict):
     bin: str
 
 
-@operation(float("inf"), is_long=True)
-def run(
-    session: Session, *, argv: list[str], seconds: float, setup: str | None, log_in: bool, env: dict[str, str]
-) -> CommandOutput:
-    """Where Ray is not running, it gets what a login would, with `setup` and `env`."""
+class Login(TypedDict):
+    """What the inventory says of a host, for where Ray is not running."""
+
+    setup: str | None
+    log_in: bool
+    env: dict[str, str]
+
+
+def environment(session: Session, login: Login) -> dict[str, str]:
     node = node_state.find(session)
     if node and node_state.is_alive(node):
-        env = {**node_state.environment(node), "RAY_ADDRESS": node["head_address"]}
-        argv = [node["python"], *argv[1:]] if argv[0] in ("python", "python3") else argv
-    else:
-        login, facts = shell.capture(setup, log_in)
-        if facts["setup_failure"]:
-            raise Refusal(f"the inventory's `setup` failed: {facts['setup_failure']}", "Run its lines by hand there.")
-        env = {**login, **env}
+        ours = {"RAY_ADDRESS": node["head_address"], "RAYBOOTSTRAP_PYTHON": node["python"]}
+        return {**node_state.environment(node), **ours}
+    env, facts = shell.capture(login["setup"], login["log_in"])
+    if facts["setup_failure"]:
+        raise Refusal(f"the inventory's `setup` failed: {facts['setup_failure']}", "Run its lines by hand there.")
+    return {**env, **login["env"]}
+
+
+@operation(float("inf"), is_long=True)
+def run(session: Session, *, argv: list[str], seconds: float, login: Login) -> CommandOutput:
+    env = environment(session, login)
+    argv = [env.get("RAYBOOTSTRAP_PYTHON", argv[0]), *argv[1:]] if argv[0] in ("python", "python3") else argv
     outcome = timeouts.run(argv, env, seconds, cwd=Path.home(), merged=True)
     text = outcome["stdout"] + outcome["stderr"]
     cut = f"({len(text) - MOST_CHARACTERS:,} earlier characters are left out)\n" if text[MOST_CHARACTERS:] else ""

@@ -48,7 +48,9 @@ def take(session: Session) -> Pulse:
         pulse["reaches_head"] = dial.answering({"head": address}, int(port))["head"]
         needed = "runner.json" if node["is_head"] else "staged.json"
         pulse["lacks_a_job"] = not all(
-            (job_files.private_dir(node, one["id"]) / needed).exists() for one in pulse["jobs"]
+            job_files.place_in_line(node, one["id"]).exists()
+            or (job_files.private_dir(node, one["id"]) / needed).exists()
+            for one in pulse["jobs"]
         )
     if view and view["is_head"] and view["running"]:
         with ignoring(Refusal, because="the pulse says that Ray did not answer"):

@@ -10,6 +10,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.jobs.line import busy_gpus
 from raybootstrap.core.jobs.placement import too_few_hosts
 from raybootstrap.core.jobs.records import SlotRecord
 from raybootstrap.onhost.ray_adapter import private_api
@@ -83,8 +84,9 @@ def reserve(
     count: int,
     on_wait: Callable[[str], None],
     cordoned: Callable[[], Collection[str]] = tuple,
+    promised: Callable[[], Collection[str]] = tuple,
 ) -> Reservation:
-    """Takes the first `count` candidates that are free, and not cordoned.
+    """Takes the first `count` candidates that are free, not cordoned, and not promised to an earlier job.
 
     `on_wait` is told what is waited for, or "" while it is too soon to say. It may raise to give up.
     """
@@ -98,7 +100,8 @@ def reserve(
         spare = private_api.free_gpus() if any(slot["gpus"] for slot in alive) else {}
         free = {slot["host"]: spare.get(nodes[slot["host"]].id, 0) for slot in alive}
         barred = [host for host in cordoned() if host in free]
-        ready = [slot for slot in alive if free[slot["host"]] >= slot["gpus"] and slot["host"] not in barred]
+        closed = {*barred, *promised()}
+        ready = [slot for slot in alive if free[slot["host"]] >= slot["gpus"] and slot["host"] not in closed]
         if len(ready) >= count:
             reservation = Reservation(ready[:count])
             if reservation.group.wait(commit_seconds):
@@ -109,9 +112,8 @@ def reserve(
         elif len(alive) - len(barred) < count:
             what, patience = f"the cordon of {fold(sorted(barred))} to be lifted", 0
         else:
-            busy = [one for one in alive if one not in ready and one["host"] not in barred]
-            short = [f"{one['gpus']} on {one['host']} ({free[one['host']]:g} free)" for one in busy]
-            what, patience = f"GPUs that other work holds in Ray: {', '.join(short)}", SETTLE_SECONDS
+            busy = [one for one in alive if one not in ready and one["host"] not in closed]
+            what, patience = busy_gpus(busy, free) if len(busy) + len(ready) >= count else "its turn", SETTLE_SECONDS
         on_wait(what if time.monotonic() - start > patience else "")
         time.sleep(0.25)
 

@@ -63,12 +63,24 @@ class Tunnel:
 @operation()
 def to_dashboard(session: Session) -> None:
     node = node_state.require(session)
+    _lead_to(session, (node["dashboard_host"], node["ports"]["dashboard"]))
 
+
+@operation()
+def to_port(session: Session, *, port: int) -> bool:
+    """On the loopback. Says whether anything listens there yet."""
+    _lead_to(session, ("localhost", port))
+    with ignoring(OSError, because="the caller says so"), socket.create_connection(("localhost", port), 2):
+        return True
+    return False
+
+
+def _lead_to(session: Session, destination: tuple[str, int]) -> None:
     def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         def write(data: bytes) -> None:
             replies.write(data)
             replies.flush()
 
-        Tunnel(requests.read, write).run((node["dashboard_host"], node["ports"]["dashboard"]))
+        Tunnel(requests.read, write).run(destination)
 
     session.takeover = serve

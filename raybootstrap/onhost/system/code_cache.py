@@ -15,6 +15,7 @@ PROGRAMS = {
     "ray_start": "ray_adapter.start",
     "jobs_entrypoint": "ray_adapter.jobs_entrypoint",
     "controller": "controller.job_controller",
+    "dispatcher": "jobs.dispatcher",
     "supervisor": "executor.process_supervisor",
     "mpi_relay": "executor.mpi_relay",
     "loopback_store": "executor.loopback_store",

@@ -1,0 +1,43 @@
+"""`exec` and `env`: the cluster's environment, for a command or for a shell."""
+
+from collections.abc import Sequence
+
+from raybootstrap.actions import running
+from raybootstrap.core.findings import bad_usage, error, merged
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.model.results import EnvResult, ExecResult, HostOutput
+from raybootstrap.onhost.node import commands
+from raybootstrap.transport.fleet import Fleet
+
+
+def execute(fleet: Fleet, command: Sequence[str], hosts: Sequence[str], seconds: float) -> ExecResult:
+    if not command:
+        raise bad_usage("No command was given.", "Put it last, like: raybootstrap exec -- nvidia-smi -L")
+    if unknown := [name for name in hosts if name not in fleet.hosts]:
+        raise bad_usage(f"{fold(unknown)} is not in the inventory.", f"Its hosts are {fold(fleet.hosts)}.")
+
+    def run(name: str) -> HostOutput:
+        output = fleet.call(name, commands.run, argv=list(command), seconds=seconds, login=login_of(fleet, name))
+        return HostOutput(name=name, **output)
+
+    outcomes = fleet.each(dict.fromkeys(hosts or fleet.hosts), run)
+    findings = outcomes.findings
+    for one in outcomes.values.values():
+        if one.status is None:
+            findings.append(error("command-failed", [one.name], f"It ran for {seconds:g} s.", "Raise --timeout."))
+        elif one.status:
+            remedy = "CMD goes through no shell. For one, write: sh -c '...'" if one.status == 127 else ""
+            findings.append(error("command-failed", [one.name], f"It exited with status {one.status}.", remedy))
+    return ExecResult(hosts=tuple(outcomes.values.values()), findings=merged(findings))
+
+
+def login_of(fleet: Fleet, name: str) -> commands.Login:
+    host = fleet.hosts[name]
+    return commands.Login(setup=host.setup, log_in=not (fleet.own_python(host) or host.enter), env=host.env)
+
+
+def variables(fleet: Fleet) -> EnvResult:
+    running.look(fleet)
+    # Left in a shell, these would win over the ones that are set.
+    unset = ("RAY_AUTH_TOKEN", "RAY_API_SERVER_ADDRESS")
+    return EnvResult(head=fleet.inventory.head, unset=unset, **fleet.ask_head(commands.shell_variables))

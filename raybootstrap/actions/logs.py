@@ -1,0 +1,103 @@
+"""`logs`, and following a job."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from raybootstrap.actions import jobs, running
+from raybootstrap.core.findings import Failure, bad_usage, error
+from raybootstrap.core.jobs.log_lines import Selection, is_selected
+from raybootstrap.model.events import Bars, Emit, Output
+from raybootstrap.model.jobs import Job, LogLine
+from raybootstrap.model.results import JobResult
+from raybootstrap.onhost.jobs import job_store
+from raybootstrap.transport.fleet import Fleet
+
+POLL_SECONDS, BAR_SECONDS = 5, 0.2
+RECONNECT_SECONDS, NEW_HEAD_SECONDS = 60, 300
+
+
+class Wanted(NamedTuple):
+    rank: int | None = None
+    tail: int | None = None
+    # Seconds since the epoch.
+    since: float | None = None
+    attempt: int | None = None
+
+
+EVERYTHING = Wanted()
+
+
+def read_log(
+    fleet: Fleet,
+    job: Job,
+    receive: Callable[[list[LogLine]], None],
+    follow: bool,
+    wanted: Wanted = EVERYTHING,
+    emit: Emit = lambda event: None,
+) -> Job:
+    """Reads by offset, so a dropped connection loses and repeats nothing. A job that recovers may change heads."""
+    log_term, last_heard, selection = None, time.monotonic(), _selection(job, wanted)
+    offset = fleet.ask_head(job_store.find_in_log, job=job.id, selection=selection) if wanted != EVERYTHING else 0
+    patience = NEW_HEAD_SECONDS if job.recover and follow else RECONNECT_SECONDS
+    bars: list[LogLine] = []
+    while True:
+        # A bar that has only just appeared is seen within a second.
+        seconds = (BAR_SECONDS if bars else 1 if job.state == "running" else POLL_SECONDS) * follow
+        try:
+            news = fleet.ask_head(job_store.read_log, job=job.id, offset=offset, seconds=seconds, with_bars=follow)
+        except Failure as failure:
+            is_passing = failure.has("host-unreachable") or (job.recover and failure.has("job-not-found"))
+            if not is_passing or time.monotonic() - last_heard > patience:
+                raise
+            time.sleep(1)
+            _look_for_the_head(fleet, job)
+            continue
+        job, last_heard = Job.model_validate(news["job"]), time.monotonic()
+        has_moved, log_term = log_term not in (None, news["job"]["log_term"]), news["job"]["log_term"]
+        if has_moved:
+            offset = 0
+            continue
+        offset, selection, before = news["offset"], _selection(job, wanted), bars
+        receive([LogLine.model_validate(one) for one in news["records"] if is_selected(one, selection)])
+        bars = [LogLine.model_validate(one) for one in news["bars"] if is_selected(one, selection)]
+        if bars != before:
+            emit(Bars(bars))
+        until = selection["until"]
+        is_past = until is not None and all(one["time"] >= until for one in news["records"][-1:])
+        if news["complete"] or is_past or not (follow or news["more"]):
+            return job
+        if job.recover and job.state == "waiting" and not news["records"]:
+            _look_for_the_head(fleet, job)
+
+
+def attach(fleet: Fleet, submitted: JobResult, emit: Emit) -> JobResult:
+    try:
+        job = read_log(fleet, submitted.details, lambda lines: emit(Output(lines)), follow=True, emit=emit)
+    except Failure as failure:
+        if not failure.has("host-unreachable"):
+            raise
+        message = (
+            f"The connection to the head is lost. That does not stop {submitted.job}: it goes on if the head does."
+        )
+        detached = error("job-detached", [], message, f"Follow it: raybootstrap logs -f {submitted.job}")
+        raise Failure(*failure.findings, detached) from None
+    return JobResult(job=job.id, details=job, attached=True, findings=(*submitted.findings, *jobs.verdict(job)))
+
+
+def _look_for_the_head(fleet: Fleet, job: Job) -> None:
+    fleet.logins.forget_failures()
+    if job.recover:
+        running.find_head(fleet)
+
+
+def _selection(job: Job, wanted: Wanted) -> Selection:
+    """An attempt's lines end where the next begins. The log's times are rounded to milliseconds."""
+    starts, number = [0, *(one.started - 0.001 for one in job.attempts[1:])], wanted.attempt
+    if number is None:
+        return Selection(rank=wanted.rank, tail=wanted.tail, since=wanted.since, until=None)
+    if number >= len(starts) or (job.attempt and not job.attempts):
+        remedy = f"`raybootstrap jobs {job.id}` lists them, from 0."
+        raise bad_usage(f"{job.id} has no attempt {number} on record.", remedy)
+    since, until = max(starts[number], wanted.since or 0), next(iter(starts[number + 1 :]), None)
+    return Selection(rank=wanted.rank, tail=wanted.tail, since=since, until=until)
