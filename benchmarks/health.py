@@ -32,10 +32,10 @@ def faults(site):
 
 def cost(site):
     def use(host):
-        """Ticks of the watcher and of all that it has started, and their memory in kB."""
+        """Ticks of the watcher and of all that it has started, and in kB the memory of what stays."""
         [record] = host.root.glob("tmp/rb-*/health/watcher.json")
         pid = json.loads(record.read_text())["pid"]
-        pids = [pid, *host.sh(f"cat /proc/{pid}/task/*/children").split()]
+        pids = [pid, *host.sh(f"pgrep -P {pid} -f ' nvml_sample[r] ' || true").split()]
         stats = host.sh(" ".join(["cat", *(f"/proc/{one}/stat" for one in pids)])).splitlines()
         memory = host.sh(" ".join(["cat", *(f"/proc/{one}/smaps_rollup" for one in pids)]))
         sizes = (sum(map(int, re.findall(rf"(?m)^{kind}: *(\d+)", memory))) for kind in ("Rss", "Anonymous"))

@@ -15,7 +15,8 @@ parser.add_argument("--steps", type=int, default=200)
 options = parser.parse_args()
 
 set_seed(0)
-model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_positions=16, n_embd=32, n_layer=1, n_head=2))
+size = {"vocab_size": 64, "n_positions": 16, "n_embd": 32, "n_layer": 1, "n_head": 2}
+model = GPT2LMHeadModel(GPT2Config(**size, bos_token_id=0, eos_token_id=0))
 counting = [{"input_ids": row, "labels": row} for row in (torch.arange(16) + torch.arange(48)[:, None])]
 arguments = TrainingArguments(
     "out",

@@ -28,7 +28,7 @@ from raybootstrap.sources.wheelhouse import Platform
 # Another version of these would not fit the running cluster, or the driver.
 KEPT = ("torch", "ray")
 # uv would name this machine's Python. This reads as a string to Python, and as a command to sh.
-SCRIPT_START = b"#!/bin/sh\n'''exec' \"$RAYBOOTSTRAP_PYTHON\" \"$0\" \"$@\"\n' '''\n"
+SCRIPT_START = b"#!/bin/sh\n'''exec' \"${RAYBOOTSTRAP_PYTHON:-python3}\" \"$0\" \"$@\"\n' '''\n"
 OLD_START = re.compile(rb"\A(#!/bin/sh\n'''exec'.*\n' '''|#!.*python.*)\n")
 
 

@@ -122,8 +122,9 @@ def test_a_jobs_own_packages_reach_ranks_and_actors_and_no_other_job(lab):
 
 
 def test_clean_asks_first_and_leaves_what_jobs_need(lab):
-    ended, reused = (json.loads(lab.submit("", "--json", "--launcher=node").stdout)["job"] for _ in range(2))
-    options = ["--launcher=node", f"--cwd=.raybootstrap/clusters/example/jobs/{reused}/work", "--hosts=gpu02"]
+    first, second = (json.loads(lab.submit("", "--json", "--launcher=node").stdout)["details"] for _ in range(2))
+    ended, reused = first["id"], second["id"]
+    options = ["--launcher=node", f"--cwd={second['folders']['gpu02']}", "--hosts=gpu02"]
     live = lab.json("submit", "-d", *options, "--with", wheel(lab, "kept", "1.0"), "--", "sleep", "600")["job"]
 
     def folders():

@@ -40,7 +40,7 @@ def test_the_trainer_and_a_sharded_save_outlive_rank_0s_host(site):
     log = site.cli("logs", "-f", sharded).stdout
     assert "step-40 is set aside: gpu02 was lost" in log and "the job falls back to step-20" in log
     assert "[rank 0 gpu04] resuming from step 20" in log and "[rank 1 gpu03] resuming from step 20" in log
-    assert log.count("the weights sum to") == 2
+    assert log.count("the weights sum to") == 2 and log.count(" is set aside") == 1
     log = site.cli("logs", "-f", trainer).stdout
     assert log.count("resuming from out/checkpoint-40") == 2 and "the job falls back to checkpoint-40" in log
     assert [job["state"] for job in site.json("jobs")["jobs"]] == ["succeeded"] * 2

@@ -80,7 +80,9 @@ def test_an_entry_with_a_lost_part_is_set_aside_and_its_pointer_goes_back(job):
         job.save(step)
         job.write("b", latest=f"step{step}")
     assert job.start("cb", lost="a") == [{**saved(1), "latest": b"step1"}] * 2
-    assert "step2 is set aside: a was lost, and had a part of it" in job.log
+    assert [line for line in job.log if " is set aside" in line] == [
+        "step2 is set aside: a was lost, and had a part of it"
+    ]
     assert "the job falls back to step1" in job.log and job.files("set-aside") == ["2"]
 
 

@@ -37,9 +37,13 @@ class Copies:
     def newest_whole(self) -> list[Version]:
         return sorted({one["entry"]: one for one in self.versions if self.count(one)}.values(), key=age)
 
-    def lacking(self, entries: Sequence[Written]) -> list[Written]:
-        whole = {one["entry"]: one["id"] for one in self.newest_whole()}
-        return [one for one in entries if one.name not in whole or (one.is_changed and whole[one.name] != one.id)]
+    def lacking(self, entries: Sequence[Written], lost: Collection[int] = ()) -> list[Written]:
+        whole = {one["entry"]: one for one in self.newest_whole()}
+        return [
+            one
+            for one in entries
+            if one.name not in whole or (one.is_changed and not one.is_rest_of(whole[one.name], lost))
+        ]
 
     def next_serial(self) -> int:
         return max((one["serial"] for one in self._versions.values()), default=0) + 1
@@ -81,7 +85,7 @@ def aftermath(
             return f"{cut[0]} is cut short"
         return lacks_its_end(entry) or (lacks_files(entry, entries) if was_cut_short else None)
 
-    lacking = copies.lacking(entries)
+    lacking = copies.lacking(entries, lost)
     broken = {one.name: why for one in lacking if one.is_changed and (why := flaw(one))}
     whole = [one for one in lacking if one.name not in broken]
     # A new pointer would name what is set aside.

@@ -16,6 +16,7 @@ class Version(TypedDict):
     serial: int
     # Each part is numbered by its host's place in the job.
     parts: List[int]
+    part_ids: List[str]
     # How many files it has of each name, with numbers left out.
     shape: Dict[str, int]
     # A link or a small file, like DeepSpeed's `latest`, which may name another entry.

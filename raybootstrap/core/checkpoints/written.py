@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from typing import Iterable, Mapping, NamedTuple
+from typing import Collection, Iterable, Mapping, NamedTuple
 
 from raybootstrap.core.checkpoints.records import Version, View, entry_name, series_of
 from raybootstrap.core.file_entries import Entry
@@ -30,7 +30,7 @@ class Written(NamedTuple):
 
     @property
     def id(self) -> str:
-        return hashlib.sha256(ascii(sorted(self.parts.items())).encode()).hexdigest()[:16]
+        return _short_hash(sorted(self.parts.items()))
 
     @property
     def is_folder(self) -> bool:
@@ -48,6 +48,11 @@ class Written(NamedTuple):
     def is_pointer(self) -> bool:
         return not self.is_folder and self.files[0].size <= POINTER_BYTES
 
+    def is_rest_of(self, version: Version, lost: Collection[int]) -> bool:
+        """Whether it is that version, less the parts in these places."""
+        theirs = {at: mark for at, mark in zip(version["parts"], version["part_ids"]) if at not in lost}
+        return theirs == {at: _short_hash(part) for at, part in self.parts.items()}
+
     def as_version(self, attempt: int, serial: int) -> Version:
         return Version(
             id=self.id,
@@ -55,6 +60,7 @@ class Written(NamedTuple):
             attempt=attempt,
             serial=serial,
             parts=sorted(self.parts),
+            part_ids=[_short_hash(self.parts[at]) for at in sorted(self.parts)],
             shape=dict(self.shape),
             is_pointer=self.is_pointer,
         )
@@ -94,6 +100,10 @@ def lacks_files(entry: Written, entries: list[Written]) -> str | None:
     if series[1:] and series[-1].name == entry.name and not lacks_its_end(series[-2]):
         return f"it lacks files that {series[-2].name} has" if series[-2].shape - entry.shape else None
     return None
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
 
 
 def _has(names: Iterable[str], pattern: str) -> bool:

@@ -23,7 +23,7 @@ def restore(holders: Holders, attempt: int, groups: list[list[str]], say: Callab
     live, copies = {at: views[host] for at, host in writers.items()}, Copies(views)
     deleted = copies.deleted(live, last["attempt"])
     entries = [one for one in written.entries_of(live) if one.name not in deleted]
-    left = aftermath(entries, copies, lost, _torn(holders, writers, copies.lacking(entries)), bool(places))
+    left = aftermath(entries, copies, lost, _torn(holders, writers, copies.lacking(entries, lost)), bool(places))
     for entry in left.whole:
         holders.freeze(entry, writers, last["attempt"], copies)
     chosen = to_restore(copies, entries, left.broken, deleted)
@@ -31,7 +31,7 @@ def restore(holders: Holders, attempt: int, groups: list[list[str]], say: Callab
     partly_lost = {one["entry"]: "a part of it was lost" for one in copies.versions if not copies.count(one)}
     broken = {**{name: why for name, why in partly_lost.items() if name not in {*names, *deleted}}, **left.broken}
     for name, why in broken.items():
-        say(f"{name} is set aside: {why}")
+        say(f"{'the latest change to ' * (name in names)}{name} is set aside: {why}")
     if attempt or chosen:
         say(_in_words(chosen, bool(broken)))
     aside = _give(holders, attempt, groups, chosen, copies)
