@@ -32,7 +32,8 @@ SLOW_MBIT, SLOW_MEGABYTES = 100, 128
 
 @contextlib.contextmanager
 def one_host():
-    with Site(1) as site:
+    with Site(1, sshd=False) as site:
+        site.hosts[0].start_sshd("Subsystem=sftp internal-sftp")
         # scp and rsync can't bear a banner.
         site.hosts[0].write(".bashrc", f"PATH={PYTHON_BIN}:$PATH\n")
         site.cli("up", "--no-check", site.inventory())

@@ -20,6 +20,7 @@ from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
 from raybootstrap.onhost.jobs import job_inputs, resumption, staging, submission
 from raybootstrap.onhost.probe import storage
+from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.planning.placement import Placement, around_cordons, left_after_exclusion, place, with_spares
 from raybootstrap.planning.storage import shared_among
 from raybootstrap.transport.fleet import Fleet
@@ -65,7 +66,14 @@ def launch(
     members = [member for member in cluster.members if member.name in wanted]
     takers = {slot["host"] for slot in placement.slots} or wanted - set(request.exclude)
     subnets = {member.name: member.subnet for member in cluster.members if member.name in takers}
-    staged = _stage(fleet, job, request, members, subnets, cargo)
+    outcomes = _stage(fleet, job, request, members, subnets, cargo)
+    if outcomes.failures.keys() & {*takers, fleet.inventory.head}:
+        raise Failure(*outcomes.findings)
+    staged, members = outcomes.values, [member for member in members if member.name in outcomes.values]
+    for why in outcomes.findings:
+        findings.append(
+            warning("not-recorded", why.hosts, f"It can keep no copies for the job. {why.message}", why.remedy)
+        )
     hostnames = {member.name: staged[member.name]["hostname"] for member in members if member.name in takers}
     if request.launcher == "mpi" and placement.nodes > 1:
         shared = overridden(namesakes(hostnames, "error"), fleet.inventory.ignore)
@@ -120,7 +128,7 @@ def launch(
 
 def _stage(
     fleet: Fleet, job: str, request: JobRequest, members: list[Member], subnets: dict[str, str], cargo: Cargo | None
-) -> dict[str, staging.Ready]:
+) -> Outcomes[staging.Ready]:
     """The files cross this machine's link once: the other hosts fetch them from the head."""
     head = fleet.inventory.head
     others = [member.name for member in members if member.name != head]
@@ -135,7 +143,7 @@ def _stage(
         sources=[fleet.ask_head(job_inputs.offer, what=one) for one in inputs if others],
         sync=request.recover,
     )
-    return fleet.call_each([head, *others], staging.stage, recipe=recipe).or_raise()
+    return fleet.call_each([head, *others], staging.stage, recipe=recipe)
 
 
 def _without_checkpoints(fleet: Fleet, hosts: list[str]) -> Iterator[Finding]:

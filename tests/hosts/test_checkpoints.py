@@ -48,6 +48,7 @@ def test_the_trainer_and_a_sharded_save_outlive_rank_0s_host(site):
     assert not list(site.hosts[2].home.glob(".raybootstrap/clusters/lab/jobs/*/copies/*/*@*"))
 
     on_two = ["--launcher=node", "--hosts=gpu03,gpu04", "--max-restarts=1"]
+    site.reboot(first)
     assert "need no copies" in site.submit("", *on_two, "--checkpoints=/opt/shared/out").stdout
     assert "checkpoints-local" not in site.submit("", *on_two).stderr
     site.hosts[3].sh("umount /opt/shared")
