@@ -1,9 +1,7 @@
 """Each command's result, for a person."""
 
 import shlex
-import time
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import cast
 
 from rich.console import RenderableType
@@ -12,14 +10,12 @@ from raybootstrap.core.compare import grouped
 from raybootstrap.core.diagnosis.report import StackGroup, stack_lines
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import RECENT
-from raybootstrap.core.jobs.recovery import running_share
-from raybootstrap.core.names import CHECK_PREFIX, SHELL_PREFIX
 from raybootstrap.model import results
-from raybootstrap.model.jobs import Job
 from raybootstrap.model.transfers import CleanResult, PushResult
 from raybootstrap.render import words
 from raybootstrap.render.check_view import check_view, verdict
 from raybootstrap.render.gpu_view import gpu_view
+from raybootstrap.render.jobs_view import JobsTable, attempts_view
 from raybootstrap.render.plan_view import plan_view
 from raybootstrap.render.storage_view import clean_view, push_view
 from raybootstrap.render.words import counted, plain, success
@@ -64,13 +60,13 @@ def view(result: results.Result) -> Iterator[RenderableType]:
         case results.StatusResult():
             yield from _status(result)
         case results.JobsResult():
-            yield _jobs(result.jobs) if result.jobs else "No jobs yet."
+            yield JobsTable(result.jobs) if result.jobs else "No jobs yet."
             yield from (
                 ["Older jobs are left out; --all lists them."]
                 if result.is_partial and len(result.jobs) >= RECENT
                 else ()
             )
-            yield from _attempts(result.jobs[0]) if result.in_detail else ()
+            yield from attempts_view(result.jobs[0]) if result.in_detail else ()
         case results.DownResult() if not result.exit_status:
             was_up = any(host.processes_stopped for host in result.hosts)
             yield success(
@@ -111,7 +107,7 @@ def _status(result: results.StatusResult) -> Iterator[RenderableType]:
     yield words.table(["Host", "State", "Network", "GPUs", "Jobs"], rows)
     if result.jobs:
         yield ""
-        yield _jobs(result.jobs)
+        yield JobsTable(result.jobs)
 
 
 def _gpu_use(gpus: Sequence[results.GpuUse]) -> str:
@@ -121,58 +117,6 @@ def _gpu_use(gpus: Sequence[results.GpuUse]) -> str:
     parts += ["{:.0f}/{:.0f} GiB".format(*(sum(column) / 1024 for column in zip(*sized, strict=True)))] if sized else []
     heat = [gpu.celsius for gpu in gpus if gpu.celsius is not None]
     return ", ".join([*parts, f"{max(heat)} C"] if heat else parts)
-
-
-def _jobs(jobs: Sequence[Job]) -> RenderableType:
-    now = time.time()
-
-    def times(job: Job) -> tuple[timedelta | None, timedelta | None]:
-        if not (end := now if job.exit_status is None else job.ended):
-            return None, None
-        ran = job.seconds_run(now)
-        return timedelta(seconds=max(0, round(end - job.submitted - ran))), timedelta(seconds=round(ran))
-
-    def state(job: Job) -> str:
-        place = f", #{job.position}" if job.position else ""
-        return job.state + place + (f" ({job.exit_status})" if job.state == "failed" else "")
-
-    def command(job: Job) -> str:
-        text = " ".join(shlex.join(job.command).split())
-        text = {CHECK_PREFIX: "the collective test", SHELL_PREFIX: "a shell"}.get(job.id.partition("-")[0] + "-", text)
-        return text if len(text) < 40 else f"{text[:37]}..."
-
-    headers = ["Job", "Name", "Owner", "State", "Hosts", "GPUs", "Restarts", "Waited", "Ran", "Command"]
-    rows = [
-        (
-            job.id,
-            job.name,
-            job.owner,
-            state(job),
-            fold(job.hosts) or None,
-            job.gpus or None,
-            job.attempt,
-            *times(job),
-            command(job),
-        )
-        for job in jobs
-    ]
-    table = words.table(headers, rows)
-    table.columns[0].no_wrap = True
-    return table
-
-
-def _attempts(job: Job) -> Iterator[RenderableType]:
-    end = job.ended or time.time()
-    yield from [plain(job.message)] if job.message else []
-    for one in job.attempts:
-        began = time.strftime("%b %d %H:%M:%S", time.localtime(one.started))
-        length = timedelta(seconds=max(0, round((one.ended or end) - one.started)))
-        yield plain(f"\nAttempt {one.number} on {fold(one.hosts)}: {began}, for {length}", "bold")
-        if one.failure:
-            yield plain(f"  Failed: {one.failure.summary}\n  Cause: {one.cause}. {one.evidence}")
-    if job.attempts:
-        share = running_share([(one.started, one.ended) for one in job.attempts], job.submitted, end)
-        yield f"\nIt ran for {share:.0%} of the time since it was submitted."
 
 
 def _quoted(value: str) -> str:

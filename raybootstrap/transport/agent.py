@@ -1,12 +1,14 @@
 """The control machine's end of the conversation with one host."""
 
 import contextlib
+import io
 import json
 import socket
 import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import TimeoutError as FutureTimeout
+from typing import Any
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, error, internal_error
@@ -16,17 +18,30 @@ from raybootstrap.onhost.rpc.server import REPLY_MARK, Problem, Reply, Request
 from raybootstrap.onhost.rpc.session import Refusal
 from raybootstrap.onhost.transfer.wire import STALL_SECONDS, Broken, Wire
 from raybootstrap.transport.login_remedies import remedy_for
-from raybootstrap.transport.stream import Stream
+from raybootstrap.transport.stream import Channel, Stream
 
 OUR_TRACEBACK = 'File "raybootstrap/'
 SLOWEST_UPLOAD_BYTES_A_SECOND = 100_000
+
+
+class _Incoming(io.RawIOBase):
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._channel.recv(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
 
 
 class Agent:
     def __init__(self, host: Host, stream: Stream, greeting: bytes) -> None:
         self._host, self._stream, self._unsent = host.name, stream, greeting
         self._is_entering = bool(host.enter)
-        self._received = bytearray()
+        self._received = io.BufferedReader(_Incoming(stream.channel), 1 << 16)
         self._chatter: deque[str] = deque(maxlen=3)
         self._turn = threading.Lock()
         self.closed = False
@@ -62,11 +77,7 @@ class Agent:
 
     def read(self, size: int) -> bytes:
         """For a stream that has been taken over. Fewer bytes mean its end."""
-        while len(self._received) < size and (data := self._stream.channel.recv(1 << 20)):
-            self._received += data
-        data = bytes(memoryview(self._received)[:size])
-        del self._received[:size]
-        return data
+        return self._received.read(size)
 
     def write(self, data: bytes) -> None:
         self._stream.channel.sendall(data)
@@ -113,14 +124,8 @@ class Agent:
             return reply
 
     def _read_line(self) -> bytes:
-        searched = 0
-        while (end := self._received.find(b"\n", searched)) < 0:
-            searched = len(self._received)
-            if not (data := self._stream.channel.recv(1 << 20)):
-                raise EOFError
-            self._received += data
-        line = bytes(self._received[:end])
-        del self._received[: end + 1]
+        if not (line := self._received.readline()).endswith(b"\n"):
+            raise EOFError
         return line
 
     def _lost(self, message: str) -> Failure:

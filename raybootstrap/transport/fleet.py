@@ -86,7 +86,7 @@ class Fleet(Hosts):
             from raybootstrap.transport.system_ssh import try_system_ssh
 
             host = self._known[name]
-            if isinstance(stream := try_system_ssh(host, False, LOGIN_SECONDS), str):
+            if isinstance(stream := try_system_ssh(host, False, LOGIN_SECONDS, for_bulk=True), str):
                 debug.note(f"{name}: the system's ssh can't log in, so files move more slowly: {stream}")
             else:
                 self.logins.replace(name, Agent(host, stream, self._greeting(host)))

@@ -50,6 +50,12 @@ def has_shared_connection(host: Host, target: SshTarget) -> bool:
     return _run([program, "-O", "check", *words]).returncode == 0
 
 
+def fastest_ciphers(host: Host) -> str:
+    """Those that the user allows, with AES-GCM first: processors do it several times faster than ssh's first choice."""
+    allowed = _ask_ssh(host).get("ciphers", [""])[0].split(",")
+    return ",".join(sorted(allowed, key=lambda name: "-gcm@" not in name))
+
+
 def look_up(host: Host) -> SshTarget:
     config = _ask_ssh(host)
 

@@ -49,10 +49,10 @@ def test_a_spare_a_reboot_with_no_spare_and_a_long_cut(site):
     eventually(lambda: not [file for file in head.home.rglob("*.json") if "hush" in file.read_text()])
 
 
-def test_a_short_cut_costs_nothing_and_a_host_that_ray_gave_up_on_rejoins_by_itself(site):
-    _, worker = site.add_host(), site.add_host()
+def test_a_short_cut_costs_nothing_a_host_rejoins_by_itself_and_up_resumes_after_the_heads_reboot(site):
+    head, worker = site.add_host(), site.add_host()
     site.cli("up", "--no-check", site.inventory())
-    job = site.detach(steps.SCRIPT, "--recover", "--launcher=node")
+    job = site.detach(steps.SCRIPT, "--recover", "--launcher=mpi")
     steps.await_attempt(site, job, -1, 2)
     worker.sh("nft 'table inet cut { chain in { type filter hook input priority 0; iifname ens5 drop; }; }'; sleep 10")
     worker.mend_links()
@@ -63,6 +63,10 @@ def test_a_short_cut_costs_nothing_and_a_host_that_ray_gave_up_on_rejoins_by_its
     eventually(lambda: time.sleep(5) or site.json("status", expect=None)["hosts"][1]["state"] == "dead", 240)
     worker.mend_links()
     assert steps.await_attempt(site, job, 0, 2) == (1, ["gpu01", "gpu02"]) and not site.cordons()
+
+    site.reboot(head)
+    assert f"Resumed {job}" in site.cli("up", "--no-check", site.inventory()).stderr
+    assert steps.await_attempt(site, job, 1, 2) == (2, ["gpu01", "gpu02"])
     steps.assert_no_overlap(site, job)
     site.cli("down", "--force")
     eventually(lambda: not site.processes())

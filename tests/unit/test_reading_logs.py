@@ -11,9 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tqdm import tqdm
 
-from raybootstrap.core.findings import Failure
+from raybootstrap.actions import logs
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.jobs import log_lines
 from raybootstrap.core.jobs.bars import Bars
+from raybootstrap.model.jobs import Job
+from raybootstrap.model.results import JobResult
 from raybootstrap.onhost.executor.line_reader import LineReader
 from raybootstrap.onhost.jobs import log_search, log_segments
 from raybootstrap.sources.arguments import moment
@@ -107,3 +110,12 @@ def test_times_as_people_write_them():
     for bad in ("yesterday", "10", "25:00"):
         with pytest.raises(Failure, match="not a time"):
             moment(bad)
+
+
+def test_a_follower_that_loses_the_head_says_that_the_job_goes_on(monkeypatch):
+    monkeypatch.setattr(logs, "RECONNECT_SECONDS", -1)
+    fleet = mock.Mock(**{"ask_head.side_effect": Failure(error("host-unreachable", ["a"], "It is silent.", ""))})
+    job = Job(id="job-1", launcher="torch", command=["x"], state="running", submitted=1)
+    with pytest.raises(Failure) as caught:
+        logs.attach(fleet, JobResult(job=job.id, details=job), print)
+    assert caught.value.findings[-1].remedy == "Follow it: raybootstrap logs -f job-1"

@@ -155,7 +155,13 @@ def test_a_file_that_has_grown_since_it_was_listed(tmp_path):
 
 def test_two_transfers_of_one_file_to_one_place(tmp_path):
     tree, both = trees.scan(make(tmp_path / "source", {"large": LARGE})), threading.Barrier(2)
-    runs = [in_background(lambda: move(tree, tmp_path / "to", on_sent=lambda n: n or both.wait(30))) for _ in range(2)]
+    met = [True, True]
+    runs = [
+        in_background(
+            lambda: move(tree, tmp_path / "to", on_sent=lambda n: met.pop() and both.wait(30) if met else None)
+        )
+        for _ in range(2)
+    ]
     assert not any(run.result(60)["failed"] for run in runs) and read(tmp_path / "to") == {"large": LARGE}
 
 

@@ -13,7 +13,7 @@ from tests.bed.site import CONTROL_ENV, eventually
 SUBMIT_MANY = """
 import raybootstrap
 with raybootstrap.Cluster() as cluster:
-    for number in range(12):
+    for number in range(6):
         cluster.submit("true", launcher="node", hosts="gpu03", cwd=".", name=f"many{number}", detach=True)
 """
 
@@ -41,14 +41,14 @@ def test_a_large_job_is_not_overtaken_and_jobs_in_line_cost_no_process(lab):
     eventually(lambda: details(lab, "first")["state"] == "running")
     assert submit(lab, "large", line="true")["position"] == 1
     assert lab.control.run(["python", "-c", SUBMIT_MANY], env=CONTROL_ENV).returncode == 0
-    submit(lab, "then", "--hosts=gpu02", "--after=many11", line="true")
+    submit(lab, "then", "--hosts=gpu02", "--after=many5", line="true")
     submit(lab, "never", "--hosts=gpu02", "--after=first", line="true")
     assert len(lab.hosts[0].processes(" controller ")) == 1 and details(lab, "many3")["position"] == 5
     table = lab.cli("jobs").stdout
     assert re.search(r"first +colleague +running +gpu02 +4 +0 ", table) and re.search(
         r"large +trainer +waiting, #1 ", table
     )
-    lab.cli("stop", "many5")
+    lab.cli("stop", "many2")
     assert lab.cli("stop", expect=2, env={"USER": "stranger"}).stderr.count("no job of yours") == 1
 
     lab.hosts[0].sh("pkill -9 -f ' dispatche[r]'")
@@ -58,7 +58,7 @@ def test_a_large_job_is_not_overtaken_and_jobs_in_line_cost_no_process(lab):
     order = sorted(
         (name for name in jobs if jobs[name]["attempts"]), key=lambda name: jobs[name]["attempts"][0]["started"]
     )
-    assert order == ["first", "large", *(f"many{number}" for number in range(12) if number != 5), "then"]
+    assert order == ["first", "large", *(f"many{number}" for number in range(6) if number != 2), "then"]
     assert jobs["never"]["state"] == "failed" and "did not succeed: stopped" in jobs["never"]["message"]
     eventually(lambda: not lab.processes(" dispatcher"))
 

@@ -95,6 +95,8 @@ def as_finding(failure: FailureRecord, job: str) -> Finding:
     if sign := messages.explain(lines):
         message = messages.quoting(f"{sign.meaning.sentence} {summary[0].upper()}{summary[1:]}:", sign.quotes)
         return error("job-failed", hosts, message, f"{sign.meaning.remedy} {see_log}")
+    # What came before a traceback is mostly warnings.
+    lines = lines[next((at for at, line in enumerate(lines) if "Traceback (most recent" in line), 0) :]
     message = messages.quoting(f"{summary}. Its last lines:", lines) if lines else f"{summary}."
     return error("job-failed", hosts, message, see_log)
 

@@ -117,6 +117,6 @@ class Draft:
     def _open(self) -> IO[bytes]:
         if not self._file:
             path = os.path.join(self._folder, f".{os.urandom(8).hex()}.part")
-            self._file = open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")  # noqa: SIM115
+            self._file = open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 1 << 13)  # noqa: SIM115
             self._path = path
         return self._file

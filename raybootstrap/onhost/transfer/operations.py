@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 from pathlib import Path
 from typing import IO, Callable
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.transfer import peers
@@ -15,6 +17,7 @@ from raybootstrap.onhost.transfer.wire import Kind, Report, Wire
 
 # A transfer has no deadline but for a stall.
 ENDLESS_SECONDS = 30 * 86400
+F_SETPIPE_SZ, PIPE_BYTES = 1031, 1 << 20
 
 
 def take_over(session: Session, talk: Callable[[Wire], object]) -> None:
@@ -25,6 +28,9 @@ def take_over(session: Session, talk: Callable[[Wire], object]) -> None:
             replies.write(data)
             replies.flush()
 
+        for stream in (requests, replies):
+            with ignoring(OSError, because="it is no pipe, or may not grow, and only the speed suffers"):
+                fcntl.fcntl(stream, F_SETPIPE_SZ, PIPE_BYTES)
         wire = Wire(requests.read, write)
         try:
             talk(wire)

@@ -41,6 +41,7 @@ def _send(wire: Wire, path: str, want: Want, advance: Callable[[int], object]) -
     for number in range(READS):
         if number:
             time.sleep(PAUSE_SECONDS)
+            wire.send(Kind.START, 0)
         try:
             # One open file is read from end to end, so a rename over it can't mix two versions.
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
@@ -64,8 +65,9 @@ def _send_once(wire: Wire, file: IO[bytes], want: Want, advance: Callable[[int],
         start = hash_of(file, want.length, wire.beat)
         hasher, offset = (start, want.length) if start.hexdigest() == want.sha256 else (hasher, 0)
         file.seek(offset)
-    wire.send(Kind.START, offset)
-    advance(offset)
+    if want.sha256:
+        wire.send(Kind.START, offset)
+        advance(offset)
     for block in blocks(file, before.st_size - offset):
         hasher.update(block)
         wire.send_data(block)

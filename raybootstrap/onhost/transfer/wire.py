@@ -24,7 +24,7 @@ class Kind(enum.Enum):
     LIST, WANTS, DONE = b"l", b"w", b"r"
     # From the sender: lists of Entry, ended by an empty one.
     ENTRIES = b"e"
-    # For each file: the offset, data, and then a Sent or why it failed. Another START begins the file again.
+    # For each file: data, and then a Sent or why it failed. START has the offset, if the receiver has bytes of it.
     START, DATA, SENT, FAILED = b"s", b"d", b"t", b"f"
     # From either: it is alive, or it can't go on.
     BEAT, PROBLEM = b".", b"!"
@@ -77,6 +77,14 @@ class Wire:
 
     def flush(self) -> None:
         data, self._unsent = bytes(self._unsent), bytearray()
+        self._put(data)
+
+    def receive(self) -> tuple[Kind, Any]:
+        if self._unsent:
+            self.flush()
+        return self._next()
+
+    def _put(self, data: bytes) -> None:
         try:
             self._write(data)
         except OSError as error:
@@ -86,13 +94,12 @@ class Wire:
             raise Broken(_in_words(error)) from None
         self._wrote_at = time.monotonic()
 
-    def receive(self) -> tuple[Kind, Any]:
-        if self._unsent:
-            self.flush()
-        return self._next()
-
     def _add(self, kind: Kind, payload: bytes) -> None:
         self._unsent += HEADER.pack(kind.value, len(payload))
+        if len(payload) >= BLOCK_BYTES:
+            self.flush()
+            self._put(payload)
+            return
         self._unsent += payload
         if len(self._unsent) >= BLOCK_BYTES:
             self.flush()
