@@ -52,7 +52,8 @@ def _judge(
         for own in fleet.call_each(names, stored.needed_by_jobs).or_raise().values()
         for path, job in own.items()
     }
-    by_host, hosts, now = fleet.call_each(names, stored.needed).or_raise(), [], time.time()
+    live = sorted(set(by_jobs.values()))
+    by_host, hosts, now = fleet.call_each(names, stored.needed, live=live, asked=names).or_raise(), [], time.time()
     for first, *others in groups:
         needed = {path: user for host in [first, *others] for path, user in by_host[host].items()} | by_jobs
         own = [

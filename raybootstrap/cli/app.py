@@ -6,11 +6,13 @@ import typer
 from typer import Argument, Option
 
 from raybootstrap import __version__
+from raybootstrap.cli.help import ByTask
 from raybootstrap.cli.options import (
     Common,
 )
 
 app = typer.Typer(
+    cls=ByTask,
     help="Turn GPU machines into a Ray cluster that is proven able to train.",
     context_settings={"help_option_names": ["-h", "--help"]},
     rich_markup_mode=None,

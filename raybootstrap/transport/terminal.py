@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import termios
 import threading
 import time
@@ -33,7 +34,7 @@ def converse(agent: Agent, output: int, size: list[int] | None) -> int | None:
 
     def send_input() -> None:
         with ignoring(OSError, because="there is no input, or no connection"):
-            while room.acquire() and (data := os.read(0, CHUNK_BYTES)):
+            while room.acquire() and _await_input(agent) and (data := os.read(0, CHUNK_BYTES)):
                 frames.send(Kind.INPUT, data)
         frames.send(Kind.INPUT)
 
@@ -61,6 +62,13 @@ def converse(agent: Agent, output: int, size: list[int] | None) -> int | None:
                 size = now
                 frames.send(Kind.RESIZE, SIZE.pack(*size, 0, 0))
         return None if isinstance(status.exception(), ConnectionResetError) else status.result()
+
+
+def _await_input(agent: Agent) -> bool:
+    """False once the shell has ended, so that what is typed next is left for the caller."""
+    while not agent.closed and not select.select([0], [], [], LOOK_SECONDS)[0]:
+        pass
+    return not agent.closed
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import shlex
 import pytest
 import typer
 
+from raybootstrap.cli.help import EXAMPLES
 from raybootstrap.cli.main import app
 from raybootstrap.core.findings import error
 from raybootstrap.model import catalogue
@@ -92,3 +93,11 @@ def test_what_is_there_to_be_pasted_can_be():
     assert lines[-2:] == ["  packages: [torch]", "  [code]"]
     shell = view(EnvResult(head="a", env={"NCCL_SOCKET_IFNAME": "=ens5"}, unset=(), bin="/bin"))
     assert "export NCCL_SOCKET_IFNAME='=ens5'" in [line.plain for line in shell]
+
+
+def test_help_has_every_command_under_a_task_with_an_example_that_parses():
+    commands = typer.main.get_command(app).commands
+    examples = {name: words for own in EXAMPLES.values() for name, words in own.items()}
+    assert examples.keys() == commands.keys()
+    for name, words in examples.items():
+        commands[name].make_context(name, shlex.split(re.split(r"(^| )(--|>) ", words)[0]))

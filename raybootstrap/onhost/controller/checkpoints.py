@@ -37,7 +37,9 @@ class Checkpoints:
     def begin(self, attempts: list[AttemptRecord], silent: Collection[str] | None, on_wait: Callable[[], None]) -> None:
         """For the last of these attempts. `silent` has the hosts that do not answer, if that is known."""
         ranks, others, addresses = self._choose_hosts(attempts, silent)
-        self._hosts = RayHosts(self._node, self._spec["id"], {host: addresses[host] for host in [*ranks, *others]})
+        self._hosts = RayHosts(
+            self._node, self._spec["id"], {host: addresses[host] for host in [*ranks, *others]}, restarts=-1
+        )
         task = Task(lambda: self._restore(attempts[-1]["number"], ranks, others))
         try:
             while not task.wait(0.2):

@@ -30,9 +30,12 @@ def read(cluster: str, host: str, job: str) -> JobCopy | None:
 
 def live(cluster: str, host: str) -> dict[str, JobCopy]:
     """Those that may still hold variables: a job whose end is only in its own record is among them."""
+    return {job: copy for job in live_ids(cluster, host) if (copy := read(cluster, host, job))}
+
+
+def live_ids(cluster: str, host: str) -> list[str]:
     ending = _name("", host)
-    jobs = (name[: -len(ending)] for name in list_dir(_live(cluster)) if name.endswith(ending) and name[0] != ".")
-    return {job: copy for job in jobs if (copy := read(cluster, host, job))}
+    return [name[: -len(ending)] for name in list_dir(_live(cluster)) if name.endswith(ending) and name[0] != "."]
 
 
 def write(cluster: str, host: str, copy: JobCopy) -> None:

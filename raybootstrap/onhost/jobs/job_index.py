@@ -45,7 +45,7 @@ def recent(cluster: str) -> list[str]:
 def maybe_live(cluster: str, host: str, node: NodeRecord | None) -> list[str]:
     """A live job recovers, or has been staged since Ray was started."""
     staged = set(list_dir(Path(node["temp_dir"], "jobs"))) - set(read_text(_ended(node)).split()) if node else set()
-    jobs = {*staged, *job_copies.live(cluster, host)}
+    jobs = {*staged, *job_copies.live_ids(cluster, host)}
     return sorted(job for job in jobs if (job_files.job_dir(cluster, job) / "job.json").exists())
 
 

@@ -95,7 +95,7 @@ def _take(session: Session, what: Input, wire: Wire, digest: str | None, sync: b
         _begin(mirror, what["kind"], wire)
         receiver = Receiver(wire, mirror, is_mirror=True)
         peers.require_whole(receiver.take(receiver.listing()), digest)
-        tree, sync = trees.scan(mirror), sync or what["kind"] == "packages"
+        tree, sync = trees.scan(mirror, beat=wire.beat), sync or what["kind"] == "packages"
         make_folder_once(
             folder_of(session.cluster, what), lambda to: trees.clone(tree, to, links=True, sync=sync, beat=wire.beat)
         )
@@ -111,7 +111,8 @@ def _begin(mirror: Path, kind: str, wire: Wire) -> None:
     make_private_dir(mirror)
     with ignoring(OSError, because="what is missing is sent"):
         if others:
-            trees.clone(trees.scan(max(others, key=os.path.getmtime)), mirror, links=True, beat=wire.beat)
+            latest = trees.scan(max(others, key=os.path.getmtime), beat=wire.beat)
+            trees.clone(latest, mirror, links=True, beat=wire.beat)
 
 
 @contextlib.contextmanager

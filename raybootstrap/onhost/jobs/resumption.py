@@ -26,7 +26,7 @@ class Held(TypedDict):
 
 @operation()
 def not_ended(session: Session) -> list[str]:
-    return list(job_copies.live(session.cluster, session.host))
+    return job_copies.live_ids(session.cluster, session.host)
 
 
 @operation()

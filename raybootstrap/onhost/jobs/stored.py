@@ -24,22 +24,29 @@ OURS = re.compile(r"\.raybootstrap/((?:code|packages|runtimes)/[\w.-]+|clusters/
 
 
 @operation(120)
-def needed(session: Session) -> dict[str, str]:
-    """The paths that are named by this login's processes here, by its nodes, and by jobs that have not ended."""
+def needed(session: Session, *, live: list[str], asked: list[str]) -> dict[str, str]:
+    """The paths that are named by this login's processes here, by its nodes, and by jobs that have not ended.
+
+    `live` are this cluster's jobs, and `asked` its hosts that answer this too.
+    """
     texts: dict[str, list[str]] = {}
     for process in processes.all_processes():
         seen = [read_text(f"/proc/{process.pid}/{file}") for file in ("cmdline", "environ")]
         with ignoring(OSError, because="it has ended, or is another user's"):
             seen.append(os.readlink(f"/proc/{process.pid}/cwd"))
         texts.setdefault(f"a process on {session.host}", []).extend(seen)
-    for cluster in list_dir(state_root() / "clusters"):
-        texts[f"cluster {cluster}"] = [
-            read_text(one) for one in node_state.record_path(cluster, "any").parent.glob("*")
-        ]
+    answering = {node_state.record_path(session.cluster, host) for host in asked}
+    for record in state_root().glob("clusters/*/nodes/*.json"):
+        own = texts.setdefault(f"cluster {record.parents[1].name}", [])
+        own.append(read_text(record))
+        # A node that has this home, and can't be asked what it runs.
+        if record not in answering:
+            own += (str(path) for kind in ("code", "packages") for path in state_root().glob(f"{kind}/*"))
     for node in node_state.running_here():
         for record in Path(node["temp_dir"], "jobs").glob("*/staged.json"):
-            if _may_be_live(session, node["cluster"], record.parent.name):
-                texts[record.parent.name] = [read_text(record)]
+            job = record.parent.name
+            if job in live if node["cluster"] == session.cluster else _may_be_live(node["cluster"], job):
+                texts[job] = [read_text(record)]
     return {path: user for user, own in texts.items() for text in own for path in OURS.findall(text)}
 
 
@@ -99,11 +106,10 @@ def _places(session: Session) -> Iterator[tuple[Kind, Path]]:
                 yield kind, path
 
 
-def _may_be_live(session: Session, cluster: str, job: str) -> bool:
-    """The head answers for this cluster's jobs. Of another's, only a record of its end rules it out."""
+def _may_be_live(cluster: str, job: str) -> bool:
     with ignoring(Refusal, because="it is then taken to be live"):
         state = job_files.read_state(job_files.job_dir(cluster, job))
-        return cluster != session.cluster and not (state and state["exit_status"] is not None)
+        return not (state and state["exit_status"] is not None)
     return True
 
 

@@ -27,10 +27,17 @@ class Agent:
 
 
 class RayHosts(Hosts):
-    def __init__(self, node: NodeRecord, job: str, addresses: Mapping[str, str]) -> None:
-        """The hosts run the code that was staged for `job`."""
+    def __init__(self, node: NodeRecord, job: str, addresses: Mapping[str, str], restarts: int = 0) -> None:
+        """The hosts run the code that was staged for `job`. With -1 `restarts`, an actor that is killed comes back."""
         self._agents: dict[str, Any] = {
-            host: actors.start(Agent, job, (node["cluster"], host), num_cpus=0, resources={f"node:{address}": PIN})
+            host: actors.start(
+                Agent,
+                job,
+                (node["cluster"], host),
+                num_cpus=0,
+                max_restarts=restarts,
+                resources={f"node:{address}": PIN},
+            )
             for host, address in addresses.items()
         }
         self._started: set[str] = set()

@@ -34,10 +34,10 @@ class Draft:
             self._resume(beat)
         # A change of mode would show in its other links.
         is_candidate = there and there.st_size == entry.size and (there.st_nlink == 1 or self._has_mode(there))
-        self._may_be_there = bool(is_candidate) and not self.want.length
-        if self._may_be_there:
+        self._may_be_there = False
+        if is_candidate and not self.want.length:
             with ignoring(PermissionError, because="it is then replaced"):
-                self.want = Want(entry.name, entry.size, digest(target, beat))
+                self.want, self._may_be_there = Want(entry.name, entry.size, digest(target, beat)), True
 
     def start(self, offset: int) -> None:
         self.length = offset

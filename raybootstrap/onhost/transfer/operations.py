@@ -10,10 +10,11 @@ from typing import IO, Callable
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer import peers
 from raybootstrap.onhost.transfer.receiver import Receiver
 from raybootstrap.onhost.transfer.trees import Tree
-from raybootstrap.onhost.transfer.wire import Kind, Report, Wire
+from raybootstrap.onhost.transfer.wire import STALL_SECONDS, Kind, Report, Wire
 
 # A transfer has no deadline but for a stall.
 ENDLESS_SECONDS = 30 * 86400
@@ -33,10 +34,11 @@ def take_over(session: Session, talk: Callable[[Wire], object]) -> None:
                 fcntl.fcntl(stream, F_SETPIPE_SZ, PIPE_BYTES)
         wire = Wire(requests.read, write)
         try:
-            talk(wire)
+            wire.run(talk)
         except Exception as error:
             wire.send(Kind.PROBLEM, problem_of(error))
-            wire.flush()
+            # The stream may be what has stalled.
+            Task(wire.flush).wait(STALL_SECONDS)
             raise SystemExit from None
 
     session.takeover = run

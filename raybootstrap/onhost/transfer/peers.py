@@ -6,7 +6,6 @@ import contextlib
 import hmac
 import os
 import socket
-import time
 from functools import partial
 from typing import Callable, Iterator, TypedDict, TypeVar
 
@@ -43,14 +42,9 @@ def offer(tree: Tree, address: str, digest: str | None = None) -> Offer:
 
 
 def pull(source: Offer, take: Callable[[Wire], T]) -> T:
-    """`take` runs on another thread, so that a disk that hangs here is given up too."""
     try:
         with _dial(source) as wire:
-            task = Task(lambda: [take(wire)])
-            while not (outcome := task.wait(1)):
-                if time.monotonic() - wire.moved_at > 2 * STALL_SECONDS:
-                    raise Refusal("its disk has stopped taking files", "Look for a mount that hangs there.")
-            return outcome[0]
+            return wire.run(take)
     except Broken as problem:
         raise Refusal(f"it could not fetch files from {source['address']}: {problem}", REMEDY) from None
 

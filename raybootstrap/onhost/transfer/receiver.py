@@ -49,7 +49,9 @@ class Receiver:
                 self._take_batch([(one, renamed.get(one.name, one.name)) for one in batch], drafts)
         if self._is_mirror:
             listed = {one.name for one in entries}
-            for extra in reversed([one for one in trees.scan(self._folder).entries if one.name not in listed]):
+            there = trees.scan(self._folder, beat=self._wire.beat).entries
+            for extra in (one for one in reversed(there) if one.name not in listed):
+                self._wire.beat()
                 trees.remove(os.path.join(self._folder, extra.name))
         self._report["digest"] = tree_digest(self._marks)
         return self._report

@@ -42,7 +42,14 @@ def entry_of(name: str, path: str, status: os.stat_result) -> Entry | None:
     return Entry(name, "link", target=os.readlink(path)) if stat.S_ISLNK(status.st_mode) else None
 
 
-def scan(folder: str | Path, only: str = "", *, keeps_links: bool = True, without: Collection[str] = ()) -> Tree:
+def scan(
+    folder: str | Path,
+    only: str = "",
+    *,
+    keeps_links: bool = True,
+    without: Collection[str] = (),
+    beat: Beat = lambda: None,
+) -> Tree:
     """All that the folder holds, or one name in it.
 
     Without `keeps_links`, a link to a file counts as that file, and so does `only` as what it leads to. A link to a
@@ -52,6 +59,7 @@ def scan(folder: str | Path, only: str = "", *, keeps_links: bool = True, withou
     top, waiting = os.path.realpath(tree.path(only)), [only]
     while waiting:
         name = waiting.pop()
+        beat()
         try:
             entry = _look(tree, name, top, keeps_links, name == only) if name else Entry("", "folder")
             tree.entries.extend([entry] if entry and name else ())

@@ -7,11 +7,13 @@ import json
 import socket
 import struct
 import time
-from typing import Any, Callable, NamedTuple, TypedDict
+from typing import Any, Callable, NamedTuple, TypedDict, TypeVar
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.session import Refusal
+from raybootstrap.onhost.system.timeouts import Task
 
+T = TypeVar("T")
 BLOCK_BYTES = 1 << 18
 MOST_FRAME_BYTES = 1 << 26
 # An end that is at work says so this often, and one that is silent for the longer time is given up.
@@ -84,6 +86,14 @@ class Wire:
             self.flush()
         return self._next()
 
+    def run(self, talk: Callable[[Wire], T]) -> T:
+        """On another thread, so that a disk that hangs, or a stream with no time limit, is given up too."""
+        task = Task(lambda: [talk(self)])
+        while not (outcome := task.wait(1)):
+            if time.monotonic() - self.moved_at > 2 * STALL_SECONDS:
+                raise Refusal("a transfer has stalled here", "Look for a mount that hangs there.")
+        return outcome[0]
+
     def _put(self, data: bytes) -> None:
         try:
             self._write(data)
@@ -92,7 +102,7 @@ class Wire:
                 while not isinstance(error, socket.timeout):
                     self._next()
             raise Broken(_in_words(error)) from None
-        self._wrote_at = time.monotonic()
+        self._wrote_at = self.moved_at = time.monotonic()
 
     def _add(self, kind: Kind, payload: bytes) -> None:
         self._unsent += HEADER.pack(kind.value, len(payload))
