@@ -59,22 +59,23 @@ class _Fetch:
         hosts = [name for name in (job.folders if job.launcher == "ray" else job.hosts) if name in fleet.hosts]
         listed = fleet.each(hosts, self._list)
         self._findings += listed.findings
-        listings = {host: own for host, own in listed.values.items() if own}
+        for host, tree in listed.values.items():
+            self._findings += of_names_left([host], tree.skipped, tree.failed)
+        listings = {host: tree.entries for host, tree in listed.values.items() if tree.entries}
         if all(one.kind == "folder" for own in listings.values() for one in own):
             message = f"{job.id} has no files at {self._path} on {fold(listed.values) or 'any host'}."
             raise Failure(*self._findings, error("output-not-found", [], message, "Paths start in the job's folder."))
         alike = outputs.to_compare(listings)
         return outputs.merge(listings, fleet.each(alike, lambda host: self._digests(host, alike[host])).or_raise())
 
-    def _list(self, host: str) -> list[Entry]:
+    def _list(self, host: str) -> trees.Tree:
         got = self._fleet.call(host, artifacts.list_files, job=self._job.id, cwd=self._job.cwd, path=self._path)
         # One by one, so that a long listing is never in memory twice.
         entries = [Entry(*got["entries"].pop()) for _ in range(len(got["entries"]))][::-1]
         for one in entries:
             if not stays_inside(one.name) or (one.kind == "link" and not points_inside(one)):
                 raise Failure(error("host-refused", [host], f"It listed a file outside: {one.name}", "Check it."))
-        self._findings += of_names_left([host], got["skipped"], got["failed"])
-        return entries
+        return trees.Tree("", entries, got["skipped"], got["failed"])
 
     def _digests(self, host: str, names: list[str]) -> dict[str, str]:
         if not names:

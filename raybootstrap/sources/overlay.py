@@ -131,6 +131,7 @@ class Overlay:
         """First from what this machine has, so that a second job needs no index."""
         options = [*self._platform.uv_flags, *wheelhouse.pips_sources(), "--quiet", "--color=never"]
         options += [f"--find-links={self._wheels}"] if self._wheels else []
+        complaints = []
         for reach in (["--offline"], []):
             try:
                 argv = [find_uv_bin(), "pip", *words, *options, *reach]
@@ -139,11 +140,14 @@ class Overlay:
                 done = subprocess.CompletedProcess(argv, 1, "", f"It did not end in {wheelhouse.SECONDS} s.")
             if not done.returncode:
                 return
-        said = "\n" + SECRET_IN_URL.sub("(hidden)@", "\n".join(done.stderr.strip().splitlines()[-12:]))
-        for name in (one for one in KEPT if one in self._base and self._pin(one) in said):
-            raise self._would_replace(name, f" uv says:{said}")
+            complaints.append("\n" + SECRET_IN_URL.sub("(hidden)@", "\n".join(done.stderr.strip().splitlines()[-12:])))
+        for said in reversed(complaints):
+            for name in (one for one in KEPT if one in self._base and self._pin(one) in said):
+                raise self._would_replace(name, f" uv says:{said}")
         remedy = "Check the names and versions, and that pip reaches its index from this machine."
-        raise Failure(error("packages-failed", [], f"The job's packages can't be had. uv says:{said}", remedy))
+        raise Failure(
+            error("packages-failed", [], f"The job's packages can't be had. uv says:{complaints[-1]}", remedy)
+        )
 
 
 def _is_version(text: str) -> bool:

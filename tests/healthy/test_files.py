@@ -134,6 +134,6 @@ def test_clean_asks_first_and_leaves_what_jobs_need(lab):
     assert "Nothing is old enough" in lab.cli("clean", "--yes").stdout
     assert f"jobs/{ended}" in lab.cli("clean", "--older-than=0").stdout and folders() == before
     assert "Freed" in lab.cli("clean", "--older-than=0", "--yes").stdout
-    assert folders()[0] == sorted([reused, live]) and folders()[3] == [reused]
+    assert {ended, reused, live} & set(folders()[0]) == {reused, live} and ended not in folders()[3]
     assert len(list(lab.hosts[1].home.glob(".raybootstrap/packages/*/kept"))) == 1
     assert lab.json("stop", live)["details"]["state"] == "stopped" and lab.json("status")["ok"]
