@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.bed.machine import HOME, UID
-from tests.bed.site import blame
+from tests.bed.site import blame, eventually
 
 
 def test_up_ends_with_a_check_that_owns_to_being_gloo(lab):
@@ -52,10 +52,14 @@ def test_the_ddp_example_learns(lab):
 
 def test_every_listening_port_was_planned(lab):
     ports = lab.up_report["ports"]
-    for host in lab.hosts:
-        listening = {int(line.split()[3].rpartition(":")[2]) for line in host.sh("ss -Hltn").splitlines()}
-        unplanned = listening - {22, *ports.values()} - set(range(ports["first_worker"], ports["last_worker"]))
-        assert not unplanned
+    planned = {22, *ports.values(), *range(ports["first_worker"], ports["last_worker"])}
+
+    def unplanned():
+        lines = [line for host in lab.hosts for line in host.sh("ss -Hltnp").splitlines()]
+        return [line for line in lines if int(line.split()[3].rpartition(":")[2]) not in planned]
+
+    # The last job's controller and its `submit` have ephemeral ports, and may take a moment to end.
+    eventually(lambda: print(found := unplanned()) or not found)
 
 
 def test_the_token_keeps_strangers_out_and_stays_private(lab):

@@ -24,12 +24,10 @@ def test_the_trainer_and_a_sharded_save_outlive_rank_0s_host(site):
     site.cli("up", "--no-check", site.inventory())
     files = {path.name: path.read_text() for path in (CHECKOUT / "examples/checkpoints").glob("*.py")}
     folder = site.project({**files, "hold.py": HOLD})
-    options = ["-d", "--recover", "--lost-after=15", "--checkpoints=out", "--with", wheel(site, "extra", "1.0")]
+    options = ["-d", "--recover", "--env=OMP_NUM_THREADS=1", "--checkpoints=out", "--with", wheel(site, "extra", "1.0")]
     options += ["--launcher=torch", "--nodes=2", "--hosts=gpu02,gpu03,gpu04", "--", "python", "hold.py"]
     # One is in the middle of its third save, and the other of its second.
-    trainer = site.json("submit", *options, "60/trainer_state.json", "with_trainer.py", "--steps=100", cwd=folder)[
-        "job"
-    ]
+    trainer = site.json("submit", *options, "60/trainer_state.json", "with_trainer.py", "--steps=60", cwd=folder)["job"]
     sharded = site.json("submit", *options, "40/.metadata.tmp", "sharded.py", "--steps=60", cwd=folder)["job"]
     eventually(lambda: len(list(site.shared.glob("held-*"))) == 2, 300)
     site.await_log(trainer, "checkpoint-40 is copied")
