@@ -1,13 +1,12 @@
 """A shared cluster: a long line, many old jobs, long logs and a flood."""
 
-import re
 import statistics
 import sys
 
 from benchmarks.row import timed
 from raybootstrap.core.jobs import log_lines
 from raybootstrap.onhost.jobs import log_segments
-from tests.bed.machine import HOME
+from tests.bed.machine import HOME, UID
 from tests.bed.site import CONTROL_ENV, Site, eventually
 
 WAITING, AT_ONCE, OLD, LOG_MEGABYTES = 200, 20, 10_000, 200
@@ -62,8 +61,9 @@ def logs(site):
 
 def line(site):
     def megabytes():
-        sizes = site.hosts[0].sh("cat /proc/[0-9]*/smaps_rollup 2>/dev/null || true")
-        return sum(map(int, re.findall(r"(?m)^Pss: *(\d+)", sizes))) / 1000
+        """Resident, by process."""
+        rows = site.hosts[0].sh(f"ps -u {UID} -o pid=,rss=").splitlines()
+        return {pid: int(size) / 1000 for pid, size in map(str.split, rows)}
 
     def submit_at_once():
         runs = [site.start_cli("submit", "-d", *JOB, "--", "true", cwd=HOME) for _ in range(AT_ONCE)]
@@ -80,7 +80,9 @@ def line(site):
     before = megabytes()
     assert site.control.run(["python", "-c", SUBMIT], env=CONTROL_ENV).returncode == 0
     places = [job["position"] for job in site.json("status", expect=None)["jobs"]]
-    print(f"{max(filter(None, places))} jobs in line take {megabytes() - before:.0f} MB on the head")
+    site.control.sh("sleep 2")
+    growth = sum(max(0, size - before.get(pid, 0)) for pid, size in megabytes().items())
+    print(f"{max(filter(None, places))} jobs in line: the head's processes have grown by {growth:.0f} MB")
 
 
 with Site(1) as site:

@@ -15,7 +15,6 @@ from urllib.parse import unquote
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from uv import find_uv_bin
 
 from raybootstrap.core.debug import SECRET_IN_URL, ignoring
 from raybootstrap.core.findings import Failure, error
@@ -134,7 +133,7 @@ class Overlay:
         complaints = []
         for reach in (["--offline"], []):
             try:
-                argv = [find_uv_bin(), "pip", *words, *options, *reach]
+                argv = [wheelhouse.own_uv(), "pip", *words, *options, *reach]
                 done = subprocess.run(argv, input=stdin, capture_output=True, text=True, timeout=wheelhouse.SECONDS)
             except subprocess.TimeoutExpired:
                 done = subprocess.CompletedProcess(argv, 1, "", f"It did not end in {wheelhouse.SECONDS} s.")

@@ -11,8 +11,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from uv import find_uv_bin
-
 from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.inventory_file import RuntimeSettings
@@ -66,6 +64,13 @@ def uv_wheel(platform: Platform) -> Path:
     return max(folder.glob("uv-*.whl"))
 
 
+def own_uv() -> str:
+    # Imported here, since a SageMaker bundle runs without it.
+    from uv import find_uv_bin
+
+    return find_uv_bin()
+
+
 def fill(folder: Path, requirements: list[str], platform: Platform) -> list[str]:
     if not folder.exists():
         folder.mkdir(parents=True)
@@ -87,7 +92,7 @@ def download(folder: Path, requirements: list[str], platform: Platform) -> None:
             *pips_sources(),
             f"--find-links={folder}",
         ]
-        _run([find_uv_bin(), "pip", "compile", "-", "-q", "-o", str(pinned), *options], "\n".join(requirements))
+        _run([own_uv(), "pip", "compile", "-", "-q", "-o", str(pinned), *options], "\n".join(requirements))
         _download(folder, ["--requirement", str(pinned), f"--find-links={folder}", *platform.pip_flags])
 
 

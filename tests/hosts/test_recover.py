@@ -95,6 +95,9 @@ def test_supervise_replaces_a_head_that_is_cut_off_and_then_one_that_is_lost_for
     first.mend_links()
     assert [host["name"] for host in site.json("status", expect=None)["hosts"] if host["is_head"]] == ["gpu02"]
     eventually(lambda: site.json("status", expect=None)["ok"], 240)
+    eventually(lambda: list(first.root.glob(f"tmp/rb-*/jobs/{ranks}/staged.json")), 240)
+    logs = list(site.control.home.glob("supervise*.log"))
+    eventually(lambda: any(log.read_text().endswith("3 hosts are up.\n") for log in logs), 240)
     assert max(steps.spans(site, ranks)) == attempt and not first.processes("gcs_server/gcs_server")
 
     site.cli("stop", driver)

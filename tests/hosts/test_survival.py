@@ -63,7 +63,7 @@ def test_whenever_a_command_is_killed_the_next_puts_things_right(site):
 def test_a_full_home_costs_log_lines_but_neither_the_job_nor_down(site):
     host = site.add_host()
     state = f"{HOME}/.raybootstrap"
-    host.sh(f"mkdir {state}; mount -t tmpfs -o size=2m,uid=4242 small {state}")
+    host.sh(f"mkdir {state}; mount -t tmpfs -o size=8m,uid=4242 small {state}")
     fill, free = f"cat /dev/zero >{state}/filler 2>&1 || true", f"rm {state}/filler"
     host.sh(fill)
     refused = site.json("up", "--no-check", site.inventory(), expect=1)

@@ -10,6 +10,7 @@ import signal
 from pathlib import Path
 from typing import Iterator
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.launchers import ray_job_config
 from raybootstrap.core.jobs.records import JobSpec
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
@@ -67,14 +68,16 @@ def start_or_fail(node: NodeRecord, spec: JobSpec) -> None:
         raise
 
 
-def start(node: NodeRecord, spec: JobSpec, is_mirrored: bool = False) -> None:
+def start(node: NodeRecord, spec: JobSpec, is_resumed: bool = False) -> None:
     """The controller starts at once, while Ray takes seconds to start the entry point that mirrors it."""
     job = spec["id"]
     code, private = Path(job_files.staged(node, job)["code"]), job_files.private_dir(node, job)
     entrypoint = shlex.join(code_cache.light_command("jobs_entrypoint", job, code=code))
     body = {"entrypoint": f"exec {entrypoint}", "submission_id": job, "metadata": {"launcher": spec["launcher"]}}
-    if not is_mirrored:
-        dashboard_api.request(node, "POST", "/api/jobs/", body)
+    # A request that timed out may still have made the entry, and Ray would then refuse every later one.
+    with ignoring(*[Refusal] * is_resumed, because="a job goes on without its entry in Ray's Jobs API"):
+        if not (private / "runner.json").exists():
+            dashboard_api.request(node, "POST", "/api/jobs/", body)
     env = {**node_state.environment(node), **ray_job_config(job, {})}
     pid = processes.start_detached([node["python"], str(code), "controller", job], env, private / "runner.log")
     try:

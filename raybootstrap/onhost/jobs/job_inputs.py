@@ -61,13 +61,13 @@ def receive(session: Session, *, what: Input, sync: bool) -> None:
     take_over(session, lambda wire: _take(session, what, wire, None, sync))
 
 
-@operation(SECONDS)
+@operation(SECONDS, is_long=True)
 def offer(session: Session, *, what: Input) -> Source:
     tree = trees.scan(folder_of(session.cluster, what), without=["__pycache__"])
     return Source(input=what, offer=peers.offer(tree, node_state.require(session)["address"], trees.digest_of(tree)))
 
 
-@operation(SECONDS)
+@operation(SECONDS, is_long=True)
 def take_files_of(session: Session, *, old: str, job: str) -> None:
     tree = trees.scan(job_files.submitted_dir(session.cluster, old))
     make_folder_once(job_files.submitted_dir(session.cluster, job), lambda to: trees.clone(tree, to, links=True))

@@ -111,7 +111,7 @@ def revive(node: NodeRecord, job: str) -> bool:
         if not has_run_here:
             job_index.add(cluster, spec)
         if has_run_here or state["attempts"]:
-            admission.start(node, spec, is_mirrored=has_run_here)
+            admission.start(node, spec, is_resumed=True)
         else:
             admission.join_the_line(node, job)
         return True

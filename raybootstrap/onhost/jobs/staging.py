@@ -76,7 +76,7 @@ def stage(session: Session, *, recipe: Recipe) -> Ready:
     return Ready(folder=str(folder), hostname=os.uname().nodename, env=seen, nics=network.nics())
 
 
-@operation(job_inputs.SECONDS)
+@operation(job_inputs.SECONDS, is_long=True)
 def recipe_of_driver(session: Session, *, job: str) -> Recipe:
     """On the head, for a host that joins while the driver runs."""
     node = node_state.require(session)
