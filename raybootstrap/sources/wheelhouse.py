@@ -65,9 +65,11 @@ def uv_wheel(platform: Platform) -> Path:
 
 
 def own_uv() -> str:
-    # Imported here, since a SageMaker bundle runs without it.
-    from uv import find_uv_bin
-
+    try:
+        from uv import find_uv_bin
+    except ModuleNotFoundError:
+        # A SageMaker bundle leaves it out, for its size.
+        raise bad_usage("Resolving packages needs uv, which is not installed here.", "Run: pip install uv") from None
     return find_uv_bin()
 
 
