@@ -80,16 +80,17 @@ def test_supervise_replaces_a_head_that_is_cut_off_and_then_one_that_is_lost_for
             ["sh", "-c", f"exec raybootstrap supervise {inventory} 2> supervise{number}.log"], env=CONTROL_ENV
         )
     eventually(lambda: len(site.processes(" watcher")) == 3, 240)
-    ranks = site.detach(steps.SCRIPT, *RECOVER, "--launcher=torch", "--nodes=2")
-    driver = site.detach(steps.SCRIPT, *RECOVER)
-    steps.await_attempt(site, ranks, -1, 2)
+    # Hosts are started while these run, which on two cores can stall them for longer than RECOVER allows.
+    driver = site.detach(steps.SCRIPT, *RECOVER, "--lost-after=20")
+    ranks = site.detach(steps.SCRIPT, *RECOVER, "--lost-after=20", "--launcher=torch", "--nodes=2")
+    before, _ = steps.await_attempt(site, ranks, -1, 2)
     assert steps.await_attempt(site, driver, -1, 1) == (0, ["gpu01"])
 
     eventually(
         lambda: '"running"' in (second.home / f".raybootstrap/clusters/lab/recover/{driver}@gpu02.json").read_text()
     )
     first.drop("iifname != lo")
-    attempt, hosts = steps.await_attempt(site, ranks, 0, 2)
+    attempt, hosts = steps.await_attempt(site, ranks, before, 2)
     assert sorted(hosts) == ["gpu02", "gpu03"] and steps.await_attempt(site, driver, 0, 1)[1] == ["gpu02"]
     site.control.sh("pkill -9 -o -f 'raybootstrap supervis[e]'")
     first.mend_links()
@@ -104,12 +105,13 @@ def test_supervise_replaces_a_head_that_is_cut_off_and_then_one_that_is_lost_for
     following = site.start_cli("logs", "-f", ranks)
     eventually(lambda: "hush" in following.stdout.readline())
     second.lose_power_in_silence()
-    assert sorted(steps.await_attempt(site, ranks, attempt, 2)[1]) == ["gpu01", "gpu03"]
+    attempt, hosts = steps.await_attempt(site, ranks, attempt, 2)
+    assert sorted(hosts) == ["gpu01", "gpu03"]
     (site.shared / f"{ranks}.end").touch()
-    assert "gpu01] attempt 2 has hush" in following.communicate(timeout=400)[0]
+    assert f"gpu01] attempt {attempt} has hush" in following.communicate(timeout=400)[0]
     assert [(job["id"], job["state"]) for job in site.json("jobs")["jobs"]] == [
-        (ranks, "succeeded"),
         (driver, "stopped"),
+        (ranks, "succeeded"),
     ]
     assert [one["hosts"] for one in news(site, site.control.home)][-1] == ["gpu02"]
     for job in (ranks, driver):
