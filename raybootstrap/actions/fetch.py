@@ -27,6 +27,7 @@ def fetch(fleet: Fleet, job: Job, path: str, destination: Path, force: bool, emi
 class _Fetch:
     def __init__(self, fleet: Fleet, job: Job, path: str, destination: Path, emit: Emit) -> None:
         self._fleet, self._job, self._path, self._destination, self._emit = fleet, job, path, destination, emit
+        self._prefix = "" if destination == Path() else os.path.join(destination, "")
         self._findings: list[Finding] = []
 
     def run(self, force: bool) -> FetchResult:
@@ -84,8 +85,7 @@ class _Fetch:
         return dict(zip(names, self._fleet.call(host, artifacts.digests, names=names), strict=True))
 
     def _here(self, entry: Entry, share: Share) -> str:
-        name = share.renamed.get(entry.name, entry.name)
-        return name if self._destination == Path() else os.path.join(self._destination, name)
+        return self._prefix + share.renamed.get(entry.name, entry.name)
 
     def _not_here(self, host: str, share: Share) -> list[Entry]:
         def has_like(entry: Entry) -> bool:
