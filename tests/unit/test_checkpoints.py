@@ -3,9 +3,11 @@
 import json
 import shutil
 import zipfile
+from collections import deque
 
 import pytest
 
+from raybootstrap.core import debug
 from raybootstrap.onhost.checkpoints import copying, operations, restoring, signs
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.rpc import server
@@ -58,6 +60,9 @@ def saved(*steps):
 def job(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setattr(operations.node_state, "current", node_record)
+    # Each session listens to the debug log, and would go on doing so in later tests.
+    monkeypatch.setattr(debug, "_listeners", [])
+    monkeypatch.setattr(server, "_ignored", deque(maxlen=100))
     monkeypatch.setattr(copying, "QUIET_SECONDS", 0)
     for host in "abcd":
         (tmp_path / host).mkdir()
