@@ -41,7 +41,8 @@ def submit(
     folders = result.details.folders
     # Homes may differ, and the folder is the same from each.
     place = request.cwd or f"~/.raybootstrap/clusters/{fleet.inventory.name}/jobs/{result.job}/work"
-    [place] = set(folders.values()) if len(set(folders.values())) == 1 else [place]
+    if len(set(folders.values())) == 1:
+        place = next(iter(folders.values()))
     emit(Note(f"Submitted {result.job}."))
     emit(Note(f"Its folder on {fold(folders)}: {place}"))
     return result

@@ -29,10 +29,9 @@ class Held(TypedDict):
 
 
 class Place(TypedDict):
-    """Of a host in an attempt."""
+    """An attempt, and its hosts in order."""
 
     attempt: int
-    index: int
     hosts: List[str]
 
 

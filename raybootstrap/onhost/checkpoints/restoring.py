@@ -17,7 +17,7 @@ def restore(holders: Holders, attempt: int, groups: list[list[str]], say: Callab
     """The hosts of a group share the folder."""
     views = holders.look()
     places = [view["place"] for view in views.values() if view["place"]]
-    last = max(places, key=lambda one: one["attempt"], default=Place(attempt=-1, index=0, hosts=holders.ranks))
+    last = max(places, key=lambda one: one["attempt"], default=Place(attempt=-1, hosts=holders.ranks))
     writers = {at: host for at, host in enumerate(last["hosts"]) if host in views and _was_in(views[host], last)}
     lost = {at: host for at, host in enumerate(last["hosts"]) if at not in writers}
     live, copies = {at: views[host] for at, host in writers.items()}, Copies(views)
@@ -68,7 +68,7 @@ def _give(
         aside.update(_put_back(holders, firsts, version, copies))
 
     def begin(host: str) -> None:
-        place, names = Place(attempt=attempt, index=ranks.index(host), hosts=ranks), [one["entry"] for one in chosen]
+        place, names = Place(attempt=attempt, hosts=ranks), [one["entry"] for one in chosen]
         for where in hosts.call(
             host, operations.begin, job=job, folder=folders[host], entries=names, place=place
         ).values():

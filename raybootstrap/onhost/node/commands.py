@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TypedDict
+from typing import Mapping, TypedDict
 
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.probe import shell
@@ -42,11 +42,14 @@ def environment(session: Session, login: Login) -> dict[str, str]:
     return {**env, **login["env"]}
 
 
+def with_rays_python(argv: list[str], env: Mapping[str, str]) -> list[str]:
+    return [env.get("RAYBOOTSTRAP_PYTHON", argv[0]), *argv[1:]] if argv[0] in ("python", "python3") else argv
+
+
 @operation(float("inf"), is_long=True)
 def run(session: Session, *, argv: list[str], seconds: float, login: Login) -> CommandOutput:
     env = environment(session, login)
-    argv = [env.get("RAYBOOTSTRAP_PYTHON", argv[0]), *argv[1:]] if argv[0] in ("python", "python3") else argv
-    outcome = timeouts.run(argv, env, seconds, cwd=Path.home(), merged=True)
+    outcome = timeouts.run(with_rays_python(argv, env), env, seconds, cwd=Path.home(), merged=True)
     text = outcome["stdout"] + outcome["stderr"]
     cut = f"({len(text) - MOST_CHARACTERS:,} earlier characters are left out)\n" if text[MOST_CHARACTERS:] else ""
     readable = text[-MOST_CHARACTERS:].encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -17,7 +17,7 @@ from typing import Mapping, Sequence, TypedDict
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.jobs import job_files
-from raybootstrap.onhost.node import node_state
+from raybootstrap.onhost.node import commands, node_state
 from raybootstrap.onhost.system.timeouts import Task
 
 # A job whose user has gone while it waited gives its GPUs back after this.
@@ -37,8 +37,7 @@ def socket_path(node: NodeRecord, job: str) -> Path:
 
 def run(order: Order, env: Mapping[str, str], cwd: str, ends: Sequence[int], caller: socket.socket) -> None:
     """Tells the caller its status, and hangs up on it once the caller has gone. `ends` are its input and outputs."""
-    argv = order["argv"] or [env.get("SHELL") or "/bin/sh"]
-    argv = [env.get("RAYBOOTSTRAP_PYTHON", argv[0]), *argv[1:]] if argv[0] in ("python", "python3") else argv
+    argv = commands.with_rays_python(order["argv"] or [env.get("SHELL") or "/bin/sh"], env)
     try:
         process = subprocess.Popen(
             argv,
