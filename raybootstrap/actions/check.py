@@ -28,8 +28,8 @@ def check(fleet: Fleet, options: CheckOptions, emit: Emit, gloo_will_do: bool = 
     return _remember(fleet, result.model_copy(update={"findings": merged(findings)}))
 
 
-def quick_check(fleet: Fleet, options: CheckOptions, emit: Emit) -> CheckResult:
-    job = TrialJob(fleet, quick(options), emit)
+def quick_check(fleet: Fleet, options: CheckOptions, emit: Emit, name: str) -> CheckResult:
+    job = TrialJob(fleet, quick(options), emit, name=name)
     result = _remember(fleet, _run(fleet, job, quick(options), emit, gloo_will_do=True, retests=False))
     # `up` has told of the cordons itself.
     kept = [finding for finding in result.findings if finding.code not in ("check-limited", "host-cordoned")]

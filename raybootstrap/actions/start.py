@@ -3,6 +3,7 @@
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from raybootstrap.actions import start_failure
@@ -27,8 +28,10 @@ ROSTER_COPIES = 3
 
 
 class Start:
-    def __init__(self, fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
+    def __init__(self, fleet: Fleet, planned: PlanResult, emit: Emit, meanwhile: Callable[[str], None]) -> None:
+        """`meanwhile` is called for each host as soon as its Ray is starting."""
         assert planned.plan
+        self._meanwhile = meanwhile
         self._fleet, self._planned, self._plan, self._emit = fleet, planned, planned.plan, emit
         self._starting = {host.name: host for host in self._plan.hosts if host.action != "keep"}
         self._members = [host.as_record() for host in self._plan.hosts]
@@ -115,6 +118,7 @@ class Start:
             node, unset = self._record(host), list(host.unset)
             self._fleet.call(host.name, lifecycle.start, node=node, env=host.env, unset=unset, token=token)
             self._bring_running_drivers(host.name)
+            self._meanwhile(host.name)
             if self._await_ray_start(host) and host.is_head:
                 self._head_is_up.set()
                 self._prove_jobs()

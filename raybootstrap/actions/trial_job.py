@@ -33,8 +33,11 @@ LONGEST_JOB_SECONDS = 3 * 3600
 
 
 class TrialJob:
-    def __init__(self, fleet: Fleet, options: CheckOptions, emit: Emit, extra_seconds: float = 0) -> None:
+    def __init__(
+        self, fleet: Fleet, options: CheckOptions, emit: Emit, extra_seconds: float = 0, name: str | None = None
+    ) -> None:
         self._fleet, self._options, self._emit = fleet, options, emit
+        self._name = name
         self._request = JobRequest(
             command=tuple(rank_command(options)),
             launcher="torch",
@@ -91,7 +94,7 @@ class TrialJob:
     @contextlib.contextmanager
     def started(self, backend: Backend, kind: type[Driver]) -> Iterator[Driver]:
         self._make_sure_it_can_run(backend)
-        job = submit.new_id(CHECK_PREFIX)
+        job = self._name or submit.new_id(CHECK_PREFIX)
         driver = kind(
             self._fleet,
             job,

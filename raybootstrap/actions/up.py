@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from raybootstrap.actions import check, cordon, jobs, resume, runtime, watching
 from raybootstrap.actions.down import confirm_origin
+from raybootstrap.actions.early_import import EarlyImport
 from raybootstrap.actions.locks import Locks
 from raybootstrap.actions.plan import plan
 from raybootstrap.actions.start import Start
@@ -23,13 +24,23 @@ MOST_TAKEN_PORTS = 3
 def up(
     fleet: Fleet, emit: Emit, quick_check: CheckOptions | None, force: bool = False, min_hosts: int | None = None
 ) -> UpResult:
+    early = EarlyImport(fleet, quick_check)
+    try:
+        return _up(fleet, emit, quick_check, early, force, min_hosts)
+    finally:
+        early.end()
+
+
+def _up(
+    fleet: Fleet, emit: Emit, quick_check: CheckOptions | None, early: EarlyImport, force: bool, min_hosts: int | None
+) -> UpResult:
     listed = list(fleet.hosts)
     if min_hosts and min_hosts > len(listed):
         raise bad_usage(f"--min-hosts is {min_hosts}, and only {len(listed)} are listed.", "Lower it.")
     excuses: list[Finding] = []
     with Locks(fleet, "up", emit) as locks:
         while True:
-            planned, findings = _converge(fleet, locks, emit, force)
+            planned, findings = _converge(fleet, locks, emit, early, force)
             try:
                 more = _leave_out_the_broken(fleet, findings, min_hosts, emit) if min_hosts else None
             except Failure as failure:
@@ -37,14 +48,15 @@ def up(
             if not more:
                 break
             excuses += more
-    checked = check.quick_check(fleet, quick_check, emit) if quick_check and not has_errors(findings) else None
+    is_sound = not has_errors(findings)
+    checked = check.quick_check(fleet, quick_check, emit, early.job) if quick_check and is_sound else None
     findings = [*excuses, *findings, *(checked.findings if checked else ())]
     left_out = tuple(name for name in listed if name not in fleet.hosts)
     return UpResult(**{**dict(planned), "findings": merged(findings)}, check=checked, left_out=left_out)
 
 
 def _converge(
-    fleet: Fleet, locks: Locks, emit: Emit, force: bool, taken_ports: Sequence[tuple[str, int]] = ()
+    fleet: Fleet, locks: Locks, emit: Emit, early: EarlyImport, force: bool, taken_ports: Sequence[tuple[str, int]] = ()
 ) -> tuple[PlanResult, list[Finding]]:
     planned, start = plan(fleet, emit, taken_ports), None
     try:
@@ -63,7 +75,7 @@ def _converge(
         working = [name for name in restarted if changes.is_working(name, planned.facts)]
         confirm_origin(fleet, hosts, [*working, *planned.plan.removed], force)
         jobs.clear_the_way(fleet, hosts, planned.plan.kills_jobs, "`up`", force)
-        start = Start(fleet, planned, emit)
+        start = Start(fleet, planned, emit, early.begin)
         start.run()
         copies = {name: [one.as_record() for one in facts.cordons] for name, facts in planned.facts.items()}
         health = [*cordon.bring_in_step(fleet, copies), *watching.start(fleet, planned)]
@@ -74,7 +86,7 @@ def _converge(
         if not start or not set(start.taken_ports) - set(taken_ports) or len(taken_ports) >= MOST_TAKEN_PORTS:
             return planned, [*_but_jobs(planned), *failure.findings]
         emit(Note(f"{failure.findings[0].message} Planning around it."))
-        return _converge(fleet, locks, emit, force, [*taken_ports, *start.taken_ports])
+        return _converge(fleet, locks, emit, early, force, [*taken_ports, *start.taken_ports])
 
 
 def _but_jobs(planned: PlanResult) -> tuple[Finding, ...]:

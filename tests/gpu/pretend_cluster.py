@@ -82,4 +82,6 @@ class PretendCluster(Hosts, contextlib.ExitStack):
             rank.wait()
         for host in self.hosts:
             if (trials := self.root / host.name / "jobs" / JOB / "trials").exists():
-                shutil.copytree(trials, self.out / host.name, dirs_exist_ok=True)
+                # A rank's setting is its whole environment, which may hold secrets.
+                private = shutil.ignore_patterns("*.setting")
+                shutil.copytree(trials, self.out / host.name, ignore=private, dirs_exist_ok=True)

@@ -13,7 +13,7 @@ from tests.bed.site import blame, eventually
 def check(lab):
     def run(*options, expect=1):
         report = lab.json("check-nccl", "--backend", "gloo", *options, expect=expect)
-        eventually(lambda: not lab.processes("trial_rank"))
+        eventually(lambda: not lab.processes("trial_"))
         return report
 
     yield run

@@ -40,8 +40,9 @@ def main() -> None:
 
 def _await_agent(node: NodeRecord) -> int:
     """The raylet dies with its agent, so a node has not started until that listens."""
+    raylets = [process for process in processes.descendants([os.getpid()]) if process.name == "raylet"]
     while node["ports"]["agent_http"] not in network.listening_ports():
-        if not any(process.name == "raylet" for process in processes.descendants([os.getpid()])):
+        if not any(processes.look_up(raylet.pid) for raylet in raylets):
             print("Ray's raylet ended before its agent was ready.", flush=True)
             return 1
         time.sleep(0.1)

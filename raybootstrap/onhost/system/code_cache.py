@@ -22,6 +22,7 @@ PROGRAMS = {
     "diagnose": "stacks.from_head",
     "watcher": "health.watcher",
     "nvml_sampler": "health.nvml_sampler",
+    "trial_forker": "trials.trial_forker",
     "fence": "ray_adapter.fence",
 }
 # Lets `python FOLDER NAME` run one of our modules without touching PYTHONPATH.

@@ -1,14 +1,18 @@
-"""The files by which the mailbox and a test's ranks talk. Their annotations are evaluated, on Python 3.8 too."""
+"""The files by which the mailbox, the forker and a test's ranks talk. Annotations are evaluated, on Python 3.8 too."""
 
 from pathlib import Path
 from typing import Dict, List, Literal, Optional, TypedDict
 
-from raybootstrap.core.records import NodeRecord
+from raybootstrap.core.records import NodeRecord, ProcessIdentity
 from raybootstrap.onhost.jobs import job_files
+from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.system.files import read_record
+
+POLL_SECONDS = 0.05
 
 
 class TrialOrder(TypedDict):
-    """`LOCAL.order`: to a rank."""
+    """`LOCAL.order`: to the forker."""
 
     local: int
     number: int
@@ -22,11 +26,23 @@ class TrialOrder(TypedDict):
     world_size: int
 
 
+class RankSetting(TypedDict):
+    """`LOCAL.setting`: from a rank, to the forker."""
+
+    env: Dict[str, str]
+    cwd: str
+
+
 class Ending(TypedDict):
-    """`LOCAL.ready` and `NUMBER-LOCAL.status`: from a rank. `end`: to all ranks."""
+    """`LOCAL.ready`: from a rank. `NUMBER-LOCAL.status`: from the forker. `end`: to them all."""
 
     status: int
 
 
 def folder_of(node: NodeRecord, job: str) -> Path:
     return job_files.private_dir(node, job) / "trials"
+
+
+def process_in(letter: Path) -> Optional[processes.Process]:
+    """If it still runs. `director`, `early`, `forker`, `LOCAL.rank` and `LOCAL.trial` each name one."""
+    return processes.recognise(read_record(letter, ProcessIdentity))

@@ -11,12 +11,13 @@ from pathlib import Path
 from raybootstrap.core.nccl_test.trial import RankOutput, rank_output
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
 from raybootstrap.onhost import collective
+from raybootstrap.onhost.jobs import job_files
 from raybootstrap.onhost.network import master_port
 from raybootstrap.onhost.node import node_state
 from raybootstrap.onhost.rpc.session import Refusal, Session, operation
-from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.system import code_cache, processes
 from raybootstrap.onhost.system.files import read_record, read_text, write_record
-from raybootstrap.onhost.trials.letters import Ending, TrialOrder, folder_of
+from raybootstrap.onhost.trials.letters import Ending, TrialOrder, folder_of, process_in
 
 ANSWER_SECONDS = 20
 
@@ -25,9 +26,21 @@ ANSWER_SECONDS = 20
 def take_charge(session: Session, *, job: str) -> None:
     """The ranks end when this session does, so that no GPU is held for nobody."""
     folder = _folder(session, job)
-    if folder.exists():
+    if folder.exists() and not process_in(folder / "early"):
         shutil.rmtree(folder)
     write_record(folder / "director", processes.identity(os.getpid()), sync=False)
+
+
+@operation()
+def import_early(session: Session, *, job: str, seconds: float) -> None:
+    """Has torch imported for a test that is yet to be submitted, with no variables of its own."""
+    take_charge(session, job=job)
+    node, folder = _node(session), _folder(session, job)
+    # These are read as torch is loaded. The ranks' own come with each trial.
+    env = {"OMP_NUM_THREADS": "1", **job_files.job_defaults(job), **node_state.environment(node)}
+    command = [node["python"], str(code_cache.install(session.sources)), "trial_forker", str(folder), str(seconds)]
+    pid = processes.start_detached(command, env, folder / "early.log")
+    write_record(folder / "early", processes.identity(pid), sync=False)
 
 
 @operation(ANSWER_SECONDS)
@@ -61,14 +74,20 @@ def follow(session: Session, *, job: str, number: int | None, ranks: list[int], 
 def abort(session: Session, *, job: str, ranks: list[int]) -> None:
     folder = _folder(session, job)
     for local in ranks:
-        rank = processes.recognise(read_record(folder / f"{local}.rank", ProcessIdentity))
-        for process in processes.descendants([rank.pid]) if rank else ():
+        for process in _of_the_trial(folder, local):
             processes.send(process, signal.SIGKILL)
 
 
 @operation(ANSWER_SECONDS)
 def finish(session: Session, *, job: str, status: int) -> None:
     write_record(_folder(session, job) / "end", Ending(status=status), sync=False)
+
+
+@operation(ANSWER_SECONDS)
+def dismiss(session: Session, *, job: str) -> None:
+    """Ends what `import_early` began, even in the middle of the import."""
+    if early := process_in(_folder(session, job) / "early"):
+        processes.send(early, signal.SIGKILL)
 
 
 def _node(session: Session) -> NodeRecord:
@@ -81,6 +100,11 @@ def _folder(session: Session, job: str) -> Path:
     return folder_of(_node(session), job)
 
 
+def _of_the_trial(folder: Path, local: int) -> list[processes.Process]:
+    trial = process_in(folder / f"{local}.trial")
+    return [trial, *processes.descendants([trial.pid])] if trial else []
+
+
 def _look(folder: Path, stem: str, local: int, end: Path) -> RankOutput:
     ending, identity = read_record(end, Ending), read_record(folder / f"{local}.rank", ProcessIdentity)
     lines = read_text(folder / f"{stem}.out").splitlines()[-2000:]
@@ -89,6 +113,6 @@ def _look(folder: Path, stem: str, local: int, end: Path) -> RankOutput:
     rank = processes.recognise(identity)
     output["is_gone"] = bool(identity) and not rank
     if rank and not ending:
-        family = [rank, *processes.descendants([rank.pid])]
+        family = [rank, *filter(None, [process_in(folder / "forker")]), *_of_the_trial(folder, local)]
         output["stopped_pid"] = next((process.pid for process in family if processes.is_stopped(process)), None)
     return output
