@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ from raybootstrap.onhost.probe import gpus, rdma
 from raybootstrap.planning.plan import make_plan
 from tests.bed import sysfs
 from tests.bed.machine import PYTHON_BIN
-from tests.bed.site import CONTROL_ENV, Site, eventually
+from tests.bed.site import CONTROL_ENV, Site
 from tests.unit.clusters import eight_gpus, facts, nic, observation_of
 
 PLAN_AND_MEMORY = """
@@ -20,6 +21,8 @@ atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 from raybootstrap.cli.main import main
 main()
 """
+# For the hosts' agents to end.
+SETTLE_SECONDS = 2
 
 
 def large():
@@ -36,13 +39,25 @@ def plan(site, count=128):
     print(
         f"  plan, {count} hosts: {megabytes} MB at most, {len(lines) + len(done.stderr.splitlines())} lines of output"
     )
-    eventually(lambda: not site.hosts[count - 1].processes())
+    time.sleep(SETTLE_SECONDS)
     return seconds
 
 
 def pdsh(site):
     hosts = ",".join(host.name for host in site.hosts)
     return timed(lambda: site.control.sh(f"pdsh -S -R ssh -w {hosts} \"python3 -c 'print(1)'\"", root=False))
+
+
+def processor_time(run):
+    """Of the control machine alone: the hosts' processes are not among the children that end meanwhile."""
+
+    def measure(site):
+        before = os.times()
+        run(site)
+        after = os.times()
+        return after.children_user + after.children_system - before.children_user - before.children_system
+
+    return measure
 
 
 @contextlib.contextmanager
@@ -71,7 +86,8 @@ def alone():
 
 
 ROWS = {
-    "plan": Row(large, plan, pdsh, 1.5),
+    "plan": Row(large, plan, pdsh, None),
+    "plan-cpu": Row(large, processor_time(plan), processor_time(pdsh), 0.5),
     "plan-scaling": Row(large, plan, lambda site: plan(site, 13), 12),
     "decide": Row(recorded, lambda seen: decide(seen[1024]), lambda seen: decide(seen[128]), 10),
     "help": Row(

@@ -7,6 +7,7 @@ import time
 import yaml
 
 from benchmarks.row import JOBS, Row, copy_jobs, end_a_peers_ray, over_ssh, timed
+from benchmarks.training import torchrun
 from tests.bed.machine import PYTHON_BIN, USER
 from tests.bed.site import CONTROL_ENV, SMALL_RAY, Site
 
@@ -25,6 +26,14 @@ SETTLE_SECONDS = 6
 
 def four():
     return Site(4)
+
+
+@contextlib.contextmanager
+def four_with_gpus():
+    with Site(4) as site:
+        for host in site.hosts:
+            host.give_cuda(2)
+        yield site
 
 
 def twelve():
@@ -53,6 +62,12 @@ def cold_up(site):
     return seconds
 
 
+def cold_up_and_check(site):
+    seconds = timed(lambda: site.cli("up", site.inventory()))
+    site.cli("down")
+    return seconds
+
+
 def again_and_cold(site, ours_first):
     cold = up(site)
     time.sleep(SETTLE_SECONDS)
@@ -61,17 +76,22 @@ def again_and_cold(site, ours_first):
     return again, cold
 
 
-def ssh_ray_start(site, ray=RAY, options=""):
+def ssh_ray_start(site, ray=RAY, options="", then=lambda: None):
     copy_jobs(site)
     head, ray = site.hosts[0].fast_address, f"{ray} start {SIZES} {options}"
     commands = {host: f"{ray} --node-ip-address={host.fast_address} --address={head}:6379" for host in site.hosts}
     commands[site.hosts[0]] = (
         f"{ray} --node-ip-address={head} --head --disable-usage-stats && python3 await_ray.py {len(site.hosts)}"
     )
+    commands = {host: f"{command} && python3 await_agent.py" for host, command in commands.items()}
     try:
-        return timed(lambda: over_ssh(site, commands))
+        return timed(lambda: over_ssh(site, commands)) + timed(then)
     finally:
         end_a_peers_ray(site)
+
+
+def ssh_ray_start_and_torchrun(site):
+    return ssh_ray_start(site, then=lambda: torchrun(site, "one_all_reduce.py nccl", ranks=2))
 
 
 def ray_up(site):
@@ -116,9 +136,10 @@ def ray_up(site):
 
 
 ROWS = {
-    "up": Row(four, cold_up, ssh_ray_start, 1.1),
-    "up-again": Row(four, again_and_cold, None, 0.15),
+    "up-check": Row(four_with_gpus, cold_up_and_check, ssh_ray_start_and_torchrun, 0.7),
+    "up": Row(four, cold_up, ssh_ray_start, 1.0),
+    "up-again": Row(four, again_and_cold, None, 0.1),
     "ray-up": Row(four, cold_up, ray_up, None),
     "up-far": Row(four_far_away, cold_up, ssh_ray_start, 1.1),
-    "up-12": Row(twelve, cold_up, lambda site: ssh_ray_start(site, PATIENT_RAY, AGENT_PORTS), 1.1),
+    "up-12": Row(twelve, cold_up, lambda site: ssh_ray_start(site, PATIENT_RAY, AGENT_PORTS), 1.0),
 }

@@ -35,15 +35,16 @@ def ray_job_submit(site):
     )
 
 
-def submit(site, launcher, script, count=4):
-    options = ["--launcher", launcher, "--nodes", str(count)]
+def submit(site, launcher, script, count=4, more=()):
+    options = ["--launcher", launcher, "--nodes", str(count), *more]
     return site.cli("submit", *options, "--", "python", script, cwd=JOBS).stdout
 
 
-def torchrun(site, script, count=4):
-    shape = f"--nnodes={count} --master-addr={site.hosts[0].fast_address} --master-port={next(PORTS)}"
+def torchrun(site, script, count=4, ranks=1):
+    shape = f"--nnodes={count} --nproc-per-node={ranks} --master-addr={site.hosts[0].fast_address} --master-port={next(PORTS)}"
     commands = {
-        host: f"GLOO_SOCKET_IFNAME={host.fast_nic} {PYTHON_BIN}/torchrun {shape} --node-rank={rank} {script}"
+        host: f"GLOO_SOCKET_IFNAME={host.fast_nic} NCCL_SOCKET_IFNAME={host.fast_nic} "
+        f"{PYTHON_BIN}/torchrun {shape} --node-rank={rank} {script}"
         for rank, host in enumerate(site.hosts[:count])
     }
     return over_ssh(site, commands)
@@ -61,10 +62,19 @@ def mpiexec(site, script):
     )
 
 
-def steps(launcher, peer):
+def all_reduce(ranks):
+    return Row(
+        running,
+        lambda site: timed(lambda: submit(site, "torch", "one_all_reduce.py", more=[f"--nproc-per-node={ranks}"])),
+        lambda site: timed(lambda: torchrun(site, "one_all_reduce.py", ranks=ranks)),
+        0.9,
+    )
+
+
+def steps(launcher, peer, *more):
     def measure(site, ours_first):
         script, order = f"{launcher}_steps.py", 1 if ours_first else -1
-        runs = [lambda: submit(site, launcher, script, STEP_HOSTS), lambda: peer(site, script)]
+        runs = [lambda: submit(site, launcher, script, STEP_HOSTS, more), lambda: peer(site, script)]
         return [reported(output, "step") for output in in_turns(site, STEP_HOSTS, runs[::order])[::order]]
 
     return measure
@@ -76,16 +86,17 @@ def barriers(site, ours_first):
 
 
 ROWS = {
-    "submit": Row(
-        running,
-        lambda site: timed(lambda: submit(site, "torch", "one_all_reduce.py")),
-        lambda site: timed(lambda: torchrun(site, "one_all_reduce.py")),
-        1.0,
-    ),
+    "submit": all_reduce(1),
+    "submit-2": all_reduce(2),
     "submit-true": Row(
         running, lambda site: timed(lambda: site.cli("submit", "--", "true", cwd=JOBS)), ray_job_submit, 0.5
     ),
-    "torch-step": Row(running, steps("torch", lambda site, script: torchrun(site, script, STEP_HOSTS)), None, 1.02),
+    "torch-step": Row(
+        running,
+        steps("torch", lambda site, script: torchrun(site, script, STEP_HOSTS), "--checkpoints=saved"),
+        None,
+        1.02,
+    ),
     "mpi-step": Row(running, steps("mpi", mpiexec), None, 1.02),
     "barrier": Row(running, barriers, None, 10),
 }

@@ -1,3 +1,5 @@
+import os
+
 import torch
 import torch.distributed as dist
 from steps import median_step_in_turns
@@ -6,6 +8,8 @@ from steps import median_step_in_turns
 torch.set_num_threads(1)
 dist.init_process_group("gloo")
 weights, inputs = torch.randn(256, 256, requires_grad=True), torch.randn(2048, 256)
+os.makedirs("saved", exist_ok=True)
+torch.save(weights, f"saved/rank-{dist.get_rank()}.pt")
 
 
 def step():

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import copy
 import gc
 import os
 import signal
@@ -10,6 +11,13 @@ import typer
 from raybootstrap import NEEDS_WSL
 from raybootstrap.cli import cluster_commands, health_commands, job_commands  # noqa: F401
 from raybootstrap.cli.app import app
+
+
+def _narrowed(words: list[str]) -> typer.Typer:
+    """typer would build every command's parser, which takes a tenth of a second."""
+    narrow = copy.copy(app)
+    narrow.registered_commands = [one for one in app.registered_commands if [one.name] == words[:1]]
+    return narrow if narrow.registered_commands else app
 
 
 def main() -> None:
@@ -23,7 +31,7 @@ def main() -> None:
     # The parser could not tell CMD's first word from FILE or HOST.
     words, command = (words[:end], words[end + 1 :]) if words[:1] in (["up"], ["shell"]) else (words, [])
     try:
-        status = app(words, prog_name="raybootstrap", standalone_mode=False, obj=command)
+        status = _narrowed(words)(words, prog_name="raybootstrap", standalone_mode=False, obj=command)
         sys.stdout.flush()
     except (BrokenPipeError, SystemExit) as ending:
         # typer and rich turn a closed pipe into status 1, which would mean a failed cluster.

@@ -6,6 +6,7 @@ import marshal
 import re
 import shlex
 import sys
+import threading
 import zlib
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -21,10 +22,13 @@ OF_EVERY_PLAN = re.compile(
     r"|names|node_state|processes|readings|records|report|shapes|server|session|timeouts)\."
 )
 PROGRAM = "import sys; sys.version_info < (3, 8) and sys.exit(99); exec(sys.stdin.buffer.read({size}))"
+# Or each host's thread would pack it anew.
+_packing = threading.Lock()
 
 
 def greeting(cluster: str, host: Host, python: str | None) -> bytes:
-    loader, packed = _payload()
+    with _packing:
+        loader, packed = _payload()
     values = {"program": PROGRAM.format(size=len(loader)), "python": python or "", "setup": host.setup or ""}
     script = "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
     script += Path(__file__).with_name("bootstrap.sh").read_text()
