@@ -41,7 +41,8 @@ def submit(site, launcher, script, count=4, more=()):
 
 
 def torchrun(site, script, count=4, ranks=1):
-    shape = f"--nnodes={count} --nproc-per-node={ranks} --master-addr={site.hosts[0].fast_address} --master-port={next(PORTS)}"
+    master = f"--master-addr={site.hosts[0].fast_address} --master-port={next(PORTS)}"
+    shape = f"--nnodes={count} --nproc-per-node={ranks} {master}"
     commands = {
         host: f"GLOO_SOCKET_IFNAME={host.fast_nic} NCCL_SOCKET_IFNAME={host.fast_nic} "
         f"{PYTHON_BIN}/torchrun {shape} --node-rank={rank} {script}"

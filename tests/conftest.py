@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from raybootstrap.sources.load import load_inventory
+from tests.bed import thrift
 from tests.bed.machine import CHECKOUT, why_unavailable
 from tests.bed.site import Site
 
@@ -38,6 +39,7 @@ def bed():
         pytest.skip(reason)
     # The unprivileged login can't write bytecode into the checkout.
     compileall.compile_dir(CHECKOUT / "raybootstrap", quiet=1)
+    thrift.begin()
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.bed import thrift
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 PYTHON_BIN = Path(sys.executable).parent
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -76,7 +78,7 @@ class Machine:
         for index, (source, target) in enumerate(binds):
             steps += [["mkdir", "-p", target]] if source.is_dir() else []
             steps += [["mount", "--move", f"/run/.{index}", target]]
-        steps += [["mkdir", "/run/sshd"], ["ip", "link", "set", "lo", "up"], ["echo", "booted"]]
+        steps += [*thrift.boot_steps, ["mkdir", "/run/sshd"], ["ip", "link", "set", "lo", "up"], ["echo", "booted"]]
         # The shell stays as process 1 and reaps orphans. It ends, with all the rest, when our pipe closes.
         return "set -e; umask 022\n" + "\n".join(map(shlex.join, steps)) + "\ncat >/dev/null; exit"
 

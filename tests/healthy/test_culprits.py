@@ -50,6 +50,12 @@ def test_a_hung_import_meets_its_deadline(lab, check):
     )
 
 
+def test_a_torch_that_cannot_be_imported_is_quoted(lab, check):
+    broken = faults.plant(lab.hosts[1], "raise ImportError('libcudnn.so.9: cannot open it')", "torch.py")
+    report = check(broken, "--hosts=gpu02")
+    assert blame(report) == {"collective-failed": ["gpu02"]} and "libcudnn.so.9" in said(report, "collective-failed")
+
+
 def test_a_hung_collective_meets_its_deadline(lab, check):
     report = check(faults.misbehave(lab.hosts[1], faults.HANGS), "--hosts=gpu02", "--collective-timeout=2")
     assert "ran out of time, with rank 0 still in reduce_scatter of 4096 bytes" in said(report, "collective-timeout")

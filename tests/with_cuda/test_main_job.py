@@ -17,6 +17,14 @@ def test_up_verifies_nccl_up_to_16_mib(lab):
     assert blame(lab.up_report).keys() <= EXPECTED
 
 
+def test_ups_check_runs_on_the_torch_that_was_imported_while_ray_started(lab):
+    job = lab.up_report["check"]["job"]
+    for host in lab.hosts:
+        (trials,) = host.root.glob(f"tmp/rb-*/jobs/{job}/trials")
+        assert json.loads((trials / "forker").read_text()) == json.loads((trials / "early").read_text())
+    assert lab.cli("logs", job).stdout.count('"event": "done"') == 8
+
+
 def test_check_nccl_passes_on_each_hosts_own_nic(lab):
     report = lab.json("check-nccl")
     assert report["nccl_verified"] and blame(report).keys() <= EXPECTED and len(report["pairs"]) == 6
