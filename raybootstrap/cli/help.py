@@ -47,10 +47,10 @@ EXAMPLES = {
 class ByTask(TyperGroup):
     def __init__(self, **settings: Any) -> None:
         super().__init__(**settings)
-        for examples in EXAMPLES.values():
-            for name, words in examples.items():
-                # \b keeps the paragraph from being wrapped.
-                self.commands[name].epilog = f"\b\nExample:\n  raybootstrap {name} {words}".rstrip()
+        examples = {name: words for group in EXAMPLES.values() for name, words in group.items()}
+        for name, command in self.commands.items():
+            # \b keeps the paragraph from being wrapped.
+            command.epilog = f"\b\nExample:\n  raybootstrap {name} {examples[name]}".rstrip()
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for task, names in EXAMPLES.items():

@@ -16,7 +16,11 @@ from raybootstrap.cli.app import app
 def _narrowed(words: list[str]) -> typer.Typer:
     """typer would build every command's parser, which takes a tenth of a second."""
     narrow = copy.copy(app)
-    narrow.registered_commands = [one for one in app.registered_commands if [one.name] == words[:1]]
+    narrow.registered_commands = [
+        one
+        for one in app.registered_commands
+        if one.callback and [one.name or typer.main.get_command_name(one.callback.__name__)] == words[:1]
+    ]
     return narrow if narrow.registered_commands else app
 
 

@@ -101,3 +101,9 @@ def test_help_has_every_command_under_a_task_with_an_example_that_parses():
     assert examples.keys() == commands.keys()
     for name, words in examples.items():
         commands[name].make_context(name, shlex.split(re.split(r"(^| )(--|>) ", words)[0]))
+
+
+def test_each_commands_own_help_shows_its_example(cli):
+    for name in typer.main.get_command(app).commands:
+        status, text, _ = cli(name, "--help")
+        assert not status and f"Example:\n    raybootstrap {name}" in text
