@@ -1,4 +1,4 @@
-"""Makes Python start a sixth sooner on test machines, where most of the suite's time goes on importing Ray and torch.
+"""Makes Python start sooner on test machines, where most of the suite's time goes on importing Ray and torch.
 
 Benchmarks do without it.
 """
@@ -18,6 +18,3 @@ def begin():
     if not hook.exists() or hook.read_text() != line:
         hook.write_text(line)
     boot_steps[:] = [["touch", MARK]]
-    # Each of Ray's daemons would load them all, and there is no route out.
-    if Path("/etc/ssl/certs").is_dir():
-        boot_steps.append(["mount", "-t", "tmpfs", "-o", "mode=755", "none", "/etc/ssl/certs"])

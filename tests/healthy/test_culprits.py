@@ -74,6 +74,7 @@ def test_a_link_that_passes_a_greeting_and_stalls_a_collective(lab, check):
     assert "fail together, though each passes with others" in said(report, "bad-link")
 
 
+@pytest.mark.long
 def test_a_slow_host_is_named_in_the_matrix_and_the_report(lab, check):
     for host in lab.hosts:
         host.slow_link(host.fast_nic, 200)

@@ -1,5 +1,7 @@
 """Stuck jobs, under each launcher."""
 
+import pytest
+
 from tests.bed.machine import PYTHON_BIN
 from tests.bed.site import blame
 
@@ -73,6 +75,7 @@ def test_a_silent_mpi_job_is_diagnosed_failed_and_restarted_unattached(lab):
     assert any(note.startswith("gpu02: Rank 1 on gpu02 is at job.py:6") and "[odd-rank]" in note for note in notes)
 
 
+@pytest.mark.long
 def test_a_rank_that_left_and_ranks_that_wait_on_a_cut_link(lab):
     script = """
         import os, time
@@ -98,6 +101,7 @@ def test_a_rank_that_left_and_ranks_that_wait_on_a_cut_link(lab):
     lab.cli("stop", job, "--grace", "0")
 
 
+@pytest.mark.long
 def test_ray_train_workers_around_an_excluded_host_and_a_wait_for_resources(lab):
     script = """
         import os, time, ray, ray.train

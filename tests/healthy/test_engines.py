@@ -4,6 +4,8 @@ import ast
 import os
 import re
 
+import pytest
+
 from raybootstrap.onhost.system.limits import thread_share
 from tests.bed.site import eventually, printed
 
@@ -25,6 +27,7 @@ def assert_sharded(output, ranks):
         assert abs(int(held) / int(whole) - 1 / ranks) < 0.01 and float(last) < float(first) / 3
 
 
+@pytest.mark.long
 def test_a_stock_torch_trainer_with_checkpoints(lab):
     output = example(
         lab, "--", "python", "examples/ray_train/train.py", "--storage", "/opt/shared/runs", "--workers", "3"
@@ -39,11 +42,13 @@ def test_accelerate_under_torch(lab):
     assert loss(output, "2 processes, loss") < 0.01
 
 
+@pytest.mark.long
 def test_lightning_under_torch(lab):
     output = example(lab, "--launcher", "torch", *TWO, "--", "python", "examples/frameworks/with_lightning.py")
     assert loss(output, "2 processes, loss") < 0.01
 
 
+@pytest.mark.long
 def test_torchrun_under_node_with_a_barrier_among_its_ranks(lab):
     command = ["sh", "examples/frameworks/torchrun.sh", "examples/barrier/prepare_data.py"]
     output = example(lab, "--launcher", "node", "--nproc-per-node", "2", *TWO, "--", *command)
@@ -83,6 +88,7 @@ def test_mpi_from_a_driver(lab):
     assert output.count("got the right 2048 embeddings") == 4 and "the driver goes on" in output
 
 
+@pytest.mark.long
 def test_the_exchange_on_gloo_in_a_worker_group(lab):
     output = example(lab, "--working-dir", "examples/mpi", "--", "python", "exchange_on_gloo.py")
     assert output.count("got the right 2048 embeddings") == 4
@@ -147,6 +153,7 @@ def test_a_barrier_names_who_did_not_arrive(lab):
     assert printed(done.stdout) == [{"text": text, "heavy": False}] * 3
 
 
+@pytest.mark.long
 def test_a_barrier_in_ray_train_workers(lab):
     script = """
         import socket, ray.train

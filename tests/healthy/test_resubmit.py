@@ -2,6 +2,8 @@ import json
 import re
 
 COUNTS = """
+
+import pytest
     import os, pathlib
     mark = pathlib.Path("mark")
     mark.write_text(mark.read_text() + "x" if mark.exists() else "x")
@@ -17,6 +19,7 @@ def test_a_job_runs_again_as_it_was_submitted_or_in_its_old_folder(lab):
     assert "--notify exited with 9, for the event `succeeded`" in lab.cli("logs", job).stdout
 
 
+@pytest.mark.long
 def test_a_job_that_keeps_hanging_is_given_up_after_three_short_attempts(lab):
     options = ["--json", "--recover", "--launcher=node", "--nodes=1", "--hang-timeout=2"]
     details = json.loads(lab.submit("import time; time.sleep(600)", *options, expect=124).stdout)["details"]

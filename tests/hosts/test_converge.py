@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from tests.bed.machine import HOME
 from tests.bed.site import CONTROL_ENV, SMALL_RAY, blame, eventually
 
@@ -34,6 +36,7 @@ def raylets(site):
     return {host.name: pids for host in site.hosts if (pids := host.sh("pgrep -x raylet || true").split())}
 
 
+@pytest.mark.long
 def test_hosts_come_and_go_around_a_running_job_on_one_shared_home(site):
     first = site.add_host()
     second, third = (site.add_host(mounts={HOME: first.home}) for _ in range(2))
@@ -93,6 +96,7 @@ def test_going_on_without_the_first_host_and_rebuilding_after_a_reboot(site):
     assert site.cordons() == {"gpu03": "a loud fan"}
 
 
+@pytest.mark.long
 def test_two_ups_at_once_two_clusters_and_a_second_control_machine(site):
     host = site.add_host()
     lab, other = site.inventory(), site.inventory("other", ray={**SMALL_RAY, "num_cpus": 3})

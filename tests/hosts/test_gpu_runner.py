@@ -2,9 +2,12 @@
 
 import sys
 
+import pytest
+
 from tests.bed.machine import CHECKOUT, HOME, SYSTEM_PATH
 
 
+@pytest.mark.long
 def test_it_refuses_a_machine_without_gpus_and_passes_on_the_stand_in(site):
     host = site.add_host(sees_checkout=True, sshd=False)
     env = {"PYTHON": sys.executable, "PATH": f"{HOME}/bin:{SYSTEM_PATH}", "LD_LIBRARY_PATH": f"{HOME}/nvml"}

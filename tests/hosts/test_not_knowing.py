@@ -1,5 +1,7 @@
 """What could not be observed is never taken for an answer."""
 
+import pytest
+
 from tests.bed.machine import HOME
 from tests.bed.site import blame, eventually
 
@@ -11,6 +13,7 @@ def states(site):
     return [job["state"] for job in site.json("jobs")["jobs"]]
 
 
+@pytest.mark.long
 def test_damaged_records_killed_helpers_and_a_head_that_is_cut_off(site):
     head, worker, _ = (site.add_host() for _ in range(3))
     site.cli("up", "--no-check", site.inventory())

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from tests.bed.machine import HOME, PYTHON_BIN, SYSTEM_PATH
 from tests.bed.site import CONTROL_ENV, SMALL_RAY, blame, eventually
 
@@ -22,6 +24,7 @@ def seen_by_a_task(site, resources, *python):
     return json.loads(output.partition("seen ")[2].splitlines()[0])
 
 
+@pytest.mark.long
 def test_clones_with_one_name_one_tmp_a_reset_path_and_a_long_tmpdir(site):
     first = site.add_host(sshd=False)
     site.add_host(sshd=False, mounts={"/tmp": first.root / "tmp"})

@@ -3,6 +3,8 @@
 import json
 import time
 
+import pytest
+
 from tests.bed import steps
 from tests.bed.site import CONTROL_ENV, eventually
 
@@ -49,6 +51,7 @@ def test_a_spare_a_reboot_with_no_spare_and_a_long_cut(site):
     eventually(lambda: not [file for file in head.home.rglob("*.json") if "hush" in file.read_text()])
 
 
+@pytest.mark.long
 def test_a_short_cut_costs_nothing_a_host_rejoins_by_itself_and_up_resumes_after_the_heads_reboot(site):
     head, worker = site.add_host(), site.add_host()
     site.cli("up", "--no-check", site.inventory())
@@ -72,6 +75,7 @@ def test_a_short_cut_costs_nothing_a_host_rejoins_by_itself_and_up_resumes_after
     eventually(lambda: not site.processes())
 
 
+@pytest.mark.long
 def test_supervise_replaces_a_head_that_is_cut_off_and_then_one_that_is_lost_for_good(site):
     first, second, _ = (site.add_host() for _ in range(3))
     inventory = site.inventory()

@@ -28,6 +28,7 @@ def wheels(bed, tmp_path):
     return WHEELS
 
 
+@pytest.mark.long
 def test_the_main_job_on_a_runtime_with_the_oldest_ray(site, wheels):
     for host in (site.add_host(), site.add_host()):
         host.write(".bashrc", "")

@@ -137,6 +137,7 @@ def test_a_failing_rank_fails_every_container_with_the_cause_first(site):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["head", "worker"])
+@pytest.mark.long
 def test_when_one_dies_in_silence_the_rest_exit_within_a_minute(site, victim):
     job = Job(site, 2, {"job.py": HOLD}, sees_checkout=True)
     job.start_all("--no-check", "--launcher", "torch", "--", "python", "job.py")
@@ -152,6 +153,7 @@ def test_when_one_dies_in_silence_the_rest_exit_within_a_minute(site, victim):
     eventually(lambda: not site.processes())
 
 
+@pytest.mark.long
 def test_sigterm_reaches_every_rank_in_time_for_a_checkpoint(site):
     script = """
         import signal, sys, time
@@ -197,6 +199,7 @@ def make_image(folder):
     return python
 
 
+@pytest.mark.long
 def test_the_example_in_an_image_whose_packages_do_not_suit_ray(site, tmp_path):
     image, code = tmp_path / "image", make_bundle(tmp_path, "3.12")
     job = Job(site, 2, sees=[make_image(image)], mounts={"/opt/image": image})

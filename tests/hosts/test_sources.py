@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from tests.bed.machine import CHECKOUT
 from tests.bed.site import CONTROL_ENV, SMALL_RAY
 
@@ -42,6 +44,7 @@ def test_the_on_prem_and_bastion_examples(site):
     assert [host["interface"] for host in behind["hosts"]] == ["ens5", "enp65s0f0", "ens5"]
 
 
+@pytest.mark.long
 def test_ec2_through_ssm_keeps_its_running_head_when_an_older_instance_joins(site):
     site.add_host(), site.add_host()
     folder = site.control.write("bin/aws", AWS, 0o755).removesuffix("/aws")

@@ -3,6 +3,8 @@
 import json
 import sys
 
+import pytest
+
 from tests.bed.machine import HOME
 from tests.bed.site import SMALL_RAY, blame, eventually
 
@@ -28,6 +30,7 @@ def customise(host, source):
     host.add_to_login(f"export PYTHONPATH={HOME}/custom")
 
 
+@pytest.mark.long
 def test_workers_wait_for_a_slow_head_and_are_not_blamed_for_one_that_fails(site):
     head, worker = site.add_host(), site.add_host()
     customise(head, BEFORE_THE_RAYLET.format(statement="sys.exit('no raylet today')"))

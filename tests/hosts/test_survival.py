@@ -5,6 +5,8 @@ import random
 import signal
 import time
 
+import pytest
+
 from tests.bed.machine import HOME
 from tests.bed.site import blame, eventually
 
@@ -26,6 +28,7 @@ def await_line(command, text):
     assert any(text in line for line in command.stderr)
 
 
+@pytest.mark.long
 def test_whenever_a_command_is_killed_the_next_puts_things_right(site):
     site.add_host(), site.add_host()
     inventory, dice = site.inventory(), random.Random(int(os.environ.get("SEED", 7)))

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.bed.cuda import layer
 from tests.bed.site import blame, eventually
 
@@ -67,6 +69,7 @@ def test_a_wrong_interface(lab):
     assert (findings[0]["message"], rounds) == ("NCCL used docker0, and the plan is ens5.", 1)
 
 
+@pytest.mark.long
 def test_two_versions_of_nccl(lab):
     lab.hosts[3].lay_over_packages(layer.older_nccl())
     try:
@@ -77,6 +80,7 @@ def test_two_versions_of_nccl(lab):
     assert f"{layer.OLDER_NCCL}  gpu04" in findings[0]["message"]
 
 
+@pytest.mark.long
 def test_blocked_ports_are_named_by_the_check_and_explained_in_a_job(lab):
     lab.hosts[2].refuse("iifname enp65s0f0 tcp flags == syn tcp dport >= 32768")
     assert blame(lab.json("check-nccl", expect=1)) == {"bad-host": ["gpu03"]}
@@ -86,6 +90,7 @@ def test_blocked_ports_are_named_by_the_check_and_explained_in_a_job(lab):
     assert finding["hosts"] == ["gpu03"] and "dialling gpu03 at 10.78.0.3 from gpu01 was refused" in finding["message"]
 
 
+@pytest.mark.long
 def test_diagnose_asks_each_jobs_own_ras_service(lab):
     jobs = [lab.detach(ALL_REDUCE, *ONE_A_HOST) for _ in range(2)]
     try:

@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.bed import sysfs
 from tests.bed.machine import HOME
 from tests.bed.site import blame, eventually
@@ -28,6 +30,7 @@ def hosts_of_a_job(lab):
     return report["details"]["hosts"], blame(report)
 
 
+@pytest.mark.long
 def test_a_slow_gpu_and_a_wrong_one_are_named_and_the_wrong_ones_host_must_pass_both_checks(lab):
     lab.hosts[1].change_gpus(faults={0: "slow"})
     lab.hosts[2].change_gpus(faults={1: "wrong-products"})

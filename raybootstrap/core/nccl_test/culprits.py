@@ -15,6 +15,8 @@ Run = Callable[[List[Trial]], List[Transcript]]
 Slots = Tuple[GpuSlot, ...]
 # Each of these takes rounds of its own.
 MOST_HOSTS_OPENED = MOST_GROUPS_RETRIED = 3
+# A link may stall only after some bytes, and the trial that failed had sent others before its last collective.
+LEAST_TRIED_BYTES = 256 << 10
 
 
 class Setting(NamedTuple):
@@ -45,7 +47,8 @@ class CulpritSearch:
         size = trouble.bytes or min(whole.min_bytes, whole.max_bytes)
         # All-to-all uses every link, where a ring uses few.
         collectives = (trouble.collective, "all_to_all") if trouble.collective else whole.collectives
-        self._pattern = Trial((), tuple(dict.fromkeys(collectives)), size, size)
+        largest = max(size, min(LEAST_TRIED_BYTES, whole.max_bytes))
+        self._pattern = Trial((), tuple(dict.fromkeys(collectives)), size, largest)
         self._failures: dict[Slots, Transcript] = {}
 
     def findings(self) -> list[Finding]:
