@@ -1,9 +1,9 @@
 import json
 import re
 
-COUNTS = """
-
 import pytest
+
+COUNTS = """
     import os, pathlib
     mark = pathlib.Path("mark")
     mark.write_text(mark.read_text() + "x" if mark.exists() else "x")
