@@ -15,14 +15,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a cluster run in one process, so that it is made once.
-
-    Those that import torch keep the processors busy, so they take turns too, beside tests that mostly wait.
-    """
+    """Tests that share a cluster run in one process, so that it is made once."""
     for item in items:
         if "lab" in item.fixturenames:
-            folder = item.path.parent.name
-            item.add_marker(pytest.mark.xdist_group("torch" if folder in ("healthy", "with_cuda") else folder))
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.hookimpl(wrapper=True)
