@@ -178,7 +178,7 @@ class Cluster(ClusterJobs):
             yield opened
 
     def push(self, path: PathLike, destination: str) -> PushResult:
-        with self._connected("at head", early=()) as fleet:
+        with self._connected("at head") as fleet:
             return self._checked(push.push(fleet, Path(path), destination, self._emit))
 
     def clean(self, *, older_than: float = clean.DAYS, yes: bool = False) -> CleanResult:

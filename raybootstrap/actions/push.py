@@ -18,14 +18,14 @@ def push(fleet: Fleet, path: Path, destination: str, emit: Emit) -> PushResult:
         raise bad_usage(f"{path} is not a file or a folder." if destination else "DEST is empty.", "Check the path.")
     tree, folder, shown = _as_tree(fleet, path, destination)
     addresses, findings = _addresses(fleet, emit)
-    names = sorted(addresses, key=lambda name: name != fleet.inventory.head)
-    groups, unreached = sharing.groups(fleet, dict.fromkeys(names, folder)) if names[1:] else ([names], [])
-    if not groups:
-        raise Failure(*merged(unreached))
-    first, *others = (group[0] for group in groups)
+    first, *later = sorted(addresses, key=lambda name: name != fleet.inventory.head)
     fleet.speed_up(first, tree.size)
     fleet.call(first, operations.receive, folder=folder)
+    # The other logins are made while the link is busy.
+    fleet.connect_early(later)
     report = transfers.upload(fleet, first, tree, path.name or str(path), emit)
+    groups, unreached = sharing.groups(fleet, dict.fromkeys([first, *later], folder)) if later else ([[first]], [])
+    others = [group[0] for group in groups if first not in group]
     for host in others:
         emit(Progress(host, "copying"))
     rest = transfers.spread(fleet, first, others, addresses, folder, lambda host: emit(Progress(host, "copied", True)))

@@ -49,4 +49,6 @@ def main() -> None:
         context = getattr(problem, "ctx", None)
         name = context.command_path if context else "raybootstrap"
         status = refuse(problem.format_message(), name, as_json="--json" in words[:end])
+    # Python's last collection would only look through the imports.
+    gc.freeze()
     sys.exit(status)
