@@ -152,6 +152,8 @@ def logs(
     result = run.cluster().logs(job, follow=follow, rank=rank, tail=tail, since=since, attempt=attempt, receive=receive)
     if result.details.state == "lost":
         run.emit(Note(f"{result.job} is lost: {result.details.message}"))
+    if advice := result.details.advice():
+        run.emit(Note(advice))
     return result
 
 

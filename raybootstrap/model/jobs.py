@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from raybootstrap.core.jobs import root_cause
 from raybootstrap.core.jobs.records import GRACE_SECONDS, LOST_AFTER_SECONDS, Cause, FailureRecord
 from raybootstrap.core.jobs.records import Launcher as Launcher
 from raybootstrap.core.jobs.states import State
@@ -102,6 +103,9 @@ class Job(Frozen):
             return view
         slots = [one for one in view["slots"] if one["host"] in view["hosts"]] or view["slots"][: view["nodes"]]
         return {**view, "gpus": sum(one["gpus"] for one in slots)}
+
+    def advice(self) -> str:
+        return root_cause.advice(self.failure.last_lines) if self.failure and self.state == "failed" else ""
 
     def seconds_run(self, now: float) -> float:
         """Release 1 kept no attempts, so all of such a job's time counts."""

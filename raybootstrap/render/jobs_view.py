@@ -15,7 +15,7 @@ from raybootstrap.render import words
 from raybootstrap.render.words import plain
 
 HEADERS = ("Job", "Name", "Owner", "State", "Hosts", "GPUs", "Restarts", "Waited", "Ran", "Command")
-# A narrow terminal loses these, in this order.
+# A narrow terminal loses the empty columns and then these, in this order.
 SPARED = ("Command", "Restarts", "GPUs", "Waited", "Hosts")
 OURS = {CHECK_PREFIX: "the collective test", SHELL_PREFIX: "a shell"}
 
@@ -26,7 +26,8 @@ class JobsTable:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         columns = dict(zip(HEADERS, zip(*map(_row, self._jobs), strict=True), strict=True))
-        for header in SPARED:
+        empty = [header for header in HEADERS if not any(columns[header])]
+        for header in dict.fromkeys([*empty, *SPARED]):
             widths = (max(len(str(cell or "")) for cell in (name, *cells)) + 2 for name, cells in columns.items())
             if sum(widths) - 2 > options.max_width:
                 del columns[header]
@@ -52,13 +53,17 @@ def _length(seconds: float) -> timedelta:
 
 def attempts_view(job: Job) -> Iterator[RenderableType]:
     end = job.ended or time.time()
-    yield from [plain(job.message)] if job.message else []
+    if job.message not in ("", *(one.failure.summary for one in job.attempts if one.failure)):
+        yield plain(f"\n{job.message}")
     for one in job.attempts:
         began = time.strftime("%b %d %H:%M:%S", time.localtime(one.started))
         length = _length((one.ended or end) - one.started)
         yield plain(f"\nAttempt {one.number} on {fold(one.hosts)}: {began}, for {length}", "bold")
         if one.failure:
-            yield plain(f"  Failed: {one.failure.summary}\n  Cause: {one.cause}. {one.evidence}")
+            evidence = "" if one.evidence == f"{one.failure.summary}." else one.evidence
+            yield plain(f"  Failed: {one.failure.summary}\n  Cause: {one.cause}. {evidence}".rstrip())
+    if advice := job.advice():
+        yield plain(f"\n{advice}")
     if job.attempts:
         share = running_share([(one.started, one.ended) for one in job.attempts], job.submitted, end)
         yield f"\nIt ran for {share:.0%} of the time since it was submitted."

@@ -88,6 +88,7 @@ def test_a_breakpoint_fails_a_job_with_advice_and_stops_a_shell_whose_gpus_alway
     folder = lab.project({"train.py": "import os\nseen = os.environ['CUDA_VISIBLE_DEVICES']\nbreakpoint()\nexit(4)"})
     failed = lab.cli("submit", "--launcher=node", "--hosts=gpu03", "--", "python", "train.py", cwd=folder, expect=1)
     assert "raybootstrap shell --gpus 1 -- python" in failed.stderr
+    assert "raybootstrap shell --gpus 1 -- python" in lab.cli("logs").stderr
     shell = terminal(lab, "shell", "gpu03", "--gpus=2", "--", "python", "train.py", cwd=folder)
     shell.expect_exact("(Pdb)")
     shell.sendline("p seen")

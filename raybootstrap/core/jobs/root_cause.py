@@ -11,6 +11,8 @@ from raybootstrap.core.nccl import messages
 from raybootstrap.core.nccl.meanings import MEANINGS
 
 BUG = "raybootstrap's own code failed"
+BREAKPOINT = "It reached a breakpoint, and a job has no input"
+BREAKPOINT_REMEDY = "To debug it, run the same command with a terminal: raybootstrap shell --gpus 1 -- python ..."
 # A process that has lost its peer exits, or aborts. It does not get these.
 OWN_SIGNALS = ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
 
@@ -89,9 +91,8 @@ def as_finding(failure: FailureRecord, job: str) -> Finding:
         return internal_error(messages.quoting(f"{summary}:", lines))
     only = "" if failure["rank"] is None else f" --rank {failure['rank']}"
     hosts, see_log = [failure["host"]] if failure["host"] else [], f"Its log: raybootstrap logs {job}{only}"
-    if any("BdbQuit" in line or line.startswith("(Pdb)") for line in lines):
-        remedy = "To debug it, run the same command with a terminal: raybootstrap shell --gpus 1 -- python ..."
-        return error("job-failed", hosts, f"It reached a breakpoint, and a job has no input: {summary}.", remedy)
+    if _met_a_breakpoint(lines):
+        return error("job-failed", hosts, f"{BREAKPOINT}: {summary}.", BREAKPOINT_REMEDY)
     if sign := messages.explain(lines):
         message = messages.quoting(f"{sign.meaning.sentence} {summary[0].upper()}{summary[1:]}:", sign.quotes)
         return error("job-failed", hosts, message, f"{sign.meaning.remedy} {see_log}")
@@ -99,6 +100,18 @@ def as_finding(failure: FailureRecord, job: str) -> Finding:
     lines = lines[next((at for at, line in enumerate(lines) if "Traceback (most recent" in line), 0) :]
     message = messages.quoting(f"{summary}. Its last lines:", lines) if lines else f"{summary}."
     return error("job-failed", hosts, message, see_log)
+
+
+def advice(last_lines: Sequence[str]) -> str:
+    """The cause and the remedy, for a reader who has the lines already. Empty if they tell of none."""
+    if _met_a_breakpoint(last_lines):
+        return f"{BREAKPOINT}. {BREAKPOINT_REMEDY}"
+    sign = messages.explain(last_lines)
+    return f"{sign.meaning.sentence} {sign.meaning.remedy}" if sign else ""
+
+
+def _met_a_breakpoint(lines: Sequence[str]) -> bool:
+    return any("BdbQuit" in line or line.startswith("(Pdb)") for line in lines)
 
 
 def _signal_name(number: int) -> str:
