@@ -1,6 +1,7 @@
 """The kernel's real memory killer, in a control group that holds one rank."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -19,12 +20,14 @@ GREEDY = """
 @pytest.fixture
 def small_cgroup(bed):
     version_1 = Path("/sys/fs/cgroup/memory")
-    group = (version_1 if version_1.is_dir() else version_1.parent) / f"raybootstrap-test-{os.getpid()}"
+    # In version 1 it goes inside our own group, whose limits then still hold. Version 2 forbids that.
+    ours = re.search(r":memory:/(.*)", Path("/proc/self/cgroup").read_text())
+    group = (version_1 / ours[1] if ours else version_1.parent) / f"raybootstrap-test-{os.getpid()}"
     try:
         group.mkdir()
     except OSError as problem:
         pytest.skip(f"no control group can be made: {problem}")
-    (group / ("memory.limit_in_bytes" if version_1.is_dir() else "memory.max")).write_text("50M")
+    (group / ("memory.limit_in_bytes" if ours else "memory.max")).write_text("50M")
     if (group / "memory.swap.max").exists():
         (group / "memory.swap.max").write_text("0")
     yield group
