@@ -108,9 +108,9 @@ class Job(Frozen):
         return root_cause.advice(self.failure.last_lines) if self.failure and self.state == "failed" else ""
 
     def seconds_run(self, now: float) -> float:
-        """Release 1 kept no attempts, so all of such a job's time counts."""
+        """Release 1 kept no attempts and no owner, so all of such a job's time counts."""
         end = self.ended or now
-        if not self.attempts:
+        if not self.attempts and self.owner is None:
             return max(0, end - self.submitted) if self.hosts else 0
         return sum(max(0, (one.ended or end) - one.started) for one in self.attempts)
 

@@ -44,3 +44,9 @@ def test_a_detached_job_gets_the_remedy_that_an_attached_one_does():
 def test_a_narrow_table_loses_empty_columns_before_the_command():
     headers = shown(JobsTable([failed_with()]), width=62).splitlines()[0].split()
     assert "Command" in headers and "Name" not in headers
+
+
+def test_a_job_that_has_its_hosts_and_no_attempt_yet_has_only_waited():
+    placed = {"id": "job-1", "launcher": "torch", "command": ["x"], "state": "pending", "hosts": ["gpu01"]}
+    assert Job(submitted=0, owner="trainer", **placed).seconds_run(3600) == 0
+    assert Job(submitted=0, **placed).seconds_run(3600) == 3600
