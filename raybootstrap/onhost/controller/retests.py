@@ -24,7 +24,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 10, 3600
 
 
 class _Busy(Exception):
-    pass
+    """It says what the test waits for."""
 
 
 class Retests:
@@ -34,6 +34,7 @@ class Retests:
         self._tested = {name: one.id for name, one in reservation.alive_nodes().items()}
         self._failures: dict[str, int] = {}
         self._next_try: dict[str, float] = {}
+        self._awaited: dict[str, str] = {}
         # The hosts that the job may use, and those that it holds.
         self.wanted: list[str] = []
         self.in_use: list[str] = []
@@ -77,8 +78,11 @@ class Retests:
         host, cluster = cordon["host"], self._node["cluster"]
         try:
             trouble = self._test(host, alive)
-        except _Busy:
+        except _Busy as busy:
             self._next_try[host] = time.monotonic() + FIRST_PAUSE_SECONDS
+            if self.is_waiting and self._awaited.get(host) != str(busy):
+                self._awaited[host] = str(busy)
+                self._say(f"the test of {host} waits for {busy}")
             return
         except Exception as problem:
             trouble = f"the test could not run: {problem}"
@@ -115,7 +119,7 @@ class Retests:
     def _judge(self, host: str, executors: RayExecutors) -> str | None:
         view = executors.health().get(host)
         if not view:
-            raise _Busy
+            raise _Busy("its health to be read")
         if faults := [one for one in (view["state"]["open"] if view["state"] else ()) if one["severity"] == "error"]:
             return faults[0]["message"]
         verdict = inspect(self._node, self._job, executors, lambda text: None, each_gpu=True)
@@ -125,4 +129,4 @@ class Retests:
 
 def _give_up(what: str) -> None:
     if what:
-        raise _Busy
+        raise _Busy(what)

@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from raybootstrap.onhost.node import node_state
-from raybootstrap.onhost.ray_adapter import reservation
+from raybootstrap.onhost.ray_adapter import private_api, reservation
 
 PREFIX = "cordon "
 
@@ -21,8 +21,11 @@ def main() -> None:
     reservation.connect(node["head_address"], namespace="raybootstrap", job_config=config)
     groups = {one["name"] for one in placement_group_table().values() if one["state"] != "REMOVED"}
     ours = {name for name in groups if name.startswith(PREFIX)}
-    for name in (name for name in ours if name.split()[1] not in hosts):
+    lifted = {name: name.split()[1] for name in ours if name.split()[1] not in hosts}
+    for name in lifted:
         remove_placement_group(ray.util.get_placement_group(name))
+    freed = [one for host, one in reservation.alive_nodes().items() if host in lifted.values()]
+    reservation.recount(freed, private_api.free_resources())
     # A host that is down is fenced too, so that it is held from the moment that it returns.
     known = {host: one for host, one in reservation.known_nodes().items() if host in hosts}
     bundles = {

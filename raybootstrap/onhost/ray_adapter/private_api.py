@@ -33,11 +33,11 @@ def missing() -> list[str]:
     return lacking
 
 
-def free_gpus() -> dict[str, float]:
+def free_resources() -> dict[str, dict[str, float]]:
     """By node id."""
     from ray._private.state import available_resources_per_node
 
-    return {node: resources.get("GPU", 0) for node, resources in available_resources_per_node().items()}
+    return dict(available_resources_per_node())
 
 
 def run_command_line() -> None:

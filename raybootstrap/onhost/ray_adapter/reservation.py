@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Callable, Collection, NamedTuple
+from typing import Any, Callable, Collection, Iterable, NamedTuple
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -91,14 +91,15 @@ def reserve(
     `on_wait` is told what is waited for, or "" while it is too soon to say. It may raise to give up.
     """
     start, commit_seconds = time.monotonic(), FIRST_COMMIT_SECONDS
+    recounted: set[RayNode] = set()
     while True:
         nodes = alive_nodes()
         alive = [slot for slot in candidates if slot["host"] in nodes]
         if len(alive) < count:
             down = [slot["host"] for slot in candidates if slot not in alive]
             raise NeverFits(too_few_hosts(count, [slot["host"] for slot in alive], down))
-        spare = private_api.free_gpus() if any(slot["gpus"] for slot in alive) else {}
-        free = {slot["host"]: spare.get(nodes[slot["host"]].id, 0) for slot in alive}
+        spare = private_api.free_resources() if any(slot["gpus"] for slot in alive) else {}
+        free = {slot["host"]: spare.get(nodes[slot["host"]].id, {}).get("GPU", 0) for slot in alive}
         barred = [host for host in cordoned() if host in free]
         closed = {*barred, *promised()}
         ready = [slot for slot in alive if free[slot["host"]] >= slot["gpus"] and slot["host"] not in closed]
@@ -113,9 +114,29 @@ def reserve(
             what, patience = f"the cordon of {fold(sorted(barred))} to be lifted", 0
         else:
             busy = [one for one in alive if one not in ready and one["host"] not in closed]
+            recounted |= recount({nodes[one["host"]] for one in busy} - recounted, spare)
             what, patience = busy_gpus(busy, free) if len(busy) + len(ready) >= count else "its turn", SETTLE_SECONDS
         on_wait(what if time.monotonic() - start > patience else "")
         time.sleep(0.25)
+
+
+def recount(nodes: Iterable[RayNode], free: dict[str, dict[str, float]]) -> set[RayNode]:
+    """Makes those that seem taken, though by no placement group, report their resources. Returns those that did.
+
+    Ray's head goes on counting a bundle that it failed to deliver to a node that had just rejoined,
+    until that node's resources next change. A group that comes and goes changes them.
+    """
+
+    def is_doubtful(node: RayNode) -> bool:
+        left = free.get(node.id, {})
+        is_taken = left.get("GPU", 0) < node.gpus or left.get("CPU", 0) < node.cpus
+        return is_taken and not any(name.startswith("bundle_group_") for name in left)
+
+    groups = {node: placement_group([{f"node:{node.address}": PIN}]) for node in nodes if is_doubtful(node)}
+    placed = settle(list(groups.values()))
+    for group in groups.values():
+        remove_placement_group(group)
+    return {node for node, is_placed in zip(groups, placed) if is_placed}
 
 
 def fence_off(hosts: list[str]) -> None:
@@ -129,7 +150,7 @@ def whole_node(node: RayNode) -> list[dict[str, float]]:
     return [{f"node:{node.address}": PIN, kind: 1} for kind in ["GPU"] * node.gpus + ["CPU"] * node.cpus]
 
 
-def settle(groups: list[Any]) -> None:
+def settle(groups: list[Any]) -> list[bool]:
+    """Whether each was placed in time."""
     deadline = time.monotonic() + SETTLE_SECONDS
-    for group in groups:
-        group.wait(max(0.01, deadline - time.monotonic()))
+    return [group.wait(max(0.01, deadline - time.monotonic())) for group in groups]
