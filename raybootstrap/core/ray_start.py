@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import Mapping, NamedTuple, Sequence
 
-PORT_IN_USE = r"Address already in use|Failed to start the grpc server|Failed to bind to address"
-PORT = re.compile(r"specified port is (\d+)|address \(?'?[\d.]+'?[:,] ?(\d+)|[Pp]ort:? (\d+)")
+PORT_IN_USE = r"Address already in use|Failed to start the grpc server|Failed to bind to (address|\S+:\d+ because)"
+# Ray, gRPC and asyncio each name the port in their own way, and any of them may be the first to write.
+PORT = re.compile(r"(?:specified port is|[Pp]ort:?|(?:\d+(?:\.\d+){3}|\[[\da-f:.]+\]|localhost)(?::|',)) ?(\d+)")
 # Each is a pattern, the cause, and the remedy. Causes come before the complaints that they bring about.
 CAUSES = (
     (
@@ -61,7 +62,7 @@ class Cause(NamedTuple):
 
 def taken_port(log: Sequence[str]) -> int | None:
     lines = (line for line in log if re.search(PORT_IN_USE, line, re.IGNORECASE))
-    return next((int("".join(found.groups(""))) for found in map(PORT.search, lines) if found), None)
+    return next((int(found[1]) for found in map(PORT.search, lines) if found), None)
 
 
 def explain(log: Sequence[str], settings: Mapping[str, tuple[str, str]], firewall_rule: str | None) -> Cause | None:

@@ -97,6 +97,23 @@ def test_the_ports_are_the_remedy_only_for_a_head_that_can_not_be_reached(line, 
     assert not ray_start.explain(["Segmentation fault"], {}, "open the ports")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "raylet.err: E0000 00:00:1798531367.743610     417 chttp2_server.cc:1177] UNKNOWN:No address added out of "
+        "total 1 resolved for '127.0.0.1:20000' {created_time:\"2026-12-29T08:02:47.735963322+00:00\", children:"
+        "[FAILED_PRECONDITION:Error in bind for address '[::ffff:127.0.0.1]:20000': Address already in use]}",
+        "Error in bind for address '[::]:20000': Address already in use",
+        "Check failed: server_ Failed to start the grpc server. The specified port is 20000. This means",
+        "RuntimeError: Failed to bind to address 0.0.0.0:20000; set GRPC_VERBOSITY=debug",
+        "OSError: [Errno 98] error while attempting to bind on address ('10.0.0.1', 20000): address already in use",
+        "ValueError: Failed to bind to localhost:20000 because it's already occupied.",
+    ],
+)
+def test_a_taken_port_is_read_from_whoever_complains_first(line):
+    assert ray_start.taken_port(["Connected to 10.0.0.1:6379", line]) == 20000
+
+
 def test_windows_is_pointed_to_wsl(cli, monkeypatch):
     monkeypatch.setattr(sys, "platform", "win32")
     status, _, said = cli("up")
