@@ -11,6 +11,7 @@ import pytest
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway
 
 RANKS = 2
+ONCE_FAILED = [140]
 # Each lists a save's files in order, with the rank that writes each.
 LAYOUTS = {
     "one file": [(0, "ckpt.pt")],
@@ -116,7 +117,7 @@ class Script:
         self.step, self._ended_at = step, {done: at for done, at in self._ended_at.items() if done <= step}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "60"))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("SEEDS", "60"))), *ONCE_FAILED}))
 def test_every_restore_is_one_completed_save_and_no_file_is_lost(make_world, seed):
     chance = random.Random(seed)
     job = make_world(shared=chance.random() < 0.15)

@@ -194,6 +194,32 @@ def test_saves_at_every_step_are_never_mixed_by_a_slow_rank(job):
     assert job.restart("ac", lost="b") == [both(39)] * 2
 
 
+@pytest.mark.parametrize("earlier_saves", [0, 3])
+def test_two_saves_between_two_samples_are_not_taken_for_one(job, earlier_saves):
+    for step in range(earlier_saves):
+        shards(job, step)
+        job.train(10)
+    shards(job, 10)
+    job.write("a", "runs/shard0.pth.tar", 11)
+    job.idle(15)
+    job.write("b", "runs/shard1.pth.tar", 11)
+    job.idle(1)
+    job.fail()
+    if earlier_saves:
+        assert job.start("ab") == [both(2)] * 2
+    else:
+        assert job.safe is None
+
+
+def test_a_script_that_writes_each_file_twice_in_a_save_still_gets_snapshots(job):
+    for step in range(3):
+        for host in "ab":
+            for name in ("model.pt", "model.pt", "optimizer.pt", "optimizer.pt"):
+                job.write(host, f"{host}/{name}", step)
+        job.idle(8, runs=True)
+    assert set(job.restart("ac", lost="b")[1].values()) == {"2"}
+
+
 def test_a_save_that_is_deleted_to_make_room_for_the_next_comes_back(job):
     shards(job, 1)
     job.train(10)

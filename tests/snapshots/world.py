@@ -11,7 +11,7 @@ from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.samples import ProcessSigns
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord
-from raybootstrap.onhost.checkpoints import committing, folder, intake, placing, restoring, sampling
+from raybootstrap.onhost.checkpoints import committing, folder, intake, placing, restoring, rewrites, sampling
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import Restorer
@@ -35,6 +35,7 @@ class World(Hosts):
         self.is_saving, self.other_job, self.ranks, self._next_sample = False, None, [], 0
         for host in hosts:
             self.folder(host).mkdir(parents=True, exist_ok=True)
+        self._counters, self._unclosed = [], {}
         self._stand_in(patch)
 
     def _stand_in(self, patch):
@@ -64,6 +65,8 @@ class World(Hosts):
         patch.setattr(job_files, "staged", lambda node, job: SimpleNamespace(folder=str(self.folder(node["name"]))))
         patch.setattr(sampling, "JobProcesses", Processes)
         patch.setattr(placing, "JobProcesses", Processes)
+        # No time passes between a test's writes, so `_let_hosts_notice` does what this thread would.
+        patch.setattr(rewrites.Rewrites, "_start", lambda counter, descriptor: self._counters.append(counter))
         patch.setattr(os, "statvfs", self._statvfs)
         patch.setattr(restoring, "RETRY_SECONDS", 0)
         patch.setattr(intake, "sync", lambda folder, names: None)
@@ -122,7 +125,8 @@ class World(Hosts):
     def start(self, ranks):
         """Begins an attempt, and returns what each of its hosts then has."""
         self._sessions = {host: server.open_session({}, "all" if self.shared else host, host) for host in self.all}
-        self.ranks, self.open, self.is_saving = list(ranks), set(), False
+        self._close_all()
+        self.ranks, self.is_saving, self._counters = list(ranks), False, []
         others = [host for host in self.up if host not in ranks]
         holders = Holders(self, folder.protected_by(self.spec), self.ranks, others, is_alone=len(self.all) == 1)
         holders.silent = lambda: [host for host in self.all if host not in self.up]
@@ -141,7 +145,8 @@ class World(Hosts):
 
     def fail(self, lost="", has_exited=False, was_stopped=False):
         """Ends the attempt. Its ranks close their files as they die."""
-        self.up, self.open = [host for host in self.up if host not in lost], set()
+        self.up = [host for host in self.up if host not in lost]
+        self._close_all()
         self.guard.finish(has_exited, was_stopped, [host for host in lost if host in self.ranks])
         failure = FailureRecord("", "exit" if has_exited else "host-lost")
         self.attempts[-1] = replace(self.attempts[-1], ended=self.now, failure=failure)
@@ -162,11 +167,25 @@ class World(Hosts):
     def write(self, host, name, text, closes=True, appends=False):
         path = self.folder(host) / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "a" if appends else "w") as file:
-            file.write(str(text))
+        self._let_hosts_notice()
+        file = self._unclosed.pop(path, None) or open(path, "a")  # noqa: SIM115
+        if not appends:
+            file.truncate(0)
+        file.write(str(text))
+        file.flush()
+        file.close() if closes else self._unclosed.update({path: file})
         self.now += 0.001
         os.utime(path, ns=(self.now_ns(), self.now_ns()))
         (self.open.discard if closes else self.open.add)((host, name))
+
+    def _let_hosts_notice(self):
+        for counter in self._counters:
+            counter.read()
+
+    def _close_all(self):
+        while self._unclosed:
+            self._unclosed.popitem()[1].close()
+        self.open = set()
 
     def read(self, host):
         root = self.folder(host)

@@ -140,6 +140,16 @@ def test_what_counts_as_new_progress(first, second, goes_on):
 
 
 @pytest.mark.parametrize(
+    ("suspects", "used", "avoided"),
+    [("b", "ab", "b"), ("b", "abc", ""), ("ab", "ab", "b"), ("b", "ac", "b"), ("bc", "ac", "b"), ("x", "ax", "")],
+    ids=["a spare", "only a smaller one", "one for two", "as before", "the spare fails too", "it is cordoned"],
+)
+def test_a_driver_is_kept_off_a_suspect_only_if_a_spare_can_stand_in(suspects, used, avoided):
+    gpus = {"a": 8, "b": 8, "c": 8, "small": 4}
+    assert recovery.replaceable(list(suspects), gpus, set(used)) == list(avoided)
+
+
+@pytest.mark.parametrize(
     ("lines", "goes_on"),
     [
         (["warmup_step=100", "max_step=90000"], True),

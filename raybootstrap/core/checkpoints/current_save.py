@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Mapping
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.names import Kind
@@ -14,8 +14,8 @@ from raybootstrap.core.checkpoints.snapshots import Shape, without
 class CurrentSave:
     def __init__(self, kind_of: Callable[[str], Kind], first: Iterable[Write] = (), is_apart: bool = True) -> None:
         self._kind_of = kind_of
-        # False if it ran into the save before it, so that it may hold files of both.
-        self.is_apart = is_apart
+        self._began_apart = is_apart
+        self._times_written: Counter[Place] = Counter()
         # Its bursts that are proven, and the writes since.
         self.proven: Shape = []
         self.burst: dict[Place, Write] = {}
@@ -29,6 +29,27 @@ class CurrentSave:
         self.burst[write.place] = write
         self._written.add(_final(write.place))
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
+
+    def count_writes(self, host: str, times_written: Mapping[str, int]) -> None:
+        places = ((host, name) for name in times_written)
+        self._times_written.update({place: times_written[place[1]] for place in places if place in self.burst})
+
+    def note_proof(self, shape: Shape) -> None:
+        self.proven, self.burst, self._began_apart, self._times_written = shape, {}, True, Counter()
+
+    @property
+    def is_apart(self) -> bool:
+        """False if it ran into another save, so that it may hold files of both.
+
+        If that was between two samples, the only sign is a file that was written more often than an older one.
+        """
+        most = 0
+        is_rewritten = any(times > 1 for times in self._times_written.values())
+        for write in sorted(self.burst.values(), key=lambda write: -write.at) if is_rewritten else ():
+            if (times := max(1, self._times_written[write.place])) < most:
+                return False
+            most = times
+        return self._began_apart
 
     def remove(self, place: Place) -> None:
         if self.burst.pop(place, None) and names.is_temporary(place[1]):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from functools import reduce
+from operator import or_
 from typing import Any, Collection, Dict, Mapping, NamedTuple, Sequence, Tuple
 
 FOLDER_SIZE = -1
@@ -41,6 +44,8 @@ class Sample(NamedTuple):
     # Some formats say where they end, so a file of theirs is known to be cut short, or known to be whole.
     torn: Collection[str] = ()
     whole: Collection[str] = ()
+    # How often each file of weights was written to its end since the last sample.
+    times_written: Mapping[str, int] = {}
 
 
 class ProcessSigns(NamedTuple):
@@ -89,4 +94,5 @@ def merged(samples: Sequence[Sample]) -> Sample:
         differing = {name for name, _ in other.items() ^ first.listing.items()}
         unsettled |= differing
         listing = {**{name: other[name] for name in differing if name in other}, **listing}
-    return first._replace(listing=listing, being_written=unsettled)
+    times_written = reduce(or_, (Counter(sample.times_written) for sample in samples))
+    return first._replace(listing=listing, being_written=unsettled, times_written=times_written)

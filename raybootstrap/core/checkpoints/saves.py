@@ -156,6 +156,8 @@ class SaveTracker:
             self.contents.write(*write.place, write.stamp, write.was_there)
             self._weights.note_write(write)
             self.candidate = None
+        for host, sample in samples.items():
+            self._save.count_writes(host, sample.times_written)
         self._has_rotated |= bool(deleted_state and self._save.state_names)
         if self._weights.forget_scratch_files(self._habits.knows):
             self._do_without(())
@@ -281,7 +283,7 @@ class SaveTracker:
         candidate.standing = self._first.standing
         self._judge.note_proof(candidate.files)
         self._weights.note_proof(candidate.files)
-        self._save.proven, self._save.burst, self._save.is_apart = candidate.habits[-1], {}, True
+        self._save.note_proof(candidate.habits[-1])
         self.contents.last_save += 1
         self._has_rotated, self.missed_saves = False, 0
         self._proven, self._proven_at = candidate, self._sampled_at or 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple, Sequence
+from typing import Collection, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints.resuming import has_another_save_to_try
 from raybootstrap.core.jobs import repeats
@@ -52,6 +52,19 @@ def left_out(attempts: Sequence[AttemptRecord]) -> list[str]:
     """Lists the hosts that the job takes only if it has no others, with the one to avoid most at the end."""
     latest_first = dict.fromkeys(attempt.suspect for attempt in reversed(attempts) if attempt.suspect)
     return list(latest_first)[::-1]
+
+
+def replaceable(suspects: Sequence[str], gpus: Mapping[str, int], used: Collection[str]) -> list[str]:
+    """Lists the suspects that a driver can do without. `gpus` has each usable host, and `used` its last attempt's."""
+    spares = sorted((host for host in gpus if host not in used and host not in suspects), key=gpus.__getitem__)
+    avoided = []
+    for host in (host for host in reversed(suspects) if host in gpus):
+        if host not in used:
+            avoided.append(host)
+        elif spare := next((spare for spare in spares if gpus[spare] >= gpus[host]), None):
+            spares.remove(spare)
+            avoided.append(host)
+    return avoided
 
 
 def keeping_places(before: Sequence[str], chosen: Sequence[str]) -> list[str]:

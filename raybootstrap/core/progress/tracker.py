@@ -29,6 +29,7 @@ class Tracker:
         self._ranks_at: dict[str, dict[int, float]] = {}
         # For how long it has shown no sign of progress, has printed nothing, and has run no collective.
         self.stalled_for = self.silent_for = self.no_collective_for = 0.0
+        self.hosts_used: set[str] = set()
         # The most that one rank has run.
         self.collectives = 0
         # The last value of each counter that it has printed, and those that have risen.
@@ -78,6 +79,7 @@ class Tracker:
         processes = [process for sample in samples.values() for process in sample.processes]
         agos = [sample.collectives_ago for sample in samples.values() if sample.collectives_ago is not None]
         self._count(processes, seconds)
+        self.hosts_used.update(host for host, sample in samples.items() if sample.processes)
         is_at_work = any(sample.is_busy for sample in samples.values()) or self._has_written(samples, is_partial)
         is_at_work, self._has_counted_on = is_at_work or self._has_counted_on, False
         if agos or is_at_work:

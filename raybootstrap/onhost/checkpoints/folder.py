@@ -59,6 +59,13 @@ class ProtectedFolder:
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.base, os.path.expanduser(name) if name[:2] == "~/" else name))
 
+    def name_of(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.top, os.path.relpath(path, self.path(self.top))))
+
+    def folders(self) -> list[str]:
+        """Lists the paths of the folders in which the job may write."""
+        return [str(self.nearest_folder), *(self.path(name) for name, stamp in self.scan().items() if stamp.is_folder)]
+
     @property
     def nearest_folder(self) -> Path:
         """The protected folder, or the closest to it that exists."""

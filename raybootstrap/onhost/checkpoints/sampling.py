@@ -13,6 +13,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, written_since
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
+from raybootstrap.onhost.checkpoints.rewrites import Rewrites
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.refusal import Refusal
 
@@ -32,6 +33,7 @@ class Report(TypedDict):
     growing: list[str]
     torn: list[str]
     whole: list[str]
+    times_written: dict[str, int]
     processes: list[ProcessSigns]
     # Of the disk that has the copies.
     free_bytes: int
@@ -59,9 +61,13 @@ class Sampler:
         # For each small file: its size and last bytes at its last change, and how often in a row it has only grown.
         self._tails: dict[str, tuple[int, bytes, int]] = {}
         self._next_touch = 0.0
+        self.rewrites = Rewrites()
+        self.rewrites.watch(self.folder.folders())
 
     def report(self, since: str, wants_signs: bool) -> Report:
         start, old = time.thread_time(), self._listing
+        # Before the scan, so that no write is counted before it is seen.
+        times_written = self.rewrites.take()
         began, listing = time.monotonic(), written_since(self._before, self.folder.scan())
         seconds = time.monotonic() - began
         changed = {name: stamp for name, stamp in listing.items() if old.get(name) != stamp}
@@ -85,6 +91,7 @@ class Sampler:
             growing=[name for name, (_, _, times) in self._tails.items() if times > 1 and name in listing],
             torn=sorted(self._torn),
             whole=self._latest_whole,
+            times_written={self.folder.name_of(path): times for path, times in times_written.items()},
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,
             disk_bytes=disk.total,

@@ -82,7 +82,9 @@ class Watcher:
             self._listings[host], self._states[host] = listing, report["state"]
             report["changed"] = {}
         notes = map(set, (report["being_written"], report["growing"], report["torn"], report["whole"]))
-        return Sample(self._listings[host], report["now_ns"], *notes)
+        return Sample(self._listings[host], report["now_ns"], *notes)._replace(
+            times_written=report["times_written"]
+        )
 
     def _next_pause(self) -> float:
         self._costs.append(max((report["seconds"] for report in self.reports.values()), default=0))

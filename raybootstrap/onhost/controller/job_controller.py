@@ -138,7 +138,7 @@ class JobController:
         try:
             self._end_if_interrupted()
             self._safety.begin(self._on_wait)
-            failure, lost = self._run_ranks(executors)
+            failure, lost = self._run_ranks(workload, executors)
         except Unresumable as problem:
             raise Ended("failed", f"it can't resume: {problem}") from None
         except NotReady as problem:
@@ -172,11 +172,16 @@ class JobController:
         if self._state.state != "running":
             self._head.report(self._changed(**running))
 
-    def _run_ranks(self, executors: Executors) -> tuple[FailureRecord | None, set[str]]:
+    def _run_ranks(self, workload: Workload, executors: Executors) -> tuple[FailureRecord | None, set[str]]:
         """Also returns the hosts that were lost."""
         spec, port = self._spec, executors.open(Lease.of(self._spec.id, self._spec))
         self._end_if_interrupted()
-        watch = AttemptWatch(spec, self._head, self._services, self._changed, self._watch)
+
+        def on_tick(attempt: Attempt) -> None:
+            self._watch(attempt)
+            workload.follow(watch.tracker)
+
+        watch = AttemptWatch(spec, self._head, self._services, self._changed, on_tick)
 
         def write(records: list[LogRecord]) -> None:
             self._log.write(records)

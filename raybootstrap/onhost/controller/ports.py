@@ -48,6 +48,9 @@ class Ray(Protocol):
     def on_the_head(self, excluded: Collection[str]) -> Executors:
         """Readies the head for a driver, and keeps its actors off the excluded hosts."""
 
+    def hold(self, hosts: Collection[str]) -> None:
+        """Takes these hosts' CPUs and GPUs, and gives back those that the last call took."""
+
     def test(self, executors: Executors, *, each_gpu: bool = False) -> Verdict | None:
         """Runs the collective test between attempts. None if it can't be run, since there is no torch."""
 

@@ -57,17 +57,23 @@ class Retests:
         """Tests a host that a driver's failure points at. None if that can't be done now."""
         if not (node := self._services.ray.alive_nodes().get(host)):
             return None
-        slot = SlotRecord(host=host, address=node.address, processes=1, gpus=node.gpus)
-        with self.paused():
-            try:
-                executors = self._services.ray.reserve([slot], 1, _give_up)
-            except (_Busy, NeverFits) as why:
-                self._say(f"{host} can't be tested just now: {why}")
-                return None
-            try:
+        try:
+            with self.paused(), self._reserved({host: node}) as executors:
                 return self._services.ray.test(executors, each_gpu=each_gpu)
-            finally:
-                executors.release()
+        except (_Busy, NeverFits) as why:
+            self._say(f"{host} can't be tested just now: {why}")
+            return None
+
+    @contextlib.contextmanager
+    def _reserved(self, nodes: dict[str, RayNode]) -> Iterator[Executors]:
+        slots = [
+            SlotRecord(host=name, address=node.address, processes=1, gpus=node.gpus) for name, node in nodes.items()
+        ]
+        executors = self._services.ray.reserve(slots, len(slots), _give_up)
+        try:
+            yield executors
+        finally:
+            executors.release()
 
     def _test_for_ever(self) -> None:
         while True:
@@ -123,17 +129,10 @@ class Retests:
         barred = {host, *self._head.cordoned, *self._head.view.silent, *self.untested(alive)}
         like = (other for other in self._hosts if other in alive and bool(alive[other].gpus) == bool(alive[host].gpus))
         partners = [other for other in like if other not in barred][:1] if self.is_waiting else []
-        slots = [
-            SlotRecord(host=name, address=alive[name].address, processes=1, gpus=alive[name].gpus)
-            for name in [host, *partners]
-        ]
         try:
             self._services.borrow([host])
-            executors = self._services.ray.reserve(slots, len(slots), _give_up)
-            try:
+            with self._reserved({name: alive[name] for name in [host, *partners]}) as executors:
                 return self._judge(host, executors)
-            finally:
-                executors.release()
         finally:
             self._services.borrow([])
 

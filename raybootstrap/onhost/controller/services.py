@@ -70,6 +70,7 @@ class ControllerServices:
 class _Ray:
     def __init__(self, node: NodeRecord, job: str) -> None:
         self._node, self._job = node, job
+        self._held: list[Any] = []
 
     def alive_nodes(self) -> dict[str, RayNode]:
         from raybootstrap.onhost.ray_adapter import reservation
@@ -97,8 +98,14 @@ class _Ray:
             from raybootstrap.onhost.ray_adapter import reservation
 
             reservation.connect(self._node["head_address"])
-            reservation.fence_off(list(excluded))
+            reservation.fence_off(excluded)
         return LocalExecutors(self._job, self._node)
+
+    def hold(self, hosts: Collection[str]) -> None:
+        from raybootstrap.onhost.ray_adapter import reservation
+
+        reservation.lift(self._held)
+        self._held = reservation.fence_off(hosts)
 
     def test(self, executors: Executors, *, each_gpu: bool = False) -> Verdict | None:
         from raybootstrap.onhost.controller.inspection import inspect

@@ -7,11 +7,12 @@ import time
 from typing import Collection, Sequence
 
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.core.jobs import causes, recovery
+from raybootstrap.core.jobs import causes, recovery, repeats
 from raybootstrap.core.jobs.causes import Judgement
 from raybootstrap.core.jobs.placement import NeverFits, following
 from raybootstrap.core.jobs.records import AttemptRecord, JobSpec, SlotRecord
 from raybootstrap.core.jobs.waits import Wait
+from raybootstrap.core.progress.tracker import Tracker
 from raybootstrap.onhost.controller.executors import Executors
 from raybootstrap.onhost.controller.head_link import HeadLink
 from raybootstrap.onhost.controller.ports import OnWait, Services
@@ -21,6 +22,8 @@ from raybootstrap.onhost.controller.retests import Retests
 SAMPLE_SECONDS = 8
 # Ray's own connection to a host may hang while the host's heartbeats arrive.
 RAY_SILENCE_SECONDS = 600
+# A driver that makes no progress for this long gets back the hosts that it was kept off.
+SPARE_SECONDS = 30
 
 
 class Workload(abc.ABC):
@@ -42,6 +45,9 @@ class Workload(abc.ABC):
     def can_use_again(self, executors: Executors) -> bool:
         return True
 
+    def follow(self, progress: Tracker) -> None:  # noqa: B027
+        """Is called again and again while an attempt runs."""
+
     def judge_by_test(self, executors: Executors, suspect: str | None, each_gpu: bool) -> Judgement | None:
         """Tests the hardware that a failed attempt used. None if no test could be run."""
         return None
@@ -51,9 +57,39 @@ class Driver(Workload):
     def __init__(self, spec: JobSpec, head: HeadLink, services: Services) -> None:
         super().__init__(spec, head, services)
         self._retests = Retests(list(spec.folders), head, services) if spec.recover else None
+        self._hosts_used: Collection[str] = ()
+        self._avoided: list[str] = []
 
     def acquire(self, on_wait: OnWait) -> Executors:
+        self._avoid(self._replaceable_suspects())
+        if self._avoided:
+            self._services.log.note(f"keeping its actors off {fold(self._avoided)}, since other hosts are spare")
         return self._services.ray.on_the_head(self._spec.exclude)
+
+    def can_use_again(self, executors: Executors) -> bool:
+        return not self._avoided
+
+    def follow(self, progress: Tracker) -> None:
+        self._hosts_used = progress.hosts_used
+        if self._avoided and progress.stalled_for > SPARE_SECONDS:
+            self._services.log.note(f"it may be waiting for {fold(self._avoided)}, and can use that again")
+            self._avoid([])
+
+    def _replaceable_suspects(self) -> list[str]:
+        attempts, view = self._head.state.attempts, self._head.view
+        if not self._spec.recover or not self._hosts_used or not (suspects := recovery.left_out(attempts)):
+            return []
+        if self._avoided and not attempts[-1].suspect and repeats.is_short(attempts[-1], self._spec.hang_seconds):
+            # Some drivers count the free GPUs as they start, and refuse to run with fewer.
+            return []
+        unusable = {*self._spec.exclude, *self._head.cordoned, *view.silent}
+        gpus = {host: node.gpus for host, node in self._services.ray.alive_nodes().items() if host not in unusable}
+        return recovery.replaceable(suspects, gpus, self._hosts_used)
+
+    def _avoid(self, hosts: list[str]) -> None:
+        if hosts != self._avoided:
+            self._services.ray.hold(hosts)
+            self._avoided = hosts
 
     def hosts_at_work(self, attempt: AttemptRecord) -> list[str]:
         return list(dict.fromkeys([*attempt.hosts, *self._spec.folders, *self._head.view.members]))

@@ -127,15 +127,21 @@ def recount(nodes: Iterable[RayNode], free: dict[str, dict[str, float]]) -> set[
 
     groups = {node: placement_group([{f"node:{node.address}": PIN}]) for node in nodes if is_doubtful(node)}
     placed = settle(list(groups.values()))
-    for group in groups.values():
-        remove_placement_group(group)
+    lift(groups.values())
     return {node for node, is_placed in zip(groups, placed) if is_placed}
 
 
-def fence_off(hosts: list[str]) -> None:
-    """Holds their CPUs and GPUs until this process ends."""
+def fence_off(hosts: Collection[str]) -> list[Any]:
+    """Holds their CPUs and GPUs until this process ends, or the placement groups that it returns are lifted."""
     nodes = [node for name, node in alive_nodes().items() if name in hosts]
-    settle([placement_group([bundle]) for node in nodes for bundle in whole_node(node)])
+    groups = [placement_group([bundle]) for node in nodes for bundle in whole_node(node)]
+    settle(groups)
+    return groups
+
+
+def lift(groups: Iterable[Any]) -> None:
+    for group in groups:
+        remove_placement_group(group)
 
 
 def whole_node(node: RayNode) -> list[dict[str, float]]:
