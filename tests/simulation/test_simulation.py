@@ -42,3 +42,9 @@ def test_a_seed_repeats_itself_whatever_ran_before_it():
     broken = ["--scenario", "X3", "--without-fix", "X3"]
     alone = events(simulate(1, *broken))
     assert events(simulate(0, 2, *broken))[-len(alone) :] == alone
+
+
+@pytest.mark.parametrize("seed", [27822, 34728, 44506])
+def test_a_seed_that_once_failed(seed):
+    run = simulate(seed)
+    assert run.returncode == 0, run.stdout

@@ -71,6 +71,7 @@ class Head:
         """Takes a job back from the head's own disk, after the service was restarted."""
         job = self._add(record, awaited, now)
         job.has_controller, job.on_own_disk = has_controller, record.state
+        job.unconfirmed = record.state if record.spec.recover else None
         if record.state.attempts and not has_controller:
             self._note_crash(job, "the job's controller on the head ended early", now)
 
@@ -113,6 +114,8 @@ class Head:
             if host == self.name:
                 job.on_own_disk = request.state
             self._take_from_replica(job, reply)
+            if job.unconfirmed and self._is_safe(job, job.unconfirmed):
+                job.unconfirmed = None
         elif isinstance(request, EndProcesses) and (cleanup := self._cleanup_of(request)):
             cleanup.note_answer(host, reply)
 
@@ -264,6 +267,9 @@ class Head:
         job.record = replace(job.record, state=state)
 
     def _end(self, job: LiveJob, state: State, message: str, now: Now) -> None:
+        if job.unconfirmed:
+            # It may have ended in another way already. The next `advance` decides again.
+            return
         self._kill_controller(job)
         self._outbox.append(WriteNote(job.spec.id, f"{state}: {message}"))
         self._set_state(job, job.state.ending(now.wall, state, message))

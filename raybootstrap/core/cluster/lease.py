@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import MutableSequence, NamedTuple
 
+from raybootstrap.core.cluster.liveness import IDLE_INTERVAL, OVERDUE_SECONDS
 from raybootstrap.core.jobs.records import JobOptions
 
 # A lease ends this long before the head gives the host up, which leaves time for the kill.
@@ -44,6 +45,15 @@ class Silence(NamedTuple):
 
     of_head: float
     of_quorum: float
+
+    def harmless_for(self, is_busy: bool) -> float:
+        """Returns how much longer it can last before the host must look for leases that have run out.
+
+        A host that knows of no job sends fewer heartbeats. It may still have ranks, if only Ray's messages reached it.
+        """
+        if is_busy:
+            return SHORTEST_SECONDS - max(self)
+        return min(IDLE_INTERVAL + OVERDUE_SECONDS - MARGIN_SECONDS - self.of_head, 3 * IDLE_INTERVAL - self.of_quorum)
 
     def ends(self, lease: Lease) -> bool:
         lacks_quorum = lease.needs_quorum and self.of_quorum > lease.silence_limit - QUORUM_MARGIN_SECONDS

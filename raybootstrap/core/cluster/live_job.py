@@ -26,6 +26,8 @@ class LiveJob:
         self.awaits_a_quorum = False
         # What a service that restarts would find on the head's disk, if anything.
         self.on_own_disk: JobState | None = None
+        # What a restarted service read from its disk, which may have been full, until a quorum has said what it holds.
+        self.unconfirmed: JobState | None = None
         # The state that must be stored before its next controller starts.
         self.starting: JobState | None = None
         # How many of its controllers have ended early in a row, and when the next may start.

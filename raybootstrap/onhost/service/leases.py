@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 from raybootstrap.core.cluster.lease import SHORTEST_SECONDS, Lease, LeaseClock
-from raybootstrap.core.cluster.liveness import IDLE_INTERVAL
 from raybootstrap.core.cluster.messages import HostAfterAttempt
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.system import leased_processes
@@ -32,16 +31,16 @@ class Leases:
 
     def enforce_for_ever(self) -> None:
         while True:
-            silence = max(self.clock.silence(time.monotonic()))
-            if silence < self._harmless_seconds:
-                time.sleep(min(self._harmless_seconds - silence, SHORTEST_SECONDS - 1))
+            silence = self.clock.silence(time.monotonic())
+            if (left := silence.harmless_for(self.is_busy)) > 0:
+                time.sleep(min(left, SHORTEST_SECONDS - 1))
                 continue
             self._enforce()
-            time.sleep(CHECK_SECONDS if silence < LONG_SILENCE_SECONDS else SLOW_CHECK_SECONDS)
+            time.sleep(CHECK_SECONDS if max(silence) < LONG_SILENCE_SECONDS else SLOW_CHECK_SECONDS)
 
     def renew(self, sent: float, quorum_age: float | None) -> None:
         # This process may have been paused, and the head may have given the host up meanwhile.
-        if max(self.clock.silence(time.monotonic())) > self._harmless_seconds:
+        if self.clock.silence(time.monotonic()).harmless_for(self.is_busy) < 0:
             self._enforce()
         self.clock.renew(sent, quorum_age)
 
@@ -53,10 +52,6 @@ class Leases:
             return HostAfterAttempt(is_ray_dead)
         expired_at, silent_for = self._expired[job]
         return HostAfterAttempt(is_ray_dead, time.monotonic() - expired_at, silent_for)
-
-    @property
-    def _harmless_seconds(self) -> float:
-        return SHORTEST_SECONDS if self.is_busy else 3 * IDLE_INTERVAL
 
     def _enforce(self) -> None:
         # A second caller has nothing to add, and a heartbeat must not wait for a slow kill.
