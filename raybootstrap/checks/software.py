@@ -64,7 +64,7 @@ def ray_is_tested(host: Host, facts: HostFacts) -> Iterator[Finding]:
     release, install = ray_versions.release(python.ray), _pip(python.path, ray_versions.REQUIREMENT)
     if release < ray_versions.FIRST_WITH_TOKENS:
         message = f"Ray {python.ray} has no token authentication: anyone who reaches its ports can run code."
-        yield warning("ray-without-token", [host.name], message, f"Run: {install}")
+        yield error("ray-without-token", [host.name], message, f"Run: {install}\n  {ADD_A_RUNTIME}")
     if not ray_versions.OLDEST <= release <= ray_versions.NEWEST:
         tested = "{}.{} to {}.{}".format(*ray_versions.OLDEST, *ray_versions.NEWEST)
         message = f"Ray {python.ray} has not been tested with this raybootstrap; {tested} have."

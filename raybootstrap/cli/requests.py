@@ -12,8 +12,9 @@ from raybootstrap.sources.variables import collect_variables
 
 def job_request(options: JobOptions, command: list[str]) -> JobRequest:
     values = {**dataclasses.asdict(options), "launcher": options.launcher.value}
-    env = collect_variables(values.pop("env_file") or [], values.pop("env") or [], os.environ)
-    return arguments.job_request(command, env, **values)
+    files = values.pop("env_file") or []
+    env = collect_variables(files, values.pop("env") or [], os.environ)
+    return arguments.job_request(command, env, env_files=files, **values)
 
 
 def check_options(deadlines: Deadlines, scope: CheckScope | None = None) -> CheckOptions:

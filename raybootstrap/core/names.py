@@ -3,6 +3,10 @@
 # How the ids of jobs begin: those of users, of our own tests, and of shells.
 JOB_PREFIX, CHECK_PREFIX, SHELL_PREFIX = "job-", "check-", "shell-"
 
+# In a node's own folder: the cluster's key for TLS, with this host's certificate.
+KEY_FILE = "tls.pem"
+RAY_TLS_VARIABLE, RAY_TLS_FILES = "RAY_USE_TLS", ("RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
+
 NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
 HOST_VARIABLE = "RAYBOOTSTRAP_HOST"
 JOB_VARIABLE = "RAYBOOTSTRAP_JOB"

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from raybootstrap.core.jobs.ranks import RENDEZVOUS_VARIABLE
 from raybootstrap.core.names import NODE_DIR_VARIABLE
 from raybootstrap.job.identity import identify
-from raybootstrap.onhost.controller.barrier_server import secret_of
+from raybootstrap.onhost.controller.barrier_server import key_of
 from raybootstrap.onhost.rpc.connection import dial
 
 T = TypeVar("T")
@@ -76,8 +76,8 @@ def _ask(message: dict[str, Any], seconds: float) -> Any:
     try:
         if key != (os.getpid(), address):
             host, _, port = address.rpartition(":")
-            link = dial((host, int(port)), secret_of(os.environ[NODE_DIR_VARIABLE]), ANSWER_SECONDS)
-        link.socket.settimeout(min(seconds, threading.TIMEOUT_MAX / 2))
+            link = dial((host, int(port)), key_of(os.environ[NODE_DIR_VARIABLE]), ANSWER_SECONDS)
+        link.settimeout(min(seconds, threading.TIMEOUT_MAX / 2))
         link.send_json(message)
         reply = link.receive_json(MOST_REPLY_BYTES)
     except (OSError, ValueError) as error:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pydantic import field_serializer
+
 from raybootstrap.core.records import LastHead
 from raybootstrap.core.routes import Dial, Route
 from raybootstrap.model.base import Frozen
@@ -12,6 +14,7 @@ from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
 from raybootstrap.model.plan import Member, Ports
 from raybootstrap.model.rdma import EfaLibraries, RdmaPort
 from raybootstrap.model.rdma_paths import PathResult
+from raybootstrap.model.variables import redacted, redacted_nccl_file
 
 ARP_INFINIBAND, ARP_LOOPBACK, ARP_NONE = 32, 772, 65534
 TUNNELS = ("tun", "wireguard", "vxlan", "geneve")
@@ -213,6 +216,14 @@ class HostFacts(Software, ExistingNodeState):
     container: Container | None = None
     runtime: Runtime | None = None
     listener: Listener | None = None
+
+    @field_serializer("env")
+    def _hide_values(self, env: dict[str, str]) -> dict[str, str]:
+        return redacted(env)
+
+    @field_serializer("nccl_files")
+    def _hide_comments(self, files: dict[str, str]) -> dict[str, str]:
+        return {path: redacted_nccl_file(text) for path, text in files.items()}
 
 
 class Survey(NamedTuple):

@@ -54,6 +54,7 @@ class Inventory(Frozen):
     hosts: tuple[Host, ...]
     head: str
     networks: tuple[IPv4Network, ...] = ()
+    encrypt: bool | None = None
     ray: RaySettings = RaySettings()
     runtime: RuntimeSettings | None = None
     ignore: tuple[str, ...] = ()

@@ -184,6 +184,7 @@ class InventoryFile(HostSettings):
     head: str | None = Field(None, description="The host that runs Ray's head. Default: the first.")
     ssh: SshSettings = Field(SshSettings(), description="How to log in to every host.")
     network: Subnets = Field((), description="The subnet or subnets to use. Default: chosen by test.")
+    encrypt: bool | None = Field(None, description="TLS for Ray's own traffic. Default: only on a public network.")
     ignore: Annotated[tuple[Annotated[str, AfterValidator(ignorable)], ...], ONE_OR_MORE] = Field(
         (), description="Codes of findings that should not stop `up`."
     )

@@ -34,6 +34,8 @@ class JobRequest(Frozen, JobOptions):
     # The folder to ship. With neither this nor `cwd`, the job gets an empty folder.
     working_dir: Path | None = None
     env: dict[str, str] = {}
+    # The files that `env` was read from, which are not shipped.
+    env_files: tuple[Path, ...] = Field((), exclude=True)
     # For this job alone: requirements as pip takes them, and files of them.
     packages: tuple[str, ...] = ()
     requirements: tuple[Path, ...] = ()

@@ -1,23 +1,13 @@
 """What `plan` prints and `up` carries out."""
 
-import re
 from typing import Literal, cast
 
 from pydantic import Field, computed_field, field_serializer
 
-from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.records import MemberRecord, PortsRecord
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.nvidia_smi import Gpu
-
-SECRET_NAME = re.compile(r"TOKEN(?!_PATH|IZER)|SECRET|PASSW|CREDENTIAL|(?<![A-Z])KEY|APIKEY", re.IGNORECASE)
-
-
-def redacted(env: dict[str, str]) -> dict[str, str]:
-    return {
-        name: "(hidden)" if SECRET_NAME.search(name) else SECRET_IN_URL.sub("(hidden)@", value)
-        for name, value in env.items()
-    }
+from raybootstrap.model.variables import redacted
 
 
 class Ports(Frozen):
@@ -95,6 +85,7 @@ class NetworkChoice(Frozen):
     reason: str
     # A line for each other network, saying why it was not chosen.
     passed_over: tuple[str, ...] = ()
+    is_public: bool = False
 
 
 class Plan(Frozen):
@@ -104,6 +95,8 @@ class Plan(Frozen):
     epoch: int = 0
     hosts: tuple[HostPlan, ...]
     network: NetworkChoice
+    # Whether Ray's own traffic is. raybootstrap's always is.
+    encrypted: bool = False
     ports: Ports
     firewall: str | None
     dashboard_host: str

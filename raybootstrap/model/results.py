@@ -12,6 +12,7 @@ from raybootstrap.core.nccl_test.trial import Backend as Backend
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.facts import ExistingNodeState, HostFacts
 from raybootstrap.model.health import HealthEvent, TestedHost
+from raybootstrap.model.inventory_file import Variable
 from raybootstrap.model.jobs import Job, LogLine
 from raybootstrap.model.nvidia_smi import Gpu
 from raybootstrap.model.plan import Member, Plan
@@ -313,7 +314,8 @@ class ExecResult(Result):
 
 class EnvResult(Result):
     head: str
-    env: dict[str, str]
+    # A shell will read the names.
+    env: dict[Variable, str]
     unset: tuple[str, ...]
     # The folder of the Python that has Ray.
     bin: str

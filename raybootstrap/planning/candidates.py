@@ -7,7 +7,7 @@ among several NICs on one subnet the one that really carries the traffic is take
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from ipaddress import IPv4Interface
+from ipaddress import IPv4Address, IPv4Interface
 from typing import NamedTuple
 
 from raybootstrap.core.routes import Dial, Outcome, Route, account, blamed_routes, mesh
@@ -53,6 +53,10 @@ class Candidate:
     @property
     def subnets(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(endpoint.subnet for endpoint in self.endpoints.values()))
+
+    @property
+    def is_public(self) -> bool:
+        return any(IPv4Address(endpoint.address).is_global for endpoint in self.endpoints.values())
 
     @property
     def label(self) -> str:

@@ -12,6 +12,8 @@ from raybootstrap.model.facts import ExistingNodeState, Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.plan import Plan
 
+WORSE_NETWORKS = ("slower-network", "private-network-unused")
+
 
 def known_heads(hosts: Mapping[str, ExistingNodeState]) -> Iterator[KnownHead]:
     for remains in hosts.values():
@@ -33,7 +35,7 @@ def with_live_head(inventory: Inventory, hosts: Mapping[str, ExistingNodeState])
 def network_moves(plan: Plan, hosts: Mapping[str, ExistingNodeState], findings: Sequence[Finding]) -> Finding | None:
     """Blames the hosts for whose sake the plan would move the others to another network."""
     moved = [host for host in plan.hosts if (node := hosts[host.name].node) and node.address != host.address]
-    slow = [name for finding in findings if finding.code == "slower-network" for name in finding.hosts]
+    slow = [name for finding in findings if finding.code in WORSE_NETWORKS for name in finding.hosts]
     joining = [
         host.name for host in plan.hosts if not is_working(host.name, hosts) or _is_stranger(host.name, plan, hosts)
     ]

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from raybootstrap.model import ifname
 from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.inventory import Host
-from raybootstrap.model.plan import NcclSetting, Ports, redacted
+from raybootstrap.model.plan import NcclSetting, Ports
+from raybootstrap.model.variables import shown
 from raybootstrap.planning.candidates import Endpoint
 
 # Left in a login shell, each would point Ray at another cluster or token.
@@ -95,5 +96,5 @@ def nccl_settings(host: Host, facts: HostFacts, planned: Mapping[str, str]) -> t
     for name, value, origin in ours + ifname.inherited(facts):
         if name.startswith("NCCL_"):
             wins = all(earlier.name != name for earlier in settings)
-            settings.append(NcclSetting(name=name, value=redacted({name: value})[name], origin=origin, wins=wins))
+            settings.append(NcclSetting(name=name, value=shown(name, value), origin=origin, wins=wins))
     return tuple(settings)

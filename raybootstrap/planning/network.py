@@ -72,6 +72,7 @@ class Chooser:
             field = [candidate for candidate in field if candidate.endpoints[self.site.head].address == "127.0.0.1"]
             reason = "one host needs no other, and nothing is exposed"
         for rule, why in (
+            (lambda candidate: not candidate.is_public, "it is private"),
             (self.suits_the_site, f"the hosts' own {ifname.VARIABLE} selects it, and it works"),
             (self._spares_the_fabric, "RDMA carries the data, so Ray and NCCL's bootstrap stay off the IPoIB rail"),
         ):
@@ -90,6 +91,7 @@ class Chooser:
         return NetworkChoice(
             subnets=chosen.subnets,
             reason=f"{reason} ({speed})" if speed else reason,
+            is_public=chosen.is_public,
             passed_over=tuple(f"{candidate.label}: {self._verdict(candidate)}" for candidate in others),
         )
 
@@ -128,7 +130,7 @@ class Chooser:
     def _verdict(self, candidate: Candidate) -> str:
         if candidate.faults:
             return next(iter(candidate.faults.values())).text
-        return f"works, {self.speed(candidate) or 'speed unknown'}"
+        return f"works, {self.speed(candidate) or 'speed unknown'}{', but is public' if candidate.is_public else ''}"
 
 
 def _reported(candidate: Candidate) -> int | None:

@@ -68,10 +68,12 @@ def costs(chooser: Chooser, chosen: Candidate, ports: Ports) -> Iterator[Finding
     if not chooser.site.workers:
         return
     yield from _faster_but_broken(chooser, chosen, ports)
+    yield from _cost_of_privacy(chooser, chosen)
     yield from _carried_by_another_nic(chooser, chosen)
     for name, value, origin in chooser.site_objections(chosen):
         if not chooser.site.pins[name]:
-            message = f"{ifname.VARIABLE}={value}, from {origin}, selects no network that works. It is overridden."
+            kind = "private network" if any(map(chooser.suits_the_site, chooser.working)) else "network"
+            message = f"{ifname.VARIABLE}={value}, from {origin}, selects no {kind} that works. It is overridden."
             yield warning("site-interface-overridden", [name], message, f"Remove it from {origin}.")
 
 
@@ -81,6 +83,8 @@ def _faster_but_broken(chooser: Chooser, chosen: Candidate, ports: Ports) -> Ite
         *(candidate for candidate in chooser.candidates if candidate.faults and len(candidate.endpoints) > 1),
         *_headless(site),
     ]
+    # One that would not have been chosen anyway costs nothing. A private one is a loss at any speed, and told of apart.
+    misses = [miss for miss in misses if miss.is_public == chosen.is_public]
     rated = [(faster, miss) for miss in misses if miss.subnets != chosen.subnets and (faster := chooser.speed(miss))]
     if speed and rated and chooser.suits_the_site((best := max(rated, key=lambda pair: pair[0]))[1]):
         faster, miss = best
@@ -98,6 +102,28 @@ def _faster_but_broken(chooser: Chooser, chosen: Candidate, ports: Ports) -> Ite
             if not miss.faults.keys().isdisjoint(miss.endpoints):
                 remedy += f" {_remedy(chooser, miss, ports)}"
             yield warning("slower-network", miss.faults, message, remedy)
+
+
+def _cost_of_privacy(chooser: Chooser, chosen: Candidate) -> Iterator[Finding]:
+    """Names a faster public network that was passed over, or the hosts that keep the rest off a private one."""
+    if chosen.is_public:
+        joined = (other for other in chooser.candidates if other.faults and len(other.endpoints) > 1)
+        private = [other for other in (*joined, *_headless(chooser.site)) if not other.is_public]
+        if nearest := min(private, key=lambda other: len(other.faults), default=None):
+            cause = next(iter(nearest.faults.values())).text
+            message = f"It keeps every host off the private {nearest.label}, so a public network is used: {cause}."
+            remedy = f"Fix that link or leave the host out. To accept it, set `network: {chosen.subnets[0]}`."
+            if 2 * len(nearest.faults) <= len(chosen.endpoints):
+                yield warning("private-network-unused", nearest.faults, message, remedy)
+        return
+    rated = [(faster, other) for other in chooser.working if other.is_public and (faster := chooser.speed(other))]
+    if (speed := chooser.speed(chosen)) and rated:
+        faster, public = max(rated, key=lambda pair: pair[0])
+        if faster.beats(speed):
+            message = (
+                f"{chosen.label} is used since it is private. It has {speed}; the public {public.label} has {faster}."
+            )
+            yield info("faster-public-network", [], message, f"To use that, set `network: {public.subnets[0]}`.")
 
 
 def _headless(site: Site) -> Iterator[Candidate]:

@@ -17,6 +17,7 @@ from raybootstrap.model.rdma_paths import PathCounts
 from raybootstrap.model.results import PlanResult
 from raybootstrap.planning import changes, environment, identity, network_findings, paths, runtime, storage
 from raybootstrap.planning.candidates import Site
+from raybootstrap.planning.encryption import Encryption
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.ports import plan_ports
 from raybootstrap.planning.ray_command import ray_start
@@ -68,6 +69,7 @@ class _Planner:
         if not (choice := self._chooser.choose()):
             raise Failure(network_findings.nothing_works(self._chooser, self._ports))
         self._chosen, self._reason = choice
+        self._encryption = Encryption.of(site, self._chosen)
         self._firewall = paths.firewall_rule(self._facts.values(), self._ports, self._chosen.subnets)
         self._common_ifname = environment.common_ifname(self._chosen.endpoints, self._facts)
         self._members = {host.name: self._member(host) for host in self._inventory.hosts}
@@ -94,6 +96,7 @@ class _Planner:
             ),
             builds_runtime=runtime.to_build(self._facts),
             network=self._chooser.describe(self._chosen, self._reason),
+            encrypted=self._encryption.is_on,
             firewall=self._firewall if len(self._members) > 1 else None,
             ports=self._ports,
             dashboard_host=self._inventory.ray.dashboard_host,
@@ -103,6 +106,7 @@ class _Planner:
     def findings(self) -> Iterator[Finding]:
         chooser, chosen = self._chooser, self._chosen
         yield from network_findings.costs(chooser, chosen, self._ports)
+        yield from self._encryption.findings(chosen)
         yield from paths.planned_ports_are_open(chooser, self._firewall)
         yield from paths.large_packets_pass(chooser, chosen)
         yield from paths.links_are_alike(chosen, self._cluster.training)
@@ -137,6 +141,7 @@ class _Planner:
         temp_dir = storage.temp_dir(host.name, facts, instance)
         inherited = facts.env | host.env
         env = environment.network_variables(endpoint, self._common_ifname)
+        env |= self._encryption.variables(temp_dir)
         env |= environment.ray_variables(facts, endpoint, self._ports, temp_dir) | host.env
         env |= environment.path_variables(python.path, inherited)
         env |= facts.gpu_report.driver_variables(inherited | env)

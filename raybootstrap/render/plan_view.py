@@ -7,9 +7,11 @@ from rich.console import RenderableType
 
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.host_ranges import brief
+from raybootstrap.core.names import RAY_TLS_FILES
 from raybootstrap.model.facts import HostFacts, Nic
-from raybootstrap.model.plan import HostPlan, NcclSetting, Plan, redacted
+from raybootstrap.model.plan import HostPlan, NcclSetting, Plan
 from raybootstrap.model.results import PlanResult
+from raybootstrap.model.variables import redacted
 from raybootstrap.planning.environment import ALWAYS, UNLESS_SET
 from raybootstrap.render import words
 from raybootstrap.render.words import plain
@@ -75,6 +77,7 @@ def _environment(plan: Plan, in_full: bool) -> Iterator[RenderableType]:
     yield "Environment:"
     envs = {host.name: redacted(host.env) for host in plan.hosts}
     housekeeping = {*ALWAYS, *UNLESS_SET, "RAY_AUTH_TOKEN_PATH", "DASHBOARD_METRIC_PORT", "AUTOSCALER_METRIC_PORT"}
+    housekeeping |= set(RAY_TLS_FILES)
     names = dict.fromkeys(name for env in envs.values() for name in env)
     for name in (name for name in names if name not in housekeeping and (in_full or "NCCL" in name or "GLOO" in name)):
         if all(host.env.get(name) == host.address for host in plan.hosts):
@@ -102,7 +105,7 @@ def _nccl_settings(plan: Plan) -> Iterator[RenderableType]:
 def _layout(plan: Plan) -> Iterator[RenderableType]:
     ports = plan.ports
     head = f"{plan.head.name} at {plan.head.address}:{ports.gcs}, dashboard on {plan.dashboard_host}:{ports.dashboard}"
-    yield plain(f"Ray: head {head}")
+    yield plain(f"Ray: head {head}{', with TLS' if plan.encrypted else ''}")
     yield plain(f"  ports {ports.node_manager}-{ports.last_worker}, and ephemeral ones for NCCL, on every host")
     actions = grouped({host.name: host.action for host in plan.hosts})
     steps = {

@@ -32,9 +32,14 @@ OLD_START = re.compile(rb"\A(#!/bin/sh\n'''exec'.*\n' '''|#!.*python.*)\n")
 
 
 class Overlay:
-    def __init__(self, platform: Platform, base: Mapping[str, Package], wheels: str | None) -> None:
-        self._platform, self._wheels = platform, wheels
-        self._base = {name: package for name, package in base.items() if _is_version(package["version"])}
+    def __init__(self, platform: Platform, base: Mapping[str, Package], wheels: str | None, may_build: bool) -> None:
+        """Building a package from its source runs its code on this machine."""
+        self._platform, self._wheels, self._may_build = platform, wheels, may_build
+        self._base = {
+            name: package
+            for name, package in base.items()
+            if re.fullmatch(r"[\w.-]+", name) and _is_version(package["version"])
+        }
         # Such as the indexes that a requirements file names.
         self._options: list[str] = []
 
@@ -138,6 +143,7 @@ class Overlay:
         """Runs `uv pip`. It tries offline first, so that a second job needs no index."""
         options = [*self._platform.uv_flags, *wheelhouse.pips_sources(), "--quiet", "--color=never"]
         options += [f"--find-links={self._wheels}"] if self._wheels else []
+        options += [] if self._may_build else ["--no-build"]
         complaints = []
         for reach in (["--offline"], []):
             try:

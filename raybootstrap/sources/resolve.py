@@ -55,6 +55,7 @@ def _assemble(written: InventoryFile, hosts: list[Host], folder: Path, mistakes:
         hosts=tuple(hosts),
         head=head,
         networks=written.network,
+        encrypt=written.encrypt,
         ray=written.ray,
         runtime=runtime,
         ignore=written.ignore,

@@ -1,7 +1,6 @@
 """`plan --save` and `plan --from`: everything that was observed, without secrets."""
 
 import json
-import re
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -14,13 +13,10 @@ from raybootstrap.model.base import Frozen
 from raybootstrap.model.facts import ExistingNodeState, HostFacts, Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
-from raybootstrap.model.plan import SECRET_NAME, redacted
 from raybootstrap.model.rdma_paths import PathResult
-from raybootstrap.onhost.facts.shell import RELEVANT
+from raybootstrap.model.variables import HIDDEN, SECRET_NAME, SECRET_VALUE, redacted
 
 R = TypeVar("R", bound=ExistingNodeState)
-HIDDEN = "(hidden)"
-NCCL_SETTING = re.compile(r"^(NCCL_\w+)=(.*)$", re.MULTILINE)
 
 
 class Observation(NamedTuple):
@@ -74,15 +70,11 @@ def replay(path: Path) -> Observation:
 
 def _without_secrets(inventory: Inventory) -> Inventory:
     def cleaned(host: Host) -> Host:
-        """Returns the host without anything that may hold a secret.
-
-        Only variables that planning reads keep their values.
-        """
-        env = {name: value if RELEVANT.fullmatch(name) else HIDDEN for name, value in redacted(host.env).items()}
         free_text = {key: HIDDEN for key in ("setup", "enter", "proxy_command") if getattr(host, key)}
-        return host.model_copy(update={"env": env, "options": {}, **free_text})
+        return host.model_copy(update={"env": redacted(host.env), "options": {}, **free_text})
 
-    args = tuple(HIDDEN if SECRET_NAME.search(" ".join(inventory.ray.args)) else arg for arg in inventory.ray.args)
+    is_secret = any(pattern.search(" ".join(inventory.ray.args)) for pattern in (SECRET_NAME, SECRET_VALUE))
+    args = tuple(HIDDEN if is_secret else arg for arg in inventory.ray.args)
     ray = inventory.ray.model_copy(update={"args": args})
     runtime = inventory.runtime and inventory.runtime.model_copy(update={"packages": ()})
     hosts = tuple(map(cleaned, inventory.hosts))
@@ -92,14 +84,10 @@ def _without_secrets(inventory: Inventory) -> Inventory:
 
 
 def _facts_without_secrets(facts: HostFacts) -> HostFacts:
-    def settings_only(text: str) -> str:
-        return "\n".join(f"{name}={redacted({name: value})[name]}" for name, value in NCCL_SETTING.findall(text))
-
-    files = {path: settings_only(text) for path, text in facts.nccl_files.items()}
     runtime = facts.runtime
     if runtime and runtime.versions:
         runtime = runtime.model_copy(update={"versions": SECRET_IN_URL.sub("", runtime.versions)})
-    changes = {"listener": None, "service": None, "env": redacted(facts.env), "nccl_files": files, "runtime": runtime}
+    changes = {"listener": None, "service": None, "runtime": runtime}
     return _without_ssh_settings(facts).model_copy(update=changes)
 
 

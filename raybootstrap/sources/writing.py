@@ -22,7 +22,7 @@ HINTS = {
     "python": "python: /opt/conda/envs/train/bin/python  # default: the one that has Ray",
     "setup": "setup: module load cuda  # shell lines whose environment jobs inherit",
     "gpus": "gpus: 8  # any other count is then an error; 0 for a CPU cluster",
-    "network": "network: 10.78.0.0/24  # default: the fastest that works",
+    "network": "network: 10.78.0.0/24  # default: the fastest private one that works",
 }
 LOOKS_LIKE_A_FILE = re.compile(r".*/.*|.*\.(ya?ml|ini|txt|json|cfg|[ct]sv|xlsx?|toml|conf)")
 
@@ -54,6 +54,7 @@ def as_text(inventory: Inventory) -> str:
         "ssh": {key: shared.pop(key) for key in SshSettings.model_fields if key in shared},
         **shared,
         "network": list(map(str, inventory.networks)),
+        "encrypt": inventory.encrypt,
         "runtime": inventory.runtime and inventory.runtime.model_dump(mode="json", exclude_defaults=True),
         "ignore": list(inventory.ignore),
         "ray": inventory.ray.model_dump(mode="json", exclude_defaults=True),

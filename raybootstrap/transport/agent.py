@@ -3,7 +3,6 @@
 import contextlib
 import io
 import json
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import TimeoutError as FutureTimeout
@@ -102,8 +101,7 @@ class Agent:
 
     @property
     def is_slow(self) -> bool:
-        """Whether the stream is Paramiko's, which moves a fraction of what the system's ssh does."""
-        return not isinstance(self._stream.channel, socket.socket)
+        return self._stream.is_slow
 
     def close(self) -> None:
         self.closed = True
@@ -163,7 +161,9 @@ class Agent:
             return Failure(internal_error(f"raybootstrap's own code failed on {self._host}:\n{said.strip()}"))
         if NO_PYTHON in said:
             remedy = "Install Python there, or name it with `python:` in the inventory."
-            return Failure(error("python-missing", [self._host], "It has no Python 3.8 or later.", remedy))
+            return Failure(
+                error("python-missing", [self._host], "It has no Python 3.8 or later with the ssl module.", remedy)
+            )
         if self._enters and not self._has_answered:
             message = quote("`enter` gave no shell that reads its input.", self._stream.complaints())
             remedy = "Check that the container runs. `docker exec` needs -i, and must not have -t."

@@ -21,9 +21,14 @@ SHELL_COMMAND = ["/bin/sh", "-c", SHELL_SCRIPT]
 OF_EVERY_PLAN = re.compile(
     r"/onhost/(probe|facts)/|/(__init__|cordon_store|cordons|daemons|debug|dial|files|findings|health_files"
     r"|host_ranges|listener|invalid_value|names|node_state|processes|readings|records|refusal|report|codec|connection"
+    r"|frames"
     r"|server|session|timeouts)\."
 )
-PROGRAM = "import sys; sys.version_info < (3, 8) and sys.exit(99); exec(sys.stdin.buffer.read({size}))"
+PROGRAM = """import sys
+try: import _ssl
+except ImportError: sys.exit(99)
+sys.version_info < (3, 8) and sys.exit(99)
+exec(sys.stdin.buffer.read({size}))"""
 NO_PYTHON = "raybootstrap-found-no-python"
 # Or each host's thread would pack it anew.
 _packing = threading.Lock()

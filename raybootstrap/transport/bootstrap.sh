@@ -3,7 +3,7 @@ attempt() {
     command -v "$1" >/dev/null 2>&1 || return 0
     "$1" -I -S -c "$program"
     status=$?
-    # Too old, or not runnable: it has read none of its input, so the next can have it.
+    # Too old, without ssl, or not runnable: it has read none of its input, so the next can have it.
     case $status in 2 | 99 | 126 | 127) return 0 ;; esac
     exit $status
 }

@@ -16,6 +16,7 @@ from raybootstrap.transport import bootstrap
 from raybootstrap.transport.agent import Agent
 from raybootstrap.transport.credentials import Credentials
 from raybootstrap.transport.logins import LOGIN_SECONDS, Logins
+from raybootstrap.transport.stored_hosts import made_safe
 from raybootstrap.transport.stream import Stream, open_local
 
 P = ParamSpec("P")
@@ -52,9 +53,11 @@ class Fleet(Hosts):
     def was_listed(self, name: str) -> bool:
         return name in self._listed
 
-    def add_unlisted(self, hosts: Iterable[Host]) -> None:
-        """Makes hosts callable that the inventory does not list."""
-        self._known = {**{host.name: host for host in hosts}, **self._known}
+    def add_unlisted(self, stored: Iterable[Host]) -> list[str]:
+        """Makes hosts callable that only other hosts have a record of. Returns those that now are."""
+        safe = {host.name: self._known.get(host.name) or made_safe(host, self.inventory) for host in stored}
+        self._known.update({name: host for name, host in safe.items() if host})
+        return [name for name, host in safe.items() if host]
 
     def give_up_on(self, hosts: Iterable[str]) -> None:
         """Marks hosts that are known not to answer, so that nothing waits for them again."""

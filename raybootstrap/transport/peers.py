@@ -1,7 +1,7 @@
 """Between the hosts of a scheduler's job, with no SSH.
 
-The leader dials each host, so Ray's token goes only where the job's own names lead. Each end proves that it has the
-job's key before anything is said.
+The leader dials each host, so Ray's token goes only where the job's own names lead. The streams are TLS, with keys that
+each end derives from the job's secret.
 """
 
 import socket
@@ -9,14 +9,17 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.events import Emit
 from raybootstrap.model.inventory import Host, Inventory
-from raybootstrap.onhost.rpc.connection import BadFrame, Connection, WrongKey, dial, read_json, serve
+from raybootstrap.onhost.rpc.connection import BUFFER_BYTES, Connection, Key, WrongKey, dial, serve
+from raybootstrap.onhost.rpc.frames import BadFrame
 from raybootstrap.onhost.rpc.hosts import in_background
+from raybootstrap.transport import keys
 from raybootstrap.transport.bootstrap import SHELL_SCRIPT
 from raybootstrap.transport.fleet import Fleet
-from raybootstrap.transport.stream import Stream, hang_up, open_local
+from raybootstrap.transport.stream import Channel, Stream, open_local
 
 HANDSHAKE_SECONDS = 5
 SHELL, LIFELINE = "shell", "lifeline"
@@ -25,13 +28,14 @@ CLOSED = "the connection was closed"
 
 class Peers:
     def __init__(
-        self, inventory: Inventory, key: str, ports: Mapping[str, int], env: dict[str, str] | None, noun: str
+        self, inventory: Inventory, secret: str, ports: Mapping[str, int], env: dict[str, str] | None, noun: str
     ) -> None:
         """`env` is for the shells that start here. `noun` is the scheduler's word for a host."""
         self.inventory, self.ports, self.env, self.noun = inventory, ports, env, noun
         self._addresses = {host.name: host.hostname for host in inventory.hosts}
-        self._shells: set[socket.socket] = set()
-        self._key, self._is_closed = key, False
+        self._shells: set[Connection] = set()
+        self._secret, self._is_closed = secret, False
+        self._keys: dict[str, Key] = {}
 
     @classmethod
     def of_allocation(cls, inventory: Inventory) -> "Peers":
@@ -55,18 +59,18 @@ class Peers:
         return connection
 
     def serve(self, own_name: str, port: int, caller: str | None, on_lifeline: Callable[[Connection], None]) -> int:
-        """Returns at once, with its port. Where the key is no secret, `caller` is the one name to answer."""
+        """Returns at once, with its port. Where the secret can be guessed, `caller` is the one name to answer."""
         server, key = socket.create_server(("", port)), self._key_of(own_name)
 
         def admits(address: str) -> bool:
             return not caller or address in socket.gethostbyname_ex(caller)[2]
 
         def answer(connection: Connection) -> None:
-            connection.socket.settimeout(HANDSHAKE_SECONDS)
-            if read_json(connection.read_unbuffered) == LIFELINE:
+            connection.settimeout(HANDSHAKE_SECONDS)
+            if connection.receive_json() == LIFELINE:
                 on_lifeline(connection)
             else:
-                self._run_shell(connection.detach())
+                self._run_shell(connection)
 
         in_background(lambda: serve(server, key, answer, handshake_seconds=HANDSHAKE_SECONDS, admits=admits))
         return int(server.getsockname()[1])
@@ -78,20 +82,39 @@ class Peers:
         """
         self._is_closed = True
         for connection in list(self._shells):
-            hang_up(connection)
+            connection.close()
 
-    def _run_shell(self, connection: socket.socket) -> None:
+    def _run_shell(self, connection: Connection) -> None:
         self._shells.add(connection)
         if not self._is_closed:
-            ends = connection.fileno()
+            connection.settimeout(None)
             # A scheduler may send SIGTERM to every process. The agent outlives it, and the shell's end would hang up.
             command = ["/bin/sh", "-c", f"trap : TERM; {SHELL_SCRIPT}"]
-            subprocess.run(command, stdin=ends, stdout=ends, env=self.env, start_new_session=True)
+            ours, its = socket.socketpair()
+            with its:
+                ends = its.fileno()
+                shell = subprocess.Popen(command, stdin=ends, stdout=ends, env=self.env, start_new_session=True)
+            with ours:
+                requests = in_background(lambda: _pass_on(connection, ours, lambda: ours.shutdown(socket.SHUT_RDWR)))
+                _pass_on(ours, connection, connection.close)
+                requests.result()
+            shell.wait()
         self._shells.discard(connection)
 
-    def _key_of(self, worker: str) -> bytes:
+    def _key_of(self, worker: str) -> Key:
         """Returns a worker's key. Each has its own, so that one at a mistaken address does not pass for another."""
-        return f"{self._key} {worker}".encode()
+        if worker not in self._keys:
+            self._keys[worker] = Key(keys.derived_key(f"{self._secret} {worker}"), "peer")
+        return self._keys[worker]
+
+
+def _pass_on(source: Channel, target: Channel, hang_up: Callable[[], None]) -> None:
+    with ignoring(OSError, because="the leader reports a stream that has ended"):
+        try:
+            while data := source.recv(BUFFER_BYTES):
+                target.sendall(data)
+        finally:
+            hang_up()
 
 
 class PeerFleet(Fleet):
@@ -109,9 +132,10 @@ class PeerFleet(Fleet):
         if host.name == self._own_name:
             return open_local(self._peers.env)
         try:
-            connection = self._peers.dial(host.name, SHELL).detach()
+            connection = self._peers.dial(host.name, SHELL)
         except OSError as problem:
             message = f"Its {self._peers.noun} can't be reached, at port {self._peers.ports[host.name]}: {problem}."
             remedy = "Check that the job still runs, and that no firewall is in the way."
             raise Failure(error("host-unreachable", [host.name], message, remedy)) from None
-        return Stream(connection, lambda: hang_up(connection), lambda: "")
+        connection.settimeout(None)
+        return Stream(connection, connection.close, lambda: "")

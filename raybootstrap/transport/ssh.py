@@ -188,7 +188,7 @@ class _Login:
             # From here on, the far end only adds its reason for hanging up.
             return errors.text() + self._far_end.text()
 
-        return Stream(channel, close, complaints, is_starting=True)
+        return Stream(channel, close, complaints, is_starting=True, is_slow=True)
 
 
 def _takes_password(connection: fabric.Connection, user: str) -> bool:

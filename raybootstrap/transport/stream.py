@@ -28,6 +28,8 @@ class Stream(NamedTuple):
     complaints: Callable[[], str]
     # Whether the login's start-up files may still be running.
     is_starting: bool = False
+    # Whether it is Paramiko's, which moves a fraction of what the system's ssh does.
+    is_slow: bool = False
 
 
 class Program:

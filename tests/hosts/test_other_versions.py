@@ -24,7 +24,7 @@ def test_the_main_job(site, python, torch, ray, hosts):
     for _ in range(hosts):
         site.add_host(sees=[place]).write(".bashrc", f"PATH={place}/bin:$PATH\n")
 
-    up = site.json("up", site.inventory(gpus=0))
+    up = site.json("up", site.inventory(gpus=0, ignore="ray-without-token"))
     assert up["check"]["passed"] and set(blame(up)) <= {"ray-without-token"}
 
     check = site.json("check-nccl", "--max-bytes", str(1 << 20))

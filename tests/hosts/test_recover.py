@@ -116,6 +116,8 @@ def test_supervise_replaces_a_head_that_is_cut_off_and_then_one_that_is_lost_for
         (driver, "stopped"),
         (ranks, "succeeded"),
     ]
-    assert [one["hosts"] for one in news(site, site.control.home)][-1] == ["gpu02"]
+    # A job's line may be a colleague's, so it runs on a host and not beside `supervise`.
+    assert [one["hosts"] for one in news(site) if one["event"] == "head-lost"][-1] == ["gpu02"]
+    assert not news(site, site.control.home)
     for job in (ranks, driver):
         steps.assert_no_overlap(site, job)

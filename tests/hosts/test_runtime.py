@@ -38,7 +38,9 @@ def test_the_main_job_on_a_runtime_with_the_oldest_ray(site, wheels):
     def runtimes():
         return [list(host.home.glob(".raybootstrap/runtimes/[!.]*/bin")) for host in site.hosts]
 
-    inventory = site.inventory(gpus=0, runtime={"packages": PACKAGES, "wheelhouse": str(wheels)})
+    inventory = site.inventory(
+        gpus=0, ignore="ray-without-token", runtime={"packages": PACKAGES, "wheelhouse": str(wheels)}
+    )
     assert site.json("plan", inventory)["builds_runtime"] == ["gpu01", "gpu02"]
     cut_short = site.start_cli("up", inventory)
     eventually(lambda: site.processes("pip sync"), 300)

@@ -19,9 +19,11 @@ from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.hosts import Hosts, Outcomes
 from raybootstrap.onhost.store import job_files, node_state, snapshot_store
 from raybootstrap.onhost.system import files
+from raybootstrap.transport import keys
 from tests.bed.records import job_spec
 
 START = 1_700_000_000
+KEY = keys.new_key()
 
 
 class World(Hosts):
@@ -62,6 +64,7 @@ class World(Hosts):
         # Each session listens to the debug log, and would go on doing so in later tests.
         patch.setattr(debug, "listen", lambda listener: None)
         patch.setattr(node_state, "require", lambda session: {"name": session.host, "address": "127.0.0.1"})
+        patch.setattr(node_state, "key", lambda node: KEY)
         patch.setattr(job_files, "staged", lambda node, job: SimpleNamespace(folder=str(self.folder(node["name"]))))
         patch.setattr(sampling, "JobProcesses", Processes)
         patch.setattr(placing, "JobProcesses", Processes)

@@ -8,16 +8,17 @@ from raybootstrap.core.jobs.ranks import RENDEZVOUS_VARIABLE
 from raybootstrap.core.names import NODE_DIR_VARIABLE
 from raybootstrap.job import sync
 from raybootstrap.job.identity import Identity
-from raybootstrap.onhost.controller.barrier_server import BarrierServer, secret_of
-from raybootstrap.onhost.rpc.connection import MOST_FRAME_BYTES
+from raybootstrap.onhost.controller.barrier_server import BarrierServer, key_of
+from raybootstrap.onhost.rpc.frames import MOST_FRAME_BYTES
 from raybootstrap.onhost.system.timeouts import in_parallel
+from raybootstrap.transport import keys
 
 
 @pytest.fixture(autouse=True)
 def server(tmp_path, monkeypatch):
-    (tmp_path / "token").write_text("secret")
+    (tmp_path / "tls.pem").write_text(keys.new_key())
     monkeypatch.setenv(NODE_DIR_VARIABLE, str(tmp_path))
-    monkeypatch.setenv(RENDEZVOUS_VARIABLE, BarrierServer("127.0.0.1", secret_of(str(tmp_path))).at)
+    monkeypatch.setenv(RENDEZVOUS_VARIABLE, BarrierServer("127.0.0.1", key_of(str(tmp_path))).at)
 
 
 def arrive(name, rank, size, value):
@@ -54,7 +55,7 @@ def test_a_time_out_names_the_missing(monkeypatch):
         sync.barrier(timeout=0.05)
 
 
-def test_a_rank_with_another_token_is_turned_away(tmp_path):
-    (tmp_path / "token").write_text("another")
+def test_a_rank_with_another_key_is_turned_away(tmp_path):
+    (tmp_path / "tls.pem").write_text(keys.new_key())
     with pytest.raises(ConnectionError, match=r"meeting point on the head.*this cluster's key"):
         arrive("x", 0, 1, None)

@@ -1,8 +1,13 @@
 """The one kind of connection between hosts, and the services' calls over it, on the loopback."""
 
 import contextlib
+import io
+import os
 import queue
+import random
+import select
 import socket
+import ssl
 import time
 from functools import partial
 
@@ -10,12 +15,14 @@ import pytest
 
 from raybootstrap.core.cluster import messages
 from raybootstrap.onhost.rpc import connection as link
-from raybootstrap.onhost.rpc import service_calls
+from raybootstrap.onhost.rpc import frames, service_calls
 from raybootstrap.onhost.rpc.service_calls import ServiceClient, Unanswered
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
+from raybootstrap.transport import keys
 
-KEY = b"the key"
+KEY = link.Key(keys.new_key(), "test")
+ANOTHER = link.Key(keys.new_key(), "test")
 
 
 @pytest.fixture
@@ -38,7 +45,7 @@ def echo(connection):
 def answering_once(listener, answer):
     def run():
         with listener.accept()[0] as stream:
-            stream.sendall(answer(stream.recv(100)))
+            stream.sendall(answer(stream.recv(10_000)))
             stream.recv(100)
 
     Task(run)
@@ -54,24 +61,88 @@ def test_values_make_the_round_trip(listener):
 
 def test_a_listener_with_another_key_is_told_nothing(listener):
     with pytest.raises(link.WrongPeer, match="does not have this cluster's key"):
-        link.dial(serving(listener, echo), b"another", 10)
+        link.dial(serving(listener, echo), ANOTHER, 10)
 
 
-@pytest.mark.parametrize("proof", [lambda answer: bytes(32), lambda answer: answer[-32:]], ids=["guessed", "echoed"])
-def test_a_caller_without_the_key_is_not_served(listener, proof):
-    served = []
-    with socket.create_connection(serving(listener, served.append), 10) as stream:
-        stream.sendall(link.Handshake(b"another").greeting)
-        stream.sendall(proof(stream.recv(100)))
+@pytest.mark.parametrize("has_a_key", [False, True])
+def test_a_caller_that_does_not_check_the_listener_and_lacks_the_key_is_not_served(listener, tmp_path, has_a_key):
+    served, context = [], ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols([KEY.protocol])
+    if has_a_key:
+        (tmp_path / "key").write_text(ANOTHER.pem)
+        context.load_cert_chain(tmp_path / "key")
+    address = serving(listener, served.append)
+    with contextlib.suppress(ssl.SSLError), context.wrap_socket(socket.create_connection(address, 10)) as stream:
         assert stream.recv(1) == b""
     assert not served
 
 
-def test_another_version_is_named(listener):
-    theirs = link.Handshake(KEY)
-    theirs.greeting = link.MARK + bytes([99]) + bytes(link.NONCE_BYTES)
-    with pytest.raises(link.WrongPeer, match=r"another release of raybootstrap \(protocol 99"):
-        link.dial(answering_once(listener, theirs.answer), KEY, 10)
+def test_another_service_with_the_same_key_is_named(listener):
+    with pytest.raises(link.WrongPeer, match="another service, or another release"):
+        link.dial(serving(listener, echo), KEY._replace(purpose="barrier"), 10)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [(KEY.pem, keys.for_host(KEY.pem, "10.0.0.7")), (keys.derived_key("secret"), keys.derived_key("secret"))],
+    ids=["of two hosts", "of one secret"],
+)
+def test_keys_that_were_made_apart_fit(listener, pair):
+    ours, theirs = (link.Key(pem, "test") for pem in pair)
+    with link.dial(serving(listener, echo, theirs), ours, 10) as connection:
+        connection.send_json(1)
+        assert connection.receive_json() == 1
+    with pytest.raises(link.WrongKey):
+        link.dial(listener.getsockname(), link.Key(keys.derived_key("another"), "test"), 10)
+
+
+def test_one_thread_reads_while_another_writes(listener):
+    def mirror(connection):
+        while data := connection.recv(1 << 16):
+            connection.sendall(data)
+
+    data = os.urandom(20 << 20)
+    with link.dial(serving(listener, mirror), KEY, 30) as connection:
+        Task(lambda: connection.sendall(data))
+        assert connection.read(len(data)) == data
+
+
+def test_callers_that_stall_are_dropped_to_make_room(listener, monkeypatch):
+    monkeypatch.setattr(link, "MOST_UNPROVEN", 3)
+    address = serving(listener, echo, handshake_seconds=600)
+    with contextlib.ExitStack() as stack:
+        stalled = [stack.enter_context(socket.create_connection(address, 10)) for _ in range(10)]
+        open_ones = set(stalled)
+        while len(open_ones) > 3:
+            dropped = select.select(open_ones, [], [], 10)[0]
+            assert dropped
+            open_ones -= set(dropped)
+        with link.dial(address, KEY, 10) as connection:
+            connection.send_json(1)
+            assert connection.receive_json() == 1
+
+
+def test_no_bytes_make_the_frame_parser_do_more_than_refuse():
+    chance, sound = random.Random(0), frames.pack_json({"kind": "Heartbeat", "values": [1.5, None, "é"]})
+    deep = frames.pack_frame(frames.JSON, b"[" * 100_000)
+    refused = 0
+    for _ in range(int(os.environ.get("FUZZ_RUNS", "5000"))):
+        data = bytearray(chance.choices([sound, chance.randbytes(9), deep], [100, 10, 1])[0])
+        for _ in range(chance.randrange(3)):
+            at = chance.randrange(len(data) + 1)
+            data[at : at + chance.randrange(3)] = chance.randbytes(chance.randrange(3))
+        stream = io.BytesIO(data)
+
+        def read(size, stream=stream):
+            assert size <= frames.MOST_FRAME_BYTES
+            return stream.read(size)
+
+        try:
+            frames.read_json(read)
+        except frames.BadFrame:
+            refused += 1
+    assert refused
 
 
 def test_another_program_is_named(listener):
@@ -82,15 +153,15 @@ def test_another_program_is_named(listener):
 @pytest.mark.parametrize(
     ("data", "why"),
     [
-        (link.HEADER.pack(link.JSON, link.MOST_FRAME_BYTES + 1), "something else has written"),
-        (link.pack_frame(b"?", b"1"), "something else has written"),
-        (link.pack_frame(link.JSON, b"{\xff"), "something else has written"),
-        (link.pack_frame(link.JSON, b"1234")[:-1], "the connection ended"),
+        (frames.HEADER.pack(frames.JSON, frames.MOST_FRAME_BYTES + 1), "something else has written"),
+        (frames.pack_frame(b"?", b"1"), "something else has written"),
+        (frames.pack_frame(frames.JSON, b"{\xff"), "something else has written"),
+        (frames.pack_frame(frames.JSON, b"1234")[:-1], "the connection ended"),
     ],
 )
 def test_a_bad_frame_is_a_failed_connection(listener, data, why):
-    address = serving(listener, lambda connection: connection.write(data))
-    with link.dial(address, KEY, 10) as connection, pytest.raises(link.BadFrame, match=why):
+    address = serving(listener, lambda connection: connection.sendall(data))
+    with link.dial(address, KEY, 10) as connection, pytest.raises(frames.BadFrame, match=why):
         connection.receive_json()
 
 
@@ -113,16 +184,6 @@ def test_a_caller_from_another_address_is_not_answered(listener):
         link.dial(serving(listener, echo, admits=lambda address: address != "127.0.0.1"), KEY, 10)
 
 
-def test_a_detached_socket_has_all_that_followed_the_last_frame(listener):
-    def talk(connection):
-        first = link.read_json(connection.read_unbuffered)
-        connection.send_json([first, connection.detach().recv(100).decode()])
-
-    with link.dial(serving(listener, talk), KEY, 10) as connection:
-        connection.write(link.pack_json(1) + b"the rest")
-        assert connection.receive_json() == [1, "the rest"]
-
-
 def test_closing_wakes_a_thread_that_reads(listener):
     connection = link.dial(serving(listener, echo), KEY, 60)
     reading = Task(lambda: connection.read(1))
@@ -138,7 +199,7 @@ def test_serving_ends_when_nobody_calls(listener):
 
 @pytest.fixture
 def node(listener, tmp_path):
-    (tmp_path / "token").write_text("secret")
+    (tmp_path / "tls.pem").write_text(keys.new_key())
     ports = {"client": listener.getsockname()[1] - 1}
     return {"temp_dir": str(tmp_path), "ports": ports, "address": "127.0.0.1", "head_address": "127.0.0.1:1"}
 
@@ -149,7 +210,7 @@ def start_service(listener, node, answer, accepted=None):
             accepted.put(connection)
         service_calls.answer_requests(answer, connection)
 
-    serving(listener, talk, link.cluster_key(node["temp_dir"]))
+    serving(listener, talk, service_calls.key_of(node))
 
 
 @pytest.mark.parametrize(
@@ -208,3 +269,18 @@ def test_another_clusters_service_is_unanswered(listener, node):
     serving(listener, echo)
     with pytest.raises(Unanswered, match="this cluster's key"):
         ServiceClient.call_head(node, messages.HasQuorum())
+
+
+@pytest.mark.parametrize(("data", "error"), [(b"", type(None)), (b"j", frames.BadFrame)])
+def test_a_caller_that_hangs_up_is_an_error_only_within_a_request(listener, data, error):
+    outcomes = queue.Queue()
+
+    def talk(connection):
+        try:
+            outcomes.put(service_calls.answer_requests(pytest.fail, connection))
+        except OSError as problem:
+            outcomes.put(problem)
+
+    with link.dial(serving(listener, talk), KEY, 10) as connection:
+        connection.sendall(data)
+    assert isinstance(outcomes.get(timeout=10), error)

@@ -1,7 +1,6 @@
 """The parts of the head's service, and of `up` and `down`, that work on a real home."""
 
 import errno
-import socket
 from unittest import mock
 
 import pytest
@@ -11,8 +10,6 @@ from raybootstrap.core.cluster import messages
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.jobs.records import JobRecord, JobState, StopRequest
 from raybootstrap.onhost.head import controllers, head_service
-from raybootstrap.onhost.rpc import service_calls
-from raybootstrap.onhost.rpc.connection import BadFrame, Connection
 from raybootstrap.onhost.rpc.hosts import Hosts
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.service.archive import Archive
@@ -54,19 +51,6 @@ def test_a_users_program_that_is_called_controller_is_none_of_ours(node, monkeyp
     monkeypatch.setattr(controllers.node_state, "own_processes", lambda node: list(titles))
     monkeypatch.setattr(controllers.processes, "title", titles.get)
     assert controllers.Controllers(node).running == {"job-1": 2}
-
-
-def test_a_caller_that_hangs_up_is_an_error_only_within_a_request():
-    def answer_a_caller_that_sends(data):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            with socket.create_connection(listener.getsockname()) as caller:
-                caller.sendall(data)
-            with Connection(listener.accept()[0]) as connection:
-                service_calls.answer_requests(pytest.fail, connection)
-
-    answer_a_caller_that_sends(b"")
-    with pytest.raises(BadFrame):
-        answer_a_caller_that_sends(b"j")
 
 
 class Homes(Hosts):

@@ -7,7 +7,6 @@ import pytest
 
 from raybootstrap.model import facts
 from raybootstrap.onhost.network import dial, listener
-from raybootstrap.onhost.rpc import connection
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system.timeouts import Task
 
@@ -52,13 +51,18 @@ def test_another_listener_is_a_stranger(target):
     assert outcome(target, key="another") == "stranger"
 
 
-def test_a_caller_without_the_key_gets_no_flood(target):
+@pytest.mark.parametrize(
+    "said",
+    [listener.opening("another", listener.FLOOD), listener.opening("another", listener.GREET), b"\xff" * 50, b""],
+    ids=["flood", "greet", "garbage", "silence"],
+)
+def test_a_caller_without_the_key_gets_nothing_and_is_dropped(target, said, monkeypatch):
+    monkeypatch.setattr(listener, "OPENING_SECONDS", 0.1)
     with socket.create_connection(("127.0.0.1", target["port"]), 10) as stream:
-        stream.sendall(connection.Handshake(b"another").greeting)
-        stream.recv(connection.ANSWER_BYTES)
-        stream.sendall(bytes(connection.PROOF_BYTES) + connection.pack_frame(listener.FLOOD))
-        with pytest.raises(ConnectionResetError):
-            stream.recv(1)
+        stream.sendall(said)
+        assert stream.recv(1) == b""
+    monkeypatch.undo()
+    assert outcome(target) == "ok"
 
 
 def test_a_server_that_reads_lines_is_a_stranger(target, server):

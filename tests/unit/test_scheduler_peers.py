@@ -3,6 +3,7 @@
 import os
 import queue
 import socket
+import threading
 import time
 
 import pytest
@@ -14,7 +15,7 @@ from raybootstrap.core.findings import Failure
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.onhost.transfer.operations import is_folder
-from raybootstrap.transport.peers import LIFELINE, SHELL, PeerFleet, Peers
+from raybootstrap.transport.peers import LIFELINE, PeerFleet, Peers
 
 INVENTORY = Inventory(name="lab", hosts=tuple(Host(name=name, hostname="127.0.0.1") for name in "ab"), head="a")
 
@@ -42,11 +43,14 @@ def test_the_agent_runs_over_a_workers_shell(workers_peers, tmp_path):
         assert [fleet.call("b", is_folder, path=path) for path in ("there", "absent")] == [True, False]
 
 
-def test_a_shell_has_no_time_limit_and_ends_when_the_worker_closes(workers_peers):
-    with leader(workers_peers.serve("b", 0, None, print)).dial("b", SHELL).detach() as shell:
-        assert shell.gettimeout() is None
+def test_a_shell_has_no_time_limit_and_ends_when_the_worker_closes(workers_peers, monkeypatch):
+    monkeypatch.setattr("raybootstrap.transport.peers.HANDSHAKE_SECONDS", 2)
+    fleet = PeerFleet(leader(workers_peers.serve("b", 0, None, print)), "a")
+    with fleet.open_stream(fleet.hosts["b"]).channel as shell:
+        threading.Timer(2.5, shell.sendall, [b"echo late; cat\n"]).start()
+        assert shell.read(5) == b"late\n"
         shell.settimeout(10)
-        shell.sendall(b"cat\nhello")
+        shell.sendall(b"hello")
         assert shell.recv(5) == b"hello"
         workers_peers.close()
         assert shell.recv(1) == b""

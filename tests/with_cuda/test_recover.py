@@ -1,5 +1,7 @@
 """Each cause of a failure, under --recover."""
 
+import re
+
 from tests.bed import steps
 
 OUT_OF_MEMORY = 'raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")'
@@ -47,3 +49,25 @@ def test_the_host_of_a_drivers_failed_actor_is_tested_and_left_out_only_if_it_fa
     (lab.shared / "actor-fails").touch()
     details = lab.json("logs", "-f", job)["details"]
     assert [one["cause"] for one in details["attempts"]] == ["hardware", None] and list(lab.cordons()) == ["gpu02"]
+
+
+def test_a_driver_goes_to_a_spare_when_its_error_points_at_a_host_that_passes_its_test(lab):
+    script = """
+        import os, time, ray
+        @ray.remote(num_gpus=1)
+        class Learner:
+            def train(self):
+                print("training on", os.environ["RAYBOOTSTRAP_HOST"])
+                if os.environ["RAYBOOTSTRAP_ATTEMPT"] == "0":
+                    time.sleep(8)
+                    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+        # It prefers gpu02, and takes another host only if that has no free GPU.
+        ray.init()
+        [node] = [node["NodeID"] for node in ray.nodes() if node["NodeName"] == "gpu02" and node["Alive"]]
+        place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, True, _spill_on_unavailable=True)
+        ray.get(Learner.options(scheduling_strategy=place).remote().train.remote())
+        time.sleep(2)
+    """
+    log = lab.submit(script, "--recover").stdout
+    first, second = re.findall(r"training on (gpu\d+)", log)
+    assert first == "gpu02" != second and "keeping its actors off gpu02" in log and not lab.cordons()

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from raybootstrap.core.debug import ignoring, note
 from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.onhost.shell.tunnel import Tunnel, to_port
+from raybootstrap.onhost.system.callers import is_another_users
 from raybootstrap.transport.fleet import Fleet
 from raybootstrap.transport.stream import hang_up
 
@@ -61,12 +63,24 @@ def carrying(fleet: Fleet, host: str, server: socket.socket) -> Iterator[Future[
 
     def accept() -> None:
         while True:
-            tunnel.carry(server.accept()[0])
+            connection = server.accept()[0]
+            if _is_welcome(connection):
+                tunnel.carry(connection)
+            else:
+                connection.close()
 
     with contextlib.closing(fleet.logins.agent(host)) as agent:
         tunnel = Tunnel(agent.read, agent.write)
         in_background(accept)
         yield in_background(tunnel.run)
+
+
+def _is_welcome(connection: socket.socket) -> bool:
+    with ignoring(OSError, because="the caller has hung up"):
+        if not is_another_users(connection):
+            return True
+        note("a connection of another user was refused")
+    return False
 
 
 def await_end(host: str, ended: Future[None]) -> None:

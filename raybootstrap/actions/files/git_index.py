@@ -4,6 +4,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from raybootstrap.core.debug import ignoring
+
 SECONDS = 60
 
 
@@ -24,7 +26,9 @@ def tracked(folder: Path) -> set[Path]:
 
 def global_ignore_file(folder: Path) -> Path:
     default = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "git/ignore")
-    return folder / _git(folder, "config", "--path", f"--default={default}", "core.excludesFile").removesuffix("\n")
+    with ignoring(GitFailed, because="the setting is unset, or there is no git to have one"):
+        return folder / _git(folder, "config", "--path", "core.excludesFile").removesuffix("\n")
+    return default
 
 
 def _git(folder: Path, *words: str) -> str:

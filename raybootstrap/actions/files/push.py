@@ -25,13 +25,16 @@ def push(fleet: Fleet, path: Path, destination: str, emit: Emit, yes: bool = Fal
     only = tree.entries[0].name if tree.paths and tree.entries else None
     findings += push_check.check(fleet, [first, *later], tree, folder, only, yes, emit)
     fleet.speed_up(first, tree.size)
-    fleet.call(first, operations.receive, folder=folder)
+    mode = path.stat().st_mode if path.is_dir() else 0
+    fleet.call(first, operations.receive, folder=folder, mode=mode)
     report = transfers.upload(fleet, first, tree, path.name or str(path), emit)
     groups, unreached = sharing.groups(fleet, dict.fromkeys([first, *later], folder)) if later else ([[first]], [])
     others = [group[0] for group in groups if first not in group]
     for host in others:
         emit(Progress(host, "copying"))
-    rest = transfers.spread(fleet, first, others, addresses, folder, lambda host: emit(Progress(host, "copied", True)))
+    rest = transfers.spread(
+        fleet, first, others, addresses, folder, lambda host: emit(Progress(host, "copied", True)), mode
+    )
     for host in rest.failures:
         emit(Progress(host, "not copied", False))
     reports = {first: report, **rest.values}

@@ -20,6 +20,7 @@ GIT_IGNORE_FILES, OWN_IGNORE_FILE = (".git/info/exclude", ".gitignore"), ".rayig
 # An ignored file of these kinds is named, since a job may well need it.
 CODE = (".py", ".so", ".sh", ".yaml", ".yml", ".env")
 IGNORED_CODE = "git ignores it. Ship it with `!NAME` in .rayignore, or list it there to hear no more"
+ENV_FILE = "--env-file names it, so the job has its variables. List it in .rayignore to hear no more"
 
 # Each folder's patterns, the outermost first.
 Rules = list[tuple[Path, list["_Pattern"]]]
@@ -32,18 +33,19 @@ class _Pattern(NamedTuple):
     is_for_folders: bool
 
 
-def to_ship(folder: Path, command: Sequence[str] = ()) -> Tree:
+def to_ship(folder: Path, command: Sequence[str] = (), env_files: Sequence[Path] = ()) -> Tree:
     """The tree's `skipped` has what the job may miss on the hosts."""
     if not folder.is_dir():
         raise bad_usage(f"--working-dir {folder} is not a folder.", "Check the path.")
     try:
-        return _Selection(folder.resolve()).make(command)
+        return _Selection(folder.resolve(), env_files).make(command)
     except OSError as problem:
         raise bad_usage(f"{problem.filename} can't be shipped: {problem.strerror}.", "Add it to .rayignore.") from None
 
 
 class _Selection:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, env_files: Sequence[Path]) -> None:
+        self._env_files = {os.path.realpath(file) for file in env_files}
         self._root, self._tree = root, Tree(str(root), [], [], [])
         self._tracked: set[Path] = set()
         self._left_out: set[Path] = set()
@@ -97,6 +99,9 @@ class _Selection:
             is_generated = entry.name == "__pycache__" or (is_folder and os.path.exists(path / "pyvenv.cfg"))
             if entry.name == ".git" or own_verdict or (is_generated and path not in self._tracked):
                 self._left_out.add(path)
+            elif own_verdict is None and self._is_env_file(entry):
+                self._left_out.add(path)
+                self._skip(path, ENV_FILE)
             elif git_ignores and path not in self._tracked and not (is_folder and _wants_from(path, own_rules)):
                 self._left_out.add(path)
                 if _holds_code(path, is_folder):
@@ -110,31 +115,34 @@ class _Selection:
         """Returns those of the repository around it, unless they ignore the very folder that was asked for."""
         root = self._root
         top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
-        if not top:
-            return [], []
-        above = [folder for folder in reversed(root.parents) if folder.is_relative_to(top)]
+        if top:
+            self._ask_git(root)
+        above = [folder for folder in reversed(root.parents) if top and folder.is_relative_to(top)]
         git_rules = [rule for folder in above for rule in _rules_of(folder, GIT_IGNORE_FILES)]
+        git_rules = [*_global_rules(top or root), *git_rules]
         own_rules = [rule for folder in above for rule in _rules_of(folder, [OWN_IGNORE_FILE])]
-        if self._ask_git(root):
-            with ignoring(git_index.GitFailed, because="a git that is too old for this only ships more"):
-                git_rules = [*_rules_of(top, [git_index.global_ignore_file(top)]), *git_rules]
-        if root != top and (_nearest_verdict(root, True, git_rules) or _nearest_verdict(root, True, own_rules)):
-            return [], []
+        if above and (_nearest_verdict(root, True, git_rules) or _nearest_verdict(root, True, own_rules)):
+            return _global_rules(root), []
         return git_rules, own_rules
 
-    def _ask_git(self, folder: Path) -> bool:
+    def _ask_git(self, folder: Path) -> None:
         try:
             self._tracked |= git_index.tracked(folder)
         except git_index.GitFailed as problem:
             self._skip(folder, f"any file that git both tracks and ignores, since git could not be asked: {problem}")
-            return False
-        return True
 
     def _skip(self, path: Path, why: str) -> None:
         self._tree.skipped.append((path.relative_to(self._root).as_posix(), why))
 
+    def _is_env_file(self, entry: os.DirEntry[str]) -> bool:
+        return (os.path.realpath(entry) if entry.is_symlink() else entry.path) in self._env_files
+
     def _is_left_out(self, path: Path) -> bool:
         return not self._left_out.isdisjoint([path, *path.parents])
+
+
+def _global_rules(top: Path) -> Rules:
+    return _rules_of(top, [git_index.global_ignore_file(top)])
 
 
 def _passes_outside(name: str, target: str) -> bool:

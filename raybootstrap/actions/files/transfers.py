@@ -14,6 +14,7 @@ from raybootstrap.onhost.rpc.hosts import Outcomes, in_background
 from raybootstrap.onhost.transfer import operations, sender
 from raybootstrap.onhost.transfer.trees import Tree
 from raybootstrap.onhost.transfer.wire import Report
+from raybootstrap.transport import keys
 from raybootstrap.transport.fleet import Fleet
 
 REDRAW_SECONDS = 0.1
@@ -49,12 +50,14 @@ def spread(
     addresses: Mapping[str, str],
     folder: str,
     on_arrival: Callable[[str], object] = lambda host: None,
+    mode: int = 0,
 ) -> Outcomes[Report]:
     """What `first` has just received goes to the others. Each that has it serves more, so the time grows slowly."""
+    key = keys.new_key() if others else ""
 
     def pass_on(source: str, host: str) -> Report:
-        offer = fleet.call(source, operations.offer_received, address=addresses[source])
-        return fleet.call(host, operations.pull, folder=folder, source=offer)
+        offer = fleet.call(source, operations.offer_received, address=addresses[source], key=key)
+        return fleet.call(host, operations.pull, folder=folder, mode=mode, source=offer, key=key)
 
     waiting, sources = deque(others), deque([first] * FAN_OUT)
     futures: dict[str, Future[Report]] = {}

@@ -13,7 +13,7 @@ from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.transport.fleet import Fleet
 
 
-def prepare(fleet: Fleet, request: JobRequest, hosts: list[str], emit: Emit) -> Path | None:
+def prepare(fleet: Fleet, request: JobRequest, hosts: list[str], emit: Emit, may_build: bool) -> Path | None:
     """Returns a local folder with the job's extra packages, or None if the hosts have them all."""
     emit(Note("Resolving the job's packages", passing=True))
     environments = fleet.call_each(hosts, installed.look).or_raise()
@@ -34,7 +34,8 @@ def prepare(fleet: Fleet, request: JobRequest, hosts: list[str], emit: Emit) -> 
         if name in KEPT or all(other["packages"].get(name) == package for other in environments.values())
     }
     runtime = fleet.inventory.runtime
-    overlay = Overlay(Platform(first["python"], first["machine"], glibc), base, runtime.wheelhouse if runtime else None)
+    platform = Platform(first["python"], first["machine"], glibc)
+    overlay = Overlay(platform, base, runtime.wheelhouse if runtime else None, may_build)
     if not (pins := overlay.resolve(request.packages, request.requirements)):
         emit(Note("The hosts already have the packages that the job asks for."))
         return None

@@ -29,7 +29,7 @@ class JobUploader:
         if request.working_dir and not earlier:
             from raybootstrap.actions.files.shipping import to_ship
 
-            self._files = to_ship(request.working_dir, request.command)
+            self._files = to_ship(request.working_dir, request.command, request.env_files)
         self.findings = transfers.of_names_left([], self._files.skipped if self._files else [], [])
 
     def bring_to_head(self, job: str, hosts: list[str]) -> list[Input]:
@@ -38,7 +38,8 @@ class JobUploader:
         if (request.packages or request.requirements) and not self.packages:
             from raybootstrap.actions.jobs.job_packages import prepare
 
-            folder = prepare(self._fleet, request, hosts, self._emit)
+            # An earlier job's requirements come from a host, and may be a colleague's.
+            folder = prepare(self._fleet, request, hosts, self._emit, may_build=not self._earlier)
             self.packages = folder.name if folder else None
             job_input = Input(kind="packages", job=job, key=self.packages or "")
             if folder and not self._fleet.ask_head(job_inputs.has, what=job_input):

@@ -1,6 +1,5 @@
 """`submit`: stages a job on its hosts, and hands it to the head service."""
 
-import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -132,7 +131,7 @@ def _spec_of(job: str, request: JobRequest, uploader: JobUploader | None) -> Job
         id=job,
         owner=job_control.current_user(),
         packages=uploader.packages if uploader else None,
-        request={**request.model_dump(mode="json"), "env": dict.fromkeys(request.env, ""), "folder": os.getcwd()},
+        request={**request.model_dump(mode="json"), "env": dict.fromkeys(request.env, "")},
     )
 
 

@@ -21,17 +21,24 @@ from raybootstrap.model.results import PlanResult
 from raybootstrap.onhost.jobs import job_store
 from raybootstrap.onhost.node import lifecycle
 from raybootstrap.onhost.node.lifecycle import ServiceOrder
-from raybootstrap.transport import bootstrap
+from raybootstrap.transport import bootstrap, keys
 from raybootstrap.transport.fleet import Fleet
 
 # A node that records no release was started by this one.
 FIRST_RELEASE = "0.1.0"
 
 
-def order_for(host: HostPlan, facts: HostFacts, inventory: Inventory) -> ServiceOrder:
+def order_for(host: HostPlan, facts: HostFacts, inventory: Inventory, key: str) -> ServiceOrder:
     return ServiceOrder(
-        release=__version__, watched=_watched(host, facts, inventory), pynvml=_pynvml() if host.gpus else ""
+        release=__version__,
+        watched=_watched(host, facts, inventory),
+        pynvml=_pynvml() if host.gpus else "",
+        key=keys.for_host(key, host.address),
     )
+
+
+def key_of_running_cluster(fleet: Fleet) -> str:
+    return fleet.ask_head(lifecycle.read_key, default=keys.new_key())
 
 
 def is_older(head: Node) -> bool:
@@ -70,7 +77,8 @@ def due_for_renewal(planned: PlanResult, inventory: Inventory) -> list[HostPlan]
 
 def renew(fleet: Fleet, planned: PlanResult, hosts: Sequence[HostPlan]) -> list[Finding]:
     """Replaces the services on these hosts, and returns a warning for each that could not start."""
-    orders = {host.name: order_for(host, planned.facts[host.name], fleet.inventory) for host in hosts}
+    key = key_of_running_cluster(fleet) if hosts else ""
+    orders = {host.name: order_for(host, planned.facts[host.name], fleet.inventory, key) for host in hosts}
     outcomes = fleet.each(orders, lambda name: fleet.call(name, lifecycle.renew_service, service=orders[name]))
     return [
         warning("not-watched", cause.hosts, f"Its service could not be started. {cause.message}", cause.remedy)
@@ -88,7 +96,7 @@ def replace_older(fleet: Fleet, head: Node, alive: Collection[str], emit: Emit) 
         if jobs := [view["id"] for view in fleet.ask_head(job_store.live_jobs)]:
             raise Failure(waiting_for(head, jobs, "error", "no job can be submitted"))
         emit(Note(f"Replacing the services of raybootstrap {head.release or FIRST_RELEASE}."))
-        order = ServiceOrder(release=__version__, watched=None, pynvml=_pynvml())
+        order = ServiceOrder(release=__version__, watched=None, pynvml=_pynvml(), key=key_of_running_cluster(fleet))
         # The head goes last, so that the next command does this again if it is cut short.
         workers = [name for name in hosts if name != fleet.inventory.head]
         fleet.call_each(workers, lifecycle.renew_service, service=order).or_raise()

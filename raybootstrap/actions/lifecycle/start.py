@@ -20,6 +20,7 @@ from raybootstrap.onhost.node.start_failure import gather as gather_evidence
 from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.onhost.ray_adapter import start as ray_start
 from raybootstrap.planning.changes import stragglers
+from raybootstrap.transport import keys
 from raybootstrap.transport.fleet import Fleet
 
 JOIN_SECONDS = 60
@@ -59,6 +60,7 @@ class RayStarter:
         """Stops removed and outdated nodes, and starts the missing ones. On failure, stops what it has started."""
         fleet, keeps_head = self._fleet, self._plan.head.action == "keep"
         token = fleet.ask_head(lifecycle.read_token) if keeps_head else secrets.token_hex(32)
+        key = services.key_of_running_cluster(fleet) if keeps_head else keys.new_key()
         before = fleet.ask_head(dashboard_api.alive_nodes) if keeps_head else []
         stale = [host.name for host in self._starting.values() if host.action == "restart"]
         # Stop the removed hosts first, while the rosters still say how to reach them.
@@ -68,7 +70,7 @@ class RayStarter:
         fleet.each(kept, lambda name: self._refresh(kept[name])).or_raise()
         gone = {*self._starting, *self._plan.removed}
         try:
-            self._start_all(token, keeps_head)
+            self._start_all(token, key, keeps_head)
             self._await_nodes({node["id"] for node in before if node["name"] in gone})
         except Failure as failure:
             raise Failure(*failure.findings, *self._undo()) from None
@@ -76,7 +78,7 @@ class RayStarter:
             self._undo()
             raise
 
-    def _start_all(self, token: str, keeps_head: bool) -> None:
+    def _start_all(self, token: str, key: str, keeps_head: bool) -> None:
         view = self._planned.facts[self._plan.head.name].ray
         jobs = view.jobs if view and keeps_head and self._starting else ()
         self._drivers = [
@@ -89,7 +91,7 @@ class RayStarter:
         ]
         if keeps_head:
             self._head_is_up.set()
-        outcomes = self._fleet.each(self._starting, lambda name: self._start(self._starting[name], token))
+        outcomes = self._fleet.each(self._starting, lambda name: self._start(self._starting[name], token, key))
         # A worker fails too when its head does, and then is not to blame.
         if failure := outcomes.failures.get(self._plan.head.name):
             others = [
@@ -115,12 +117,12 @@ class RayStarter:
                 message = f"It did not get the folder of {job}, whose actors can't start there. {cause.message}"
                 self.warnings.append(warning(cause.code, [name], message, cause.remedy))
 
-    def _start(self, host: HostPlan, token: str) -> None:
+    def _start(self, host: HostPlan, token: str, key: str) -> None:
         try:
             self._emit(Progress(host.name, "starting Ray"))
             self._touched.add(host.name)
             node, unset = self._record(host), list(host.unset)
-            service = services.order_for(host, self._planned.facts[host.name], self._fleet.inventory)
+            service = services.order_for(host, self._planned.facts[host.name], self._fleet.inventory, key)
             self._fleet.call(
                 host.name, lifecycle.start, node=node, env=host.env, unset=unset, token=token, service=service
             )

@@ -8,7 +8,8 @@ from raybootstrap.core.nccl.messages import quoting
 from raybootstrap.model import ray_versions
 from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.inventory import Host
-from raybootstrap.model.plan import HostPlan, redacted
+from raybootstrap.model.plan import HostPlan
+from raybootstrap.model.variables import redacted
 from raybootstrap.onhost.node.start_failure import Evidence
 from raybootstrap.planning import environment
 
@@ -41,6 +42,6 @@ def unsupported(host: HostPlan, evidence: Evidence) -> Failure:
 def _users_ray_variables(host: Host, facts: HostFacts) -> dict[str, tuple[str, str]]:
     """Maps each RAY_ variable that raybootstrap did not set to its value and origin."""
     ours = {*environment.UNSET, *environment.ALWAYS, "RAY_AUTH_TOKEN_PATH"}
-    inherited = {name: (value, "its login shell") for name, value in facts.env.items() if name not in ours}
+    inherited = {name: (value, "its login shell") for name, value in redacted(facts.env).items() if name not in ours}
     settings = inherited | {name: (value, "the inventory") for name, value in redacted(host.env).items()}
     return {name: setting for name, setting in settings.items() if name.startswith("RAY_")}

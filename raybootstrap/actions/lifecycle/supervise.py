@@ -18,6 +18,7 @@ from raybootstrap.core.gpu_test.outcomes import Device
 from raybootstrap.core.nccl_test.options import QUICK_CHECK, CheckOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.inventory import Inventory
+from raybootstrap.onhost.head import notices
 from raybootstrap.onhost.node import pulse
 from raybootstrap.onhost.rpc.hosts import in_background
 from raybootstrap.onhost.system.notify import Notifier
@@ -124,13 +125,25 @@ class Supervisor:
 
     def _notify_of_lost_head(self, step: Step, pulses: Mapping[str, Pulse]) -> None:
         if step.lost_head and step.lost_head != self._lost_head:
-            commands = {job.notify: Path(job.folder) for host_pulse in pulses.values() for job in host_pulse.jobs}
-            for command, folder in {self._inventory.notify: Path.cwd(), **commands}.items():
-                cwd = folder if folder.is_dir() else Path.cwd()
-                notifier = Notifier(command, self._inventory.name, cwd, os.environ, self._log)
-                notifier.tell("head-lost", step.words, hosts=[step.lost_head])
+            own_line = self._inventory.notify
+            notifier = Notifier(own_line, self._inventory.name, Path.cwd(), os.environ, self._log)
+            notifier.tell("head-lost", step.words, hosts=[step.lost_head])
+            # A job's line may be a colleague's, so it runs on a host. The last of these that has it is chosen.
+            hosts = sorted(pulses, key=lambda name: (name != step.lost_head, pulses[name].is_running))
+            lines = {job.notify: (name, job.id) for name in hosts for job in pulses[name].jobs}
+            for line, (name, job) in lines.items():
+                if line and line != own_line:
+                    in_background(partial(self._notify_on_a_host, name, job, step.words, step.lost_head))
         has_a_head = any(host_pulse.alive for host_pulse in pulses.values())
         self._lost_head = step.lost_head or (None if has_a_head else self._lost_head)
+
+    def _notify_on_a_host(self, name: str, job: str, text: str, head: str) -> None:
+        with self._connect(self._inventory) as fleet:
+            try:
+                for complaint in fleet.call(name, notices.tell_of_lost_head, job=job, text=text, head=head):
+                    self._log(f"{job} on {name}: {complaint}")
+            except Failure as failure:
+                self._log(f"The --notify line of {job} could not be run on {name}. {failure.findings[0].message}")
 
     def _has_changed(self) -> bool:
         try:

@@ -52,8 +52,7 @@ def dropped(fleet: Fleet, listed: Mapping[str, ExistingNodeState]) -> dict[str, 
     A node that has another name belongs to another host at the same address, and is ignored.
     """
     hosts = changes.no_longer_listed(fleet.hosts, listed)
-    fleet.add_unlisted(hosts)
-    states = existing_state(fleet, [host.name for host in hosts]).values
+    states = existing_state(fleet, fleet.add_unlisted(hosts)).values
     own = {
         name: state if state.node and state.node.name == name else ExistingNodeState() for name, state in states.items()
     }

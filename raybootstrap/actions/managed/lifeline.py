@@ -8,7 +8,8 @@ from collections.abc import Callable
 from raybootstrap.actions.managed.verdict import HEARTBEAT_SECONDS, SILENCE_SECONDS, Verdict
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Finding, error
-from raybootstrap.onhost.rpc.connection import BadFrame, Connection
+from raybootstrap.onhost.rpc.connection import Connection
+from raybootstrap.onhost.rpc.frames import BadFrame
 from raybootstrap.transport.peers import CLOSED, LIFELINE, Peers
 
 
@@ -35,7 +36,7 @@ class Lifeline:
     ) -> None:
         """Connects to the worker and exchanges heartbeats until it is lost. The callbacks get what it reports."""
         connection = self._connection = self._connect()
-        connection.socket.settimeout(SILENCE_SECONDS)
+        connection.settimeout(SILENCE_SECONDS)
         try:
             while True:
                 with self._sending:

@@ -61,7 +61,7 @@ class Worker:
 
     def _hold_lifeline(self, connection: Connection) -> None:
         self._joined.set()
-        connection.socket.settimeout(SILENCE_SECONDS)
+        connection.settimeout(SILENCE_SECONDS)
         try:
             while "status" not in (message := connection.receive_json()):
                 if "signal" in message:

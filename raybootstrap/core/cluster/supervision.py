@@ -26,8 +26,7 @@ FORGIVEN_SECONDS = 600
 class LiveJobSummary:
     lost_after: float
     notify: Optional[str] = None
-    # Where it was submitted from.
-    folder: str = "."
+    id: str = ""
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ def gather_own(session: Session, *, protected: Protected, files: Rows) -> list[s
 @operation(ENDLESS_SECONDS, is_long=True)
 def gather_from(session: Session, *, protected: Protected, files: Rows, source: peers.Offer) -> list[str]:
     """Returns the ids of those that the sender lacks. A file that was cut off goes on where it ended."""
-    return sorted(sending.pull(source, files_of(files), _draft(ProtectedFolder(session, protected))))
+    return sorted(sending.pull(session, source, files_of(files), _draft(ProtectedFolder(session, protected))))
 
 
 @operation(ENDLESS_SECONDS, is_long=True)

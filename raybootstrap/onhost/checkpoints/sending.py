@@ -28,7 +28,8 @@ def offer(session: Session, *, protected: Protected, files: Rows, gives_way: boo
     folder = ProtectedFolder(session, protected)
     paths = {file.id: path for file in files_of(files) if (path := path_of(folder, file, originals=True))}
     entries = [Entry(identity, "file") for identity in paths]
-    return peers.offer(trees.Tree("", entries, [], [], paths), node_state.require(session)["address"], once=True)
+    node = node_state.require(session)
+    return peers.offer(trees.Tree("", entries, [], [], paths), node["address"], node_state.key(node), once=True)
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
@@ -52,14 +53,14 @@ def take(
     if due_bytes > disk_room.for_copies(folder, save_bytes):
         raise Refusal("its home has no room for copies, beside what the job needs", "Free some space there.", NO_ROOM)
     try:
-        spoiled = pull(source, wanted, incoming)
+        spoiled = pull(session, source, wanted, incoming)
         intake.adopt(folder, incoming, [file.id for file in wanted if file.id not in spoiled])
     finally:
         trees.remove(incoming)
     return sorted(spoiled)
 
 
-def pull(source: peers.Offer, files: Sequence[SavedFile], to: Path) -> set[str]:
+def pull(session: Session, source: peers.Offer, files: Sequence[SavedFile], to: Path) -> set[str]:
     """Fetches them under their ids. Returns those that the sender lacks, or has in another state."""
     by_id = {file.id: file for file in files}
 
@@ -75,4 +76,4 @@ def pull(source: peers.Offer, files: Sequence[SavedFile], to: Path) -> set[str]:
         receiver.finish()
         return {name for name, _ in report["failed"]}
 
-    return peers.pull(source, talk)
+    return peers.pull(source, node_state.key(node_state.require(session)), talk)

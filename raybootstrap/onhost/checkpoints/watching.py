@@ -81,9 +81,14 @@ class Watcher:
                 listing.pop(name, None)
             self._listings[host], self._states[host] = listing, report["state"]
             report["changed"] = {}
-        notes = map(set, (report["being_written"], report["growing"], report["torn"], report["whole"]))
-        return Sample(self._listings[host], report["now_ns"], *notes)._replace(
-            times_written=report["times_written"]
+        return Sample(
+            self._listings[host],
+            report["now_ns"],
+            being_written=set(report["being_written"]),
+            growing=set(report["growing"]),
+            torn=set(report["torn"]),
+            whole=set(report["whole"]),
+            times_written=report["times_written"],
         )
 
     def _next_pause(self) -> float:

@@ -6,15 +6,15 @@ import socket
 import threading
 from typing import Any, TypedDict
 
-from raybootstrap.onhost.rpc.connection import Connection, cluster_key, pack_json, serve
+from raybootstrap.onhost.rpc.connection import Connection, Key, serve
+from raybootstrap.onhost.rpc.frames import pack_json
 
 # A rank does not dial twice, and its host may be very busy as a job starts.
 HANDSHAKE_SECONDS = 300
 
 
-def secret_of(node_dir: str) -> bytes:
-    """Whoever can read the cluster's token may meet here. A rank that dials a service by mistake is turned away."""
-    return cluster_key(node_dir) + b" barrier"
+def key_of(node_dir: str) -> Key:
+    return Key.of_cluster(node_dir, "barrier")
 
 
 class Arrival(TypedDict):
@@ -36,21 +36,21 @@ class Round:
 
 
 class BarrierServer:
-    def __init__(self, address: str, secret: bytes) -> None:
+    def __init__(self, address: str, key: Key) -> None:
         self._socket = socket.create_server((address, 0), backlog=4096)
         self._rounds: dict[str, Round] = {}
         self._lock = threading.Lock()
         # How many times all ranks have met.
         self.meetings = 0
         self.at = f"{address}:{self._socket.getsockname()[1]}"
-        threading.Thread(target=self._accept, args=(secret,), daemon=True).start()
+        threading.Thread(target=self._accept, args=(key,), daemon=True).start()
 
-    def _accept(self, secret: bytes) -> None:
-        serve(self._socket, secret, self._answer, handshake_seconds=HANDSHAKE_SECONDS)
+    def _accept(self, key: Key) -> None:
+        serve(self._socket, key, self._answer, handshake_seconds=HANDSHAKE_SECONDS)
 
     def _answer(self, connection: Connection) -> None:
         while True:
-            connection.write(self._meet(connection.receive_json()))
+            connection.sendall(self._meet(connection.receive_json()))
 
     def _meet(self, arrival: Arrival) -> bytes:
         with self._lock:

@@ -21,7 +21,7 @@ from raybootstrap.core.names import CHECK_PREFIX, SHELL_PREFIX
 from raybootstrap.core.nccl_test.verdict import Verdict
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.controller import hang_watchdog, ports
-from raybootstrap.onhost.controller.barrier_server import BarrierServer, secret_of
+from raybootstrap.onhost.controller.barrier_server import BarrierServer, key_of
 from raybootstrap.onhost.controller.executors import Executors, IsLost, LocalExecutors
 from raybootstrap.onhost.controller.host_monitor import HostMonitor
 from raybootstrap.onhost.controller.job_controller import JobController
@@ -41,7 +41,7 @@ class ControllerServices:
         self.head_name = node["name"]
         self.log: ports.Log = JobLog(node, spec.id)
         self.ray: ports.Ray = _Ray(node, spec.id)
-        barriers = BarrierServer(node["address"], secret_of(node["temp_dir"]))
+        barriers = BarrierServer(node["address"], key_of(node["temp_dir"]))
         self.barrier_address = barriers.at
         is_users = not spec.id.startswith((CHECK_PREFIX, SHELL_PREFIX))
         self.monitor: ports.Monitor | None = HostMonitor(node, spec.id) if is_users else None

@@ -65,7 +65,8 @@ def receive(session: Session, *, what: Input, sync: bool) -> None:
 def offer(session: Session, *, what: Input) -> Source:
     """Offers an input to other hosts, and returns what they need to fetch it."""
     tree = trees.scan(folder_of(session.cluster, what), without=["__pycache__"])
-    return Source(input=what, offer=peers.offer(tree, node_state.require(session)["address"], trees.digest_of(tree)))
+    node = node_state.require(session)
+    return Source(input=what, offer=peers.offer(tree, node["address"], node_state.key(node), trees.digest_of(tree)))
 
 
 @operation(SECONDS, is_long=True)
@@ -86,6 +87,7 @@ def pull(session: Session, source: Source, sync: bool) -> None:
     if not has(session, what=source["input"]):
         peers.pull(
             source["offer"],
+            node_state.key(node_state.require(session)),
             lambda wire: _receive_input(session, source["input"], wire, source["offer"]["digest"], sync),
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hmac
 import select
 import socket
 import struct
@@ -10,8 +11,8 @@ import time
 from typing import Generator, Mapping, TypedDict
 
 from raybootstrap.core.routes import Outcome
-from raybootstrap.onhost.network.listener import BULK, FLOOD, GREET, Credentials
-from raybootstrap.onhost.rpc.connection import ANSWER_BYTES, Handshake, WrongPeer, dial, pack_frame, read_json
+from raybootstrap.onhost.network.listener import BULK, FLOOD, GREET, PROOF_BYTES, Credentials, opening, proof
+from raybootstrap.onhost.rpc.frames import read_json
 from raybootstrap.onhost.rpc.session import Session, operation
 
 # Long enough for one lost SYN to be sent again.
@@ -46,7 +47,7 @@ def at(address: str, listener: Credentials) -> Target:
 
 
 def bare(address: str, port: int) -> Target:
-    """Returns a target that is only connected to, with no handshake."""
+    """Returns a target that is only connected to, with nothing sent."""
     return Target(address=address, port=port, key="")
 
 
@@ -71,12 +72,12 @@ def _greet_in_batches(targets: list[Target]) -> list[Answer]:
 def measure(session: Session, *, target: Target) -> float:
     """Measures Mbit/s from the target to here. It returns 0 if the transfer stalls."""
     try:
-        with dial((target["address"], target["port"]), target["key"].encode(), SECONDS) as connection:
-            connection.write(pack_frame(FLOOD))
+        with socket.create_connection((target["address"], target["port"]), SECONDS) as connection:
+            connection.sendall(opening(target["key"], FLOOD))
             for seconds in (WARM_UP_SECONDS, MEASURE_SECONDS):
                 start, received = time.monotonic(), 0
                 while time.monotonic() - start < seconds:
-                    received += len(connection.read(1 << 16))
+                    received += len(connection.recv(1 << 18))
             return received * 8e-6 / (time.monotonic() - start)
     except OSError:
         return 0.0
@@ -127,17 +128,12 @@ def _talk(connection: socket.socket, target: Target, answer: Answer) -> Generato
         if not target["key"]:
             answer["outcome"] = "ok"
             return
-        handshake = Handshake(target["key"].encode())
-        connection.send(handshake.greeting)
+        asked, said = time.time(), opening(target["key"], GREET)
+        connection.send(said)
         yield select.POLLIN
-        try:
-            proof = handshake.prove(connection.recv(ANSWER_BYTES))
-        except WrongPeer:
+        if not hmac.compare_digest(connection.recv(PROOF_BYTES), proof(target["key"], said)):
             answer["outcome"] = "stranger"
             return
-        asked = time.time()
-        connection.send(proof + pack_frame(GREET))
-        yield select.POLLIN
         seen = read_json(connection.recv)
         if seen["seen_as"] != answer["source"]:
             answer["outcome"] = "translated"

@@ -1,25 +1,33 @@
 """Ports that peers dial to test a network. They close with the session.
 
-After the handshake, a peer sends GREET or FLOOD. To a greeting we answer with the address that we saw and our clock,
-and then with BULK. The peer hangs up first, so that no port of ours is left in TIME_WAIT.
+A peer opens with GREET or FLOOD, and a proof that it has the listener's key. To a greeting we answer with our own
+proof, the address that we saw and our clock, and then with BULK. The peer hangs up first, so that no port of ours is
+left in TIME_WAIT. There is no TLS: nothing here is worth hiding, and 128 hosts make 32,000 of these connections.
 """
 
 from __future__ import annotations
 
 import _thread
 import contextlib
+import hashlib
+import hmac
+import itertools
+import os
 import select
 import socket
 import time
 from typing import Iterator, TypedDict
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.rpc.connection import GREETING_BYTES, PROOF_BYTES, Handshake, new_key, pack_json, read_frame
+from raybootstrap.onhost.rpc.frames import pack_json
 from raybootstrap.onhost.rpc.session import Session, operation
 
 Talk = Iterator[None]
 GREET, FLOOD = b"g", b"f"
-PATIENCE_SECONDS = 30
+NONCE_BYTES, PROOF_BYTES = 16, 32
+# Its kind, a nonce, a proof, and a newline, by which a server that reads lines gives itself away at once.
+OPENING_BYTES = 1 + NONCE_BYTES + PROOF_BYTES + 1
+OPENING_SECONDS, PATIENCE_SECONDS = 10, 30
 # More than a full packet, even with jumbo frames, and less than a new socket's buffer.
 BULK = bytes(10_000)
 
@@ -31,6 +39,16 @@ class Credentials(TypedDict):
     key: str
 
 
+def opening(key: str, kind: bytes) -> bytes:
+    start = kind + os.urandom(NONCE_BYTES)
+    return start + proof(key, start) + b"\n"
+
+
+def proof(key: str, message: bytes) -> bytes:
+    """A caller signs the start of its opening, and the listener all of it."""
+    return hmac.new(key.encode(), message, hashlib.sha256).digest()
+
+
 class Listener:
     """Answers peers in the network test.
 
@@ -38,10 +56,12 @@ class Listener:
     """
 
     def __init__(self) -> None:
-        self.key = new_key()
+        self.key = os.urandom(16).hex()
         self.servers: dict[int, socket.socket] = {}
         self._poller = select.epoll()
         self._waiting: dict[int, Talk] = {}
+        # When each caller that has said nothing yet was accepted, the earliest first.
+        self._silent: dict[socket.socket, float] = {}
         _thread.start_new_thread(self._serve, ())
 
     def listen(self, address: str) -> int:
@@ -58,33 +78,41 @@ class Listener:
 
     def _serve(self) -> None:
         while True:
-            for descriptor, _ in self._poller.poll():
+            for descriptor, _ in self._poller.poll(1 if self._silent else -1):
                 # A socket leaves the poller by being closed.
                 with contextlib.suppress(StopIteration), ignoring(OSError, because="the peer judges its own dial"):
                     next(self._waiting[descriptor])
+            self._drop_the_silent()
+
+    def _drop_the_silent(self) -> None:
+        accepted_before = time.monotonic() - OPENING_SECONDS
+        for connection in list(itertools.takewhile(lambda one: self._silent[one] < accepted_before, self._silent)):
+            del self._silent[connection]
+            connection.close()
 
     def _accept(self, server: socket.socket) -> Talk:
         while True:
             with contextlib.suppress(BlockingIOError), ignoring(OSError, because="the peer judges its own dial"):
                 while True:
                     connection, (peer, _) = server.accept()
+                    self._silent[connection] = time.monotonic()
                     self._watch(connection, self._answer(connection, peer))
             yield
 
     def _answer(self, connection: socket.socket, peer: str) -> Talk:
         """Goes on each time that the peer has sent something."""
         with connection:
+            del self._silent[connection]
             connection.setblocking(False)
-            handshake = Handshake(self.key.encode())
-            connection.send(handshake.answer(connection.recv(GREETING_BYTES)))
-            yield
-            handshake.check(connection.recv(PROOF_BYTES))
-            yield
-            if read_frame(connection.recv, [GREET, FLOOD], 0)[0] == FLOOD:
+            said = connection.recv(OPENING_BYTES)
+            start, its_proof = said[: 1 + NONCE_BYTES], said[1 + NONCE_BYTES : -1]
+            if not hmac.compare_digest(its_proof, proof(self.key, start)):
+                return
+            if said.startswith(FLOOD):
                 self._poller.unregister(connection)
                 _thread.start_new_thread(self._flood, (connection.dup(),))
                 return
-            connection.send(pack_json({"seen_as": peer, "clock": time.time()}))
+            connection.send(proof(self.key, said) + pack_json({"seen_as": peer, "clock": time.time()}))
             yield
             # Only once asked, or it might share a packet with the greeting, and stall that too.
             if connection.recv(1):

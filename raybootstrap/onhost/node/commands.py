@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Mapping, TypedDict
 
+from raybootstrap.core.names import RAY_TLS_FILES, RAY_TLS_VARIABLE
 from raybootstrap.onhost.facts import shell
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
@@ -62,6 +63,8 @@ def shell_variables(session: Session) -> ShellVariables:
     """Returns what plain `ray status` and `ray.init()` need, and what a driver started by hand should have."""
     node = node_state.require(session)
     env = node_state.environment(node)
-    names = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
-    shown = {name: env[name] for name in (*names, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in env}
+    names = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", RAY_TLS_VARIABLE)
+    shown = {
+        name: env[name] for name in (*names, *RAY_TLS_FILES, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in env
+    }
     return {"env": {"RAY_ADDRESS": node["head_address"], **shown}, "bin": str(Path(node["python"]).parent)}

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from raybootstrap.core.cluster.messages import ReloadMembers
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health.records import ServiceSettings, Watched
-from raybootstrap.core.names import HOST_VARIABLE, NODE_DIR_VARIABLE
+from raybootstrap.core.names import HOST_VARIABLE, KEY_FILE, NODE_DIR_VARIABLE
 from raybootstrap.core.records import LastHead, MemberRecord, NodeEnvironment, NodeRecord
 from raybootstrap.onhost.node import lock, start_failure
 from raybootstrap.onhost.ray_adapter import daemons
@@ -40,6 +40,8 @@ class ServiceOrder(TypedDict):
     watched: Watched | None
     # The source of NVIDIA's module, which the host need not have.
     pynvml: str
+    # The cluster's key for TLS. A node that has one keeps it.
+    key: str
 
 
 @operation()
@@ -92,8 +94,14 @@ def _record(session: Session, node: NodeRecord) -> None:
 def _write_service_settings(node: NodeRecord, order: ServiceOrder, code: Path) -> None:
     folder, before = health_files.folder_of(node), node_state.service_settings(node)
     watched = order["watched"] or (before.watched if before else require_record(folder / "watched.json", Watched))
+    _keep_key(node, order["key"])
     write_private(folder / "pynvml.py", order["pynvml"].encode(), sync=False)
     write_record(node_state.service_path(node), ServiceSettings(order["release"], code.name, watched), sync=False)
+
+
+def _keep_key(node: NodeRecord, key: str) -> None:
+    if not (path := Path(node["temp_dir"], KEY_FILE)).exists():
+        write_private(path, key, sync=False)
 
 
 def _start_daemon(node: NodeRecord, code: Path) -> None:
@@ -127,6 +135,14 @@ def await_start(session: Session, *, seconds: float) -> int | None:
 @operation()
 def read_token(session: Session) -> str:
     return Path(node_state.require(session)["temp_dir"], "token").read_text()
+
+
+@operation()
+def read_key(session: Session, *, default: str) -> str:
+    """Returns the cluster's key. A node that the first release started has none, and keeps `default` from now on."""
+    lock.require(session)
+    _keep_key(node := node_state.require(session), default)
+    return node_state.key(node)
 
 
 @operation()

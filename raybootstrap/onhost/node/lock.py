@@ -1,12 +1,14 @@
 """Lets one `up` or `down` at a time change this user's Ray on this host.
 
 The lock is a socket's name, so it needs no disk, is this host's own even on a shared home, and ends with the session.
+Any user can take any such name, so the lock is held by whichever of this user's sockets has the name as its beginning.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import socket
 import threading
 import time
@@ -16,6 +18,8 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.facts import network
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
+from raybootstrap.onhost.system.callers import is_own_unix_peer
+from raybootstrap.onhost.system.files import read_text
 from raybootstrap.onhost.system.refusal import Refusal
 
 # sshd does not notice a laptop that has gone to sleep.
@@ -32,15 +36,12 @@ class Acquired(TypedDict):
 
 @operation()
 def acquire(session: Session, *, holder: str) -> Acquired:
-    name = f"\0raybootstrap lock {os.getuid()}"
     if not renew(session):
-        server = socket.socket(socket.AF_UNIX)
-        try:
-            server.bind(name)
-        except OSError:
+        server = _listen()
+        # Two that come at once each see the other, and both try again later.
+        if rival := next(filter(None, map(_holder, _names() - {server.getsockname()})), None):
             server.close()
-            return Acquired(held_by=_holder(name), node=None, used_ports=[])
-        server.listen(16)
+            return Acquired(held_by=rival, node=None, used_ports=[])
         session.claims["lock"] = server
         threading.Thread(target=_keep, args=(session, server, holder), daemon=True).start()
     return Acquired(held_by=None, node=node_state.describe(session), used_ports=network.used_ports())
@@ -67,11 +68,35 @@ def require(session: Session) -> None:
         )
 
 
-def _holder(name: str) -> str:
-    with ignoring(OSError, because="only the holder's name is lost"), socket.socket(socket.AF_UNIX) as connection:
+def _plain_name() -> bytes:
+    return b"\0raybootstrap lock %d" % os.getuid()
+
+
+def _listen() -> socket.socket:
+    server = socket.socket(socket.AF_UNIX)
+    try:
+        # The first release knows only this name.
+        server.bind(_plain_name())
+    except OSError:
+        server.bind(_plain_name() + b" " + os.urandom(8).hex().encode())
+    server.listen(1024)
+    return server
+
+
+def _names() -> set[bytes]:
+    listed = re.findall(rf"@{_plain_name()[1:].decode()}( [0-9a-f]{{16}}|)$", read_text("/proc/net/unix"), re.MULTILINE)
+    return {_plain_name() + ending.encode() for ending in ["", *listed]}
+
+
+def _holder(name: bytes) -> str | None:
+    """Says which command listens there. None if nothing does, or another user."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        if connection.connect_ex(name) or not is_own_unix_peer(connection):
+            return None
         connection.settimeout(2)
-        connection.connect(name)
-        return connection.recv(200).decode(errors="replace") or "another command"
+        with ignoring(OSError, because="only the holder's name is lost"):
+            return connection.recv(200).decode(errors="replace") or "another command"
     return "another command"
 
 
@@ -81,7 +106,8 @@ def _keep(session: Session, server: socket.socket, holder: str) -> None:
         with ignoring(OSError, because="whoever asked only loses our name"), contextlib.suppress(socket.timeout):
             connection, _ = server.accept()
             with connection:
-                connection.sendall(holder.encode())
+                if is_own_unix_peer(connection):
+                    connection.sendall(holder.encode())
         idle_since = session.idle_since
         if idle_since and time.monotonic() - idle_since > LEASE_SECONDS:
             release(session)

@@ -36,7 +36,7 @@ def take(session: Session, *, head_address: str) -> dict[str, Any]:
         unreachable_head=dialled if dialled and not dial.answering({"head": address}, int(port))["head"] else None,
         members=[member["name"] for member in node["members"]] if node else [],
         alive=_alive_in_ray(session) if view and view["is_head"] and view["running"] else None,
-        jobs=[LiveJobSummary(spec.lost_after, spec.notify, spec.request.get("folder", ".")) for spec in specs],
+        jobs=[LiveJobSummary(spec.lost_after, spec.notify, spec.id) for spec in specs],
         faulty=[cordon["host"] for cordon in cordons if cordon["is_automatic"]],
         were_away=[cordon["host"] for cordon in cordons if cordon["is_automatic"] and is_for_loss(cordon)],
     )

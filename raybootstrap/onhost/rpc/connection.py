@@ -1,40 +1,29 @@
-"""The one kind of connection between hosts: frames over TCP, once both ends have proved that they have the key."""
+"""The one kind of connection between hosts: frames over TLS, where each end has proved that it has the key."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import hmac
+import functools
 import io
-import json
 import os
 import socket
-import struct
+import ssl
 import threading
 import time
 from pathlib import Path
-from typing import Any, Callable, Container, cast
+from typing import Any, Callable, Iterator, NamedTuple
 
 from raybootstrap.core.debug import ignoring, note
+from raybootstrap.core.names import KEY_FILE
+from raybootstrap.onhost.rpc.frames import ENDED, MOST_FRAME_BYTES, BadFrame, pack_json, read_json
 
-# A frame is a byte for its kind, the length of its payload, and the payload.
-HEADER = struct.Struct("!cI")
-MOST_FRAME_BYTES = 1 << 26
+VERSION = 2
 # A block of a file transfer takes one read.
 BUFFER_BYTES = 1 << 18
-JSON = b"j"
-# Each end opens with the mark, the version and a nonce. Every version must keep that much, to tell the others apart.
-# The newline makes a server that reads lines, as a web server does, give itself away at once.
-MARK, VERSION = b"raybootstrap\n", 1
-NONCE_BYTES, PROOF_BYTES = 16, 32
-GREETING_BYTES = len(MARK) + 1 + NONCE_BYTES
-ANSWER_BYTES = GREETING_BYTES + PROOF_BYTES
+RECORD_BYTES = 1 << 14
 HANDSHAKE_SECONDS = 15
-NOT_FRAMES = "something else has written into the stream"
-
-
-class BadFrame(ConnectionError):
-    """The stream has ended, or holds something other than frames."""
+# Of the callers from one address that have yet to prove themselves, only so many are waited for.
+MOST_UNPROVEN = 256
 
 
 class WrongPeer(ConnectionError):
@@ -42,85 +31,95 @@ class WrongPeer(ConnectionError):
 
 
 class WrongKey(WrongPeer):
-    """The other end is raybootstrap, but has another key."""
+    """The other end speaks TLS, but has another key."""
 
 
-def pack_frame(kind: bytes, *parts: bytes) -> bytes:
-    return b"".join([HEADER.pack(kind, sum(map(len, parts))), *parts])
+class Key(NamedTuple):
+    # A private key with its certificates, as `transport.keys` makes them.
+    pem: str
+    # What the listener is for. A caller that reaches another listener with the same key is turned away.
+    purpose: str
+
+    @classmethod
+    def of_cluster(cls, node_dir: str, purpose: str) -> Key:
+        return cls(Path(node_dir, KEY_FILE).read_text(), purpose)
+
+    @property
+    def protocol(self) -> str:
+        return f"raybootstrap/{VERSION}/{self.purpose}"
+
+    def __repr__(self) -> str:
+        return f"Key(for {self.purpose})"
 
 
-def pack_json(value: object) -> bytes:
-    return pack_frame(JSON, json.dumps(value).encode())
+class _Tls(io.RawIOBase):
+    """One thread may read while another writes, which an `ssl.SSLSocket` does not allow."""
 
+    def __init__(self, stream: socket.socket, key: Key, is_server: bool) -> None:
+        self._socket, self._protocol = stream, key.protocol
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls: Any = _context(key, is_server).wrap_bio(self._incoming, self._outgoing, is_server)
+        self._using, self._sending = threading.Lock(), threading.Lock()
 
-def read_frame(
-    read: Callable[[int], bytes], kinds: Container[bytes], most_bytes: int = MOST_FRAME_BYTES
-) -> tuple[bytes, bytes]:
-    """Returns a frame's kind and payload. `read` returns fewer bytes than asked only at the stream's end."""
-    kind, length = HEADER.unpack(_exactly(read, HEADER.size))
-    if kind not in kinds or length > most_bytes:
-        raise BadFrame(NOT_FRAMES)
-    return kind, _exactly(read, length)
+    def shake_hands(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._advance_handshake():
+            self._socket.settimeout(max(0.001, deadline - time.monotonic()))
+            if not self._receive():
+                raise BadFrame(ENDED)
+        if self._tls.selected_alpn_protocol() != self._protocol:
+            raise WrongPeer("another service, or another release of raybootstrap, answers on that port")
 
+    def readable(self) -> bool:
+        return True
 
-def read_json(read: Callable[[int], bytes], most_bytes: int = MOST_FRAME_BYTES) -> Any:
-    _, payload = read_frame(read, [JSON], most_bytes)
-    try:
-        return json.loads(payload)
-    except ValueError:
-        raise BadFrame(NOT_FRAMES) from None
+    def readinto(self, buffer: Any) -> int:
+        view, filled = memoryview(buffer), 0
+        while True:
+            with self._using, contextlib.suppress(ssl.SSLWantReadError):
+                while filled < len(view) and (size := self._tls.read(RECORD_BYTES, view[filled:])):
+                    filled += size
+            if filled or not self._receive():
+                return filled
 
+    def send(self, data: bytes) -> None:
+        view = memoryview(data)
+        with self._sending:
+            for start in range(0, len(view), BUFFER_BYTES):
+                with self._using:
+                    self._tls.write(view[start : start + BUFFER_BYTES])
+                    records = self._outgoing.read()
+                self._socket.sendall(records)
 
-def new_key() -> str:
-    """Makes a key for one listener. It reaches the callers by way of the control machine or the job's controller."""
-    return os.urandom(16).hex()
+    def _advance_handshake(self) -> bool:
+        try:
+            self._tls.do_handshake()
+            is_done = True
+        except ssl.SSLWantReadError:
+            is_done = False
+        except ssl.SSLCertVerificationError:
+            raise WrongKey("the other end does not have this cluster's key") from None
+        except ssl.SSLError:
+            raise WrongPeer("something else answers on that port") from None
+        if self._outgoing.pending:
+            self._socket.sendall(self._outgoing.read())
+        return is_done
 
-
-def cluster_key(node_dir: str) -> bytes:
-    """Whoever can read the cluster's token has this key. The token itself is never sent."""
-    return hashlib.sha256(b"raybootstrap connection " + Path(node_dir, "token").read_bytes()).digest()
-
-
-class Handshake:
-    """The bytes by which two ends prove the key: the caller's greeting, the answer to it, and the caller's proof.
-
-    `dial` and `serve` exchange them. Only the network test, which can't afford a thread for each peer, does so itself.
-    """
-
-    def __init__(self, key: bytes) -> None:
-        self._key, self._expected = key, b""
-        self.greeting = MARK + bytes([VERSION]) + os.urandom(NONCE_BYTES)
-
-    def answer(self, greeting: bytes) -> bytes:
-        """Returns the listener's greeting and proof. A caller of another version gets them too, and so learns why."""
-        _check_mark(greeting)
-        self._expected = self._proof(b"client", greeting + self.greeting)
-        return self.greeting + self._proof(b"server", greeting + self.greeting)
-
-    def prove(self, answer: bytes) -> bytes:
-        """Checks the listener's answer, and returns the caller's proof."""
-        greeting, proof = answer[:GREETING_BYTES], answer[GREETING_BYTES:]
-        _check_mark(greeting)
-        if (version := greeting[len(MARK)]) != VERSION:
-            raise WrongPeer(f"the other end is another release of raybootstrap (protocol {version}, not {VERSION})")
-        self._expected = self._proof(b"server", self.greeting + greeting)
-        self.check(proof)
-        return self._proof(b"client", self.greeting + greeting)
-
-    def check(self, proof: bytes) -> None:
-        if not proof or not hmac.compare_digest(proof, self._expected):
-            raise WrongKey("the other end does not have this cluster's key")
-
-    def _proof(self, role: bytes, greetings: bytes) -> bytes:
-        return hmac.new(self._key, role + greetings, hashlib.sha256).digest()
+    def _receive(self) -> bool:
+        data = self._socket.recv(BUFFER_BYTES)
+        with self._using:
+            return bool(self._incoming.write(data))
 
 
 class Connection:
-    """Every method raises OSError if the connection fails."""
+    """Every method raises OSError if the connection fails. `recv`, `sendall` and `settimeout` are as a socket's."""
 
-    def __init__(self, stream: socket.socket) -> None:
+    def __init__(self, stream: socket.socket, key: Key, is_server: bool, seconds: float) -> None:
+        """Returns once the other end has proved itself. `seconds` is the limit for that."""
         stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.socket, self._reader = stream, cast(io.BufferedReader, stream.makefile("rb", BUFFER_BYTES))
+        self._socket, self._tls = stream, _Tls(stream, key, is_server)
+        self._tls.shake_hands(seconds)
+        self._reader = io.BufferedReader(self._tls, RECORD_BYTES)
 
     def __enter__(self) -> Connection:
         return self
@@ -128,8 +127,15 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def settimeout(self, seconds: float | None) -> None:
+        self._socket.settimeout(seconds)
+
     def read(self, size: int) -> bytes:
+        """Returns fewer bytes only at the stream's end."""
         return self._reader.read(size)
+
+    def recv(self, size: int) -> bytes:
+        return self._reader.read1(size)
 
     def has_more(self) -> bool:
         """Waits for the next byte. False if the other end hangs up or falls silent first, as it may between frames."""
@@ -137,65 +143,52 @@ class Connection:
             return bool(self._reader.peek(1))
         return False
 
-    def read_unbuffered(self, size: int) -> bytes:
-        """Like `read`, but takes no byte more than asked, so that `detach` may follow."""
-        data = b""
-        while len(data) < size and (more := self.socket.recv(size - len(data))):
-            data += more
-        return data
-
-    def write(self, data: bytes) -> None:
-        self.socket.sendall(data)
+    def sendall(self, data: bytes) -> None:
+        self._tls.send(data)
 
     def send_json(self, value: object) -> None:
-        self.write(pack_json(value))
+        self.sendall(pack_json(value))
 
     def receive_json(self, most_bytes: int = MOST_FRAME_BYTES) -> Any:
         return read_json(self.read, most_bytes)
 
-    def detach(self) -> socket.socket:
-        """Returns a socket for the rest of the stream, fit to be a program's stdin. `read` must not have been used."""
-        self._reader.close()
-        self.socket.settimeout(None)
-        return self.socket
-
     def close(self) -> None:
-        # This wakes a thread that is reading, for which closing the reader would wait.
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
-        self._reader.close()
-        self.socket.close()
+        _shut_down(self._socket)
+        self._socket.close()
 
 
-def dial(address: tuple[str, int], key: bytes, seconds: float) -> Connection:
+def dial(address: tuple[str, int], key: Key, seconds: float) -> Connection:
     """Connects, and has the other end prove its key first. `seconds` stays the limit of each later read and write."""
-    connection = Connection(socket.create_connection(address, seconds))
+    stream = socket.create_connection(address, seconds)
     try:
-        handshake = Handshake(key)
-        connection.write(handshake.greeting)
-        connection.write(handshake.prove(_exactly(connection.read_unbuffered, ANSWER_BYTES)))
+        connection = Connection(stream, key, False, seconds)
     except OSError:
-        connection.close()
+        stream.close()
         raise
+    connection.settimeout(seconds)
     return connection
 
 
 def serve(
     listener: socket.socket,
-    key: bytes,
+    key: Key,
     talk: Callable[[Connection], object],
     *,
     handshake_seconds: float = HANDSHAKE_SECONDS,
     admits: Callable[[str], bool] = lambda address: True,
 ) -> None:
     """Runs `talk` on a thread for each caller that has the key. Returns if the listener times out or is closed."""
+    unproven = _Unproven()
 
     def answer(stream: socket.socket, caller: tuple[str, int]) -> None:
         with stream, ignoring(Exception, because="a peer calls again or reports it, and a stranger is owed nothing"):
-            if admits(caller[0]):
-                with Connection(stream) as connection:
-                    _authenticate(connection, key, handshake_seconds)
-                    talk(connection)
+            with unproven.counting(stream, caller[0]):
+                if not admits(caller[0]):
+                    return
+                connection = Connection(stream, key, True, handshake_seconds)
+            with connection:
+                connection.settimeout(None)
+                talk(connection)
 
     while listener.fileno() >= 0:
         try:
@@ -208,20 +201,56 @@ def serve(
             time.sleep(0.2)
 
 
-def _authenticate(connection: Connection, key: bytes, seconds: float) -> None:
-    connection.socket.settimeout(seconds)
-    handshake = Handshake(key)
-    connection.write(handshake.answer(_exactly(connection.read_unbuffered, GREETING_BYTES)))
-    handshake.check(_exactly(connection.read_unbuffered, PROOF_BYTES))
-    connection.socket.settimeout(None)
+class _Unproven:
+    """Keeps a stranger from using up this process's files and threads, by dropping its oldest connection."""
+
+    def __init__(self) -> None:
+        self._streams: dict[str, list[socket.socket]] = {}
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def counting(self, stream: socket.socket, address: str) -> Iterator[None]:
+        with self._lock:
+            streams = self._streams.setdefault(address, [])
+            streams.append(stream)
+            if len(streams) > MOST_UNPROVEN:
+                _shut_down(streams[-MOST_UNPROVEN - 1])
+        try:
+            yield
+        finally:
+            with self._lock:
+                streams.remove(stream)
+                if not streams:
+                    del self._streams[address]
 
 
-def _check_mark(greeting: bytes) -> None:
-    if len(greeting) != GREETING_BYTES or not greeting.startswith(MARK):
-        raise WrongPeer("something else answers on that port")
+def _shut_down(stream: socket.socket) -> None:
+    """Unlike closing it, this wakes a thread that is reading."""
+    with contextlib.suppress(OSError):
+        stream.shutdown(socket.SHUT_RDWR)
 
 
-def _exactly(read: Callable[[int], bytes], size: int) -> bytes:
-    if len(data := read(size)) < size:
-        raise BadFrame("the connection ended")
-    return data
+@functools.lru_cache(16)
+def _context(key: Key, is_server: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    # Whoever has the key is a member, at whatever address.
+    context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+    if is_server and ssl.HAS_TLSv1_3:
+        # A caller that only writes would leave them unread, and its close would then reset the connection.
+        context.num_tickets = 0
+    context.set_alpn_protocols([key.protocol])
+    context.load_verify_locations(cadata=key.pem)
+    with _as_a_path(key.pem) as certificates, _as_a_path(key.pem) as private_key:
+        context.load_cert_chain(certificates, private_key)
+    return context
+
+
+@contextlib.contextmanager
+def _as_a_path(text: str) -> Iterator[str]:
+    """`ssl` reads keys only from paths. A pipe keeps them off the disk, which may also be full."""
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "w") as pipe:
+            pipe.write(text)
+        yield f"/dev/fd/{reading}"

@@ -11,7 +11,7 @@ from raybootstrap.core import codec
 from raybootstrap.core.cluster.messages import REQUESTS, Request
 from raybootstrap.core.debug import note
 from raybootstrap.core.records import NodeRecord
-from raybootstrap.onhost.rpc.connection import Connection, cluster_key, dial
+from raybootstrap.onhost.rpc.connection import Connection, Key, dial
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.system.refusal import Refusal
 
@@ -37,7 +37,7 @@ class ServiceClient:
     """Threads may share it. It keeps its connections for the next request."""
 
     def __init__(self, node: NodeRecord, address: str) -> None:
-        self._address, self._key = (address, port_of(node)), cluster_key(node["temp_dir"])
+        self._node, self._address = node, (address, port_of(node))
         self._idle: list[Connection] = []
 
     @classmethod
@@ -84,11 +84,11 @@ class ServiceClient:
                 return self._exchange_on(connection, message, seconds)
             except ConnectionError as problem:
                 note(f"a kept connection to a service had been closed: {problem}")
-        return self._exchange_on(dial(self._address, self._key, seconds), message, seconds)
+        return self._exchange_on(dial(self._address, key_of(self._node), seconds), message, seconds)
 
     def _exchange_on(self, connection: Connection, message: object, seconds: float) -> Any:
         try:
-            connection.socket.settimeout(seconds)
+            connection.settimeout(seconds)
             connection.send_json(message)
             answer = connection.receive_json()
         except OSError:
@@ -111,13 +111,17 @@ def port_of(node: NodeRecord) -> int:
     return node["ports"]["client"] + 1
 
 
+def key_of(node: NodeRecord) -> Key:
+    return Key.of_cluster(node["temp_dir"], "service")
+
+
 def listen(node: NodeRecord) -> socket.socket:
     return socket.create_server((node["address"], port_of(node)), backlog=4096)
 
 
 def answer_requests(answer: Callable[[Request[Any], float], Any], connection: Connection) -> None:
     """`answer` is also told how long it may wait, and raises Unanswered after that."""
-    connection.socket.settimeout(IDLE_SECONDS)
+    connection.settimeout(IDLE_SECONDS)
     while connection.has_more():
         message = connection.receive_json()
         try:

@@ -74,7 +74,7 @@ class HostService:
 
     def _serve(self) -> None:
         with service_calls.listen(self._node) as listener:
-            key = connection.cluster_key(self._node["temp_dir"])
+            key = service_calls.key_of(self._node)
             connection.serve(listener, key, partial(service_calls.answer_requests, self._answer))
 
     def _answer(self, request: Request[Any], seconds: float) -> Any:

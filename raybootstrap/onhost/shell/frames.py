@@ -9,7 +9,7 @@ import threading
 import time
 from typing import Callable, Iterator
 
-from raybootstrap.onhost.rpc.connection import BadFrame, pack_frame, read_frame
+from raybootstrap.onhost.rpc.frames import BadFrame, pack_frame, read_frame
 from raybootstrap.onhost.system.timeouts import Task
 
 SIZE = struct.Struct("HHHH")

@@ -9,7 +9,7 @@ import threading
 from typing import IO, Callable
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.rpc.connection import BadFrame, pack_frame, read_frame
+from raybootstrap.onhost.rpc.frames import BadFrame, pack_frame, read_frame
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
 

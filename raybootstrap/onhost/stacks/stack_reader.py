@@ -18,6 +18,7 @@ from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.stacks import stack_server
 from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system import processes, timeouts
+from raybootstrap.onhost.system.callers import is_own_unix_peer
 from raybootstrap.onhost.system.files import list_visible, read_text
 
 LOOKS, SECONDS_APART = 3, 0.6
@@ -47,13 +48,19 @@ def ask_briefly(job: str, host: str, pid: int) -> Brief | None:
     with connection:
         connection.settimeout(BRIEF_SECONDS)
         try:
-            connection.connect(stack_server.address(job, host, pid))
+            _connect(connection, stack_server.address(job, host, pid))
             connection.sendall(stack_server.BRIEF)
             with connection.makefile("rb") as stream:
                 answer: Brief = json.loads(stream.read())
         except (OSError, ValueError):
             return None
     return answer
+
+
+def _connect(connection: socket.socket, address: str) -> None:
+    connection.connect(address)
+    if not is_own_unix_peer(connection):
+        raise PermissionError("another user has taken the stack server's name")
 
 
 @operation()
@@ -116,7 +123,7 @@ class _Subject:
         ) as connection:
             connection.settimeout(ANSWER_SECONDS)
             try:
-                connection.connect(self._address)
+                _connect(connection, self._address)
             except ConnectionRefusedError:
                 # A fork, such as a data loader, has the stack server's file but not its thread.
                 return Look(threads=[], via=None, uses_torch=False, collective=None) if self._dump_file() else None

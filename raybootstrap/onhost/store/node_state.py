@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health.records import ServiceSettings
-from raybootstrap.core.names import JOB_VARIABLE, NODE_DIR_VARIABLE
+from raybootstrap.core.names import JOB_VARIABLE, KEY_FILE, NODE_DIR_VARIABLE
 from raybootstrap.core.records import LastHead, MemberRecord, NodeEnvironment, NodeRecord, PortsRecord, StartOutcome
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system import processes
@@ -69,6 +69,11 @@ def last_head(session: Session) -> LastHead | None:
 
 def write(node: NodeRecord) -> None:
     write_record(record_path(node["cluster"], node["name"]), node, version=NODE_FORMAT)
+
+
+def key(node: NodeRecord) -> str:
+    """Returns the cluster's key for TLS."""
+    return Path(node["temp_dir"], KEY_FILE).read_text()
 
 
 def service_path(node: NodeRecord) -> Path:

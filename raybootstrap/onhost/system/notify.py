@@ -29,6 +29,10 @@ class Notifier:
             earlier = self._running[-1:]
             self._running.append(timeouts.Task(lambda: self._run(line, {**news, "time": time.time()}, earlier)))
 
+    def wait(self) -> None:
+        for task in self._running:
+            task.wait(2 * SECONDS)
+
     def _run(self, line: str, news: dict[str, object], earlier: list[timeouts.Task[bool]]) -> bool:
         # So that news arrives in order, unless the line is slow.
         for task in earlier:

@@ -25,7 +25,7 @@ class Draft:
     def __init__(self, entry: Entry, target: str, there: os.stat_result | None, sync: bool, beat: Beat) -> None:
         """`there` is the file that has the name now."""
         self.entry, self._target, self._sync = entry, target, sync
-        self._mode, self._folder = entry.mode & 0o777 | 0o600, os.path.dirname(target)
+        self._mode, self._folder = (entry.mode or 0o600) & 0o777 | 0o400, os.path.dirname(target)
         self._path, self._hasher, self._is_kept = "", hashlib.sha256(), False
         self._file: IO[bytes] | None = None
         self.length = 0

@@ -12,7 +12,7 @@ from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer import peers
-from raybootstrap.onhost.transfer.receiver import Receiver
+from raybootstrap.onhost.transfer.receiver import Receiver, make_folder
 from raybootstrap.onhost.transfer.trees import Tree
 from raybootstrap.onhost.transfer.wire import STALL_SECONDS, Kind, Report, Wire
 
@@ -61,25 +61,28 @@ def is_folder(session: Session, *, path: str) -> bool:
 
 
 @operation()
-def receive(session: Session, *, folder: str) -> None:
-    take_over(session, lambda wire: _take(session, wire, folder))
+def receive(session: Session, *, folder: str, mode: int = 0) -> None:
+    """`mode` is for the folder itself, if it is new."""
+    take_over(session, lambda wire: _take(session, wire, folder, mode))
 
 
 @operation()
-def offer_received(session: Session, *, address: str) -> peers.Offer:
+def offer_received(session: Session, *, address: str, key: str) -> peers.Offer:
+    """`key` is the command's own, since files are pushed before there is a cluster too."""
     last = session.state(LastTree)
     assert last.tree
-    return peers.offer(last.tree, address, last.digest)
+    return peers.offer(last.tree, address, key, last.digest)
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
-def pull(session: Session, *, folder: str, source: peers.Offer) -> Report:
-    report = peers.pull(source, lambda wire: _take(session, wire, folder))
+def pull(session: Session, *, folder: str, mode: int, source: peers.Offer, key: str) -> Report:
+    report = peers.pull(source, key, lambda wire: _take(session, wire, folder, mode))
     peers.require_whole(report, source["digest"])
     return report
 
 
-def _take(session: Session, wire: Wire, folder: str) -> Report:
+def _take(session: Session, wire: Wire, folder: str, mode: int) -> Report:
+    make_folder(in_home(folder), mode)
     receiver = Receiver(wire, in_home(folder))
     entries = receiver.listing()
     report = receiver.take(entries)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import socket
 from functools import partial
 from typing import Callable, TypedDict, TypeVar
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.file_entries import in_words
-from raybootstrap.onhost.rpc.connection import BadFrame, Connection, WrongPeer, dial, new_key, serve
+from raybootstrap.onhost.rpc.connection import Connection, Key, WrongPeer, dial, serve
+from raybootstrap.onhost.rpc.frames import BadFrame
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer import sender
@@ -24,24 +26,24 @@ REMEDY = "Try again. `raybootstrap plan` tests the path between the hosts."
 class Offer(TypedDict):
     address: str
     port: int
-    # For this offer alone: files move before there is a cluster, and so a token.
-    key: str
+    # Tells it from a later offer at the same port. It is no secret, since offers travel through Ray too.
+    id: str
     # Of the whole tree, where that is known. It travels with the offer, and not on the path of the files.
     digest: str | None
 
 
-def offer(tree: Tree, address: str, digest: str | None = None, *, once: bool = False) -> Offer:
+def offer(tree: Tree, address: str, key: str, digest: str | None = None, *, once: bool = False) -> Offer:
     """With `once` it serves one caller, and so need not keep a large tree in memory while its port stays open."""
     server = socket.create_server((address, 0), backlog=1024)
-    made = Offer(address=address, port=server.getsockname()[1], key=new_key(), digest=digest)
+    made = Offer(address=address, port=server.getsockname()[1], id=os.urandom(8).hex(), digest=digest)
     trees = [tree]
-    Task(partial(_accept, server, made["key"], trees.pop if once else lambda: trees[0]))
+    Task(partial(_accept, server, Key(key, made["id"]), trees.pop if once else lambda: trees[0]))
     return made
 
 
-def pull(source: Offer, take: Callable[[Wire], T]) -> T:
+def pull(source: Offer, key: str, take: Callable[[Wire], T]) -> T:
     try:
-        with _dial(source) as connection:
+        with _dial(source, key) as connection:
             return _wire(connection).run(take)
     except Broken as problem:
         raise Refusal(f"it could not fetch files from {source['address']}: {problem}", REMEDY) from None
@@ -54,19 +56,19 @@ def require_whole(report: Report, digest: str | None) -> None:
         raise Refusal("the files changed on their way from another host", "Try again.", "transfer-failed")
 
 
-def _dial(source: Offer) -> Connection:
+def _dial(source: Offer, key: str) -> Connection:
     try:
-        return dial((source["address"], source["port"]), source["key"].encode(), CONNECT_SECONDS)
+        return dial((source["address"], source["port"]), Key(key, source["id"]), CONNECT_SECONDS)
     except (WrongPeer, BadFrame):
         raise Broken("another machine answered") from None
     except OSError as error:
         raise Broken(str(error)) from None
 
 
-def _accept(server: socket.socket, key: str, next_tree: Callable[[], Tree]) -> None:
+def _accept(server: socket.socket, key: Key, next_tree: Callable[[], Tree]) -> None:
     with server:
         server.settimeout(OPEN_SECONDS)
-        serve(server, key.encode(), partial(_send, next_tree), handshake_seconds=STALL_SECONDS)
+        serve(server, key, partial(_send, next_tree), handshake_seconds=STALL_SECONDS)
 
 
 def _send(next_tree: Callable[[], Tree], connection: Connection) -> None:
@@ -75,5 +77,5 @@ def _send(next_tree: Callable[[], Tree], connection: Connection) -> None:
 
 
 def _wire(connection: Connection) -> Wire:
-    connection.socket.settimeout(STALL_SECONDS)
-    return Wire(connection.read, connection.write)
+    connection.settimeout(STALL_SECONDS)
+    return Wire(connection.read, connection.sendall)

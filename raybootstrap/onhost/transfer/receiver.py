@@ -8,6 +8,7 @@ import stat
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.file_entries import Entry, mark_of, stays_inside, tree_digest
 from raybootstrap.onhost.transfer import trees
 from raybootstrap.onhost.transfer.draft import FATAL, RESUMED_FROM_BYTES, Draft
@@ -101,7 +102,7 @@ class Receiver:
             return None
         return Draft(entry, path, there if there and stat.S_ISREG(there.st_mode) else None, self._sync, self._wire.beat)
 
-    def _make_folder(self, name: str, mode: int = 0o777) -> None:
+    def _make_folder(self, name: str, mode: int = 0) -> None:
         if name in self._real_folders:
             return
         self._make_folder(name.rpartition("/")[0])
@@ -111,7 +112,10 @@ class Receiver:
             if not self._is_mirror:
                 raise OSError(f"{name} is a {'link' if stat.S_ISLNK(there.st_mode) else 'file'} here, not a folder")
             os.unlink(path)
-        os.makedirs(path, mode & 0o777 | 0o700, exist_ok=True)
+        make_folder(path, mode)
+        if there and stat.S_ISDIR(there.st_mode) and mode and (wider := there.st_mode & ~mode & 0o077):
+            with ignoring(PermissionError, because="it is somebody else's, or the file system has no modes"):
+                os.chmod(path, stat.S_IMODE(there.st_mode) & ~wider)
         self._real_folders.add(name)
 
     def _receive(self, draft: Draft) -> None:
@@ -155,6 +159,16 @@ class Receiver:
         if error.errno in FATAL:
             raise OSError(error.errno, error.strerror, os.path.join(self._folder, entry.name))
         self._report["failed"].append((entry.name, error.strerror or str(error)))
+
+
+def make_folder(path: str | Path, mode: int) -> None:
+    """A new folder gets the mode whatever the umask, or the usual one if that is 0. Its owner can always write."""
+    if os.path.isdir(path):
+        return
+    os.makedirs(path, 0o700 if mode else 0o777, exist_ok=True)
+    with ignoring(PermissionError, because="this file system has modes of its own"):
+        if mode:
+            os.chmod(path, os.stat(path).st_mode & stat.S_ISGID | mode & 0o777 | 0o700)
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -9,7 +9,7 @@ import time
 from typing import Any, Callable, NamedTuple, TypedDict, TypeVar
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.rpc.connection import HEADER, BadFrame, read_frame
+from raybootstrap.onhost.rpc.frames import HEADER, BadFrame, read_frame
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 
