@@ -59,7 +59,7 @@ class _Tls(io.RawIOBase):
         self._socket, self._protocol = stream, key.protocol
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls: Any = _context(key, is_server).wrap_bio(self._incoming, self._outgoing, is_server)
-        self._using, self._sending = threading.Lock(), threading.Lock()
+        self._using, self._sending, self._receiving = threading.Lock(), threading.Lock(), threading.Lock()
 
     def shake_hands(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -91,6 +91,12 @@ class _Tls(io.RawIOBase):
                     records = self._outgoing.read()
                 self._socket.sendall(records)
 
+    def hang_up(self) -> None:
+        _shut_down(self._socket)
+        # Other threads leave first, or they might use the number of a socket that has been opened since.
+        with self._sending, self._receiving:
+            self._socket.close()
+
     def _advance_handshake(self) -> bool:
         try:
             self._tls.do_handshake()
@@ -106,7 +112,8 @@ class _Tls(io.RawIOBase):
         return is_done
 
     def _receive(self) -> bool:
-        data = self._socket.recv(BUFFER_BYTES)
+        with self._receiving:
+            data = self._socket.recv(BUFFER_BYTES)
         with self._using:
             return bool(self._incoming.write(data))
 
@@ -153,8 +160,7 @@ class Connection:
         return read_json(self.read, most_bytes)
 
     def close(self) -> None:
-        _shut_down(self._socket)
-        self._socket.close()
+        self._tls.hang_up()
 
 
 def dial(address: tuple[str, int], key: Key, seconds: float) -> Connection:
