@@ -71,7 +71,8 @@ def submit(world, job):
         fleet.ask_head(_require_ray)
         fleet.ask_head(_stage, job=job)
         fleet.call_each(fleet.hosts, _stage, job=job)
-        fleet.ask_head(submission.submit, spec=codec.encode(job.spec(world.hosts)))
+        if fleet.ask_head(submission.submit, spec=codec.encode(job.spec(world.hosts)))["warnings"]:
+            world.invariants.warned.add(job.id)
     except Failure as failure:
         world.note(f"`submit` of {job.id} fails: {failure.findings[0].message}")
     else:

@@ -21,7 +21,7 @@ class Invariants:
         self.submitted, self.earlier = [], {}
         # Maps each job that may never run again to the reason.
         self.over = {}
-        # The jobs whose log said that too few hosts had their record.
+        # The jobs of which `submit` or the log said that too few hosts had their record.
         self.warned = set()
         self.must_stay_down = False
         self._have_had_gpus = set()

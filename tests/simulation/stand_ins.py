@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from raybootstrap.actions.lifecycle import supervise, up
 from raybootstrap.core.jobs import root_cause
-from raybootstrap.onhost.head import head_service
+from raybootstrap.onhost.head import head_service, notices
 from raybootstrap.onhost.jobs import job_inputs, staging
 from raybootstrap.onhost.network import dial
 from raybootstrap.onhost.node import rejoin
@@ -103,6 +103,7 @@ def _the_rest():
         (head_service.Fence, lambda *_, **__: SimpleNamespace(apply=_nothing, lend=_nothing)),
         (host_service.Watcher, lambda *_: SimpleNamespace(**healthy)),
         (supervise.Notifier, lambda *_: SimpleNamespace(tell=_nothing)),
+        (notices._notifier, lambda *_: SimpleNamespace(tell=_nothing, wait=_nothing)),
         (root_cause.of_bug, _fail_the_seed),
     ]
 

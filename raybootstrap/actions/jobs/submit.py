@@ -112,6 +112,9 @@ def launch(
     )
     details = Job.model_validate(fleet.ask_head(submission.submit, spec=codec.encode(spec)))
     findings += [
+        warning("not-recorded", [], f"{job}: {text}.", "See `raybootstrap status`.") for text in details.warnings
+    ]
+    findings += [
         finding for member in members for finding in _environment_warnings(request, member, staged, len(members))
     ]
     if request.may_restart and protected_by(spec)["is_borrowed"] and placement.nodes > 1:

@@ -163,6 +163,9 @@ class Head:
             ):
                 return NOT_YET
             self._outbox.append(WriteNote(job.spec.id, TOO_FEW_COPIES))
+            # For the submitter, since the log may be lost with the head too.
+            told = self._as_told(job)
+            return replace(told, state=replace(told.state, warnings=[TOO_FEW_COPIES]))
         return self._as_told(job)
 
     def _watch(self, request: messages.Watch, now: Now) -> ClusterView | Pending:
@@ -186,7 +189,9 @@ class Head:
         if request.state.has_ended:
             return job.over_at is not None or NOT_YET
         # Another head shows it as lost, and its owner may have submitted it again.
-        if job.awaits_a_quorum and not (self._has_quorum and self.liveness.has_heard_a_quorum(now.monotonic)):
+        if job.awaits_a_quorum and not self._has_quorum:
+            return NOT_YET
+        if (job.awaits_a_quorum or job.spec.recover) and not self.liveness.has_heard_a_quorum(now.monotonic):
             return NOT_YET
         return self._is_safe(job, request.state) or NOT_YET
 

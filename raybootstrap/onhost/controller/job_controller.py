@@ -158,9 +158,11 @@ class JobController:
         """Records it first, so that a later head knows where to look for its ranks."""
         attempts, self._started = self._state.attempts, self._started or time.monotonic()
         attempt = AttemptRecord(len(attempts), hosts, time.time(), epoch=self._state.epoch)
-        running: dict[str, Any] = {"state": "running", "message": "", "waits_for": None, "exited": []}
-        running["progress"] = None
-        state = self._changed(attempts=[*attempts, attempt], attempt=attempt.number, hosts=hosts, **running)
+        fresh: dict[str, Any] = {"attempt": attempt.number, "hosts": hosts, "exited": [], "progress": None}
+        self._commit_as_running(attempts=[*attempts, attempt], **fresh)
+
+    def _commit_as_running(self, **changes: Any) -> None:
+        running: dict[str, Any] = {"state": "running", "message": "", "waits_for": None}
         slow_from = time.monotonic() + SLOW_COMMIT_SECONDS
 
         def on_wait() -> None:
@@ -168,13 +170,16 @@ class JobController:
             is_stuck = (self._spec.recover and not self._head.view.has_quorum) or time.monotonic() > slow_from
             self._on_wait(Wait("quorum") if self._spec.may_wait and is_stuck else None)
 
-        self._head.commit(state, on_wait)
+        self._head.commit(self._changed(**running, **changes), on_wait)
         if self._state.state != "running":
             self._head.report(self._changed(**running))
 
     def _run_ranks(self, workload: Workload, executors: Executors) -> tuple[FailureRecord | None, set[str]]:
         """Also returns the hosts that were lost."""
         spec, port = self._spec, executors.open(Lease.of(self._spec.id, self._spec))
+        if spec.recover:
+            # This head may have stood still since the attempt was recorded, and been replaced.
+            self._commit_as_running()
         self._end_if_interrupted()
 
         def on_tick(attempt: Attempt) -> None:

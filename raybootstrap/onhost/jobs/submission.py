@@ -37,11 +37,13 @@ def submit(session: Session, *, spec: dict[str, Any]) -> JobView:
     try:
         # As a rule the service has done so already. If it could not, the submitter hears why.
         if not job_files.is_accepted(session.cluster, stamped.id):
-            record_store.write(session.cluster, replace(accepted, stop=None))
+            record_store.write(session.cluster, JobRecord(accepted.spec, replace(accepted.state, warnings=[])))
     except OSError as problem:
         ServiceClient.call_head(node, Stop(stamped.id, StopRequest(0, f"it could not be stored: {problem}")))
         raise
-    return job_store.find(session, job=stamped.id) or job_store.as_view(accepted)
+    view = job_store.find(session, job=stamped.id) or job_store.as_view(accepted)
+    view["warnings"] = accepted.state.warnings
+    return view
 
 
 @operation()
