@@ -13,12 +13,13 @@ WHEELS = HERE / "wheels"
 
 def install_bundle() -> None:
     # Seen by this process alone, so the job still gets the image's pydantic.
-    sys.path.insert(0, _install("raybootstrap", tempfile.mkdtemp(prefix="raybootstrap-")))
+    ours = _install("raybootstrap", tempfile.mkdtemp(prefix="raybootstrap-"))
+    sys.path.insert(0, ours)
     if not _has_working_ray():
         folder = Path(tempfile.mkdtemp(prefix="ray-"))
         _install("ray", str(folder / "packages"))
         (folder / "ray").symlink_to(folder / "packages/ray")
-        shutil.copy(HERE / "bundled_ray.py", folder / "sitecustomize.py")
+        shutil.copy(Path(ours, "raybootstrap/onhost/containers/bundled_ray.py"), folder / "sitecustomize.py")
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 

@@ -108,5 +108,5 @@ class Connection:
 
     def _disconnect(self) -> None:
         if self._fleet:
-            self._fleet.logins.close()
+            self._fleet.close()
         self._fleet = None

@@ -13,7 +13,7 @@ from raybootstrap.model.nvidia_smi import Gpu
 
 class ClusterFacts:
     def __init__(self, inventory: Inventory, survey: Survey) -> None:
-        self.survey = survey
+        self.survey, self.has_image = survey, bool(inventory.image)
         self.hosts = {host.name: host for host in inventory.hosts if host.name in survey.hosts}
         self.facts = {name: survey.hosts[name] for name in self.hosts}
         self.gpus = {name: cards for name, host in self.hosts.items() if (cards := usable_gpus(host, self.facts[name]))}

@@ -1,9 +1,10 @@
-"""Hosts that are entered by `enter`."""
+"""Hosts that are entered by `enter`, or run in a container of `image`."""
 
 from collections.abc import Iterator
 
 from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.core.findings import Finding, error, warning
+from raybootstrap.model.containers import OwnContainer
 from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.inventory import Host
 
@@ -13,6 +14,26 @@ def container_lasts(host: Host, facts: HostFacts) -> Iterator[Finding]:
         message = "`enter` makes a new container each time, and Ray would end with the connection."
         remedy = "Start one that stays, and join it: `docker exec -i NAME`, or `apptainer exec instance://NAME`."
         yield error("container-not-lasting", [host.name], message, remedy)
+
+
+def containers_have_what_their_hosts_have(cluster: ClusterFacts) -> Iterator[Finding]:
+    for name, host in cluster.hosts.items():
+        if cluster.has_image and (own := cluster.facts[name].own_container):
+            yield from _against_its_host(host, cluster.facts[name], own)
+
+
+def _against_its_host(host: Host, facts: HostFacts, own: OwnContainer) -> Iterator[Finding]:
+    if not own.is_inside:
+        remedy = "Check that the image has /bin/sh and sleep, and that logind lets your processes stay."
+        yield error("container-failed", [host.name], "Its container does not stay running.", remedy)
+    elif (count := len(facts.gpu_report.parse()[0])) < own.gpus:
+        remedy = "Check NVIDIA's container toolkit there. After a driver's upgrade, write its CDI file again."
+        yield error("container-lacks", [host.name], f"Its container has {count} of the host's {own.gpus} GPUs.", remedy)
+    for name in own.missing:
+        is_device = name.startswith("/dev/")
+        remedy = "Check `image.args`." if is_device else "Add rdma-core to the image: apt-get install ibverbs-providers"
+        message = f"Its container lacks the host's {name}, so NCCL would fall back to TCP."
+        yield error("container-lacks", [host.name], message, remedy)
 
 
 def networks(cluster: ClusterFacts, is_cut_off: bool) -> Iterator[Finding]:

@@ -39,6 +39,7 @@ EACH_HOST = (
 ACROSS_HOSTS = (
     machines_are_distinct,
     hostnames_differ,
+    containers.containers_have_what_their_hosts_have,
     software.versions_agree,
     gpu_health.gpus_are_fit,
     gpu_health.gpus_are_free,

@@ -37,7 +37,11 @@ def shell_works(host: Host, facts: HostFacts) -> Iterator[Finding]:
 def has_ray(host: Host, facts: HostFacts) -> Iterator[Finding]:
     python = facts.python
     with_ray = [python.path for python in facts.pythons if python.ray]
-    if facts.shell.setup_failure or (facts.runtime and not facts.runtime.python):
+    if (
+        facts.shell.setup_failure
+        or (facts.runtime and not facts.runtime.python)
+        or (facts.ray_overlay and not facts.ray_overlay.is_laid)
+    ):
         return
     if len(with_ray) > 1:
         message = f"Several Pythons have Ray, and none is on PATH: {', '.join(with_ray)}."

@@ -20,3 +20,15 @@ DAEMON_VARIABLE = "RAYBOOTSTRAP_AS_RAY_DAEMON"
 SHIELD_VARIABLE = "RAYBOOTSTRAP_OUTLIVE_SIGTERM"
 # How many of a host's CPUs a scheduler has given.
 CPUS_VARIABLE = "RAYBOOTSTRAP_CPUS"
+# Set inside a container that `image` has started.
+CONTAINER_VARIABLE = "RAYBOOTSTRAP_CONTAINER"
+
+
+def entry_script(cluster: str, host: str) -> str:
+    """From the home. With no arguments it says whether the container runs, and with some it runs them inside."""
+    return f".raybootstrap/clusters/{cluster}/containers/{host}.sh"
+
+
+def image_folder(name: str) -> str:
+    """From the home."""
+    return f".raybootstrap/images/{name}"

@@ -23,6 +23,14 @@ NOT_IGNORABLE: dict[str, Section] = {
         "command-failed": ("The command of `exec` failed, or ran out of time.", "See its output."),
         "duplicate-host": ("One machine is listed under two names.", "List it once."),
     },
+    "Starting containers": {
+        "engine-missing": ("`image` needs Docker, Podman or Apptainer.", "Install the same one on every host."),
+        "engine-refused": ("Your login can't use the engine.", "Do what it says."),
+        "toolkit-missing": ("The engine can't pass GPUs.", "Install NVIDIA's container toolkit."),
+        "mount-missing": ("A source in `image.mounts` is not on the host.", "Make it, or take it off the list."),
+        "image-failed": ("The image could not be pulled, saved or loaded.", "See what the engine said."),
+        "container-failed": ("The container could not be started or removed.", "See what the engine said."),
+    },
     "Making a plan": {
         "setup-failed": ("A line of `setup` failed.", "Run the lines by hand there."),
         "python-missing": ("There is no Python 3.8, or `python` is wrong.", "Install one, or fix the path."),
@@ -146,6 +154,8 @@ IGNORABLE: dict[str, Section] = {
         "ray-incomplete": ("Ray lacks what its dashboard needs.", "Install `ray[default]`."),
         "ray-packages-conflict": ("Ray's daemons can't be imported.", "Install the versions that are named."),
         "ray-untested": ("This release of Ray has not been tested.", "If it fails, install one that has."),
+        "container-lacks": ("The container lacks a GPU, a device or a library of its host's.", "Do what it says."),
+        "container-lost-gpus": ("A running container can no longer open its GPUs.", "`up` replaces it."),
         "ray-without-token": ("Ray before 2.52 has no authentication.", "Upgrade Ray, or add `runtime`."),
         "ray-version-mismatch": ("Ray differs between hosts.", "Install one version."),
         "python-version-mismatch": ("Python differs, if only by a patch.", "Install one version."),

@@ -8,6 +8,7 @@ from pydantic import field_serializer
 from raybootstrap.core.records import LastHead
 from raybootstrap.core.routes import Dial, Route
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.containers import ContainerHost, OwnContainer, RayOverlay
 from raybootstrap.model.health import Cordon
 from raybootstrap.model.inventory import Host
 from raybootstrap.model.nvidia_smi import CommandResult, GpuReport
@@ -172,6 +173,7 @@ class ExistingNodeState(Frozen):
     # Whether it has a copy of a job whose end it has not heard of, and whether such a job recovers.
     has_live_jobs: bool = False
     has_jobs_to_recover: bool = False
+    own_container: OwnContainer | None = None
 
 
 class Container(Frozen):
@@ -214,6 +216,9 @@ class HostFacts(Software, ExistingNodeState):
     temp_folders: tuple[Folder, ...] = ()
     folders: tuple[Folder, ...] = ()
     container: Container | None = None
+    # Set if the host is to get a new container. What will be in that is not known yet.
+    container_host: ContainerHost | None = None
+    ray_overlay: RayOverlay | None = None
     runtime: Runtime | None = None
     listener: Listener | None = None
 

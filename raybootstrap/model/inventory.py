@@ -5,6 +5,7 @@ from ipaddress import IPv4Network
 
 from raybootstrap.core.findings import Finding
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.containers import Image
 from raybootstrap.model.inventory_file import RaySettings, RuntimeSettings
 
 LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -57,6 +58,7 @@ class Inventory(Frozen):
     encrypt: bool | None = None
     ray: RaySettings = RaySettings()
     runtime: RuntimeSettings | None = None
+    image: Image | None = None
     ignore: tuple[str, ...] = ()
     notify: str | None = None
     # Findings from the inventory's source, such as AWS.

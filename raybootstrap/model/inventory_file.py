@@ -77,6 +77,11 @@ Name = Annotated[str, _matching(CLUSTER_NAME, "a usable name", "Use up to 63 let
 Alias = Annotated[str, _matching(HOST_NAME, "a usable name", "Use letters, digits and . _ -")]
 Variable = Annotated[str, _matching(VARIABLE_NAME, "a variable's name", "Use letters, digits and _")]
 Requirement = Annotated[str, _matching(r"[A-Za-z0-9][^\x00\n]*", "a requirement", "Write it like torch==2.13.0.")]
+ImageName = Annotated[str, _matching(r"[^\x00\n\s-][^\x00\n]*", "an image's name", "Write it like ubuntu:24.04.")]
+Mount = Annotated[
+    str, _matching(r"[/~][^\x00:,]*(:[/~][^\x00:,]*(:ro)?)?", "a mount", "Write /data, /data:/mnt or /data:/mnt:ro.")
+]
+EngineKind = Literal["docker", "podman", "apptainer"]
 Lines = Annotated[Text, _joined("\n")]
 Texts = Annotated[tuple[Text, ...], ONE_OR_MORE]
 Subnets = Annotated[tuple[Annotated[IPv4Network, BeforeValidator(_subnet)], ...], ONE_OR_MORE]
@@ -150,6 +155,23 @@ class RuntimeSettings(Section):
     )
 
 
+class ImageSettings(Section):
+    name: ImageName = Field(description="An image, or a .tar or .sif file relative to the inventory.")
+    engine: EngineKind | None = Field(None, description="Default: the first that works on all hosts.")
+    mounts: Annotated[tuple[Mount, ...], ONE_OR_MORE] = Field((), description="Each is SOURCE[:TARGET[:ro]].")
+    args: Texts = Field((), description="More arguments for the command that starts the container.")
+    user: Annotated[str, _matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user", "Write USER[:GROUP].")] | None = Field(
+        None, description="Who runs in the container. Default: the login."
+    )
+
+
+def _text_is_the_name(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+NAME_OR_SETTINGS = BeforeValidator(_text_is_the_name, json_schema_input_type=str | ImageSettings)
+
+
 class AwsSettings(Section):
     region: Text | None = Field(None, description="Default: that of your AWS configuration.")
     profile: Text | None = Field(None, description="A profile of your AWS configuration.")
@@ -191,3 +213,6 @@ class InventoryFile(HostSettings):
     notify: Text | None = Field(None, description="A shell line to run on events, with one JSON object on its input.")
     ray: RaySettings = Field(RaySettings(), description="Settings of `ray start`.")
     runtime: RuntimeSettings | None = Field(None, description="Instead of `python`: an environment that `up` builds.")
+    image: Annotated[ImageSettings, NAME_OR_SETTINGS] | None = Field(
+        None, description="A container image in which Ray and jobs run. `up` starts it on every host."
+    )

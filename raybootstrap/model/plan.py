@@ -6,6 +6,7 @@ from pydantic import Field, computed_field, field_serializer
 
 from raybootstrap.core.records import MemberRecord, PortsRecord
 from raybootstrap.model.base import Frozen
+from raybootstrap.model.containers import ContainerChange
 from raybootstrap.model.nvidia_smi import Gpu
 from raybootstrap.model.variables import redacted
 
@@ -106,6 +107,12 @@ class Plan(Frozen):
     kills_jobs: tuple[str, ...] = ()
     # Hosts on which `runtime` is yet to be built.
     builds_runtime: tuple[str, ...] = ()
+    # By host. The rest of the plan is made again once these are done.
+    containers: dict[str, ContainerChange] = {}
+    # Hosts whose image has no Ray, and none laid over it yet.
+    lays_ray: tuple[str, ...] = ()
+    # The id of the image that the containers run, once there are some.
+    image_id: str | None = None
 
     @property
     def head(self) -> HostPlan:

@@ -60,7 +60,7 @@ class PlanResult(Result):
         head = self.facts[plan.head.name].node
         listed = {member.name for member in head.members} if head else set()
         is_due = any(host.action != "keep" or host.name not in listed for host in plan.hosts)
-        return bool(self.dropped or plan.builds_runtime or is_due)
+        return bool(self.dropped or plan.builds_runtime or plan.containers or is_due)
 
     @model_serializer(mode="wrap")
     def _flatten(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from raybootstrap.checks import containers, nccl, rdma_paths
 from raybootstrap.checks.cluster import ClusterFacts
-from raybootstrap.checks.hosts import check_hosts
+from raybootstrap.checks.hosts import check_hosts, machines_are_distinct
 from raybootstrap.checks.variables import interface_overrides
 from raybootstrap.core.findings import Failure, Finding, has_errors, info, merged, overridden
 from raybootstrap.model import ifname
@@ -17,6 +17,7 @@ from raybootstrap.model.rdma_paths import PathCounts
 from raybootstrap.model.results import PlanResult
 from raybootstrap.planning import changes, environment, identity, network_findings, paths, runtime, storage
 from raybootstrap.planning.candidates import Site
+from raybootstrap.planning.containers import ContainerPlanner, image_in_use
 from raybootstrap.planning.encryption import Encryption
 from raybootstrap.planning.network import Chooser
 from raybootstrap.planning.ports import plan_ports
@@ -30,7 +31,12 @@ def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new
     `troubles` are those met while surveying. `new_instance` names the run if the head is to be started.
     """
     cluster, plan = ClusterFacts(inventory, survey), None
-    findings = [*inventory.findings, *troubles, *check_hosts(cluster), *identity.other_clusters(survey.hosts)]
+    new_containers = ContainerPlanner(inventory, survey.hosts)
+    # What a container will have is checked once it runs.
+    checks = (
+        [*new_containers.findings(), *machines_are_distinct(cluster)] if new_containers.bare else check_hosts(cluster)
+    )
+    findings = [*inventory.findings, *troubles, *checks, *identity.other_clusters(survey.hosts)]
     findings += rdma_paths.findings(cluster)
     # A host that dropped out midway leaves the dials incomplete, and one that is listed twice can't dial itself.
     dials_are_whole = not any(finding.hosts[0] in survey.hosts for finding in troubles if finding.hosts)
@@ -73,6 +79,7 @@ class _Planner:
         self._firewall = paths.firewall_rule(self._facts.values(), self._ports, self._chosen.subnets)
         self._common_ifname = environment.common_ifname(self._chosen.endpoints, self._facts)
         self._members = {host.name: self._member(host) for host in self._inventory.hosts}
+        self._containers = ContainerPlanner(self._inventory, self._facts)
         self._addresses = [member.address for member in self._members.values()]
 
     def plan(self, new_instance: str) -> Plan:
@@ -95,6 +102,11 @@ class _Planner:
                 {**survey.hosts, **{k: v for k, v in survey.dropped.items() if v}}, stopped
             ),
             builds_runtime=runtime.to_build(self._facts),
+            containers=self._containers.changes(),
+            lays_ray=tuple(
+                name for name, one in self._facts.items() if one.ray_overlay and not one.ray_overlay.is_laid
+            ),
+            image_id=image_in_use(self._inventory, self._facts),
             network=self._chooser.describe(self._chosen, self._reason),
             encrypted=self._encryption.is_on,
             firewall=self._firewall if len(self._members) > 1 else None,
@@ -143,6 +155,8 @@ class _Planner:
         env = environment.network_variables(endpoint, self._common_ifname)
         env |= self._encryption.variables(temp_dir)
         env |= environment.ray_variables(facts, endpoint, self._ports, temp_dir) | host.env
+        if facts.ray_overlay and "PYTHONPATH" in host.env:
+            env["PYTHONPATH"] = f"{facts.ray_overlay.folder}:{host.env['PYTHONPATH']}"
         env |= environment.path_variables(python.path, inherited)
         env |= facts.gpu_report.driver_variables(inherited | env)
         env |= environment.proxy_variables(inherited, self._addresses)
@@ -156,6 +170,7 @@ class _Planner:
         fingerprint = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
         node = facts.node
         unchanged = node and node.fingerprint == fingerprint and changes.is_working(host.name, self._facts)
+        unchanged = unchanged and not (facts.own_container and not self._inventory.image)
         return HostPlan(
             **dict(member),
             is_head=host.name == head.name,

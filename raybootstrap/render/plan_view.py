@@ -26,6 +26,7 @@ def plan_view(result: PlanResult, in_full: bool) -> Iterator[RenderableType]:
     yield words.table(["Hosts", "GPUs", "NICs", "Software"], [(brief(names, 36), *row) for row, names in rows.items()])
     if plan := result.plan:
         yield ""
+        yield from _containers(plan)
         yield from _network(plan)
         if (paths := result.rdma_paths) and paths.passed:
             yield plain(f"RDMA: data was written and verified on {paths.passed} of {paths.total} paths between hosts")
@@ -46,6 +47,10 @@ def hardware(facts: HostFacts, nccl: str | None) -> tuple[str, str, str]:
     software = (
         f"Python {python.version}\nRay {python.ray}\ntorch {python.torch or 'missing'}"
         if python
+        else "container to start"
+        if facts.container_host
+        else "Ray to lay over"
+        if facts.ray_overlay
         else "runtime to build"
         if facts.runtime
         else "no Ray"
@@ -58,6 +63,15 @@ def hardware(facts: HostFacts, nccl: str | None) -> tuple[str, str, str]:
 def _nic(nic: Nic) -> str:
     speed = f" {nic.speed_mbit / 1000:g}G" if nic.speed_mbit else ""
     return f"{nic.name}{speed} mtu {nic.mtu}" if nic.up else f"{nic.name} down"
+
+
+def _containers(plan: Plan) -> Iterator[RenderableType]:
+    if plan.image_id:
+        yield plain(f"Image: {plan.image_id.removeprefix('sha256:')[:12]}")
+    for (action, why), hosts in grouped({name: (one.action, one.why) for name, one in plan.containers.items()}).items():
+        yield plain(f"Container: {action} on {brief(hosts, 36)}, since {why}")
+        if command := plan.containers[hosts[0]].command:
+            yield plain(f"  on {hosts[0]}: {command}", "dim")
 
 
 def _network(plan: Plan) -> Iterator[RenderableType]:
@@ -111,9 +125,10 @@ def _layout(plan: Plan) -> Iterator[RenderableType]:
     steps = {
         "build the runtime on": plan.builds_runtime,
         "stop": plan.removed,
+        "lay Ray over the image on": plan.lays_ray,
         **{str(action): names for action, names in actions.items()},
     }
-    if list(actions) != ["start"] or plan.removed or plan.builds_runtime:
+    if list(actions) != ["start"] or plan.removed or plan.builds_runtime or plan.lays_ray:
         yield plain(f"  {'; '.join(f'{step} {brief(hosts, 36)}' for step, hosts in steps.items() if hosts)}")
     if len(plan.hosts) > 1:
         none = "none. Ray Train and sharded checkpoints need one, or S3."

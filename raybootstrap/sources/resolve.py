@@ -10,13 +10,16 @@ from typing import Any
 from raybootstrap.core.findings import Finding
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.invalid_value import InvalidValue
+from raybootstrap.model.containers import Image
 from raybootstrap.model.inventory import Host, Inventory
-from raybootstrap.model.inventory_file import HostEntry, InventoryFile
+from raybootstrap.model.inventory_file import HostEntry, ImageSettings, InventoryFile
+from raybootstrap.onhost.transfer import trees
 from raybootstrap.sources import addresses
 from raybootstrap.sources.mistakes import KeyPath, Mistakes, suggestion
 from raybootstrap.sources.validation import UNREADABLE_HOST
 
 MOST_VARIABLES = 2_000_000
+IMAGE_FILES = (".tar", ".tar.gz", ".tgz", ".tar.xz", ".sif")
 SHARED_KEYS = {"python", "setup", "enter", "gpus", "interface"}
 
 
@@ -37,6 +40,16 @@ def resolve_on_aws(
     return inventory.model_copy(update={"findings": tuple(findings), "is_discovered": True})
 
 
+def _image(written: ImageSettings, folder: Path) -> Image:
+    """A file that is not on this machine is sought on the head."""
+    image = Image(**dict(written))
+    if not image.name.endswith(IMAGE_FILES):
+        return image
+    path = os.path.abspath(folder / os.path.expanduser(image.name))
+    digest = trees.digest_of_ends(path) if os.access(path, os.R_OK) and os.path.isfile(path) else None
+    return image.model_copy(update={"name": path, "digest": digest})
+
+
 def _assemble(written: InventoryFile, hosts: list[Host], folder: Path, mistakes: Mistakes) -> Inventory:
     head = _head(written, hosts, mistakes)
     if written.ray.port and written.ray.port == written.ray.dashboard_port:
@@ -46,6 +59,8 @@ def _assemble(written: InventoryFile, hosts: list[Host], folder: Path, mistakes:
         mistakes.add(("runtime",), "`python` already says which environment to use", "Keep one of the two.")
     if runtime and runtime.wheelhouse:
         runtime = runtime.model_copy(update={"wheelhouse": str(folder / os.path.expanduser(runtime.wheelhouse))})
+    if written.image and any(host.enter for host in hosts):
+        mistakes.add(("image",), "`enter` already says which container to use", "Keep one of the two.")
     mistakes.raise_any()
     if not hosts:
         raise mistakes.fatal(("hosts",), "no hosts are listed", "List them, like `hosts: [gpu01, gpu02]`.")
@@ -58,6 +73,7 @@ def _assemble(written: InventoryFile, hosts: list[Host], folder: Path, mistakes:
         encrypt=written.encrypt,
         ray=written.ray,
         runtime=runtime,
+        image=_image(written.image, folder) if written.image else None,
         ignore=written.ignore,
         notify=written.notify,
         head_may_move=not written.head,

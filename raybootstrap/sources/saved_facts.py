@@ -77,9 +77,10 @@ def _without_secrets(inventory: Inventory) -> Inventory:
     args = tuple(HIDDEN if is_secret else arg for arg in inventory.ray.args)
     ray = inventory.ray.model_copy(update={"args": args})
     runtime = inventory.runtime and inventory.runtime.model_copy(update={"packages": ()})
+    image = inventory.image and inventory.image.model_copy(update={"args": ()})
     hosts = tuple(map(cleaned, inventory.hosts))
     return inventory.model_copy(
-        update={"hosts": hosts, "ray": ray, "runtime": runtime, "allocation": None, "notify": None}
+        update={"hosts": hosts, "ray": ray, "runtime": runtime, "image": image, "allocation": None, "notify": None}
     )
 
 

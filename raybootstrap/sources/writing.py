@@ -56,6 +56,7 @@ def as_text(inventory: Inventory) -> str:
         "network": list(map(str, inventory.networks)),
         "encrypt": inventory.encrypt,
         "runtime": inventory.runtime and inventory.runtime.model_dump(mode="json", exclude_defaults=True),
+        "image": inventory.image and inventory.image.model_dump(mode="json", exclude_defaults=True, exclude={"digest"}),
         "ignore": list(inventory.ignore),
         "ray": inventory.ray.model_dump(mode="json", exclude_defaults=True),
     }

@@ -11,6 +11,7 @@ import zlib
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
+from raybootstrap.core.names import entry_script
 from raybootstrap.model.inventory import Host
 from raybootstrap.onhost.system import code_cache
 
@@ -34,7 +35,7 @@ NO_PYTHON = "raybootstrap-found-no-python"
 _packing = threading.Lock()
 
 
-def greeting(cluster: str, host: Host, python: str | None) -> bytes:
+def greeting(cluster: str, host: Host, python: str | None, has_image: bool = False) -> bytes:
     with _packing:
         loader, packed = _payload()
     values = {"program": PROGRAM.format(size=len(loader)), "python": python or "", "setup": host.setup or ""}
@@ -43,18 +44,25 @@ def greeting(cluster: str, host: Host, python: str | None) -> bytes:
     script += Path(__file__).with_name("bootstrap.sh").read_text()
     one_line = shlex.quote(script.replace("\\", "\\\\").replace("\n", "\\n"))
     identity = json.dumps({"cluster": cluster, "host": host.name})
-    parts = [_entry(host.enter), f'eval "$(printf %b {one_line})"\n'.encode(), loader, b"%d\n" % len(packed), packed]
+    entry = _entry_if_running(entry_script(cluster, host.name)) if has_image else _entry(host.enter)
+    parts = [entry.encode(), f'eval "$(printf %b {one_line})"\n'.encode(), loader, b"%d\n" % len(packed), packed]
     return b"".join([*parts, identity.encode(), b"\n"])
 
 
-def _entry(enter: str | None) -> bytes:
+def _entry(enter: str | None) -> str:
     """Returns a line that starts the same shell again, through `enter`.
 
     Its $0 names the namespaces and the shell outside.
     """
     outside = '"$(readlink /proc/self/ns/net /proc/self/ns/pid /proc/self/ns/mnt) $$"'
     inner = shlex.join(["/bin/sh", "-c", f'export RAYBOOTSTRAP_OUTSIDE="$0"; {SHELL_SCRIPT}'])
-    return f"{enter} {inner} {outside}; exit\n".encode() if enter else b""
+    return f"{enter} {inner} {outside}; exit\n" if enter else ""
+
+
+def _entry_if_running(script: str) -> str:
+    """Enters the container of `image`. Where none runs, as before `up` or after `down`, it stays on the bare host."""
+    enter = f'sh "$HOME"/{shlex.quote(script)}'
+    return f"if {enter} </dev/null >/dev/null 2>&1; then {_entry(enter).strip()}; fi; {SHELL_SCRIPT}\n"
 
 
 @functools.cache

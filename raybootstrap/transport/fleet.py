@@ -1,6 +1,8 @@
 """One connection to each host of an inventory, opened when first needed."""
 
+import copy
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
@@ -39,12 +41,30 @@ class Fleet(Hosts):
         self._extra_seconds = max(0, len(self._known) - HOSTS_FOR_FREE) * SECONDS_A_HOST
         self._awaited: set[str] = set()
         self._given_up: set[str] = set()
+        self._bare: Fleet | None = None
+        self._making_bare = threading.Lock()
 
     def __enter__(self) -> "Fleet":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.logins.close()
+        if self._bare:
+            self._bare.close()
+
+    @property
+    def bare(self) -> "Fleet":
+        """The same hosts, outside the containers of `image`. That takes a second login."""
+        with self._making_bare:
+            if self.inventory.image and not self._bare:
+                bare = copy.copy(self)
+                bare.use(self.inventory.model_copy(update={"image": None}))
+                bare.logins = Logins(lambda name: bare._start_agent(bare._known[name]), self._credentials)
+                self._bare = bare
+        return self._bare or self
 
     def use(self, inventory: Inventory) -> None:
         """Goes on with another head, or with fewer hosts."""
@@ -99,7 +119,7 @@ class Fleet(Hosts):
 
     def own_python(self, host: Host) -> str | None:
         """Returns this process's Python if the host's agent runs in the user's own environment, with no login."""
-        return sys.executable if host.is_local and not host.enter else None
+        return sys.executable if host.is_local and not host.enter and not self.inventory.image else None
 
     def open_stream(self, host: Host) -> Stream:
         if host.is_local:
@@ -117,4 +137,6 @@ class Fleet(Hosts):
         return Agent(host, self.open_stream(host), greeting)
 
     def _greeting(self, host: Host) -> bytes:
-        return bootstrap.greeting(self.inventory.name, host, self.own_python(host) or host.python)
+        return bootstrap.greeting(
+            self.inventory.name, host, self.own_python(host) or host.python, bool(self.inventory.image)
+        )

@@ -61,6 +61,11 @@ class Logins:
         self._attempts[host] = future, time.monotonic()
         old.close()
 
+    def forget(self, host: str) -> None:
+        """Hangs up, so that the next call logs in again."""
+        if self.is_open(host):
+            self.agent(host).close()
+
     def is_open(self, host: str) -> bool:
         future = self._attempts[host][0] if host in self._attempts else None
         return bool(future and future.done() and not future.exception() and not future.result().closed)

@@ -126,7 +126,7 @@ class PeerFleet(Fleet):
         self._peers, self._own_name = peers, own_name
 
     def own_python(self, host: Host) -> str | None:
-        return sys.executable
+        return None if self.inventory.image else sys.executable
 
     def open_stream(self, host: Host) -> Stream:
         if host.name == self._own_name:

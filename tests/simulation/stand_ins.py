@@ -93,7 +93,13 @@ def _nodes():
 
 
 def _the_rest():
-    healthy = {"is_cordoned": False, "start": _nothing, "faults": lambda: ([], []), "note_reported": _nothing}
+    healthy = {
+        "is_cordoned": False,
+        "lacks_its_gpus": False,
+        "start": _nothing,
+        "faults": lambda: ([], []),
+        "note_reported": _nothing,
+    }
     return [
         (service_calls.ServiceClient, network.ServiceClient),
         (up.up, fake_up.up),

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from raybootstrap.actions.jobs import job_control
-from raybootstrap.actions.lifecycle import survey
+from raybootstrap.actions.lifecycle import containers, survey
 from raybootstrap.actions.locks import Locks
 from raybootstrap.core import codec
 from raybootstrap.core.cluster import takeover
@@ -37,9 +37,12 @@ def down(fleet: Fleet, emit: Emit, force: bool = False) -> DownResult:
         )
         stopped = stop_nodes(fleet, [*locked.values, *(name for name in dropped if name in hosts)], emit)
         unrecorded = settle_jobs(fleet, hosts)
+        removed = containers.remove(fleet, (name for name, state in hosts.items() if state.own_container))
     # Where nothing of this name ran, the other cluster is most likely the one that was meant.
     others = identity.other_clusters(states, "info" if any(state.node for state in states.values()) else "warning")
-    findings = merged([*locked.findings, *stopped.findings, *unrecorded, *changes.left_running(dropped), *others])
+    findings = merged(
+        [*locked.findings, *stopped.findings, *unrecorded, *removed.findings, *changes.left_running(dropped), *others]
+    )
     counts = tuple(StoppedHost(name=name, processes_stopped=count) for name, count in stopped.values.items())
     return DownResult(cluster=fleet.inventory.name, hosts=counts, findings=findings)
 

@@ -62,6 +62,8 @@ def fill_wheelhouse(fleet: Fleet, emit: Emit, platform: Platform | None) -> Whee
     if not settings or not settings.wheelhouse:
         lines = "runtime:\n  packages: [torch]\n  wheelhouse: ./wheels"
         raise bad_usage("The inventory names no wheelhouse.", f"Add these lines:\n{lines}")
+    if not platform and fleet.inventory.image and not fleet.ask_head(probe.remains)["own_container"]:
+        raise bad_usage("The image's Python is not known before `up`.", "Pass --python, --machine and --glibc.")
     if not platform:
         own_python, is_entered = fleet.own_python(head), bool(head.enter)
         facts = fleet.call(

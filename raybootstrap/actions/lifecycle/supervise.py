@@ -65,6 +65,9 @@ class Supervisor:
             self._notify_of_lost_head(step, pulses)
             if step.hosts:
                 self._up(step, supervision.mandate, pulses)
+                # `up` may have started a container, which these sessions are not in.
+                for name in step.due if self._inventory.image else ():
+                    fleet.logins.forget(name)
                 acted = time.monotonic()
                 supervision.note_try(step.due, acted)
             else:

@@ -1,7 +1,8 @@
 """Observes the hosts: each by itself, then the paths between them, what NCCL makes of the choice, and RDMA."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
+from raybootstrap.actions.lifecycle import containers
 from raybootstrap.actions.lifecycle.rdma_test import run_rdma_test
 from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.core.debug import ignoring
@@ -24,18 +25,21 @@ from raybootstrap.sources.saved_facts import Observation
 from raybootstrap.transport.fleet import Fleet
 
 
-def observe(fleet: Fleet, emit: Emit) -> Observation:
+def observe(fleet: Fleet, emit: Emit, new_containers: Collection[str] = ()) -> Observation:
+    """`new_containers` has the hosts whose container was just started, and is not to be replaced again."""
     fleet.connect_early()
     spec = wheelhouse.spec_of(fleet.inventory.runtime) if fleet.inventory.runtime else None
     probed = fleet.each(fleet.hosts, lambda name: _probe(fleet, name, spec, emit))
     fleet.use(changes.with_live_head(fleet.inventory, probed.values))
     survey, problems = Survey(probed.values, {}, {}, {}, dropped(fleet, probed.values)), probed.findings
+    problems += containers.look_outside(fleet, survey.hosts, new_containers)
     # The hosts that answered are tested all the same, so that one run reports everything.
     if reached := fleet.inventory.only(survey.hosts):
         emit(Note("Testing the network", passing=True))
         try:
             _NetworkTests(fleet, reached, survey).run()
-            survey = survey._replace(rdma_paths=run_rdma_test(fleet, ClusterFacts(reached, survey)))
+            if not any(facts.container_host for facts in survey.hosts.values()):
+                survey = survey._replace(rdma_paths=run_rdma_test(fleet, ClusterFacts(reached, survey)))
         except Failure as failure:
             problems += failure.findings
     return Observation(fleet.inventory, survey, problems)
@@ -73,6 +77,7 @@ def _probe(fleet: Fleet, name: str, spec: str | None, emit: Emit) -> HostFacts:
             listen=len(fleet.hosts) > 1,
             runtime=spec,
             is_entered=bool(host.enter),
+            has_image=bool(fleet.inventory.image),
         )
     except Failure as failure:
         emit(Progress(name, failure.findings[0].message.partition("\n")[0], False))

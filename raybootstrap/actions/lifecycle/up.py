@@ -5,7 +5,7 @@ from collections.abc import Callable
 from raybootstrap.actions.checks import check, cordon
 from raybootstrap.actions.checks.early_import import EarlyImport
 from raybootstrap.actions.jobs import job_control
-from raybootstrap.actions.lifecycle import resume, runtime, services
+from raybootstrap.actions.lifecycle import containers, images, resume, runtime, services
 from raybootstrap.actions.lifecycle.down import confirm_other_inventory
 from raybootstrap.actions.lifecycle.plan import plan
 from raybootstrap.actions.lifecycle.start import RayStarter
@@ -71,6 +71,7 @@ class _Converge:
         # The (host, port) pairs that Ray could not bind.
         self._taken_ports: list[tuple[str, int]] = []
         self._findings: list[Finding] = []
+        self._new_containers: set[str] = set()
         # The live jobs that keep an earlier release's services in place.
         self.older_jobs: list[str] = []
 
@@ -78,6 +79,8 @@ class _Converge:
         """Runs the steps and returns their findings. Plans again if Ray finds a planned port taken."""
         steps: list[Callable[[], None]] = [
             self._lock_if_anything_changes,
+            self._change_containers,
+            self._lay_ray_over_the_image,
             self._build_the_runtime,
             self._show_the_plan,
             self._enforce_mandate,
@@ -136,7 +139,7 @@ class _Converge:
         return self.planned.changes_something or (head is not None and list(head.voters) != self._voters)
 
     def _make_plan(self) -> None:
-        self.planned = plan(self._fleet, self._emit, self._taken_ports)
+        self.planned = plan(self._fleet, self._emit, self._taken_ports, self._new_containers)
 
     def _lock_if_anything_changes(self) -> None:
         """Locks the hosts if the plan changes anything.
@@ -153,6 +156,31 @@ class _Converge:
     def _lock(self) -> dict[str, Acquired]:
         dropped = (name for name, state in self.planned.dropped.items() if state)
         return self._locks.acquire([*self.planned.facts, *dropped]).or_raise()
+
+    def _change_containers(self) -> None:
+        """Nothing that runs is touched until every host has the image."""
+        if not self.planned.plan or not self._plan.containers:
+            return
+        self._enforce_mandate()
+        if not self._force:
+            self._stop_jobs_or_refuse()
+        image_id = (
+            images.ImageSpreader(self._fleet, self.planned, self._emit).run() if self._fleet.inventory.image else None
+        )
+        if self._force:
+            self._stop_jobs_or_refuse()
+        if image_id:
+            containers.start(self._fleet, self.planned, image_id, self._emit)
+        else:
+            containers.remove(self._fleet, self._plan.containers).or_raise()
+        self._new_containers |= self._plan.containers.keys()
+        self._make_plan()
+        self._lock()
+
+    def _lay_ray_over_the_image(self) -> None:
+        if self.planned.plan and self._plan.lays_ray:
+            images.lay_ray_over(self._fleet, self.planned, self._emit)
+            self._make_plan()
 
     def _build_the_runtime(self) -> None:
         if self.planned.plan and self.planned.plan.builds_runtime:
@@ -211,6 +239,8 @@ class _Converge:
         finally:
             self._taken_ports += [taken for taken in starter.taken_ports if taken not in self._taken_ports]
         starter.announce()
+        left = (name for name, state in self.planned.dropped.items() if state and state.own_container)
+        self._findings += containers.remove(self._fleet, left).findings
         self._findings += starter.warnings
 
     def _spread_cordons(self) -> None:

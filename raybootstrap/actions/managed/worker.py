@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from raybootstrap.actions.lifecycle import containers
 from raybootstrap.actions.lifecycle.down import stop_nodes
 from raybootstrap.actions.managed.lifeline import cause_of_loss
 from raybootstrap.actions.managed.verdict import SILENCE_SECONDS, Ending, Verdict
@@ -82,4 +83,5 @@ def clean_up(peers: Peers, own_name: str) -> list[Finding]:
     """Stops Ray on this host. Each host does so itself, whatever has become of the rest."""
     peers.close()
     with PeerFleet(peers, own_name) as fleet:
-        return stop_nodes(fleet, [own_name], lambda event: None, is_locked=False).findings
+        stopped = stop_nodes(fleet, [own_name], lambda event: None, is_locked=False)
+        return [*stopped.findings, *containers.remove(fleet, [own_name]).findings]

@@ -61,6 +61,7 @@ class Head:
         self._tickets: list[queue.Ticket] = []
         # These follow from the heartbeats, as of the last `advance`.
         self.silent: list[str] = []
+        self._without_gpus: list[str] = []
         self._usable = dict(gpus)
         self._has_quorum = True
 
@@ -94,7 +95,9 @@ class Head:
             wanted = [self.jobs.get(request.job)] if request.job else self._unfinished()
             return [self._as_told(job) for job in wanted if job]
         if isinstance(request, messages.MergeCordons):
-            self._merge_cordons(request.cordons)
+            # A test fails in a container that has lost its GPUs, and that says nothing of the host.
+            spared = self._without_gpus
+            self._merge_cordons(one for one in request.cordons if not (one["is_automatic"] and one["host"] in spared))
         elif isinstance(request, messages.Stop):
             if job := self.jobs.get(request.job):
                 job.record = replace(job.record, stop=request.stop).merged(job.record)
@@ -177,6 +180,7 @@ class Head:
             members=list(self.gpus),
             silent=self.silent,
             lost=[host for host in self.silent if self.liveness.is_lost(host, now.monotonic, limit)],
+            without_gpus=self._without_gpus,
             has_quorum=self._has_quorum,
             cordons=self.cordons.records,
             promised=sorted(queue.promised(request.job, self._tickets, self._usable)),
@@ -422,6 +426,7 @@ class Head:
         known = dict.fromkeys([*self.gpus, *liveness.voters, *liveness.heartbeats])
         self.silent = [host for host in known if liveness.is_silent(host, now.monotonic)]
         heard = known.keys() - self.silent
+        self._without_gpus = [host for host, beat in liveness.heartbeats.items() if beat.lacks_its_gpus]
         self._has_quorum = is_quorum(heard, liveness.voters, self.name)
         self._usable = {
             host: count

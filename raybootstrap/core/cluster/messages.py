@@ -38,6 +38,8 @@ class Heartbeat(Request[Optional[float]]):
     # The host's sure faults: those that it shows now, and those that were over as they came, like an Xid.
     lasting_faults: List[HealthEvent] = field(default_factory=list)
     passing_faults: List[HealthEvent] = field(default_factory=list)
+    # Whether its container has lost the right to its GPUs. The host is then unusable for now, and not to blame.
+    lacks_its_gpus: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class ClusterView:
     # Hosts whose heartbeat is overdue, and of them those that have been silent for longer than the job allows.
     silent: List[str] = field(default_factory=list)
     lost: List[str] = field(default_factory=list)
+    # Hosts that wait for a new container.
+    without_gpus: List[str] = field(default_factory=list)
     has_quorum: bool = True
     cordons: Dict[str, Cordon] = field(default_factory=dict)
     # The hosts that the job must leave to earlier ones.

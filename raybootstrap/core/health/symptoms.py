@@ -38,6 +38,8 @@ COUNTERS = {
 }
 LEAST_TEMP_BYTES, LEAST_HOME_BYTES = 1 << 30, 256 << 20
 
+CONTAINER_LOST_GPUS = "container-lost-gpus"
+
 
 class Symptom(NamedTuple):
     severity: Severity
@@ -118,6 +120,11 @@ def of_xid(gpu: Gpu, number: int) -> Symptom:
 def of_lost_gpu(gpu: Gpu, complaint: str) -> Symptom:
     message = f"{gpu} has vanished or stopped answering" + (f": {complaint.rstrip('.')}." if complaint else ".")
     return Symptom("error", "gpu-lost", gpu.uuid, message, "Look for Xid in `dmesg`, and reboot the host.")
+
+
+def of_container_without_gpus() -> Symptom:
+    message = "Its container can no longer open the GPUs, as after `systemctl daemon-reload`."
+    return Symptom("warning", CONTAINER_LOST_GPUS, "container", message, "`raybootstrap up` replaces it.")
 
 
 def of_dead_port(port: str) -> Symptom:

@@ -49,6 +49,10 @@ class Tracker:
                 lasting.append(symptoms.of_lost_gpu(gpu, sample["complaint"]))
         return self._news("gpus", passing, lasting, now)
 
+    def note_container_without_gpus(self, now: float) -> list[HealthEvent]:
+        """In place of a sample, which would show the host's sound GPUs as lost."""
+        return self._news("gpus", [], [symptoms.of_container_without_gpus()], now)
+
     def take_host(self, sample: HostSample, now: float) -> list[HealthEvent]:
         down = (port for port, is_up in sample["ports_up"].items() if not is_up)
         self._down_since = {port: self._down_since.get(port, now) for port in down}

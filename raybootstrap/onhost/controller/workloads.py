@@ -198,6 +198,7 @@ class RecoveringRanks(Ranks):
                 for slot in self._spec.slots
                 if slot["host"] in alive and alive[slot["host"]].gpus < slot["gpus"]
             },
+            "waiting for `up` to replace its container": self._head.view.without_gpus,
             "to be tested": self._retests.untested(alive),
             "cordoned": self._head.cordoned,
             "down": {host for host in hosts if host not in alive or host in self._head.view.silent},

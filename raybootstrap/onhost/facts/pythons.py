@@ -44,7 +44,7 @@ class PythonFacts(TypedDict):
     ray_failure: str | None
 
 
-def search(env: dict[str, str], wanted: str | None, own_python: str | None) -> list[PythonFacts]:
+def search(env: dict[str, str], wanted: str | None, own_python: str | None, in_home: bool = True) -> list[PythonFacts]:
     """Stops at the first Python on PATH that has Ray; failing that, reports all the usual places."""
     found: list[PythonFacts] = []
     candidates = [which(os.path.expanduser(wanted), env)] if wanted else _on_path(env, own_python)
@@ -53,7 +53,7 @@ def search(env: dict[str, str], wanted: str | None, own_python: str | None) -> l
         if found[-1]["ray"]:
             return [*found[:-1], _with_ray_tried(found[-1], env)]
     if not wanted:
-        patterns = [os.path.expanduser(f"{place}/bin/python") for place in USUAL_PLACES]
+        patterns = [os.path.expanduser(f"{place}/bin/python") for place in USUAL_PLACES if in_home or place[0] != "~"]
         paths = sorted({path for pattern in patterns for path in glob.glob(pattern)})[:MOST_OFF_PATH]
         answers = timeouts.in_parallel([partial(inspect, path, env) for path in paths], SECONDS * timeouts.BUSY_FACTOR)
         found += [_with_ray_tried({**python, "on_path": False}, env) for python in answers if python]

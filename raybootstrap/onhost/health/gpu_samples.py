@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Callable, Iterator
 from raybootstrap.core.gpu.report import PATIENCE_SECONDS
 from raybootstrap.core.health import readings
 from raybootstrap.core.health.records import GpuSample
+from raybootstrap.core.names import CONTAINER_VARIABLE
 from raybootstrap.onhost.health.nvml_sampler import SECONDS
 from raybootstrap.onhost.system import code_cache, nvidia_driver, timeouts
 
@@ -21,6 +23,7 @@ from raybootstrap.onhost.system import code_cache, nvidia_driver, timeouts
 SHARE_OF_A_CORE, LONGEST_PAUSE_SECONDS = 0.006, 60
 RETRY_NVML_SECONDS = 600
 INVALID_FIELD = re.compile(r'Field "(\S+)" is not a valid field')
+DENIED = "Failed to initialize NVML: Unknown Error"
 NO_ANSWER = f"there was no answer in {PATIENCE_SECONDS} s"
 
 
@@ -37,6 +40,17 @@ def follow(folder: Path, uuids: list[str], may_hold: Callable[[], bool]) -> Iter
         before = _children_seconds()
         yield nvidia_smi.sample()
         time.sleep(min(max(SECONDS, (_children_seconds() - before) / SHARE_OF_A_CORE), LONGEST_PAUSE_SECONDS))
+
+
+def is_denied_to_the_container(sample: GpuSample) -> bool:
+    """systemd may take devices from a running container's cgroup, while the host and its GPUs are fine."""
+    if CONTAINER_VARIABLE not in os.environ:
+        return False
+    try:
+        os.close(os.open("/dev/nvidiactl", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as problem:
+        return problem.errno == errno.EPERM or DENIED in sample["complaint"]
+    return False
 
 
 def _by_nvml(folder: Path, uuids: list[str], may_hold: Callable[[], bool]) -> Iterator[GpuSample]:

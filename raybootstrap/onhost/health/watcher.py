@@ -28,6 +28,8 @@ class Watcher:
         self._unreported: list[HealthEvent] = []
         # A cordoned host's GPUs are not held open, so that they can be reset.
         self.is_cordoned = False
+        # Whether this is a container that has lost the right to its GPUs.
+        self.lacks_its_gpus = False
 
     def start(self) -> None:
         parts = [self._follow_the_host, self._save_state, self._save_history]
@@ -48,7 +50,11 @@ class Watcher:
         for sample in gpu_samples.follow(self._folder, uuids, may_hold=lambda: not self.is_cordoned):
             with self._lock:
                 self._gpus = sample
-                self._note(self._tracker.take_gpus(sample, time.time()))
+                self.lacks_its_gpus = gpu_samples.is_denied_to_the_container(sample)
+                if self.lacks_its_gpus:
+                    self._note(self._tracker.note_container_without_gpus(time.time()))
+                else:
+                    self._note(self._tracker.take_gpus(sample, time.time()))
 
     def _follow_the_host(self) -> None:
         for sample in host_samples.follow(self._watched, self._node["temp_dir"]):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Mapping, TypedDict
 
-from raybootstrap.core.names import RAY_TLS_FILES, RAY_TLS_VARIABLE
+from raybootstrap.core.names import CONTAINER_VARIABLE, RAY_TLS_FILES, RAY_TLS_VARIABLE
 from raybootstrap.onhost.facts import shell
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
@@ -38,7 +39,7 @@ def environment(session: Session, login: Login) -> dict[str, str]:
     if node and node_state.is_alive(node):
         ours = {"RAY_ADDRESS": node["head_address"], "RAYBOOTSTRAP_PYTHON": node["python"]}
         return {**node_state.environment(node), **ours}
-    env, facts = shell.capture(login["setup"], login["log_in"])
+    env, facts = shell.capture(login["setup"], login["log_in"] and CONTAINER_VARIABLE not in os.environ)
     if facts["setup_failure"]:
         raise Refusal(f"the inventory's `setup` failed: {facts['setup_failure']}", "Run its lines by hand there.")
     return {**env, **login["env"]}

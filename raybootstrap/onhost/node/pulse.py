@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from raybootstrap.core import codec
 from raybootstrap.core.cluster.supervision import LiveJobSummary, Pulse
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health.cordons import is_for_loss
+from raybootstrap.core.health.symptoms import CONTAINER_LOST_GPUS
+from raybootstrap.core.names import CONTAINER_VARIABLE
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.jobs import job_status
 from raybootstrap.onhost.network import dial
@@ -48,6 +51,11 @@ def _needs_tending(node: NodeRecord, jobs: list[str]) -> bool:
         # The first release's services look after their own jobs.
         return False
     if not node_state.daemon(node) or not health_files.is_served(node):
+        return True
+    state = (
+        health_files.view(node["cluster"], node["name"], node, 0)["state"] if CONTAINER_VARIABLE in os.environ else None
+    )
+    if state and any(event["code"] == CONTAINER_LOST_GPUS for event in state["open"]):
         return True
     known = job_status.ask_service(node, None) if node["is_head"] and jobs else None
     is_unadopted = known is not None and not {record.spec.id for record in known}.issuperset(jobs)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 from raybootstrap.core import codec
 from raybootstrap.core.gpu.report import GpuAnswers
 from raybootstrap.core.health.records import Cordon
+from raybootstrap.core.names import CONTAINER_VARIABLE
 from raybootstrap.core.nccl import settings
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.facts import gpus, network, pythons, rdma, shell, storage, system
@@ -20,6 +21,8 @@ from raybootstrap.onhost.system.timeouts import Task
 
 if TYPE_CHECKING:
     from raybootstrap.core.nccl_test.readiness import TorchBuild
+    from raybootstrap.onhost.containers.ray_overlay import RayOverlay
+    from raybootstrap.onhost.containers.record import OwnContainer
     from raybootstrap.onhost.jobs.job_store import Overview
     from raybootstrap.onhost.network.listener import Credentials
     from raybootstrap.onhost.packages.runtime import RuntimeFacts
@@ -43,6 +46,7 @@ class ExistingNodeState(TypedDict):
     has_live_jobs: bool
     has_jobs_to_recover: bool
     other_clusters: list[OtherCluster]
+    own_container: OwnContainer | None
 
 
 class Facts(ExistingNodeState, storage.Storage):
@@ -64,6 +68,7 @@ class Facts(ExistingNodeState, storage.Storage):
     gpu_report: GpuAnswers
     pythons: list[pythons.PythonFacts]
     runtime: RuntimeFacts | None
+    ray_overlay: RayOverlay | None
     listener: Credentials | None
 
 
@@ -98,6 +103,7 @@ def gather(
     listen: bool = False,
     runtime: str | None = None,
     is_entered: bool = False,
+    has_image: bool = False,
 ) -> Facts:
     """Gathers all of this host's facts.
 
@@ -106,15 +112,18 @@ def gather(
     """
     if sys.platform != "linux":
         raise Refusal(f"hosts must run Linux, and this one runs {sys.platform}", "Take it off the inventory.")
-    env, shell_facts = shell.capture(setup, log_in=own_python is None and not is_entered)
+    is_inside = CONTAINER_VARIABLE in os.environ
+    # `setup` and the Python are the container's, which is yet to be started.
+    is_outside, is_entered = has_image and not is_inside, is_entered or is_inside
+    env, shell_facts = shell.capture(None if is_outside else setup, log_in=own_python is None and not is_entered)
     session.login_env = env
     # Each of these reads files that may be on a dead mount.
-    software = Task(lambda: _software(env, python, own_python, runtime))
+    software = Task(lambda: ([], None, None) if is_outside else _software(env, python, own_python, runtime))
     gpu_answers = Task(lambda: gpus.query(env, session=session))
     disks = Task(lambda: storage.survey(temp_dir, env))
     nccl_files = Task(lambda: shell.nccl_files(env))
     left = _in_time(Task(lambda: remains(session)), REMAINS_SECONDS, str(cluster_dir(session.cluster)))
-    found_pythons, runtime_facts = _in_time(software, PYTHON_SECONDS, "a folder on PATH, or a Python's")
+    found_pythons, runtime_facts, overlay = _in_time(software, PYTHON_SECONDS, "a folder on PATH, or a Python's")
     rdma_ports, node = rdma.ports(), node_state.find(session) if left["node"] else None
     has_efa = any(port["vendor"] == rdma.AMAZON for port in rdma_ports)
     return {
@@ -138,6 +147,7 @@ def gather(
         "gpu_report": _in_time(gpu_answers, gpus.SECONDS + 5, "a folder on PATH"),
         "pythons": found_pythons,
         "runtime": runtime_facts,
+        "ray_overlay": overlay,
         "listener": _listen(session) if listen else None,
     }
 
@@ -153,12 +163,17 @@ def remains(session: Session) -> ExistingNodeState:
         last_head=codec.encode(node_state.last_head(session)),
         has_live_jobs=False,
         has_jobs_to_recover=False,
+        own_container=None,
     )
     # Every plan pays for what is imported here.
     if node and node["is_head"]:
         from raybootstrap.onhost.jobs.job_store import overview
 
         left["ray"] = overview(session)
+    if list_dir(cluster_dir(session.cluster) / "containers"):
+        from raybootstrap.onhost.containers import record
+
+        left["own_container"] = record.describe(session)
     if any(list_dir(cluster_dir(session.cluster) / folder) for folder in ("live", "recover")):
         from raybootstrap.onhost.store import record_store
 
@@ -228,13 +243,18 @@ def _in_time(task: Task[T], seconds: float, what: str) -> T:
 
 def _software(
     env: dict[str, str], python: str | None, own_python: str | None, runtime: str | None
-) -> tuple[list[pythons.PythonFacts], RuntimeFacts | None]:
+) -> tuple[list[pythons.PythonFacts], RuntimeFacts | None, RayOverlay | None]:
+    if not runtime and CONTAINER_VARIABLE in os.environ:
+        from raybootstrap.onhost.containers.ray_overlay import search
+
+        in_image, overlay = search(env, python)
+        return in_image, None, overlay
     if not runtime:
-        return pythons.search(env, python, own_python), None
+        return pythons.search(env, python, own_python), None, None
     from raybootstrap.onhost.packages.runtime import look
 
     found = look(env, runtime)
-    return pythons.search(env, found["python"], None) if found["python"] else [], found
+    return pythons.search(env, found["python"], None) if found["python"] else [], found, None
 
 
 def _listen(session: Session) -> Credentials:

@@ -54,7 +54,13 @@ class Heartbeats:
     def _beat(self, interval: float) -> bool:
         lasting, passing = self._watcher.faults()
         heartbeat = Heartbeat(
-            self._node["name"], self._node["address"], interval, self._ray.is_dead(), lasting, passing
+            self._node["name"],
+            self._node["address"],
+            interval,
+            self._ray.is_dead(),
+            lasting,
+            passing,
+            self._watcher.lacks_its_gpus,
         )
         sent = time.monotonic()
         try:

@@ -11,7 +11,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.timeouts import Task
-from raybootstrap.onhost.transfer import peers
+from raybootstrap.onhost.transfer import peers, trees
 from raybootstrap.onhost.transfer.receiver import Receiver, make_folder
 from raybootstrap.onhost.transfer.trees import Tree
 from raybootstrap.onhost.transfer.wire import STALL_SECONDS, Kind, Report, Wire
@@ -64,6 +64,14 @@ def is_folder(session: Session, *, path: str) -> bool:
 def receive(session: Session, *, folder: str, mode: int = 0) -> None:
     """`mode` is for the folder itself, if it is new."""
     take_over(session, lambda wire: _take(session, wire, folder, mode))
+
+
+@operation(600, is_long=True)
+def choose_to_offer(session: Session, *, folder: str, only: str) -> int:
+    """Takes a folder, or one name in it, as if it had just been received. Returns its size."""
+    last = session.state(LastTree)
+    last.tree, last.digest = trees.scan(in_home(folder), only, without=["__pycache__"]), None
+    return last.tree.size
 
 
 @operation()

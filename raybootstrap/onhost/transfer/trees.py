@@ -14,6 +14,7 @@ from raybootstrap.onhost.system.files import sync_to_disk
 from raybootstrap.onhost.transfer.wire import BLOCK_BYTES
 
 Beat = Callable[[], object]
+END_BYTES = 1 << 20
 
 
 class Tree(NamedTuple):
@@ -109,6 +110,14 @@ def hash_of(file: IO[bytes], length: int, beat: Beat = lambda: None) -> hashlib.
 def digest(path: str | Path, beat: Beat = lambda: None) -> str:
     with open(path, "rb", 0) as file:
         return hash_of(file, os.fstat(file.fileno()).st_size, beat).hexdigest()
+
+
+def digest_of_ends(path: str | Path) -> str:
+    """Tells two images apart without reading gigabytes: each format has its parts' digests or an id at one end."""
+    with open(path, "rb") as file:
+        size, start = os.fstat(file.fileno()).st_size, file.read(END_BYTES)
+        file.seek(max(0, size - END_BYTES))
+        return hashlib.sha256(b"%d %b %b" % (size, start, file.read())).hexdigest()
 
 
 def digest_of(tree: Tree) -> str:

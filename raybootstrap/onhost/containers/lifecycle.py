@@ -1,0 +1,69 @@
+"""Starts and removes the cluster's container, from the bare host."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from typing import TypedDict
+
+from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.containers import record
+from raybootstrap.onhost.containers.record import ContainerRecord
+from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.system import timeouts
+from raybootstrap.onhost.system.files import write_private, write_record
+from raybootstrap.onhost.system.refusal import Refusal
+
+# Rootless Podman may first copy the whole image, to give its files to the user.
+SECONDS = 3600
+# What an engine needs of the login, which later commands enter it without.
+ENGINES_OWN = re.compile(
+    r"PATH|XDG_(RUNTIME_DIR|\w+_HOME)|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINERS_\w+|APPTAINER_\w+DIR"
+)
+
+
+class Commands(TypedDict):
+    """`model.containers.Commands` explains the fields."""
+
+    start: str
+    prepare: str
+    is_running: str
+    enter: str
+    remove: str
+
+
+@operation(2 * SECONDS, is_long=True)
+def start(session: Session, *, commands: Commands, kept: ContainerRecord) -> None:
+    """Starts a new container, in place of any that this cluster had here."""
+    remove(session)
+    exports = "".join(
+        f"export {name}={shlex.quote(value)}\n"
+        for name, value in session.login_env.items()
+        if ENGINES_OWN.fullmatch(name)
+    )
+    # Recorded first, so that `down` finds it whenever we are interrupted.
+    write_record(record.record_path(session), {**kept, "remove": exports + commands["remove"]})
+    _run(exports + commands["remove"], "remove an earlier container")
+    _run(exports + commands["start"], "start the container")
+    with ignoring(Refusal, because="an image may lack bash, and the checks name what is then missing"):
+        _run(exports + commands["prepare"], "prepare the container")
+    _run(exports + commands["is_running"], "enter the container")
+    script = f'{exports}[ $# = 0 ] && exec {commands["is_running"]}\nexec {commands["enter"]} "$@"\n'
+    write_private(record.script_path(session), script)
+
+
+@operation(SECONDS, is_long=True)
+def remove(session: Session) -> None:
+    if kept := record.describe(session):
+        _run(kept["remove"], "remove the container")
+    record.script_path(session).unlink(missing_ok=True)
+    record.record_path(session).unlink(missing_ok=True)
+
+
+def _run(script: str, purpose: str) -> None:
+    outcome = timeouts.run(["/bin/sh", "-c", script], dict(os.environ), SECONDS)
+    if outcome["status"] != 0:
+        said = "\n  ".join(outcome["stderr"].strip().splitlines()[-4:]) or "it gave no reason"
+        remedy = "`raybootstrap plan` prints the command. Check `image.args`, and that the image has /bin/sh."
+        raise Refusal(f"the engine could not {purpose}:\n  {said}", remedy, "container-failed")

@@ -1,0 +1,149 @@
+"""`image`, on real Podman without root."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.bed import engines, steps
+from tests.bed.engines import BORROWED, PODMAN, containers_on, give_podman, make_image
+from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
+from tests.bed.site import blame, eventually
+
+WHERE = """
+    import json, os, pathlib
+    pathlib.Path("result.txt").write_text("done")
+    print(json.dumps([pathlib.Path("/version").read_text(), os.getuid(), os.environ.get("NCCL_IB_TC")]))
+"""
+
+
+def image(name="localhost/train", **more):
+    return {"name": name, "mounts": [*BORROWED, "/opt/shared"], **more}
+
+
+def versions(site):
+    lines = site.submit(WHERE, "--launcher=node").stdout.splitlines()
+    return [json.loads(line.partition("] ")[2]) for line in lines if line.startswith("[") and '["' in line]
+
+
+def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down(site):
+    head, worker = site.add_host(), site.add_host()
+    for host in site.hosts:
+        host.give_cuda(1)
+        host.add_to_login("export NCCL_IB_TC=160")
+        give_podman(host)
+    make_image(head, "localhost/train", "first")
+    head.sh(f"{PODMAN} create --name mine localhost/train true", root=False)
+    inventory = site.inventory(image=image())
+
+    planned = site.json("plan", inventory)
+    assert "--device nvidia.com/gpu=all" in planned["containers"]["gpu02"]["command"] and not containers_on(worker)
+    report = site.json("up", inventory)
+    assert not blame(report) and report["check"]["passed"] and report["check"]["backend"] == "nccl"
+    assert versions(site) == [["first", UID, "160"]] * 2
+    [result] = worker.home.glob(".raybootstrap/clusters/lab/jobs/job-*/work/result.txt")
+    assert result.stat().st_uid == UID
+
+    # The tag moves, and the host that reboots has lost its store too.
+    make_image(head, "localhost/train", "second")
+    job = site.detach(steps.SCRIPT, "--recover", "--launcher=node")
+    steps.await_attempt(site, job, -1, 2)
+    site.reboot(worker)
+    shutil.rmtree(worker.home / ".local/share/containers")
+    give_podman(worker)
+    again = site.json("up", "--no-check", inventory)
+    assert [host["action"] for host in again["hosts"]] == ["keep", "restart"]
+    assert again["image_id"] == report["image_id"]
+    steps.await_attempt(site, job, 0, 2)
+
+    refused = site.json("up", "--no-check", site.inventory(image=image(args=["--env=A=b"])), expect=1)
+    assert "jobs-running" in blame(refused)
+    site.cli("down", "--force")
+    assert (containers_on(head), containers_on(worker)) == (["mine"], [])
+    assert "attempt 0 has" in site.cli("logs", job).stdout
+    eventually(lambda: [line for line in site.processes() if "catatonit -P" not in line] == [])
+    assert not list(head.home.rglob("image.tar")) and not list(worker.root.glob("tmp/rb-*"))
+
+
+def test_what_keeps_a_container_from_starting_is_named(site):
+    sound, no_toolkit, no_right, no_engine = (site.add_host() for _ in range(4))
+    no_toolkit.give_gpus(1)
+    for host in (sound, no_toolkit, no_right):
+        give_podman(host, has_toolkit=False)
+    no_right.write(".config/containers/storage.conf", '[storage]\ndriver = "overlay"\ngraphroot = "/etc/store"\n')
+    no_engine.sh("mount --bind /dev/null /usr/bin/podman")
+    assert blame(site.json("up", site.inventory(image="localhost/train"), expect=1)) == {
+        "toolkit-missing": ["gpu02"],
+        "engine-refused": ["gpu03"],
+        "engine-missing": ["gpu04"],
+    }
+    alone = {"hosts": ["gpu01"], "gpus": 0}
+    report = site.json("up", site.inventory(image="localhost:1/train", **alone), expect=1)
+    assert blame(report) == {"image-failed": ["gpu01"]} and "connection refused" in report["findings"][-1]["message"]
+    report = site.json("plan", site.inventory(image={"name": "x", "mounts": "/data"}, **alone), expect=1)
+    assert blame(report) == {"mount-missing": ["gpu01"]}
+
+
+def test_a_container_that_loses_its_gpus_is_replaced_and_its_host_is_not_cordoned(site):
+    head, worker = site.add_host(), site.add_host()
+    for host in site.hosts:
+        host.give_gpus(1)
+        give_podman(host)
+    make_image(head, "localhost/train", "first")
+    site.cli("up", "--no-check", site.inventory(image=image()))
+    broken = worker.write(
+        "broken/nvidia-smi", "#!/bin/sh\necho Failed to initialize NVML: Unknown Error\nexit 255", 0o755
+    )
+    [name] = containers_on(worker)
+    pid = worker.sh(f"{PODMAN} inspect -f '{{{{.State.Pid}}}}' {name}", root=False).strip()
+    worker.sh(f"nsenter -t {pid} -m mount --bind {broken} /nvidia/nvidia-smi")
+
+    supervise = site.start_cli("supervise", site.inventory(image=image()))
+    said = ""
+    while "`up` " not in said:
+        said += supervise.stderr.readline()
+    assert "Taking back gpu02" in said and "`up` is done" in said
+    assert "H100" in site.cli("exec", "--hosts=gpu02", "--", "nvidia-smi", "--query-gpu=name", "--format=csv").stdout
+    assert not list(head.home.glob(".raybootstrap/clusters/lab/cordons/*"))
+
+
+@pytest.mark.long
+def test_a_file_with_no_ray_gets_one_and_is_replaced_when_it_changes(site, tmp_path):
+    wheels, version = CHECKOUT / ".venv/ray-wheels", subprocess.check_output(["/usr/bin/python3", "-V"], text=True)
+    (tmp_path / "lab.yaml").write_text(f"hosts: [a]\nruntime: {{wheelhouse: '{wheels}'}}")
+    fill = [PYTHON_BIN / "raybootstrap", "wheelhouse", tmp_path / "lab.yaml", "--python", version.split()[1]]
+    subprocess.run(fill, check=True)
+    site.add_host(), site.add_host()
+    for machine in site.hosts:
+        give_podman(machine)
+    inventory = site.inventory(image={"name": "train.tar", "mounts": "/usr:/usr:ro"}, gpus=0)
+
+    for text in ("first", "second"):
+        make_image(site.hosts[1], "localhost/made", text, python="/usr/bin")
+        site.hosts[1].sh(f"{PODMAN} save -o made.tar localhost/made; {PODMAN} rmi localhost/made", root=False)
+        shutil.move(site.hosts[1].home / "made.tar", site.control.home / "train.tar")
+        site.cli("up", "--no-check", inventory, env={"PIP_FIND_LINKS": str(wheels), "PIP_NO_INDEX": "1"})
+        assert versions(site) == [[text, UID, None]] * 2
+
+    site.cli("up", "--no-check", site.inventory(gpus=0))
+    assert (
+        not containers_on(site.hosts[0])
+        and "True" in site.submit(f"import sys; print(sys.prefix == '{sys.prefix}')").stdout
+    )
+
+
+@pytest.mark.long
+def test_apptainer(site):
+    programs = engines.apptainer()
+    head, _ = site.add_host(), site.add_host()
+    give_podman(head)
+    make_image(head, "localhost/train", "first")
+    head.sh(f"{PODMAN} save -o train.tar localhost/train", root=False)
+    for host in site.hosts:
+        host.add_to_login(f"PATH=$PATH:{programs}; export NCCL_IB_TC=1,2")
+    site.cli("up", "--no-check", site.inventory(image=image(f"{HOME}/train.tar", engine="apptainer"), gpus=0))
+    assert versions(site) == [["first", UID, "1,2"]] * 2
+    site.cli("down")
+    eventually(lambda: [line for line in site.processes() if "catatonit -P" not in line] == [])
