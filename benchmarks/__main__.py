@@ -3,10 +3,10 @@ import compileall
 import itertools
 import statistics
 
-from benchmarks import files, planning, snapshots, starting, training
+from benchmarks import files, images, planning, snapshots, starting, training
 from tests.bed.machine import CHECKOUT
 
-ROWS = starting.ROWS | training.ROWS | files.ROWS | snapshots.ROWS | planning.ROWS
+ROWS = starting.ROWS | training.ROWS | files.ROWS | images.ROWS | snapshots.ROWS | planning.ROWS
 
 
 def compare(name, row, site, repeats):

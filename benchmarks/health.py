@@ -18,7 +18,7 @@ def healthy(site):
 
 
 def faults(site):
-    by_nvidia_smi, by_nvml = site.hosts
+    by_nvml, by_nvidia_smi = site.hosts
     for title, begin in (
         ("an Xid 79", lambda: by_nvml.raise_xid(1, 79)),
         ("a pending reset", lambda: by_nvidia_smi.change_gpus(readings={0: {"remapped_rows.pending": "Yes"}})),
@@ -41,7 +41,7 @@ def cost(site):
 
     before = [use(host) for host in site.hosts]
     time.sleep(WATCHED_SECONDS)
-    for host, source, (then, *_) in zip(site.hosts, ("nvidia-smi, on the head", "NVML"), before, strict=True):
+    for host, source, (then, *_) in zip(site.hosts, ("NVML, on the head", "nvidia-smi"), before, strict=True):
         ticks, resident, own = use(host)
         share = (ticks - then) / WATCHED_SECONDS
         print(f"{source}: {share:.2f}% of a core, {resident / 1000:.0f} MB resident, {own / 1000:.0f} MB its own")
@@ -50,7 +50,7 @@ def cost(site):
 with Site(2) as site:
     for host in site.hosts:
         host.give_cuda(2)
-    site.hosts[1].give_nvml()
+    site.hosts[0].give_nvml()
     site.cli("up", "--no-check", site.inventory())
     for part in (cost, faults, healthy):
         if part.__name__ in (sys.argv[1:] or [part.__name__]):

@@ -5,6 +5,7 @@ import io
 import json
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any
 
@@ -47,7 +48,8 @@ class Agent:
         self._enters, self._is_starting, self._has_answered = bool(host.enter), stream.is_starting, False
         self._received = io.BufferedReader(_Incoming(stream.channel, self._record), 1 << 16)
         self._output, self._login_complaints = Recording(), ""
-        self._turn = threading.Lock()
+        self._turn, self._reservation = threading.Lock(), threading.RLock()
+        self._under_way: list[Future[Reply]] = []
         self.closed = False
 
     def exchange(self, request: Request, seconds: float) -> Reply:
@@ -57,8 +59,11 @@ class Agent:
         """
         line = json.dumps(request).encode() + b"\n"
         seconds += len(line) / SLOWEST_UPLOAD_BYTES_A_SECOND
+        with self._reservation:
+            answer = in_background(lambda: self._exchange(line))
+            self._under_way = [*(other for other in self._under_way if not other.done()), answer]
         try:
-            reply = in_background(lambda: self._exchange(line)).result(seconds)
+            reply = answer.result(seconds)
         except (FutureTimeout, TimeoutError):
             raise self._no_answer(seconds) from None
         except (OSError, EOFError):
@@ -66,6 +71,13 @@ class Agent:
         if not self._has_answered:
             self._has_answered, self._login_complaints = True, self._stream.complaints()
         return reply
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Holds back other threads' requests, such as a lock's renewal, which would break a transfer."""
+        with self._reservation:
+            wait(self._under_way, STALL_SECONDS)
+            yield
 
     def read(self, size: int) -> bytes:
         """Reads raw bytes, from a stream that a shell, tunnel or transfer has taken over.

@@ -55,9 +55,11 @@ def containers_on(host):
     return host.sh(f"{PODMAN} ps --all --format '{{{{.Names}}}}'", root=False).split()
 
 
-def apptainer():
-    """Returns its folder. It is installed outside the test bed, where there is a package index."""
+def give_apptainer(host):
+    """Returns the folder of its programs. It is installed outside the test bed, where there is a package index."""
     if not Path(APPTAINER, "bin/apptainer").exists():
         create = ["micromamba", "create", "--quiet", "--yes", "--channel=conda-forge", f"--prefix={APPTAINER}"]
         subprocess.run([*create, "apptainer"], check=True)
+    # Users may open this device on the usual systems.
+    host.sh("mknod -m 666 /run/fuse c 10 229; mount --bind /run/fuse /dev/fuse")
     return APPTAINER / "bin"

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.bed import engines, steps
-from tests.bed.engines import BORROWED, PODMAN, containers_on, give_podman, make_image
+from tests.bed import steps
+from tests.bed.engines import BORROWED, PODMAN, containers_on, give_apptainer, give_podman, make_image
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
 from tests.bed.site import blame, eventually
 
@@ -136,13 +136,12 @@ def test_a_file_with_no_ray_gets_one_and_is_replaced_when_it_changes(site, tmp_p
 
 @pytest.mark.long
 def test_apptainer(site):
-    programs = engines.apptainer()
     head, _ = site.add_host(), site.add_host()
     give_podman(head)
     make_image(head, "localhost/train", "first")
     head.sh(f"{PODMAN} save -o train.tar localhost/train", root=False)
     for host in site.hosts:
-        host.add_to_login(f"PATH=$PATH:{programs}; export NCCL_IB_TC=1,2")
+        host.add_to_login(f"PATH=$PATH:{give_apptainer(host)}; export NCCL_IB_TC=1,2")
     site.cli("up", "--no-check", site.inventory(image=image(f"{HOME}/train.tar", engine="apptainer"), gpus=0))
     assert versions(site) == [["first", UID, "1,2"]] * 2
     site.cli("down")

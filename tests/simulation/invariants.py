@@ -98,7 +98,8 @@ class Invariants:
             return Violation("unfinished", ", ".join(live))
         if running := [f"{share.job.id} on {share.host.name}" for share in self._running()]:
             return Violation("ran-on", f"all jobs have ended, but for {', '.join(running)}")
-        told = {*self.submitted, *self.over} - self.warned
+        # A job without `--recover` is known to outlast its head only once `submit` has answered.
+        told = {*self.submitted, *(job for job in self.over if self._world.jobs[job].recover)} - self.warned
         if missing := sorted(told - listed.keys()):
             return Violation("record-lost", f"`jobs` does not show {', '.join(missing)}")
         if healthy := [name for name in cordoned if self._world.hosts[name].is_on]:

@@ -110,7 +110,7 @@ class ServiceClient:
 
 
 class Inventory:
-    name, notify, head_may_move = "lab", None, True
+    name, notify, image, head_may_move = "lab", None, None, True
 
     def __init__(self, names, head):
         self.names = self.hosts = list(names)

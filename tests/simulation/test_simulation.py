@@ -44,7 +44,7 @@ def test_a_seed_repeats_itself_whatever_ran_before_it():
     assert events(simulate(0, 2, *broken))[-len(alone) :] == alone
 
 
-@pytest.mark.parametrize("seed", [27822, 34728, 44506, 68442, 72363, 74924])
+@pytest.mark.parametrize("seed", [27822, 34728, 44506, 68442, 72363, 74924, 81221, 91272])
 def test_a_seed_that_once_failed(seed):
     run = simulate(seed)
     assert run.returncode == 0, run.stdout

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.bed import slurm
+from tests.bed import engines, slurm
 from tests.bed.machine import CHECKOUT, HOME
 from tests.bed.site import Site, blame, printed
 
@@ -119,4 +119,19 @@ def test_with_its_finding_ignored_each_node_runs_one_process_on_its_mig_slices(l
     options = f"--srun-arg=--task-prolog={HOME}/slices --ignore gpu-mig-enabled --no-check --launcher torch"
     job = slurm.sbatch(lab, f"exec raybootstrap slurm {options} -- printenv CUDA_VISIBLE_DEVICES", "--gres=gpu:1")
     slurm.await_output(lab, job, "] MIG-4a1c", 2)
+    slurm.assert_nothing_is_left(lab, job)
+
+
+@pytest.mark.long
+def test_an_image_runs_through_apptainer(lab):
+    nodes = [host for host in lab.hosts if host.name.startswith("gpu")]
+    [programs] = {engines.give_apptainer(node) for node in nodes}
+    engines.give_podman(nodes[0])
+    engines.make_image(nodes[0], "localhost/train", "in-the-image")
+    nodes[0].sh(f"{engines.PODMAN} save -o train.tar localhost/train; pkill catatonit", root=False)
+    lab.control.write("image.yaml", json.dumps({"image": {"name": "train.tar", "mounts": engines.BORROWED}, "gpus": 0}))
+    line = "raybootstrap slurm --no-check -i image.yaml --launcher node -- grep -H . /version"
+    job = slurm.sbatch(lab, f"PATH=$PATH:{programs} {line}; echo status $?", "--nodes=2")
+    slurm.await_output(lab, job, "status ")
+    assert slurm.output(lab, job).count("/version:in-the-image") == 2, slurm.output(lab, job)
     slurm.assert_nothing_is_left(lab, job)

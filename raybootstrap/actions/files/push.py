@@ -26,8 +26,7 @@ def push(fleet: Fleet, path: Path, destination: str, emit: Emit, yes: bool = Fal
     findings += push_check.check(fleet, [first, *later], tree, folder, only, yes, emit)
     fleet.speed_up(first, tree.size)
     mode = path.stat().st_mode if path.is_dir() else 0
-    fleet.call(first, operations.receive, folder=folder, mode=mode)
-    report = transfers.upload(fleet, first, tree, path.name or str(path), emit)
+    report = transfers.upload_to(fleet, first, folder, tree, path.name or str(path), emit, mode)
     groups, unreached = sharing.groups(fleet, dict.fromkeys([first, *later], folder)) if later else ([[first]], [])
     others = [group[0] for group in groups if first not in group]
     for host in others:

@@ -43,6 +43,12 @@ def upload(fleet: Fleet, host: str, tree: Tree, what: str, emit: Emit) -> Report
         return sender.serve(wire, tree, Meter(f"Sending {what} to {host}", tree.size, emit))
 
 
+def upload_to(fleet: Fleet, host: str, folder: str, tree: Tree, what: str, emit: Emit, mode: int = 0) -> Report:
+    with fleet.logins.agent(host).reserved():
+        fleet.call(host, operations.receive, folder=folder, mode=mode)
+        return upload(fleet, host, tree, what, emit)
+
+
 def spread(
     fleet: Fleet,
     first: str,

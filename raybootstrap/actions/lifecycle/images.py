@@ -146,8 +146,7 @@ def lay_ray_over(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
 
 
 def _send(fleet: Fleet, host: str, tree: trees.Tree, folder: str, what: str, emit: Emit) -> None:
-    fleet.call(host, operations.receive, folder=folder)
-    if failed := transfers.upload(fleet, host, tree, what, emit)["failed"]:
+    if failed := transfers.upload_to(fleet, host, folder, tree, what, emit)["failed"]:
         raise Failure(*transfers.of_names_left([host], [], failed))
 
 

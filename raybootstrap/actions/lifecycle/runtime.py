@@ -16,7 +16,7 @@ from raybootstrap.model.results import PlanResult, WheelhouseResult
 from raybootstrap.onhost import probe
 from raybootstrap.onhost.packages import runtime
 from raybootstrap.onhost.packages.runtime import UvSettings
-from raybootstrap.onhost.transfer import operations, sharing, trees
+from raybootstrap.onhost.transfer import sharing, trees
 from raybootstrap.planning.runtime import requirements, resolved_versions
 from raybootstrap.sources import wheelhouse
 from raybootstrap.sources.wheelhouse import Platform
@@ -99,8 +99,7 @@ def _send_wheels(fleet: Fleet, spec: str, files: dict[str, list[Path]], plan: Pl
     if unreached:
         raise Failure(*unreached)
     entries = filter(None, (trees.entry_of(name, path, os.stat(path)) for name, path in paths.items()))
-    fleet.ask_head(operations.receive, folder=folder)
-    report = transfers.upload(fleet, head, trees.Tree("", list(entries), [], [], paths), "wheels", emit)
+    report = transfers.upload_to(fleet, head, folder, trees.Tree("", list(entries), [], [], paths), "wheels", emit)
     if report["failed"]:
         raise Failure(*transfers.of_names_left([head], [], report["failed"]))
     others = [group[0] for group in groups[1:] if any(map(files.get, group))]

@@ -1,0 +1,132 @@
+"""`image`: which hosts get a container, and each engine's command line."""
+
+import shlex
+import threading
+
+import pytest
+
+from raybootstrap.actions.files import transfers
+from raybootstrap.core.cluster import messages
+from raybootstrap.core.cluster.head import Head, Now
+from raybootstrap.core.cluster.liveness import Liveness
+from raybootstrap.core.health import cordons
+from raybootstrap.model.containers import ContainerHost, Engine, Image, OwnContainer
+from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.nvidia_smi import GpuReport
+from raybootstrap.onhost.rpc import server
+from raybootstrap.onhost.transfer import trees
+from raybootstrap.planning import containers
+from tests.unit.clusters import blamed, eight_gpus, facts, plan_of
+from tests.unit.local_hosts import LocalHosts
+
+IMAGE = Image(name="nvcr.io/nvidia/pytorch:26.03-py3")
+DOCKER, APPTAINER = Engine(kind="docker", path="docker"), Engine(kind="apptainer", path="apptainer")
+PODMAN = Engine(kind="podman", path="podman", is_rootless=True, has_crun=True)
+
+
+def bare(number, *engines, **more):
+    site = {"NCCL_TOPO_FILE": "/opt/topo.xml", "NCCL_HOOK": "https://x.test/hush"}
+    usual = {"user": "me", "uid": 1000, "gid": 100, "groups": (44,), "home": "/home/me", "settings": site}
+    usual |= {"devices": ("/dev/infiniband/uverbs0",), "files": ("/etc/nccl.conf", "/opt/topo.xml")}
+    host = ContainerHost(engines=engines, **(usual | {"gpu_report": eight_gpus(), "has_cdi": True} | more))
+    return facts(number, pythons=(), container_host=host)
+
+
+def inside(number, image=IMAGE, gpus=0, **more):
+    inventory = Inventory(name="lab", head="a", hosts=(Host(name="a", hostname="a"),), image=image)
+    kept = {"fingerprint": containers.fingerprint(inventory, "a"), "source": image.source, "image_id": "first"}
+    own = OwnContainer(**(kept | {"engine": "podman", "gpus": gpus, "is_inside": True} | more))
+    return facts(number, own_container=own)
+
+
+SHARED = [
+    "--network host --ipc host",
+    "--device /dev/infiniband/uverbs0",
+    "--volume /home/me:/home/me --volume /tmp:/tmp --volume /etc/nccl.conf:/etc/nccl.conf:ro",
+    "--volume /opt/topo.xml:/opt/topo.xml:ro --volume /home/me/data:/data:ro",
+    "--env NCCL_TOPO_FILE=/opt/topo.xml",
+    "--user 1000:100",
+]
+
+
+@pytest.mark.parametrize(
+    ("engine", "more", "parts"),
+    [
+        (DOCKER, {"has_toolkit": True}, [*SHARED, "--gpus all", "--ulimit memlock=-1", "--group-add 44"]),
+        (DOCKER, {}, ["--device nvidia.com/gpu=all"]),
+        (PODMAN, {}, [*SHARED, "--device nvidia.com/gpu=all", "--userns keep-id", "--group-add keep-groups"]),
+        (APPTAINER, {"has_cdi": False}, ["instance start --nv", "--bind /home/me/data:/data:ro", "image.sif"]),
+    ],
+)
+def test_each_engine_passes_what_training_needs_and_shows_no_secret(engine, more, parts):
+    image = IMAGE.model_copy(update={"mounts": ("~/data:/data:ro",), "args": ("--env", "HF_TOKEN=hush", "$(x); y")})
+    command = plan_of([bare(1, engine, **more)], image=image).plan.containers["gpu01"].command
+    assert [part for part in parts if part not in command] == []
+    assert "hush" not in command and "$(x); y" in shlex.split(command)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "engine"),
+    [
+        ([bare(1, DOCKER, PODMAN), bare(2, DOCKER, PODMAN)], "docker"),
+        ([bare(1, DOCKER, PODMAN), bare(2, DOCKER.model_copy(update={"problem": "denied"}), PODMAN)], "podman"),
+        ([bare(1, DOCKER, APPTAINER, has_cdi=False), bare(2, DOCKER, APPTAINER)], "apptainer"),
+        ([inside(1), bare(2, DOCKER, PODMAN)], "podman"),
+    ],
+    ids=["the first", "one that works everywhere", "one that passes GPUs", "the one in use"],
+)
+def test_the_choice_of_engine(hosts, engine):
+    assert plan_of(hosts, image=IMAGE).plan.containers["gpu02"].engine == engine
+
+
+@pytest.mark.parametrize(
+    ("second", "why"),
+    [
+        (inside(2), None),
+        (facts(2), "it has none"),
+        (inside(2, is_inside=False), "it has stopped"),
+        (inside(2, image_id="another"), "`image` has changed"),
+        (inside(2, IMAGE.model_copy(update={"mounts": ("/data",)})), "`image` has changed"),
+        (inside(2, gpus=8), "it has lost its GPUs"),
+    ],
+)
+def test_which_hosts_need_a_new_container(second, why):
+    hosts = {"gpu01": inside(1), "gpu02": second}
+    listed = tuple(Host(name=name, hostname=name) for name in hosts)
+    inventory = Inventory(name="lab", head="gpu01", hosts=listed, image=IMAGE)
+    assert containers.reasons_to_start(inventory, hosts) == ({"gpu02": why} if why else {})
+
+
+@pytest.mark.parametrize("lack", [{"gpus": 8}, {"missing": ("libibverbs.so.1",)}, {"missing": ("/dev/gdrdrv",)}])
+def test_what_a_container_lacks_is_named(lack):
+    lacking = inside(2, **lack).model_copy(update={"gpu_report": GpuReport()})
+    assert blamed(plan_of([inside(1), lacking], image=IMAGE)) == {"container-lacks": ["gpu02"]}
+
+
+@pytest.mark.parametrize("lacks_its_gpus", [False, True])
+def test_a_failed_test_cordons_no_host_whose_container_has_lost_its_gpus(lacks_its_gpus):
+    head, now = Head(Liveness("a", ["a", "b"], 0), 1, {"a": 8, "b": 8}, []), Now(0, 0)
+    head.answer(messages.Heartbeat("b", "b", 1, lacks_its_gpus=lacks_its_gpus), now)
+    head.advance(now)
+    failed = {**cordons.none_yet("b"), "reason": "It failed its test.", "is_automatic": True, "version": 1}
+    head.answer(messages.MergeCordons([failed]), now)
+    assert ("b" in head.cordons.reasons) != lacks_its_gpus
+
+
+def test_another_threads_requests_do_not_break_an_upload(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for number in range(500):
+        (source / str(number)).write_bytes(bytes(20_000))
+    with LocalHosts(tmp_path, "h") as fleet:
+        done = threading.Event()
+
+        def renew():
+            while not done.wait(0.005):
+                fleet.call("h", server.keep_alive)
+
+        (renewing := threading.Thread(target=renew)).start()
+        try:
+            assert transfers.upload_to(fleet, "h", "copy", trees.scan(source), "files", print)["files"] == 500
+        finally:
+            done.set()
+            renewing.join()
