@@ -12,8 +12,9 @@ for candidate in "$python" /usr/bin/python3 python3 python /opt/conda/bin/python
     attempt "$candidate"
 done
 found_by() {
-    bash "$@" -c "$setup
-command -v python3 || command -v python" </dev/null 2>/dev/null | tail -n 1
+    # Not in the command line, which every user can read.
+    RAYBOOTSTRAP_SETUP=$setup bash "$@" -c 'eval "$RAYBOOTSTRAP_SETUP"
+command -v python3 || command -v python' </dev/null 2>/dev/null | tail -n 1
 }
 # Without start-up files first, since they may never finish.
 [ -z "$setup" ] || attempt "$(found_by --norc)"

@@ -2,22 +2,26 @@
 
 import json
 import os
+import shlex
 import socket
 import stat
 import subprocess
 import sys
 from ipaddress import IPv4Network
+from pathlib import Path
 
 import pytest
 
 from raybootstrap.actions.files.shipping import to_ship
 from raybootstrap.model import variables
 from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.onhost.facts import shell
 from raybootstrap.onhost.node import lock
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system import callers
 from raybootstrap.onhost.transfer.receiver import make_folder
 from raybootstrap.sources import saved_facts
+from raybootstrap.transport import bootstrap
 from raybootstrap.transport.stored_hosts import made_safe
 from tests.unit.clusters import PYTHON, blamed, facts, nic, observation_of, plan_of
 
@@ -180,3 +184,20 @@ def test_another_users_connection_is_known(then):
         calling = f"caller = socket.socket()\ncaller.connect({server.getsockname()})\n{then}"
         with as_a_stranger(calling), server.accept()[0] as theirs:
             assert callers.is_another_users(theirs)
+
+
+@pytest.mark.parametrize(("login_shell", "log_in"), [("/bin/bash", True), ("/bin/sh", True), ("/bin/sh", False)])
+def test_setup_is_in_no_command_line(monkeypatch, tmp_path, login_shell, log_in):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SHELL", login_shell)
+    env, found = shell.capture(f"export HF_TOKEN=hush\ncat /proc/$$/cmdline > {tmp_path}/seen", log_in)
+    assert not found["setup_failure"] and [name for name in env if "hush" in env[name]] == ["HF_TOKEN"]
+    assert "hush" not in (tmp_path / "seen").read_text()
+
+
+def test_setup_is_in_no_command_line_where_it_finds_the_only_python(tmp_path):
+    setup = f"export HF_TOKEN=hush\ncat /proc/$$/cmdline > {tmp_path}/seen\nPATH=/opt/theirs"
+    script = Path(bootstrap.__file__).with_name("bootstrap.sh").read_text()
+    given = f"setup={shlex.quote(setup)} program='raise SystemExit(99)'\n"
+    subprocess.run(["/bin/sh"], input=given + script, text=True, env={"PATH": os.defpath, "HOME": str(tmp_path)})
+    assert "hush" not in (tmp_path / "seen").read_text()

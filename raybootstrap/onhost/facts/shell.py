@@ -20,9 +20,12 @@ DUMP = f"/bin/echo {MARK}; /usr/bin/env -0"
 COPY_VARIABLE = "RAYBOOTSTRAP_COPY"
 TO_COPY = f'2>/dev/null >>"${COPY_VARIABLE}" || :'
 DUMP_AND_COPY = f"{{ {DUMP}; }} {TO_COPY}; {DUMP}"
+# `setup` may hold secrets, and every user can read a command line.
+SETUP_VARIABLE = "RAYBOOTSTRAP_SETUP"
+RUN_SETUP = f'eval "${{{SETUP_VARIABLE}?}}"'
 BOURNE_SHELLS = ("sh", "ash", "dash", "bash", "ksh", "mksh", "zsh")
 OF_THIS_SESSION = re.compile(
-    r"_|PS[0-4]|PROMPT_COMMAND|SHLVL|(OLD)?PWD|SSH_.*|XDG_SESSION_.*|LINES|COLUMNS|RAYBOOTSTRAP_(OUTSIDE|COPY)"
+    r"_|PS[0-4]|PROMPT_COMMAND|SHLVL|(OLD)?PWD|SSH_.*|XDG_SESSION_.*|LINES|COLUMNS|RAYBOOTSTRAP_(OUTSIDE|COPY|SETUP)"
 )
 RELEVANT = re.compile(
     r"(NCCL|GLOO|CUDA|TORCH|PYTORCH|FI|OMP|RAY|VLLM)_.*|(LD_LIBRARY_)?PATH|PYTHON[A-Z]+|(?i:(https?|all|no)_proxy)"
@@ -43,14 +46,15 @@ def capture(setup: str | None, log_in: bool) -> tuple[dict[str, str], ShellFacts
     # conda and Lmod define shell functions, so setup runs inside the login shell where it can.
     in_login_shell = bool(setup) and log_in and os.path.basename(shell) in ("bash", "zsh")
     outcome, reads_profile = None, True
+    lines = {SETUP_VARIABLE: f"{setup}\n:"}
     if in_login_shell:
-        outcome = _log_in(shell, _setup_script(setup or "", f'"$PATH":{_quoted_path(env)}'), env, SETUP_SECONDS)
+        outcome = _log_in(shell, _setup_script(f'"$PATH":{_quoted_path(env)}'), {**env, **lines}, SETUP_SECONDS)
     if log_in and not (outcome and _reached_setup(outcome)):
         interactive = outcome or _log_in(shell, _dump_for(shell), env, LOGIN_SECONDS)
         env, facts["login_failure"], reads_profile = _after_login(shell, interactive, env)
         outcome = None
     if setup:
-        env, facts["setup_failure"] = _parse(outcome or _run_setup(setup, env, reads_profile), env)
+        env, facts["setup_failure"] = _parse(outcome or _run_setup({**env, **lines}, reads_profile), env)
         env["PATH"] = _joined(env.get("PATH", os.defpath))
     return {name: value for name, value in env.items() if not OF_THIS_SESSION.fullmatch(name)}, facts
 
@@ -88,12 +92,12 @@ def _after_login(
     return {**env, "PATH": _joined(env.get("PATH", ""), before.get("PATH", ""))}, failure, reads_profile
 
 
-def _run_setup(setup: str, env: dict[str, str], reads_profile: bool) -> CommandOutcome:
+def _run_setup(env: dict[str, str], reads_profile: bool) -> CommandOutcome:
     """Runs `setup` outside the login shell, after as many start-up files as will finish."""
     if not os.path.exists("/bin/bash"):
-        return _run(["/bin/sh", "-e", "-c", f"{setup}\n{DUMP_AND_COPY}"], env, SETUP_SECONDS)
+        return _run(["/bin/sh", "-e", "-c", f"{RUN_SETUP}\n{DUMP_AND_COPY}"], env, SETUP_SECONDS)
     # /etc/profile defines `module`, and resets PATH.
-    script = _setup_script(setup, _quoted_path(env))
+    script = _setup_script(_quoted_path(env))
     with_profiles = [["-l", "-c", script]] * reads_profile + [["--norc", "-c", f". /etc/profile\n{script}"]]
     for arguments in with_profiles:
         outcome = _run(["/bin/bash", *arguments], env, SETUP_SECONDS)
@@ -102,11 +106,10 @@ def _run_setup(setup: str, env: dict[str, str], reads_profile: bool) -> CommandO
     return _run(["/bin/bash", "--norc", "-c", script], env, SETUP_SECONDS)
 
 
-def _setup_script(setup: str, path: str) -> str:
+def _setup_script(path: str) -> str:
     # With `eval`, zsh meets a syntax error in `setup` only after it has printed the mark.
-    lines = shlex.quote(f"{setup}\n:")
     mark = f"/bin/echo {SETUP_MARK}"
-    return f"{mark} {TO_COPY}; {mark}; PATH={path}; trap 'exit $?' ERR; eval {lines}; {DUMP_AND_COPY}"
+    return f"{mark} {TO_COPY}; {mark}; PATH={path}; trap 'exit $?' ERR; {RUN_SETUP}; {DUMP_AND_COPY}"
 
 
 def _dump_for(shell: str) -> str:
