@@ -7,7 +7,7 @@ from pydantic import Field, computed_field, field_serializer
 from raybootstrap.core.records import MemberRecord, PortsRecord
 from raybootstrap.model.base import Frozen
 from raybootstrap.model.nvidia_smi import Gpu
-from raybootstrap.model.variables import redacted
+from raybootstrap.model.variables import redacted, redacted_arguments
 
 
 class Ports(Frozen):
@@ -74,6 +74,12 @@ class HostPlan(Member):
     # The part of `env` that follows from the list of hosts, and changes without a restart.
     refreshable: tuple[str, ...] = Field(exclude=True)
     fingerprint: str = Field(exclude=True)
+    # The end of `command`, from the inventory's `ray.args`.
+    user_args: tuple[str, ...] = Field((), exclude=True)
+
+    @field_serializer("command")
+    def _hide_secret_arguments(self, command: tuple[str, ...]) -> tuple[str, ...]:
+        return command[: len(command) - len(self.user_args)] + redacted_arguments(self.user_args)
 
     @field_serializer("env")
     def _hide_secrets(self, env: dict[str, str]) -> dict[str, str]:

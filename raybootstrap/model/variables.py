@@ -1,7 +1,7 @@
 """Which variables' values may be shown. A secret can have any name, so the rest are hidden."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 HIDDEN = "(hidden)"
 # These hold paths, hosts or switches.
@@ -12,10 +12,11 @@ HARMLESS = re.compile(
 # So do the settings of these libraries, unless the name or the value suggests otherwise.
 SETTING = re.compile(r"(NCCL|GLOO|CUDA|TORCH|PYTORCH|FI|UCX|OMP|MKL|RAY|VLLM)_\w*|PYTHON[A-Z]+")
 SECRET_NAME = re.compile(
-    r"TOKEN(?!_PATH|IZER)|SECRET|PASSW|CREDENTIAL|(?<![A-Z])(KEY|(PAT|PASS|PWD|AUTH|DSN)(?![A-Z]))|APIKEY|WEBHOOK",
+    r"TOKEN(?!_PATH|IZER)|SECRET|PASSW|CREDENTIAL|(?<![A-Z])(KEY|(PAT|PASS|PWD|AUTH|DSN)(?![A-Z]))|APIKEY|WEBHOOK"
+    r"|HEADERS|COOKIE",
     re.IGNORECASE,
 )
-SECRET_VALUE = re.compile(r"://|[A-Za-z0-9]{20}")
+SECRET_VALUE = re.compile(r"://|:.*@|[A-Za-z0-9]{20}")
 NCCL_SETTING = re.compile(r"^(NCCL_\w+)=(.*)$", re.MULTILINE)
 
 
@@ -26,6 +27,19 @@ def shown(name: str, value: str) -> str:
 
 def redacted(env: Mapping[str, str]) -> dict[str, str]:
     return {name: shown(name, value) for name, value in env.items()}
+
+
+def redacted_arguments(arguments: Sequence[str]) -> tuple[str, ...]:
+    """Hides each option's value if the option or the value looks like a secret's."""
+    words, option = [], ""
+    for argument in arguments:
+        start, value = "", argument
+        if argument.startswith("--"):
+            option, equals, value = argument.partition("=")
+            start = option + equals
+        is_secret = SECRET_NAME.search(f"{option} {value}") or SECRET_VALUE.search(value)
+        words.append(start + (HIDDEN if value and is_secret else value))
+    return tuple(words)
 
 
 def redacted_nccl_file(text: str) -> str:

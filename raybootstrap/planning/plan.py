@@ -163,6 +163,7 @@ class _Planner:
             python=python.path,
             temp_dir=temp_dir,
             command=command,
+            user_args=ray.args,
             env=env,
             nccl_settings=environment.nccl_settings(host, facts, env),
             unset=environment.UNSET,

@@ -14,7 +14,7 @@ from raybootstrap.model.facts import ExistingNodeState, HostFacts, Survey
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import CommandResult
 from raybootstrap.model.rdma_paths import PathResult
-from raybootstrap.model.variables import HIDDEN, SECRET_NAME, SECRET_VALUE, redacted
+from raybootstrap.model.variables import HIDDEN, redacted, redacted_arguments
 
 R = TypeVar("R", bound=ExistingNodeState)
 
@@ -73,9 +73,7 @@ def _without_secrets(inventory: Inventory) -> Inventory:
         free_text = {key: HIDDEN for key in ("setup", "enter", "proxy_command") if getattr(host, key)}
         return host.model_copy(update={"env": redacted(host.env), "options": {}, **free_text})
 
-    is_secret = any(pattern.search(" ".join(inventory.ray.args)) for pattern in (SECRET_NAME, SECRET_VALUE))
-    args = tuple(HIDDEN if is_secret else arg for arg in inventory.ray.args)
-    ray = inventory.ray.model_copy(update={"args": args})
+    ray = inventory.ray.model_copy(update={"args": redacted_arguments(inventory.ray.args)})
     runtime = inventory.runtime and inventory.runtime.model_copy(update={"packages": ()})
     hosts = tuple(map(cleaned, inventory.hosts))
     return inventory.model_copy(

@@ -15,6 +15,7 @@ import pytest
 from raybootstrap.actions.files.shipping import to_ship
 from raybootstrap.model import variables
 from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.inventory_file import RaySettings
 from raybootstrap.onhost.facts import shell
 from raybootstrap.onhost.node import lock
 from raybootstrap.onhost.rpc.session import Session
@@ -201,3 +202,28 @@ def test_setup_is_in_no_command_line_where_it_finds_the_only_python(tmp_path):
     given = f"setup={shlex.quote(setup)} program='raise SystemExit(99)'\n"
     subprocess.run(["/bin/sh"], input=given + script, text=True, env={"PATH": os.defpath, "HOME": str(tmp_path)})
     assert "hush" not in (tmp_path / "seen").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        (["--redis-password=hush", "--block"], ["--redis-password=(hidden)", "--block"]),
+        (["--redis-password", "hush", "--memory", "9"], ["--redis-password", "(hidden)", "--memory", "9"]),
+        (["--storage", "s3://a:hush@b"], ["--storage", "(hidden)"]),
+        (['--system-config={"secret":"hush="}'], ["--system-config=(hidden)"]),
+    ],
+)
+def test_secrets_in_rays_arguments_are_hidden(tmp_path, given, shown):
+    ray = RaySettings(args=tuple(given))
+    result = plan_of([facts(1)], ray=ray)
+    assert json.loads(result.model_dump_json())["hosts"][0]["command"][-len(shown) :] == shown
+    assert list(result.plan.head.command[-len(given) :]) == given
+    saved_facts.save(saved_facts.Observation(*observation_of([facts(1)], ray=ray)), tmp_path / "facts")
+    assert list(saved_facts.replay(tmp_path / "facts").inventory.ray.args) == shown
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("RAY_JOB_HEADERS", '{"Cookie": "id=hush"}'), ("RAY_REDIS_ADDRESS", "me:hush@redis:6379")]
+)
+def test_a_setting_that_holds_a_login_is_hidden(name, value):
+    assert variables.shown(name, value) == "(hidden)"
