@@ -205,6 +205,7 @@ IGNORABLE: dict[str, Section] = {
         "private-network-unused": ("One host keeps all on a public network.", "Fix its link, or set `network`."),
         "public-network": ("NCCL's and gloo's traffic crosses a public network in clear.", "Use a VPN, if it matters."),
         "ray-unencrypted": ("A host's own RAY_USE_TLS turns TLS off.", "Unset it, or set `encrypt: false`."),
+        "ray-tls-mismatch": ("RAY_USE_TLS turns TLS on for only some hosts.", "Set it alike on all, or on none."),
         "fast-links-partial": ("Fast links join only some hosts, as in a ring.", "Add a switch, or routes."),
         "container-network": ("A container lacks the host's network.", "Start it with `--network host`."),
         "ports-blocked": ("A firewall blocks Ray's planned ports.", "Open the ports that are listed."),

@@ -227,3 +227,15 @@ def test_secrets_in_rays_arguments_are_hidden(tmp_path, given, shown):
 )
 def test_a_setting_that_holds_a_login_is_hidden(name, value):
     assert variables.shown(name, value) == "(hidden)"
+
+
+@pytest.mark.parametrize("network", [public, lambda number: nic("eth1", f"10.78.0.{number}/24")])
+def test_tls_on_only_some_hosts_is_an_error(network):
+    hosts = [facts(1, network(1)), facts(2, network(2), env={"RAY_USE_TLS": "1"})]
+    assert blamed(plan_of(hosts)) == {"ray-tls-mismatch": ["gpu01"]} and not plan_of(hosts).plan
+    assert not plan_of(hosts, ignore=("ray-tls-mismatch",)).plan.encrypted
+
+
+def test_an_empty_setting_in_the_inventory_is_not_reported_as_tls():
+    result = plan_of([facts(1, public(1)), facts(2, public(2))], host_keys={"env": {"RAY_USE_TLS": ""}})
+    assert not result.plan.encrypted and blamed(result) == {"ray-unencrypted": ["gpu01", "gpu02"]}
