@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from raybootstrap.actions.files.shipping import to_ship
+from raybootstrap.actions.lifecycle import supervise
+from raybootstrap.core.cluster.supervision import LiveJobSummary, Pulse, Step
 from raybootstrap.model import variables
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import RaySettings
@@ -239,3 +241,15 @@ def test_tls_on_only_some_hosts_is_an_error(network):
 def test_an_empty_setting_in_the_inventory_is_not_reported_as_tls():
     result = plan_of([facts(1, public(1)), facts(2, public(2))], host_keys={"env": {"RAY_USE_TLS": ""}})
     assert not result.plan.encrypted and blamed(result) == {"ray-unencrypted": ["gpu01", "gpu02"]}
+
+
+def test_each_job_is_told_of_a_lost_head_though_their_lines_are_the_same(monkeypatch):
+    """Each has its own variables, and so its own webhook."""
+    inventory = Inventory(name="lab", head="a", hosts=tuple(Host(name=name, hostname=name) for name in "abc"))
+    supervisor, told = supervise.Supervisor(lambda: inventory, None, print), []
+    monkeypatch.setattr(supervise, "in_background", lambda call: call())
+    monkeypatch.setattr(supervisor, "_notify_on_a_host", lambda host, job, *_: told.append((host, job)))
+    jobs = [LiveJobSummary(60, "python post.py", "job-1"), LiveJobSummary(60, "python post.py", "job-2")]
+    pulses = {"b": Pulse(is_running=True, jobs=jobs), "c": Pulse(jobs=jobs)}
+    supervisor._notify_of_lost_head(Step("The head is lost.", lost_head="a"), pulses)
+    assert told == [("b", "job-1"), ("b", "job-2")]

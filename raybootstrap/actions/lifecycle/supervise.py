@@ -130,8 +130,8 @@ class Supervisor:
             notifier.tell("head-lost", step.words, hosts=[step.lost_head])
             # A job's line may be a colleague's, so it runs on a host. The last of these that has it is chosen.
             hosts = sorted(pulses, key=lambda name: (name != step.lost_head, pulses[name].is_running))
-            lines = {job.notify: (name, job.id) for name in hosts for job in pulses[name].jobs}
-            for line, (name, job) in lines.items():
+            lines = {job.id: (name, job.notify) for name in hosts for job in pulses[name].jobs}
+            for job, (name, line) in lines.items():
                 if line and line != own_line:
                     in_background(partial(self._notify_on_a_host, name, job, step.words, step.lost_head))
         has_a_head = any(host_pulse.alive for host_pulse in pulses.values())
