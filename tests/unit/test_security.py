@@ -19,6 +19,7 @@ from raybootstrap.model import variables
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import RaySettings
 from raybootstrap.onhost.facts import shell
+from raybootstrap.onhost.jobs.path_patterns import PathPattern
 from raybootstrap.onhost.node import lock
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system import callers
@@ -253,3 +254,10 @@ def test_each_job_is_told_of_a_lost_head_though_their_lines_are_the_same(monkeyp
     pulses = {"b": Pulse(is_running=True, jobs=jobs), "c": Pulse(jobs=jobs)}
     supervisor._notify_of_lost_head(Step("The head is lost.", lost_head="a"), pulses)
     assert told == [("b", "job-1"), ("b", "job-2")]
+
+
+def test_the_folders_above_a_globs_match_keep_their_modes(tmp_path):
+    (tmp_path / "step-1").mkdir(0o700)
+    (tmp_path / "step-1/model.pt").touch()
+    folder, _ = PathPattern(str(tmp_path), "step-*/model.pt").scan().entries
+    assert (folder.name, folder.mode) == ("step-1", 0o700)

@@ -9,6 +9,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Iterator, Sequence
 
+from raybootstrap.core.debug import ignoring
 from raybootstrap.core.file_entries import Entry, FolderLink
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.transfer import trees
@@ -68,7 +69,7 @@ class PathPattern:
         for name in sorted([*matches, *links]):
             above = _steps_to(name)[:-1]
             if matches.isdisjoint(above):
-                tree.entries.extend(Entry(folder, "folder", mode=0o755) for folder in above if folder not in parents)
+                tree.entries.extend(_folder_entry(tree, folder) for folder in above if folder not in parents)
                 parents.update(above)
                 if name in links:
                     tree.entries.append(links[name])
@@ -133,6 +134,12 @@ def is_within(path: str, folder: str) -> bool:
 def _steps_to(path: str) -> list[str]:
     """Lists the folders above a path, from the top, and then the path itself."""
     return [step for step in itertools.accumulate(path.split("/"), "{}/{}".format) if step]
+
+
+def _folder_entry(tree: trees.Tree, name: str) -> Entry:
+    with ignoring(OSError, because="the scan of what it held reports that it is gone"):
+        return Entry(name, "folder", mode=os.stat(tree.path(name)).st_mode & 0o777)
+    return Entry(name, "folder")
 
 
 def _is_link_to_folder(path: str) -> bool:
