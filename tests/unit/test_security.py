@@ -1,5 +1,6 @@
 """Public networks, hidden values, what hosts have stored, and other users of a machine."""
 
+import hashlib
 import json
 import os
 import shlex
@@ -9,12 +10,14 @@ import subprocess
 import sys
 from ipaddress import IPv4Network
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from raybootstrap.actions.files.shipping import to_ship
 from raybootstrap.actions.lifecycle import supervise
 from raybootstrap.core.cluster.supervision import LiveJobSummary, Pulse, Step
+from raybootstrap.core.file_entries import Entry
 from raybootstrap.model import variables
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import RaySettings
@@ -23,6 +26,7 @@ from raybootstrap.onhost.jobs.path_patterns import PathPattern
 from raybootstrap.onhost.node import lock
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system import callers
+from raybootstrap.onhost.transfer import draft
 from raybootstrap.onhost.transfer.receiver import make_folder
 from raybootstrap.sources import saved_facts
 from raybootstrap.transport import bootstrap
@@ -261,3 +265,14 @@ def test_the_folders_above_a_globs_match_keep_their_modes(tmp_path):
     (tmp_path / "step-1/model.pt").touch()
     folder, _ = PathPattern(str(tmp_path), "step-*/model.pt").scan().entries
     assert (folder.name, folder.mode) == ("step-1", 0o700)
+
+
+def test_a_read_only_file_can_be_resumed_after_a_kill_just_before_it_is_named(tmp_path, monkeypatch):
+    data, modes, replace = b"weights", [], os.replace
+    monkeypatch.setattr(draft, "RESUMED_FROM_BYTES", 1)
+    monkeypatch.setattr(os, "replace", lambda old, new: (modes.append(os.stat(old).st_mode), replace(old, new)))
+    file = draft.Draft(Entry("model", "file", len(data), mode=0o444), str(tmp_path / "model"), None, True, lambda: None)
+    file.write(data)
+    file.finish(SimpleNamespace(sha256=hashlib.sha256(data).hexdigest(), mtime_ns=0))
+    file.close()
+    assert modes[0] & stat.S_IWUSR and stat.S_IMODE((tmp_path / "model").stat().st_mode) == 0o444

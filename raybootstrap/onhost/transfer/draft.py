@@ -80,7 +80,8 @@ class Draft:
         self.discard()
         file.flush()
         with ignoring(PermissionError, because="this file system has modes and times of its own"):
-            os.fchmod(file.fileno(), self._mode)
+            # A draft that a kill leaves behind is opened again for writing.
+            os.fchmod(file.fileno(), self._mode | 0o200)
             os.utime(file.fileno(), ns=(sent.mtime_ns, sent.mtime_ns))
         if self._sync:
             os.fsync(file.fileno())
@@ -88,6 +89,9 @@ class Draft:
         os.close(os.dup(file.fileno()))
         os.replace(self._path, self._target)
         self._path = ""
+        if not self._mode & 0o200:
+            with ignoring(PermissionError, because="this file system has modes of its own"):
+                os.fchmod(file.fileno(), self._mode)
 
     def discard(self) -> None:
         self._is_kept = False
