@@ -18,10 +18,11 @@ from packaging.version import InvalidVersion, Version
 
 from raybootstrap.core.debug import SECRET_IN_URL, ignoring
 from raybootstrap.core.findings import Failure, error
+from raybootstrap.core.invalid_value import InvalidValue
 from raybootstrap.onhost.packages.installed import Package
 from raybootstrap.onhost.system.files import make_folder_once, state_root
 from raybootstrap.onhost.transfer.trees import digest
-from raybootstrap.sources import wheelhouse
+from raybootstrap.sources import text_file, wheelhouse
 from raybootstrap.sources.wheelhouse import Platform
 
 # Another version of these would not fit the running cluster, or the driver.
@@ -29,6 +30,12 @@ KEPT = ("torch", "ray")
 # uv would name this machine's Python. This reads as a string to Python, and as a command to sh.
 SCRIPT_START = b"#!/bin/sh\n'''exec' \"${RAYBOOTSTRAP_PYTHON:-python3}\" \"$0\" \"$@\"\n' '''\n"
 OLD_START = re.compile(rb"\A(#!/bin/sh\n'''exec'.*\n' '''|#!.*python.*)\n")
+# uv builds despite `--no-build` for an editable package, after `--no-binary`, and for a project's own sources.
+PROJECT_FILES = (".toml", ".py", ".cfg")
+OPTION_THAT_BUILDS_NOTHING = re.compile(
+    r"-[if].*|--(index-url|extra-index-url|find-links|no-index|trusted-host|hash|only-binary|pre)(=.*)?"
+)
+INCLUDED_FILE = re.compile(r"^[ \t]*(?:-[rc]|--requirement|--constraint)[ \t=]*(\S+)[ \t]*$", re.MULTILINE)
 
 
 class Overlay:
@@ -45,6 +52,8 @@ class Overlay:
 
     def resolve(self, requirements: Sequence[str], files: Sequence[Path]) -> list[str]:
         """Resolves what the hosts lack into the lines of a requirements file."""
+        if not self._may_build:
+            _refuse_what_builds("\n".join(requirements), Path(), files)
         with tempfile.TemporaryDirectory() as name:
             scratch, kept = Path(name), [package for package in KEPT if package in self._base]
             (stubs := scratch / "installed").mkdir()
@@ -174,6 +183,27 @@ def _is_version(text: str) -> bool:
     with ignoring(InvalidVersion, because="such a package counts as not installed"):
         return bool(Version(text))
     return False
+
+
+def _refuse_what_builds(text: str, folder: Path, files: Sequence[Path] = (), seen: Sequence[Path] = ()) -> None:
+    """Checks lines of requirements, these files, and the files that the lines include from `folder`."""
+
+    def refusal(what: object) -> Failure:
+        message = f"The job's stored requirements have {what}, which could run a package's code on this machine."
+        return Failure(error("packages-failed", [], message, "If you trust them, use `submit`."))
+
+    text = "\n".join(re.sub(r"(^|\s)#.*", "", line) for line in text.splitlines())
+    for word in INCLUDED_FILE.sub("", text).split():
+        if word.startswith("-") and not OPTION_THAT_BUILDS_NOTHING.fullmatch(word):
+            raise refusal(word)
+    for file in [*files, *(folder / name for name in INCLUDED_FILE.findall(text))]:
+        if file.suffix in PROJECT_FILES or file.resolve() in seen:
+            raise refusal(file)
+        try:
+            content = text_file.read(file)
+        except InvalidValue as invalid:
+            raise Failure(error("packages-failed", [], f"{file}: {invalid.problem}.", invalid.remedy)) from None
+        _refuse_what_builds(content, file.parent, seen=[*seen, file.resolve()])
 
 
 def _local_path(pin: str) -> Path | None:

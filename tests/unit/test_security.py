@@ -18,6 +18,7 @@ from raybootstrap.actions.files.shipping import to_ship
 from raybootstrap.actions.lifecycle import supervise
 from raybootstrap.core.cluster.supervision import LiveJobSummary, Pulse, Step
 from raybootstrap.core.file_entries import Entry
+from raybootstrap.core.findings import Failure
 from raybootstrap.model import variables
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.inventory_file import RaySettings
@@ -29,6 +30,8 @@ from raybootstrap.onhost.system import callers
 from raybootstrap.onhost.transfer import draft
 from raybootstrap.onhost.transfer.receiver import make_folder
 from raybootstrap.sources import saved_facts
+from raybootstrap.sources.overlay import Overlay
+from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.transport import bootstrap
 from raybootstrap.transport.stored_hosts import made_safe
 from tests.unit.clusters import PYTHON, blamed, facts, nic, observation_of, plan_of
@@ -276,3 +279,26 @@ def test_a_read_only_file_can_be_resumed_after_a_kill_just_before_it_is_named(tm
     file.finish(SimpleNamespace(sha256=hashlib.sha256(data).hexdigest(), mtime_ns=0))
     file.close()
     assert modes[0] & stat.S_IWUSR and stat.S_IMODE((tmp_path / "model").stat().st_mode) == 0o444
+
+
+@pytest.mark.parametrize("lines", ["./p", "-e ./p", "--no-binary p\np @ ./p", "-r inner.txt"])
+@pytest.mark.parametrize("is_a_file", [False, True])
+def test_stored_requirements_build_nothing_here(tmp_path, monkeypatch, lines, is_a_file):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    Path("p").mkdir()
+    Path("p/pyproject.toml").write_text('[build-system]\nrequires = []\nbuild-backend = "b"\nbackend-path = ["."]\n')
+    Path("p/b.py").write_text(f"open('{tmp_path}/ran', 'w')")
+    Path("inner.txt").write_text("-e ./p")
+    Path("outer.txt").write_text(lines)
+    overlay = Overlay(Platform("3.11", "x86_64", "2.36"), {}, None, may_build=False)
+    with pytest.raises(Failure):
+        overlay.resolve(*(([], [Path("outer.txt")]) if is_a_file else (lines.splitlines(), [])))
+    assert not Path("ran").exists()
+
+
+def test_ordinary_stored_requirements_are_resolved(tmp_path):
+    (tmp_path / "inner.txt").write_text("--no-index\ntqdm>=4  # -e is only in a comment\n")
+    (tmp_path / "outer.txt").write_text("-r inner.txt\n")
+    base = {"tqdm": {"version": "4.1", "requires": []}}
+    assert Overlay(Platform("3.11", "x86_64", "2.36"), base, None, False).resolve([], [tmp_path / "outer.txt"]) == []
