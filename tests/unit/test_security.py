@@ -1,23 +1,38 @@
 """Public networks, hidden values, what hosts have stored, and other users of a machine."""
 
+import hashlib
 import json
 import os
+import shlex
 import socket
 import stat
 import subprocess
 import sys
 from ipaddress import IPv4Network
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from raybootstrap.actions.files.shipping import to_ship
+from raybootstrap.actions.lifecycle import supervise
+from raybootstrap.core.cluster.supervision import LiveJobSummary, Pulse, Step
+from raybootstrap.core.file_entries import Entry
+from raybootstrap.core.findings import Failure
 from raybootstrap.model import variables
 from raybootstrap.model.inventory import Host, Inventory
+from raybootstrap.model.inventory_file import RaySettings
+from raybootstrap.onhost.facts import shell
+from raybootstrap.onhost.jobs.path_patterns import PathPattern
 from raybootstrap.onhost.node import lock
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system import callers
+from raybootstrap.onhost.transfer import draft
 from raybootstrap.onhost.transfer.receiver import make_folder
 from raybootstrap.sources import saved_facts
+from raybootstrap.sources.overlay import Overlay
+from raybootstrap.sources.wheelhouse import Platform
+from raybootstrap.transport import bootstrap
 from raybootstrap.transport.stored_hosts import made_safe
 from tests.unit.clusters import PYTHON, blamed, facts, nic, observation_of, plan_of
 
@@ -180,3 +195,110 @@ def test_another_users_connection_is_known(then):
         calling = f"caller = socket.socket()\ncaller.connect({server.getsockname()})\n{then}"
         with as_a_stranger(calling), server.accept()[0] as theirs:
             assert callers.is_another_users(theirs)
+
+
+@pytest.mark.parametrize(("login_shell", "log_in"), [("/bin/bash", True), ("/bin/sh", True), ("/bin/sh", False)])
+def test_setup_is_in_no_command_line(monkeypatch, tmp_path, login_shell, log_in):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SHELL", login_shell)
+    env, found = shell.capture(f"export HF_TOKEN=hush\ncat /proc/$$/cmdline > {tmp_path}/seen", log_in)
+    assert not found["setup_failure"] and [name for name in env if "hush" in env[name]] == ["HF_TOKEN"]
+    assert "hush" not in (tmp_path / "seen").read_text()
+
+
+def test_setup_is_in_no_command_line_where_it_finds_the_only_python(tmp_path):
+    setup = f"export HF_TOKEN=hush\ncat /proc/$$/cmdline > {tmp_path}/seen\nPATH=/opt/theirs"
+    script = Path(bootstrap.__file__).with_name("bootstrap.sh").read_text()
+    given = f"setup={shlex.quote(setup)} program='raise SystemExit(99)'\n"
+    subprocess.run(["/bin/sh"], input=given + script, text=True, env={"PATH": os.defpath, "HOME": str(tmp_path)})
+    assert "hush" not in (tmp_path / "seen").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        (["--redis-password=hush", "--block"], ["--redis-password=(hidden)", "--block"]),
+        (["--redis-password", "hush", "--memory", "9"], ["--redis-password", "(hidden)", "--memory", "9"]),
+        (["--storage", "s3://a:hush@b"], ["--storage", "(hidden)"]),
+        (['--system-config={"secret":"hush="}'], ["--system-config=(hidden)"]),
+    ],
+)
+def test_secrets_in_rays_arguments_are_hidden(tmp_path, given, shown):
+    ray = RaySettings(args=tuple(given))
+    result = plan_of([facts(1)], ray=ray)
+    assert json.loads(result.model_dump_json())["hosts"][0]["command"][-len(shown) :] == shown
+    assert list(result.plan.head.command[-len(given) :]) == given
+    saved_facts.save(saved_facts.Observation(*observation_of([facts(1)], ray=ray)), tmp_path / "facts")
+    assert list(saved_facts.replay(tmp_path / "facts").inventory.ray.args) == shown
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("RAY_JOB_HEADERS", '{"Cookie": "id=hush"}'), ("RAY_REDIS_ADDRESS", "me:hush@redis:6379")]
+)
+def test_a_setting_that_holds_a_login_is_hidden(name, value):
+    assert variables.shown(name, value) == "(hidden)"
+
+
+@pytest.mark.parametrize("network", [public, lambda number: nic("eth1", f"10.78.0.{number}/24")])
+def test_tls_on_only_some_hosts_is_an_error(network):
+    hosts = [facts(1, network(1)), facts(2, network(2), env={"RAY_USE_TLS": "1"})]
+    assert blamed(plan_of(hosts)) == {"ray-tls-mismatch": ["gpu01"]} and not plan_of(hosts).plan
+    assert not plan_of(hosts, ignore=("ray-tls-mismatch",)).plan.encrypted
+
+
+def test_an_empty_setting_in_the_inventory_is_not_reported_as_tls():
+    result = plan_of([facts(1, public(1)), facts(2, public(2))], host_keys={"env": {"RAY_USE_TLS": ""}})
+    assert not result.plan.encrypted and blamed(result) == {"ray-unencrypted": ["gpu01", "gpu02"]}
+
+
+def test_each_job_is_told_of_a_lost_head_though_their_lines_are_the_same(monkeypatch):
+    """Each has its own variables, and so its own webhook."""
+    inventory = Inventory(name="lab", head="a", hosts=tuple(Host(name=name, hostname=name) for name in "abc"))
+    supervisor, told = supervise.Supervisor(lambda: inventory, None, print), []
+    monkeypatch.setattr(supervise, "in_background", lambda call: call())
+    monkeypatch.setattr(supervisor, "_notify_on_a_host", lambda host, job, *_: told.append((host, job)))
+    jobs = [LiveJobSummary(60, "python post.py", "job-1"), LiveJobSummary(60, "python post.py", "job-2")]
+    pulses = {"b": Pulse(is_running=True, jobs=jobs), "c": Pulse(jobs=jobs)}
+    supervisor._notify_of_lost_head(Step("The head is lost.", lost_head="a"), pulses)
+    assert told == [("b", "job-1"), ("b", "job-2")]
+
+
+def test_the_folders_above_a_globs_match_keep_their_modes(tmp_path):
+    (tmp_path / "step-1").mkdir(0o700)
+    (tmp_path / "step-1/model.pt").touch()
+    folder, _ = PathPattern(str(tmp_path), "step-*/model.pt").scan().entries
+    assert (folder.name, folder.mode) == ("step-1", 0o700)
+
+
+def test_a_read_only_file_can_be_resumed_after_a_kill_just_before_it_is_named(tmp_path, monkeypatch):
+    data, modes, replace = b"weights", [], os.replace
+    monkeypatch.setattr(draft, "RESUMED_FROM_BYTES", 1)
+    monkeypatch.setattr(os, "replace", lambda old, new: (modes.append(os.stat(old).st_mode), replace(old, new)))
+    file = draft.Draft(Entry("model", "file", len(data), mode=0o444), str(tmp_path / "model"), None, True, lambda: None)
+    file.write(data)
+    file.finish(SimpleNamespace(sha256=hashlib.sha256(data).hexdigest(), mtime_ns=0))
+    file.close()
+    assert modes[0] & stat.S_IWUSR and stat.S_IMODE((tmp_path / "model").stat().st_mode) == 0o444
+
+
+@pytest.mark.parametrize("lines", ["./p", "-e ./p", "--no-binary p\np @ ./p", "-r inner.txt"])
+@pytest.mark.parametrize("is_a_file", [False, True])
+def test_stored_requirements_build_nothing_here(tmp_path, monkeypatch, lines, is_a_file):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    Path("p").mkdir()
+    Path("p/pyproject.toml").write_text('[build-system]\nrequires = []\nbuild-backend = "b"\nbackend-path = ["."]\n')
+    Path("p/b.py").write_text(f"open('{tmp_path}/ran', 'w')")
+    Path("inner.txt").write_text("-e ./p")
+    Path("outer.txt").write_text(lines)
+    overlay = Overlay(Platform("3.11", "x86_64", "2.36"), {}, None, may_build=False)
+    with pytest.raises(Failure):
+        overlay.resolve(*(([], [Path("outer.txt")]) if is_a_file else (lines.splitlines(), [])))
+    assert not Path("ran").exists()
+
+
+def test_ordinary_stored_requirements_are_resolved(tmp_path):
+    (tmp_path / "inner.txt").write_text("--no-index\ntqdm>=4  # -e is only in a comment\n")
+    (tmp_path / "outer.txt").write_text("-r inner.txt\n")
+    base = {"tqdm": {"version": "4.1", "requires": []}}
+    assert Overlay(Platform("3.11", "x86_64", "2.36"), base, None, False).resolve([], [tmp_path / "outer.txt"]) == []
