@@ -126,6 +126,7 @@ def test_with_its_finding_ignored_each_node_runs_one_process_on_its_mig_slices(l
 def test_an_image_runs_through_apptainer(lab):
     nodes = [host for host in lab.hosts if host.name.startswith("gpu")]
     [programs] = {engines.give_apptainer(node) for node in nodes}
+    lab.control.write(".profile", "")
     engines.give_podman(nodes[0])
     engines.make_image(nodes[0], "localhost/train", "in-the-image")
     nodes[0].sh(f"{engines.PODMAN} save -o train.tar localhost/train; pkill catatonit", root=False)
