@@ -5,20 +5,27 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.models import CommandFunctionType
 
 from raybootstrap import __version__
-from raybootstrap.cli.help import CommandsByTask
+from raybootstrap.cli.help import CommandsByTask, OptionsByTopic
 from raybootstrap.cli.options import Common
 
 if TYPE_CHECKING:
     from raybootstrap.cli.invocation import Invocation
     from raybootstrap.model.results import Result
 
-app = typer.Typer(
+
+class _App(typer.Typer):
+    def command(self, *arguments: Any, **settings: Any) -> Callable[[CommandFunctionType], CommandFunctionType]:
+        return super().command(*arguments, cls=OptionsByTopic, **settings)
+
+
+app = _App(
     cls=CommandsByTask,
     help="Turn GPU machines into a Ray cluster that is proven able to train.",
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -26,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Command = Annotated[list[str] | None, Argument(metavar="-- CMD...", help="What to run.", show_default=False)]
-Detach = Annotated[bool, Option("--detach", "-d", help="Return once Ray has accepted the job.")]
+Detach = Annotated[bool, Option("--detach", "--no-wait", "-d", help="Return once Ray has accepted the job.")]
 Ignore = Annotated[list[str] | None, Option(metavar="CODE", help="Go on in spite of this finding.")]
 NoCheck = Annotated[bool, Option("--no-check", help="Skip the quick collective check.")]
 OPTIONS_END_AT_COMMAND = {"allow_interspersed_args": False}

@@ -177,11 +177,12 @@ def wheelhouse(
 
 
 @app.command()
-def schema() -> int:
-    """Print the inventory's JSON Schema, for editors."""
+def schema(job: Annotated[bool, Option("--job", help="That of a job file.")] = False) -> int:
+    """Print the JSON Schema of an inventory or a job file, for editors."""
     import json
 
+    from raybootstrap.cli import job_file
     from raybootstrap.sources.schema import json_schema
 
-    print(json.dumps(json_schema(), indent=1))
+    print(json.dumps(job_file.json_schema() if job else json_schema(), indent=1))
     return 0

@@ -1,7 +1,6 @@
 """The commands that do more than make one call to `Cluster`."""
 
 import contextlib
-import dataclasses
 import os
 import re
 import shlex
@@ -64,9 +63,10 @@ def up(
     command: list[str],
     detach: bool,
 ) -> Result:
-    if not command and (options != JobOptions() or detach):
+    has_job = bool(command or options.job_file)
+    if not has_job and (options != JobOptions() or detach):
         raise bad_usage("Options for a job were given, but no command.", "Put it last, after `--`.")
-    request = requests.job_request(options, command) if command else None
+    request = requests.job_request(options, command) if has_job else None
     cluster = run.cluster(ignore)
     result = cluster.up(
         check=requests.check_options(deadlines) if deadlines else False, force=force, min_hosts=min_hosts
@@ -102,7 +102,7 @@ def sagemaker(
 ) -> Result:
     from raybootstrap.actions import sagemaker as container
 
-    request = partial(_request_in_place, options, command)
+    request = partial(requests.job_request, options, command, in_place=True)
     quick_check = requests.check_options(deadlines) if deadlines else None
     codes = arguments.ignorable_codes(ignore or ())
     return container.run(
@@ -121,9 +121,10 @@ def slurm(
 ) -> Result:
     from raybootstrap.actions.slurm import allocation
 
-    if not command and options != JobOptions():
+    has_job = bool(command or options.job_file)
+    if not has_job and options != JobOptions():
         raise bad_usage("Options for a job were given, but no command.", "Put it last, after `--`.")
-    request = _request_in_place(options, command) if command else None
+    request = requests.job_request(options, command, in_place=True) if has_job else None
     quick_check = requests.check_options(deadlines) if deadlines else None
     codes = arguments.ignorable_codes(ignore or ())
     return allocation.run(
@@ -131,9 +132,11 @@ def slurm(
     )
 
 
-def resubmit(run: Invocation, job: str | None, in_place: bool, env: list[str] | None, detach: bool) -> Result:
-    cluster, variables = run.cluster(), collect_variables([], env or [], os.environ)
-    return _follow(run, cluster, cluster.resubmit(job, in_place=in_place, env=variables, detach=True), detach)
+def resubmit(
+    run: Invocation, job: str | None, in_place: bool, args: list[str], options: JobOptions, detach: bool
+) -> Result:
+    changes, cluster = requests.job_changes(options), run.cluster()
+    return _follow(run, cluster, cluster.resubmit(job, in_place=in_place, args=args, detach=True, **changes), detach)
 
 
 def supervise(run: Invocation) -> Result:
@@ -165,8 +168,10 @@ def logs(
     return result
 
 
-def stop(run: Invocation, job: str | None, grace: float) -> Result:
-    result = run.cluster().stop(job, grace=grace)
+def stop(run: Invocation, jobs: list[str], grace: float) -> Result:
+    if jobs[1:]:
+        return run.cluster().stop_all(jobs, grace=grace)
+    result = run.cluster().stop(*jobs, grace=grace)
     state = result.details.state
     run.emit(Note(f"{result.job} is stopped." if state == "stopped" else f"{result.job} had ended: {state}."))
     return result
@@ -219,6 +224,9 @@ def dashboard(run: Invocation, port: int | None) -> Result:
         lines = [
             f"Ray's dashboard is at {opened.url}",
             f"When it asks for a token, paste what this prints: cat {token}",
+            "For `ray job submit` on this machine, run these in another shell:",
+            "  unset RAY_AUTH_TOKEN",
+            f"  export RAY_API_SERVER_ADDRESS={opened.url} RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH={token}",
         ]
         run.emit(Note("\n".join([*lines, "Ctrl-C closes the tunnel, and removes that file."])))
         if run.common.json:
@@ -258,15 +266,6 @@ def wheelhouse(run: Invocation, python: str | None, machine: str, glibc: str) ->
     if not all(re.fullmatch(r"\d+\.\d+(\.\d+)?", version) for version in (python or "3.11", glibc)):
         raise bad_usage("--python and --glibc take versions.", "Write them like 3.11 and 2.28.")
     return run.cluster().fill_wheelhouse(Platform(python, machine, glibc) if python else None)
-
-
-def _request_in_place(options: JobOptions, command: list[str]) -> JobRequest:
-    """Builds a request that runs in the current folder, which a scheduler's hosts all share.
-
-    Nothing is shipped unless `--working-dir` is given.
-    """
-    in_place = options if options.working_dir else dataclasses.replace(options, cwd=options.cwd or os.getcwd())
-    return requests.job_request(in_place, command)
 
 
 def _hosts_result(inventory: Inventory) -> Result:

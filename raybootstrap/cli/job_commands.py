@@ -4,14 +4,13 @@ import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from raybootstrap.cli.app import OPTIONS_END_AT_COMMAND, Command, Detach, Ignore, NoCheck, app, run
 from raybootstrap.cli.options import (
     AsJson,
     Common,
     Deadlines,
-    Env,
     JobId,
     JobOptions,
     Verbose,
@@ -38,16 +37,18 @@ def submit(common: Common, job: JobOptions, command: Command = None, detach: Det
 @app.command()
 @with_groups
 def resubmit(
+    context: Context,
     common: Common,
+    changes: JobOptions,
     job: JobId = None,
     in_place: Annotated[bool, Option("--in-place", help="In its old folder, with what it wrote there.")] = False,
-    env: Env = None,
     detach: Detach = False,
 ) -> int:
-    """Run a job again, with its files and options."""
+    """Run a job again. Options replace its own, and `-- ARGS` are added to its command."""
     from raybootstrap.cli import handlers
 
-    return run(common, lambda invocation: handlers.resubmit(invocation, job, in_place, env, detach))
+    args: list[str] = context.obj
+    return run(common, lambda invocation: handlers.resubmit(invocation, job, in_place, args, changes, detach))
 
 
 @app.command()
@@ -56,9 +57,10 @@ def jobs(
     common: Common,
     job: Annotated[str | None, Argument(help="Show this job's attempts.")] = None,
     every_one: Annotated[bool, Option("--all", help="Not only the live and the recent.")] = False,
+    since: Annotated[str | None, Option(metavar="T", help="All that ran since then, like 3d, 18:00 or a date.")] = None,
 ) -> int:
     """List the cluster's jobs."""
-    return run(common, lambda invocation: invocation.cluster().jobs(job, all=every_one or common.json))
+    return run(common, lambda invocation: invocation.cluster().jobs(job, all=every_one or common.json, since=since))
 
 
 @app.command()
@@ -85,13 +87,15 @@ def logs(
 @with_groups
 def stop(
     common: Common,
-    job: Annotated[str | None, Argument(help="Its id or name. Default: your newest.", show_default=False)] = None,
+    jobs: Annotated[
+        list[str] | None, Argument(help="Their ids or names. Default: your newest.", show_default=False)
+    ] = None,
     grace: Annotated[float, time_option("Time between SIGTERM and the kill.")] = GRACE_SECONDS,
 ) -> int:
-    """Stop a job, giving it time for a checkpoint."""
+    """Stop jobs, giving each time for a checkpoint."""
     from raybootstrap.cli import handlers
 
-    return run(common, lambda invocation: handlers.stop(invocation, job, grace))
+    return run(common, lambda invocation: handlers.stop(invocation, jobs or [], grace))
 
 
 @app.command()

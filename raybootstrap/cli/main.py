@@ -31,12 +31,14 @@ def main() -> None:
     # Collect garbage rarely: imports create many objects, and none is garbage.
     gc.set_threshold(100_000)
     args = sys.argv[1:]
+    if args[:1] == ["help"]:
+        args = [*args[1:2], "--help"]
     if sys.platform == "win32" and not {"-h", "--help", "--version"} & set(args):
         print(NEEDS_WSL, file=sys.stderr)
         sys.exit(2)
     end = args.index("--") if "--" in args else len(args)
-    # The parser could not tell CMD's first word from FILE or HOST.
-    args, command = (args[:end], args[end + 1 :]) if args[:1] in (["up"], ["shell"]) else (args, [])
+    # The parser could not tell CMD's first word from FILE, HOST or JOB.
+    args, command = (args[:end], args[end + 1 :]) if args[:1] in (["up"], ["shell"], ["resubmit"]) else (args, [])
     try:
         status = _app_with_only_this_command(args)(args, prog_name="raybootstrap", standalone_mode=False, obj=command)
         sys.stdout.flush()

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
 from raybootstrap.core import durations
 
@@ -80,10 +80,19 @@ class Common:
     verbose: Verbose = False
 
 
+class TellsWhatWasTyped:
+    """A group of options for which one that is typed with its default value differs from one that is left out."""
+
+    typed: Sequence[str] = ()
+
+
 @dataclasses.dataclass
-class JobOptions:
+class JobOptions(TellsWhatWasTyped):
+    job_file: Annotated[
+        Path | None, Option("--file", "-f", help="A YAML file with the command and these options. Those typed win.")
+    ] = None
     launcher: Annotated[
-        Launcher, Option(help="ray: once, as a driver. torch, mpi: once per GPU. node: once per host.")
+        Launcher, Option(metavar="NAME", help="ray: once, as a driver. torch, mpi: once per GPU. node: once per host.")
     ] = Launcher.ray
     nproc_per_node: Annotated[int | None, Option(min=1, help="Ranks on each host. Default: its GPUs, or 1.")] = None
     nodes: Annotated[int | None, Option(min=1, help="Use only this many hosts: the first that are free.")] = None
@@ -101,7 +110,12 @@ class JobOptions:
     hang_timeout: Annotated[
         float | None, time_option("Fail an attempt with no progress for so long. 0: never. Under --recover: 30m.")
     ] = None
-    recover: Annotated[bool, Option("--recover", help="Retry after faults and hangs, and outlive lost hosts.")] = False
+    recover: Annotated[
+        bool,
+        Option(
+            "--recover/--no-recover", show_default=False, help="Retry after faults and hangs, and outlive lost hosts."
+        ),
+    ] = False
     lost_after: Annotated[float, time_option("With --recover: a host so long silent is lost.", 5)] = 20
     notify: Annotated[str | None, Option(metavar="CMD", help="A shell line to run on events, with JSON as input.")] = (
         None
@@ -114,6 +128,12 @@ class JobOptions:
     ] = None
     packages: Packages = None
     requirements: Requirements = None
+    runtime_env: Annotated[
+        Path | None, Option(metavar="FILE", help="A Ray runtime env, as `ray job submit` takes it.")
+    ] = None
+    runtime_env_json: Annotated[str | None, Option(metavar="JSON", help="The same, as JSON.")] = None
+    # So that a line for `ray job submit` needs no other change. The cluster is the inventory's.
+    address: Annotated[str | None, Option(hidden=True)] = None
 
 
 @dataclasses.dataclass
@@ -157,11 +177,17 @@ def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:
     }
     flat = [parameter for parameter in parameters if parameter.name not in groups]
     flat += [field for group in reversed(groups.values()) for field in inspect.signature(group).parameters.values()]
+    if not (wants_context := any(parameter.name == "context" for parameter in flat)):
+        flat.append(inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=Context))
 
     @functools.wraps(command)
     def regroup(**values: Any) -> Any:
+        context = values["context"] if wants_context else values.pop("context")
         for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            keys = [field.name for field in dataclasses.fields(group)]
+            values[name] = group(**{key: values.pop(key) for key in keys})
+            if issubclass(group, TellsWhatWasTyped):
+                values[name].typed = [key for key in keys if context.get_parameter_source(key).name != "DEFAULT"]
         return command(**values)
 
     signature = inspect.Signature([parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in flat])

@@ -8,6 +8,10 @@ KEY_FILE = "tls.pem"
 RAY_TLS_VARIABLE, RAY_TLS_FILES = "RAY_USE_TLS", ("RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
 
 NODE_DIR_VARIABLE = "RAYBOOTSTRAP_NODE_DIR"
+# The same, in a user's own shell, which `down` must not take for one of the node's processes.
+SHELL_NODE_DIR_VARIABLE = "RAYBOOTSTRAP_SHELL_NODE_DIR"
+# Ray gives the first to each worker of a job, and the second to the driver of a submitted job.
+RAY_JOB_VARIABLE, RAY_JOB_CONFIG_VARIABLE = "RAY_JOB_ID", "RAY_JOB_CONFIG_JSON_ENV_VAR"
 HOST_VARIABLE = "RAYBOOTSTRAP_HOST"
 JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
 # The socket of the supervisor that a process runs under.

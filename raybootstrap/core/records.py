@@ -99,6 +99,8 @@ class NodeEnvironment(TypedDict):
     env: Dict[str, str]
     # What the raylet got, once `env` has been refreshed since.
     raylet: Optional[Dict[str, str]]
+    # The head's variables that name its NIC or its address.
+    heads: Dict[str, str]
 
 
 class StartOutcome(TypedDict):

@@ -114,6 +114,8 @@ NOT_IGNORABLE: dict[str, Section] = {
         "job-ended": ("There is nothing to diagnose.", "None is needed."),
     },
     "Jobs": {
+        "job-file-invalid": ("The job file has a mistake.", "Fix the line that is named."),
+        "script-kills-ray": ("The job's script runs `pkill ray` or `ray stop`.", "Remove those lines."),
         "job-cannot-fit": ("The cluster is too small for the job.", "Ask for less."),
         "working-dir-too-large": ("Over 2 GiB or 100,000 files.", "Ignore the largest, and `push` data."),
         "packages-failed": ("`--with` can't be met, or would replace torch or Ray.", "Fix what uv names."),

@@ -1,7 +1,7 @@
 """Jobs: what is asked for, and what became of it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -16,6 +16,7 @@ from raybootstrap.core.jobs.records import (
 )
 from raybootstrap.core.jobs.records import Launcher as Launcher
 from raybootstrap.core.jobs.states import State
+from raybootstrap.core.jobs.waits import WaitKind
 from raybootstrap.model.base import Frozen
 
 
@@ -36,6 +37,9 @@ class JobRequest(Frozen, JobOptions):
     env: dict[str, str] = {}
     # The files that `env` was read from, which are not shipped.
     env_files: tuple[Path, ...] = Field((), exclude=True)
+    # Patterns, as in .rayignore, and modules from elsewhere that are shipped too.
+    unshipped: tuple[str, ...] = Field((), exclude=True)
+    modules: tuple[Path, ...] = Field((), exclude=True)
     # For this job alone: requirements as pip takes them, and files of them.
     packages: tuple[str, ...] = ()
     requirements: tuple[Path, ...] = ()
@@ -124,8 +128,17 @@ class Job(Frozen):
     after: str | None = None
     # Its position in the queue, from 1. None unless it is queued.
     position: int | None = None
-    # The GPUs that it holds, held or waits for. A Ray driver reserves its own, which are not counted.
+    # The GPUs that it holds, held or waits for. For a Ray driver, those that its actors hold now.
     gpus: int = 0
+    # What a Ray driver has asked Ray for, and not got yet.
+    unplaced: tuple[str, ...] = ()
+    # `ray` is `ray job submit`, and `shell` a driver that called ray.init() by itself.
+    started_by: Literal["raybootstrap", "ray", "shell"] = "raybootstrap"
+    # Of a driver that we did not start: Ray's number for it, and its process.
+    ray_id: str | None = Field(None, exclude=True)
+    pid: int | None = Field(None, exclude=True)
+    exclude: tuple[str, ...] = Field((), exclude=True)
+    waits_for: WaitKind | None = Field(None, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -139,6 +152,11 @@ class Job(Frozen):
     def hosts_at_work(self) -> tuple[str, ...]:
         """The hosts where it may have processes and files. A driver's actors may be on any."""
         return tuple(self.folders) if self.launcher == "ray" else self.hosts
+
+    @property
+    def ray_number(self) -> str | None:
+        """What marks the processes of a job that we did not start. Empty while it has no driver, and None for ours."""
+        return None if self.started_by == "raybootstrap" else self.ray_id or ""
 
     def advice(self) -> str:
         """Returns the cause and remedy that a failed job's last lines point to, or an empty string."""

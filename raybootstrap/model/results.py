@@ -246,6 +246,8 @@ class JobsResult(Result):
     # Whether each attempt is shown.
     in_detail: bool = Field(False, exclude=True)
     is_partial: bool = Field(False, exclude=True)
+    # What to say if there are none.
+    if_none: str = Field("No jobs yet.", exclude=True)
 
 
 class GpuUse(Gpu):
@@ -299,6 +301,8 @@ class FetchResult(Result):
     job: str
     files: tuple[str, ...]
     bytes: int
+    # How many of them were here already.
+    unchanged: int = 0
 
 
 class HostOutput(Frozen):

@@ -17,11 +17,12 @@ class JobOutput:
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._bars = stream, list[str]()
         self._redraws = stream.isatty() and os.environ.get("TERM") != "dumb"
+        self._is_plain = bool(os.environ.get("NO_COLOR")) or not (stream.isatty() or os.environ.get("FORCE_COLOR"))
 
     def write(self, lines: list[LogLine], shows_times: bool) -> None:
         texts = (_text(line, shows_times) for line in lines)
         if lines:
-            self._draw([*map(without_escapes, texts)] if os.environ.get("NO_COLOR") else [*texts], self._bars)
+            self._draw([*map(without_escapes, texts)] if self._is_plain else [*texts], self._bars)
 
     def show_bars(self, bars: list[LogLine]) -> None:
         if self._redraws and (bars or self._bars):

@@ -23,22 +23,23 @@ HEADERS = (
     "Restarts",
     "Waited",
     "Ran",
+    "Ended",
     "Progress",
     "Safe save",
     "Command",
 )
 # A narrow terminal loses the empty columns and then these, in this order.
-OPTIONAL_COLUMNS = ("Command", "Restarts", "GPUs", "Waited", "Hosts", "Owner")
+OPTIONAL_COLUMNS = ("Command", "Restarts", "GPUs", "Waited", "Hosts", "Owner", "Ended")
 INTERNAL_JOB_LABELS = {CHECK_PREFIX: "the collective test", SHELL_PREFIX: "a shell"}
 
 
 class JobsTable:
-    def __init__(self, jobs: Sequence[Job]) -> None:
-        self._jobs = jobs
+    def __init__(self, jobs: Sequence[Job], says_why: bool = True) -> None:
+        self._jobs, self._says_why = jobs, says_why
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[RenderableType]:
         columns = dict(zip(HEADERS, zip(*map(_row, self._jobs), strict=True), strict=True))
-        for header in (header for header in ("Progress", "Safe save") if not any(columns[header])):
+        for header in (header for header in ("Ended", "Progress", "Safe save") if not any(columns[header])):
             del columns[header]
         empty = [header for header in columns if not any(columns[header])]
         for header in dict.fromkeys([*empty, *OPTIONAL_COLUMNS]):
@@ -48,8 +49,23 @@ class JobsTable:
         table = words.table(columns, zip(*columns.values(), strict=True))
         table.columns[0].no_wrap = True
         yield table
+        for job in self._jobs:
+            if why := _why(job, self._jobs) if self._says_why or job.unplaced else "":
+                yield plain(f"{job.name or job.id}: {why}")
         for job in (job for job in self._jobs if job.exit_status is None):
             yield from (plain(f"(!) {job.id}: {warning}.", "yellow") for warning in job.warnings)
+
+
+def _why(job: Job, jobs: Sequence[Job]) -> str:
+    """Says what a job waits for, or why it has not succeeded."""
+    if job.unplaced:
+        more = f", and {len(job.unplaced) - 1} more" if job.unplaced[1:] else ""
+        return f"waiting for Ray to place {job.unplaced[0]}{more}"
+    if job.state in ("pending", "running", "succeeded") or not job.message:
+        return ""
+    holders = [other.name or other.id for other in jobs if other.state == "running" and other.gpus]
+    held = f". GPUs are held by {', '.join(holders)}" if job.waits_for == "gpus" and holders else ""
+    return job.message.partition("\n")[0] + held
 
 
 def _row(job: Job) -> tuple[object, ...]:
@@ -69,6 +85,7 @@ def _row(job: Job) -> tuple[object, ...]:
         job.gpus or None,
         job.attempt,
         *times,
+        job.ended and time.strftime("%b %d %H:%M", time.localtime(job.ended)),
         progress_cell(job),
         _safe_save_cell(job),
         shown,

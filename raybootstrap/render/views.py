@@ -64,7 +64,7 @@ def view(result: results.Result) -> Iterator[RenderableType]:
         case results.StatusResult():
             yield from _status(result)
         case results.JobsResult():
-            yield JobsTable(result.jobs) if result.jobs else "No jobs yet."
+            yield JobsTable(result.jobs, says_why=not result.in_detail) if result.jobs else result.if_none
             yield from (
                 ["Older jobs are left out; --all lists them."]
                 if result.is_partial and len(result.jobs) >= RECENT
@@ -84,9 +84,12 @@ def view(result: results.Result) -> Iterator[RenderableType]:
             yield from clean_view(result)
         case results.FetchResult():
             only = f": {result.files[0]}" if len(result.files) == 1 else ""
-            yield (plain if result.exit_status else success)(
-                f"Fetched {counted(len(result.files), 'file')}, {words.size(result.bytes)}{only}"
-            )
+            files = f"{counted(len(result.files), 'file')}, {words.size(result.bytes)}"
+            if result.files and result.unchanged == len(result.files) and not result.exit_status:
+                yield success(f"Up to date: {files}{only}")
+            else:
+                kept = f" ({result.unchanged:,} up to date already)" if result.unchanged else ""
+                yield (plain if result.exit_status else success)(f"Fetched {files}{kept}{only}")
 
 
 def _up(result: results.UpResult) -> Iterator[RenderableType]:
@@ -97,6 +100,8 @@ def _up(result: results.UpResult) -> Iterator[RenderableType]:
         yield success(f"Cluster {result.cluster} is up: {size}.{'' if result.check else ' No collective was tested.'}")
     if result.check and result.check.passed:
         yield from verdict(result.check)
+    if result.plan and not result.exit_status:
+        yield plain(f"For Ray's own commands on any host: source ~/.raybootstrap/clusters/{result.cluster}/env.sh")
 
 
 def _status(result: results.StatusResult) -> Iterator[RenderableType]:

@@ -5,7 +5,7 @@ import posixpath
 import re
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -19,20 +19,54 @@ from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.model.inventory_file import ignorable
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.planning.placement import check_request
+from raybootstrap.sources import runtime_env as runtime_envs
 from raybootstrap.sources.variables import collect_variables
 
 
-def job_request(command: str | Sequence[str], env: Mapping[str, object], **options: Any) -> JobRequest:
+def job_request(
+    command: str | Sequence[str],
+    env: Mapping[str, object],
+    *,
+    runtime_env: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    base: Path = Path(),
+    **options: Any,
+) -> JobRequest:
+    """`base` is the folder that is shipped by default, and from which a runtime env's paths start."""
     if options["cwd"] and options["working_dir"]:
         raise bad_usage("--working-dir ships a folder, and --cwd uses one on the hosts.", "Give only one.")
-    options["working_dir"] = None if options["cwd"] else options["working_dir"] or "."
-    options |= {key: host_names(options.get(key) or (), f"--{key}") for key in ("hosts", "exclude")}
-    options["packages"] = [_requirement(text) for text in _several(options.get("packages"))]
-    options["requirements"] = [_file(Path(path)) for path in _several(options.get("requirements"))]
-    if (folder := options.get("checkpoints")) is not None:
-        options["checkpoints"] = _checkpoint_folder(os.fspath(folder))
+    options |= {"env": env, **{key: _several(options.get(key)) for key in ("packages", "requirements")}}
+    if runtime_env:
+        given = runtime_env if isinstance(runtime_env, Mapping) else runtime_envs.read(Path(runtime_env))
+        options = runtime_envs.applied(given, options, base)
+    options["working_dir"] = None if options["cwd"] else options["working_dir"] or base
+    return _checked({"command": words(command), **job_options(options)})
+
+
+def changed_request(request: JobRequest, args: Sequence[str], changes: Mapping[str, Any]) -> JobRequest:
+    """Adds arguments, packages and variables to a request, and replaces its other options."""
+    values = {**dict(request), **changes, "command": (*request.command, *args)}
+    values |= {key: (*getattr(request, key), *changes.get(key, ())) for key in ("packages", "requirements")}
+    env = changes.get("env", {})
+    values |= {"env": {**request.env, **env}, "expanded": [name for name in request.expanded if name not in env]}
+    return _checked(values)
+
+
+def job_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those that are given, in the forms that a request has."""
+    readers: dict[str, Callable[[Any], Any]] = {
+        "hosts": lambda hosts: host_names(hosts or ()),
+        "exclude": lambda hosts: host_names(hosts or (), "--exclude"),
+        "packages": lambda packages: [_requirement(text) for text in _several(packages)],
+        "requirements": lambda files: [_file(Path(path)) for path in _several(files)],
+        "checkpoints": lambda path: None if path is None else _checkpoint_folder(os.fspath(path)),
+        "env": lambda env: variables(env or {}),
+    }
+    return {key: readers[key](value) if key in readers else value for key, value in given.items()}
+
+
+def _checked(values: Mapping[str, Any]) -> JobRequest:
     try:
-        request = JobRequest(command=words(command), env=variables(env), **options)
+        request = JobRequest(**values)
     except ValidationError as problem:
         raise _refusal(problem) from None
     check_request(request)

@@ -1,4 +1,4 @@
-"""Collects what is wrong with an inventory, so that all of it is reported at once."""
+"""Collects what is wrong with an inventory or a job file, so that all of it is reported at once."""
 
 import difflib
 from collections.abc import Iterable
@@ -17,8 +17,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str | None:
 
 
 class Mistakes:
-    def __init__(self, file: str) -> None:
-        self.file = file
+    def __init__(self, file: str, code: str = "inventory-invalid") -> None:
+        self.file, self._code = file, code
         self.lines: dict[KeyPath, int] = {}
         self._found: list[tuple[int, str, str]] = []
         self._shows_keys = True
@@ -74,5 +74,5 @@ class Mistakes:
         if len(found) > MOST_SHOWN:
             found[MOST_SHOWN:] = [(0, "There are more mistakes.", "Fix those above first.")]
         return UsageFailure(
-            *(error("inventory-invalid", [], f"{self._place(line)}: {text}", remedy) for line, text, remedy in found)
+            *(error(self._code, [], f"{self._place(line)}: {text}", remedy) for line, text, remedy in found)
         )

@@ -1,6 +1,8 @@
-"""The inventory's JSON Schema, for editors."""
+"""The JSON Schemas of the files that users write, for editors."""
 
 from typing import Any
+
+from pydantic import BaseModel
 
 from raybootstrap.model.inventory_file import InventoryFile
 
@@ -8,14 +10,13 @@ SCALAR = {"type": ["string", "number", "boolean"]}
 
 
 def json_schema() -> dict[str, Any]:
-    schema = _as_typed(InventoryFile.model_json_schema())
     sources = [{"required": [key]} for key in ("hosts", "ec2", "hyperpod")]
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **schema,
-        "title": "raybootstrap inventory",
-        "oneOf": sources,
-    }
+    return {**for_editors(InventoryFile, "raybootstrap inventory"), "oneOf": sources}
+
+
+def for_editors(model: type[BaseModel], title: str) -> dict[str, Any]:
+    schema = _as_typed(model.model_json_schema())
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "title": title}
 
 
 def _as_typed(node: Any) -> Any:

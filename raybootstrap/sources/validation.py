@@ -29,6 +29,7 @@ EXPECTED = {
     "int": ("a whole number", "Write digits only."),
     "bool": ("true or false", "Write one of the two."),
     "string": ("a single value", 'Write one after the colon; "" is the empty text.'),
+    "list": ("a list", "Start each item with `- `."),
     "tuple": ("a list", "Start each item with `- `."),
     "dict": ("`key: value` lines", "Indent them under this key."),
     "model": ("`key: value` lines", "Indent them under this key."),
@@ -47,7 +48,7 @@ def validate(data: dict[str, Any], mistakes: Mistakes) -> InventoryFile:
         data = copy.deepcopy(data)
         for details in errors:
             path = tuple(part for part in details["loc"] if part != "[key]")
-            mistakes.add(path, *_explain(details, path))
+            mistakes.add(path, *explain(details, path))
         for details in errors:
             _remove(data, details["loc"])
 
@@ -61,7 +62,7 @@ def _remove(data: dict[str, Any], path: KeyPath) -> None:
         data.pop(str(path[0]), None)
 
 
-def _explain(details: ErrorDetails, path: KeyPath) -> tuple[str, str]:
+def explain(details: ErrorDetails, path: KeyPath) -> tuple[str, str]:
     kind, given = details["type"], details["input"]
     if kind == "extra_forbidden":
         return "there is no such key", _nearest_key(path)

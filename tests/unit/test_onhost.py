@@ -98,7 +98,7 @@ def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypat
     session.claims["lock"] = None
     watched = {"gpus": [], "ports": [], "interface": "lo", "ignored": [], "notify": None}
     service = {"release": "1.0", "watched": watched, "pynvml": "", "key": ""}
-    lifecycle.start(session, node=record, env={}, unset=[], token="token", service=service)
+    lifecycle.start(session, node=record, env={}, heads={}, unset=[], token="token", service=service)
     try:
         assert lifecycle.await_start(session, seconds=0) is None
     finally:

@@ -66,8 +66,13 @@ class _Fetch:
             findings.append(warning("not-recorded", why.hosts, message, why.remedy))
         arrived = [output for output in found if output.entry.kind != "folder" and output.name not in missed]
         size = sum(output.entry.size for output in arrived)
+        unchanged = len({output.name for output in arrived} - {output.name for output in all_due})
         return FetchResult(
-            job=self._job.id, files=tuple(map(self._here, arrived)), bytes=size, findings=merged(findings)
+            job=self._job.id,
+            files=tuple(map(self._here, arrived)),
+            bytes=size,
+            unchanged=unchanged,
+            findings=merged(findings),
         )
 
     def _here(self, output: Output) -> str:

@@ -11,7 +11,9 @@ from pathspec import GitIgnoreSpec
 
 from raybootstrap.actions.files import git_index
 from raybootstrap.core.debug import ignoring
+from raybootstrap.core.file_entries import Entry
 from raybootstrap.core.findings import UsageFailure, bad_usage, error
+from raybootstrap.core.jobs.folders import MODULES_FOLDER
 from raybootstrap.onhost.transfer.trees import Tree, entry_of
 
 MOST_BYTES = 2 << 30
@@ -33,14 +35,30 @@ class _Pattern(NamedTuple):
     is_for_folders: bool
 
 
-def to_ship(folder: Path, command: Sequence[str] = (), env_files: Sequence[Path] = ()) -> Tree:
-    """The tree's `skipped` has what the job may miss on the hosts."""
+def to_ship(
+    folder: Path, command: Sequence[str] = (), env_files: Sequence[Path] = (), unshipped: Sequence[str] = ()
+) -> Tree:
+    """The tree's `skipped` has what the job may miss on the hosts. `unshipped` are more lines for its .rayignore."""
     if not folder.is_dir():
         raise bad_usage(f"--working-dir {folder} is not a folder.", "Check the path.")
     try:
-        return _Selection(folder.resolve(), env_files).make(command)
+        return _Selection(folder.resolve(), env_files).make(command, unshipped)
     except OSError as problem:
         raise bad_usage(f"{problem.filename} can't be shipped: {problem.strerror}.", "Add it to .rayignore.") from None
+
+
+def with_modules(tree: Tree, modules: Sequence[Path], unshipped: Sequence[str]) -> Tree:
+    """Adds modules and packages from anywhere on this machine, in a folder of their own."""
+    if not modules:
+        return tree
+    entries, paths = [*tree.entries, Entry(MODULES_FOLDER, "folder", mode=0o755)], dict[str, str]()
+    for module in (module.resolve() for module in modules):
+        top = f"{MODULES_FOLDER}/{module.name}"
+        inside = to_ship(module, unshipped=unshipped).entries if module.is_dir() else []
+        entries += filter(None, [entry_of(top, str(module), module.stat())])
+        entries += [entry._replace(name=f"{top}/{entry.name}") for entry in inside]
+        paths |= {top: str(module), **{f"{top}/{entry.name}": str(module / entry.name) for entry in inside}}
+    return tree._replace(entries=entries, paths=paths)
 
 
 class _Selection:
@@ -50,9 +68,10 @@ class _Selection:
         self._tracked: set[Path] = set()
         self._left_out: set[Path] = set()
 
-    def make(self, command: Sequence[str]) -> Tree:
-        tree = self._tree
-        for path in self._walk(self._root, *self._rules_above(), is_ignored=False):
+    def make(self, command: Sequence[str], unshipped: Sequence[str]) -> Tree:
+        tree, (git_rules, own_rules) = self._tree, self._rules_above()
+        own_rules += [(self._root, _parse(line)) for line in unshipped]
+        for path in self._walk(self._root, git_rules, own_rules, is_ignored=False):
             self._add(path)
             if len(tree.entries) > MOST_FILES:
                 raise _too_large(tree, f"more than {MOST_FILES:,} files")

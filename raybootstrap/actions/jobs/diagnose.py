@@ -24,5 +24,5 @@ def diagnose(fleet: Fleet, job: Job, emit: Emit) -> Diagnosis:
     hosts = {*job.folders, *cluster.alive} if job.launcher == "ray" else job.hosts
     emit(Note(f"Reading the stacks of {job.id}", passing=True))
     addresses = {member.name: member.address for member in cluster.members if member.name in hosts}
-    found = diagnosis.diagnose(fleet, job.id, job.launcher, job.exited, fleet.inventory.head, addresses)
+    found = diagnosis.diagnose(fleet, job.id, job.launcher, job.exited, fleet.inventory.head, addresses, job.ray_number)
     return Diagnosis(job=job.id, details=job, findings=tuple(found.findings), stacks=found.stacks)

@@ -23,6 +23,7 @@ KILL_SECONDS = 40
 FORCED_GRACE_SECONDS = 10
 # The interval for repeating a stop, while the head service is restarting or belongs to an earlier release.
 ASK_AGAIN_SECONDS = 2
+IF_IT_KILLED_RAY = "If a script ran `pkill ray` or `ray stop`, remove those lines, and run `raybootstrap up`."
 STOP_REASON = "`raybootstrap stop` was run"
 
 
@@ -32,9 +33,7 @@ def current_user() -> str:
     return str(os.getuid())
 
 
-def list_jobs(fleet: Fleet, only: str | None = None, include_old: bool = True) -> JobsResult:
-    if only:
-        return JobsResult(jobs=(find(fleet, only),), in_detail=True)
+def list_jobs(fleet: Fleet, include_old: bool = True) -> JobsResult:
     views = fleet.ask_head(job_store.list_jobs if include_old else job_store.live_and_recent)
     return JobsResult(jobs=tuple(map(Job.model_validate, views)), is_partial=not include_old)
 
@@ -138,7 +137,8 @@ def verdict(job: Job, *, points_to_log: bool = True) -> list[Finding]:
         return [root_cause.as_finding(job.failure.as_record(), job.id if points_to_log else None)]
     message = f"{job.id} {'failed' if job.state == 'failed' else f'is {job.state}'}: {job.message.rstrip('.')}."
     code = "job-failed" if job.state in ("failed", "lost") else "job-stopped"
-    return [error(code, [], message, f"Its log: raybootstrap logs {job.id}" if points_to_log else "")]
+    remedies = [IF_IT_KILLED_RAY] * (job.state == "lost") + [f"Its log: raybootstrap logs {job.id}"] * points_to_log
+    return [error(code, [], message, " ".join(remedies))]
 
 
 def wait_up_to(fleet: Fleet, name: str, seconds: float, head: str | None = None) -> Job:
@@ -153,6 +153,10 @@ def await_end(fleet: Fleet, name: str, seconds: float) -> Job:
     """Waits for a job to end, and raises Failure if it has not after `seconds`."""
     job = wait_up_to(fleet, name, seconds)
     if job.exit_status is None:
-        remedy = "`raybootstrap down --force` ends everything."
-        raise Failure(error("job-not-stopped", job.hosts, f"{job.id} has not ended in time.", remedy))
+        raise not_stopped(job)
     return job
+
+
+def not_stopped(job: Job) -> Failure:
+    remedy = "`raybootstrap down --force` ends everything."
+    return Failure(error("job-not-stopped", job.hosts, f"{job.id} has not ended in time.", remedy))

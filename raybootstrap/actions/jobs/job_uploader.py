@@ -27,9 +27,10 @@ class JobUploader:
         self._files: trees.Tree | None = None
         self.packages = earlier.packages if earlier else None
         if request.working_dir and not earlier:
-            from raybootstrap.actions.files.shipping import to_ship
+            from raybootstrap.actions.files.shipping import to_ship, with_modules
 
-            self._files = to_ship(request.working_dir, request.command, request.env_files)
+            self._files = to_ship(request.working_dir, request.command, request.env_files, request.unshipped)
+            self._files = with_modules(self._files, request.modules, request.unshipped)
         self.findings = transfers.of_names_left([], self._files.skipped if self._files else [], [])
 
     def bring_to_head(self, job: str, hosts: list[str]) -> list[Input]:

@@ -35,6 +35,7 @@ def profile(fleet: Fleet, job: Job, seconds: float, emit: Emit) -> Profile:
         hosts,
         job_sampler.profile,
         job=job.id,
+        ray_id=job.ray_number,
         seconds=seconds,
         parts=PARTS,
         interval=LOOK_SECONDS,

@@ -1,6 +1,7 @@
 """`resubmit`: submits a job again, with its original files and options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from raybootstrap.actions.jobs.job_uploader import EarlierJob
 from raybootstrap.actions.jobs.submit import submit
@@ -13,10 +14,14 @@ from raybootstrap.model.results import JobResult
 from raybootstrap.onhost.jobs import job_inputs, submission
 from raybootstrap.onhost.jobs.job_store import JobView
 from raybootstrap.onhost.jobs.submission import Submitted
+from raybootstrap.sources.arguments import changed_request
 from raybootstrap.transport.fleet import Fleet
 
 
-def resubmit(fleet: Fleet, job: Job, in_place: bool, env: Mapping[str, str], emit: Emit) -> JobResult:
+def resubmit(
+    fleet: Fleet, job: Job, in_place: bool, args: Sequence[str], changes: Mapping[str, Any], emit: Emit
+) -> JobResult:
+    """`args` are added to its command, and `changes` are options that replace its own."""
     if job.id.startswith((CHECK_PREFIX, SHELL_PREFIX)) or not job.command:
         raise bad_usage(f"{job.id} is a check or a shell, or its record is damaged.", "Name another job.")
     if in_place and job.exit_status is None:
@@ -25,13 +30,17 @@ def resubmit(fleet: Fleet, job: Job, in_place: bool, env: Mapping[str, str], emi
     if _bring_inputs_to_head(fleet, job, old):
         old = fleet.ask_head(submission.as_submitted, job=job.id)
     request = _request(old["job"])
-    variables = {**(old["env"] or {}), **env}
+    variables = {**(old["env"] or {}), **changes.get("env", {})}
     if missing := [name for name in request.env if name not in variables]:
         remedy = f"Give them again: {' '.join(f'--env {name}' for name in missing)}"
         raise bad_usage(f"The variables of {job.id} were deleted when the cluster was stopped.", remedy)
     # A job that has succeeded has no snapshots left, and its folder is as it should be.
     continues = (job.continues or job.id) if in_place and job.state != "succeeded" else None
-    request = request.model_copy(update={"env": variables, "continues": continues})
+    request = changed_request(request.model_copy(update={"env": variables, "continues": continues}), args, changes)
+    if in_place and not job.cwd and (moved := [key for key in ("hosts", "nodes", "launcher") if key in changes]):
+        raise bad_usage(
+            f"--in-place runs where the files of {job.id} are, so it takes no --{moved[0]}.", "Leave one out."
+        )
     if in_place and not job.cwd:
         # Its files are on the hosts that it last ran on. Only a snapshot could bring them to others.
         spares = [name for name in request.hosts or job.folders if name not in job.hosts]
@@ -43,7 +52,8 @@ def resubmit(fleet: Fleet, job: Job, in_place: bool, env: Mapping[str, str], emi
         request = request.model_copy(update=changes)
     elif not job.cwd and not old["has_files"]:
         raise bad_usage(f"The files of {job.id} were not kept as they were submitted.", "Use --in-place, or `submit`.")
-    return submit(fleet, request, emit, EarlierJob(job.id, old["job"]["packages"] if old["has_packages"] else None))
+    keeps_packages = old["has_packages"] and not (changes.get("packages") or changes.get("requirements"))
+    return submit(fleet, request, emit, EarlierJob(job.id, old["job"]["packages"] if keeps_packages else None))
 
 
 def _bring_inputs_to_head(fleet: Fleet, job: Job, old: Submitted) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 
 from raybootstrap.actions import running
-from raybootstrap.actions.jobs import job_control
+from raybootstrap.actions.jobs import job_control, ray_jobs
 from raybootstrap.actions.jobs.job_uploader import EarlierJob, JobUploader
 from raybootstrap.actions.lifecycle import services
-from raybootstrap.checks import variables
+from raybootstrap.checks import ray_killers, variables
 from raybootstrap.core import codec
 from raybootstrap.core.findings import Failure, Finding, has_errors, info, merged, overridden, warning
 from raybootstrap.core.host_ranges import fold
@@ -39,8 +39,13 @@ def submit(
     if prefix == JOB_PREFIX:
         request = request.model_copy(update={"notify": request.notify or fleet.inventory.notify})
     uploader = JobUploader(fleet, request, emit, earlier)
+    if prefix == JOB_PREFIX and not earlier:
+        kills = list(ray_killers.findings(request.command, request.working_dir))
+        if has_errors(overridden(kills, fleet.inventory.ignore)):
+            raise Failure(*kills)
+        uploader.findings += kills
     if request.after:
-        request = request.model_copy(update={"after": job_control.find(fleet, request.after).id})
+        request = request.model_copy(update={"after": ray_jobs.find_ours(fleet, request.after).id})
     cluster = running.describe(fleet)
     services.replace_older(fleet, cluster.head, cluster.alive, emit)
     request = _restrict_to_hosts_with_its_files(fleet, request, cluster)

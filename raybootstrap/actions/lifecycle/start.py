@@ -8,6 +8,7 @@ from typing import Any
 
 from raybootstrap.actions.lifecycle import services, start_failure
 from raybootstrap.actions.lifecycle.down import stop_nodes
+from raybootstrap.core import copied_variables
 from raybootstrap.core.findings import Failure, Finding, error, warning
 from raybootstrap.core.records import MemberRecord, NodeRecord
 from raybootstrap.model.events import Emit, Note, Progress
@@ -123,8 +124,16 @@ class RayStarter:
             self._touched.add(host.name)
             node, unset = self._record(host), list(host.unset)
             service = services.order_for(host, self._planned.facts[host.name], self._fleet.inventory, key)
+            heads = copied_variables.of_the_network(self._plan.head.env)
             self._fleet.call(
-                host.name, lifecycle.start, node=node, env=host.env, unset=unset, token=token, service=service
+                host.name,
+                lifecycle.start,
+                node=node,
+                env=host.env,
+                heads=heads,
+                unset=unset,
+                token=token,
+                service=service,
             )
             self._stage_running_drivers(host.name)
             self._on_starting(host.name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from raybootstrap.actions import running
-from raybootstrap.actions.jobs import job_control
+from raybootstrap.actions.jobs import job_control, ray_jobs
 from raybootstrap.actions.polling import poll
 from raybootstrap.core.findings import Failure, Finding, error, merged, warning
 from raybootstrap.core.gpu import rules
@@ -12,6 +12,7 @@ from raybootstrap.core.health import cordons, symptoms
 from raybootstrap.core.health.records import GpuSample
 from raybootstrap.core.jobs.root_cause import head_is_cut_off
 from raybootstrap.model.facts import ExistingNodeState, Node
+from raybootstrap.model.jobs import Job
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import GpuUse, HostStatus, StatusResult
 from raybootstrap.onhost import probe
@@ -36,10 +37,12 @@ def watch(fleet: Fleet, seconds: float) -> Iterator[StatusResult]:
 
 
 def _build_status(fleet: Fleet, usages: Outcomes[probe.Usage]) -> StatusResult:
-    findings, cluster, active = usages.findings, None, []
+    findings, cluster, active = usages.findings, None, list[Job]()
     try:
         if fleet.inventory.head in usages.values:
-            cluster, active = running.describe(fleet), job_control.active(fleet)
+            cluster = running.describe(fleet)
+            active, unknown = ray_jobs.with_rays(fleet, job_control.active(fleet), most_ended=0)
+            findings += unknown
     except Failure as failure:
         findings += failure.findings
     records = cordons.newest(cordon for usage in usages.values.values() for cordon in usage["cordons"])
@@ -55,7 +58,10 @@ def _build_status(fleet: Fleet, usages: Outcomes[probe.Usage]) -> StatusResult:
             findings += rules.driver_works(name, report)
         state = _state(name, node, cluster) if usage else _state_without_answer(usages.failures[name])
         facts = {**dict(member or {}), "name": name, "state": state, "is_head": name == fleet.inventory.head}
-        facts |= {"jobs": node.jobs if node else (), "cordoned": reasons.get(name)}
+        # A job that has ended may have left a detached actor of Ray's own behind.
+        with_processes = node.jobs if node else ()
+        jobs = [job.id for job in active if job.id in with_processes or (job.state == "running" and name in job.hosts)]
+        facts |= {"jobs": jobs if cluster else with_processes, "cordoned": reasons.get(name)}
         sample = usage["health"]["state"]["gpus"] if usage and usage["health"]["state"] else None
         facts |= {"gpus": _gpu_uses(member, report, sample), "watched_by": sample["source"] if sample else None}
         if usage:

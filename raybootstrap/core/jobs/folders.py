@@ -5,6 +5,11 @@ from __future__ import annotations
 import posixpath
 import re
 
+# In a runtime env's values, this stands for the job's folder.
+FOLDER_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
+# In a job's folder: a runtime env's py_modules.
+MODULES_FOLDER = ".py_modules"
+
 
 def owner_of(cluster: str, cwd: str | None) -> str | None:
     """Returns the job whose own folder is `cwd`, or holds it."""

@@ -70,6 +70,13 @@ TRAINING_MEANINGS = (
         "Resume from an earlier one. Under --recover, a save in the job's own folder is always restored whole.",
     ),
     Meaning(
+        r"environment variable (RANK|WORLD_SIZE|MASTER_ADDR) expected, but not set"
+        r"|KeyError: '(LOCAL_RANK|RANK|WORLD_SIZE)'",
+        "program",
+        "The script expects torchrun's variables, and was started without them.",
+        "Submit it with `--launcher torch`.",
+    ),
+    Meaning(
         r"EADDRINUSE|Address already in use",
         "program",
         "A port that it wanted was taken.",

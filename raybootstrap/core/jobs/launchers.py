@@ -8,7 +8,7 @@ from typing import Callable, Dict, List, NamedTuple
 from raybootstrap.core.jobs import ranks
 from raybootstrap.core.jobs.protocol import Role, Spawn
 from raybootstrap.core.jobs.records import Launcher, SlotRecord
-from raybootstrap.core.names import NODE_DIR_VARIABLE
+from raybootstrap.core.names import NODE_DIR_VARIABLE, RAY_JOB_CONFIG_VARIABLE
 
 Orders = Dict[str, List[Spawn]]
 LOOPBACK = "127.0.0.1"
@@ -26,6 +26,8 @@ class LaunchPlan(NamedTuple):
     env: dict[str, str]
     attempt: int = 0
     max_restarts: int = 0
+    # As JSON.
+    ray_runtime_env: str | None = None
 
     def assign_ranks(self, one_a_host: bool = False) -> list[ranks.Rank]:
         counts = [(slot["host"], 1 if one_a_host else slot["processes"]) for slot in self.slots]
@@ -59,7 +61,7 @@ def _rank(plan: LaunchPlan, number: int, env: dict[str, str]) -> Spawn:
 def ray_job_config(job: str, runtime_env: dict[str, object]) -> dict[str, str]:
     """The variable that makes a Ray driver part of that entry in Ray's Jobs API."""
     config = {"runtime_env": runtime_env, "metadata": {"job_submission_id": job, "job_name": job}}
-    return {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config)}
+    return {RAY_JOB_CONFIG_VARIABLE: json.dumps(config)}
 
 
 def driver(plan: LaunchPlan) -> Orders:
@@ -67,7 +69,7 @@ def driver(plan: LaunchPlan) -> Orders:
     script = {"BASH_ENV": f"${{{NODE_DIR_VARIABLE}}}/jobs/{plan.job}/worker.sh"}
     env = {
         **plan.env,
-        **ray_job_config(plan.job, {"env_vars": {**plan.env, **script}}),
+        **ray_job_config(plan.job, {**json.loads(plan.ray_runtime_env or "{}"), "env_vars": {**plan.env, **script}}),
         "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",
     }
     role = Role(source="driver", rank=None, is_users=True, awaited=True)

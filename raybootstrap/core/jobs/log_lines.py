@@ -17,6 +17,7 @@ ESCAPES = re.compile(
     r"(?:\x1b[\]PX^_]|[\x90\x98\x9d-\x9f])[^\x07\x1b\x9c]*(?:\x07|\x1b\\|\x9c)?"
     r"|(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]?|\x1b[ -/]*[0-~]?|[\x00-\x08\x0a-\x1f\x7f-\x9f]"
 )
+ACTORS_RANK = re.compile(r"\([^)]*?\brank[ =](\d+)\b|(?:\(.*?pid=[^)]*\) )?\[rank ?(\d+)\b")
 
 
 class Selection(TypedDict):
@@ -33,7 +34,15 @@ def is_selected(line: LogRecord, selection: Selection) -> bool:
     if line["source"] == UNREADABLE:
         return True
     is_in_time = (selection["since"] or 0) <= line["time"] < (selection["until"] or float("inf"))
-    return is_in_time and selection["rank"] in (None, line["rank"])
+    if not is_in_time or selection["rank"] in (None, line["rank"]):
+        return is_in_time
+    return line["source"] == "driver" and selection["rank"] == rank_of_actor(line["text"])
+
+
+def rank_of_actor(text: str) -> int | None:
+    """Reads a rank from a line of a driver's log: from Ray's label, or from torch's or our own after it."""
+    found = ACTORS_RANK.match(without_escapes(text[:300]))
+    return int(found[1] or found[2]) if found else None
 
 
 def is_after(line: LogRecord, moment: float) -> bool:

@@ -70,6 +70,9 @@ class JobOptions:
     checkpoints: Optional[str] = None
     # The job whose snapshots it goes on from, after `resubmit --in-place`.
     continues: Optional[str] = None
+    # From a runtime env: the variables in whose values each host fills in ${NAME}, and as JSON what only Ray acts on.
+    expanded: Tuple[str, ...] = ()
+    ray_runtime_env: Optional[str] = None
     grace: float = GRACE_SECONDS
     # False for a check, which ends as `busy` where it would have to wait for GPUs.
     may_wait: bool = True
@@ -303,6 +306,7 @@ class Staged:
     # Of the job's hosts, in order.
     subnets: Dict[str, str]
     packages: Optional[str] = None
+    expanded: Tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

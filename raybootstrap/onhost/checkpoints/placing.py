@@ -238,7 +238,7 @@ def _has_size(path: str, size: int) -> bool:
 
 def _place(gathered: str, file: SavedFile, path: str) -> None:
     if file.target:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        make_private_dir(Path(path).parent)
         os.symlink(file.target, path)
         return
     with ignoring(PermissionError, because="this file system has modes of its own"):
@@ -247,5 +247,5 @@ def _place(gathered: str, file: SavedFile, path: str) -> None:
         os.rename(gathered, path)
     except OSError:
         # It is the first in its folder, or that folder is on another disk.
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        make_private_dir(Path(path).parent)
         shutil.move(gathered, path)

@@ -217,6 +217,7 @@ class JobController:
             env={ranks.RENDEZVOUS_VARIABLE: self._services.barrier_address, ranks.ATTEMPT_VARIABLE: str(number)},
             attempt=number,
             max_restarts=spec.max_restarts,
+            ray_runtime_env=spec.ray_runtime_env,
         )
 
     def _watch(self, attempt: Attempt) -> None:

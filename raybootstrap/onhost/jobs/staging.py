@@ -27,6 +27,7 @@ class Recipe(TypedDict):
 
     job: str
     env: dict[str, str]
+    expanded: list[str]
     is_driver: bool
     # Maps each of the job's hosts, in order, to its subnet.
     subnets: dict[str, str]
@@ -73,12 +74,15 @@ def stage(session: Session, *, recipe: Recipe) -> StageResult:
         python_path=python_path + [str(folder)] * recipe["is_driver"],
         packages=recipe["packages"],
         subnets=recipe["subnets"],
+        expanded=tuple(recipe["expanded"]),
     )
     if recipe["recovers"]:
         record_store.write_restaging(session.cluster, job, Restaging(recipe["env"], recipe["subnets"]))
     write_record(private / "staged.json", record)
     if recipe["is_driver"]:
-        write_private(private / "worker.sh", _worker_script(node, job, record, recipe["lease"]), sync=False)
+        write_private(
+            job_files.worker_script(node, job), _worker_script(node, job, record, recipe["lease"]), sync=False
+        )
     seen = shell.relevant(job_files.job_environment(node, job))
     return StageResult(folder=str(folder), hostname=os.uname().nodename, env=seen, nics=network.nics())
 
@@ -101,6 +105,7 @@ def recipe_of(spec: JobSpec, env: dict[str, str], subnets: dict[str, str], sourc
     return Recipe(
         job=spec.id,
         env=env,
+        expanded=list(spec.expanded),
         is_driver=spec.is_driver,
         subnets=subnets,
         cwd=spec.cwd,
@@ -120,11 +125,12 @@ def _worker_script(node: NodeRecord, job: str, stage: Staged, lease: str | None)
     stored, quote = node_state.stored_environment(node), shlex.quote
     inherited = stored["raylet"] or stored["env"]
     current = {**job_files.job_defaults(job), **stored["env"]}
+    variables = job_files.own_variables(stage, stored["env"])
     refreshed = {name: value for name, value in current.items() if value != inherited.get(name)}
-    own = {**current, **stage.env}.get("BASH_ENV")
+    own = {**current, **variables}.get("BASH_ENV")
     lines = [f"BASH_ENV={quote(own)}" if own else "unset BASH_ENV"]
     lines += [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage.folder)}']
-    for name, value in {**refreshed, **stage.env, JOB_VARIABLE: job}.items():
+    for name, value in {**refreshed, **variables, JOB_VARIABLE: job}.items():
         lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')
     if lease:
         lines.append(f"export {LEASE_VARIABLE}={quote(lease)}")

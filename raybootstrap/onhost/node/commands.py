@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import Mapping, TypedDict
 
-from raybootstrap.core.names import CONTAINER_VARIABLE, RAY_TLS_FILES, RAY_TLS_VARIABLE
+from raybootstrap.core.names import CONTAINER_VARIABLE
 from raybootstrap.onhost.facts import shell
+from raybootstrap.onhost.node import dashboard_relay, shell_setup
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system import timeouts
@@ -38,6 +39,7 @@ def environment(session: Session, login: Login) -> dict[str, str]:
     node = node_state.find(session)
     if node and node_state.is_alive(node):
         ours = {"RAY_ADDRESS": node["head_address"], "RAYBOOTSTRAP_PYTHON": node["python"]}
+        ours["RAY_API_SERVER_ADDRESS"] = dashboard_relay.url(node)
         return {**node_state.environment(node), **ours}
     env, facts = shell.capture(login["setup"], login["log_in"] and CONTAINER_VARIABLE not in os.environ)
     if facts["setup_failure"]:
@@ -63,9 +65,4 @@ def run(session: Session, *, argv: list[str], seconds: float, login: Login) -> C
 def shell_variables(session: Session) -> ShellVariables:
     """Returns what plain `ray status` and `ray.init()` need, and what a driver started by hand should have."""
     node = node_state.require(session)
-    env = node_state.environment(node)
-    names = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", RAY_TLS_VARIABLE)
-    shown = {
-        name: env[name] for name in (*names, *RAY_TLS_FILES, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME") if name in env
-    }
-    return {"env": {"RAY_ADDRESS": node["head_address"], **shown}, "bin": str(Path(node["python"]).parent)}
+    return {"env": shell_setup.variables(node), "bin": str(Path(node["python"]).parent)}

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from raybootstrap.core.cluster.messages import ReloadMembers
+from raybootstrap.core.copied_variables import with_fingerprints
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health.records import ServiceSettings, Watched
 from raybootstrap.core.names import HOST_VARIABLE, KEY_FILE, NODE_DIR_VARIABLE
 from raybootstrap.core.records import LastHead, MemberRecord, NodeEnvironment, NodeRecord
-from raybootstrap.onhost.node import lock, start_failure
+from raybootstrap.onhost.node import lock, shell_setup, start_failure
 from raybootstrap.onhost.ray_adapter import daemons
 from raybootstrap.onhost.rpc.service_calls import ServiceClient, Unanswered
 from raybootstrap.onhost.rpc.session import Session, operation
@@ -46,7 +47,14 @@ class ServiceOrder(TypedDict):
 
 @operation()
 def start(
-    session: Session, *, node: NodeRecord, env: dict[str, str], unset: list[str], token: str, service: ServiceOrder
+    session: Session,
+    *,
+    node: NodeRecord,
+    env: dict[str, str],
+    heads: dict[str, str],
+    unset: list[str],
+    token: str,
+    service: ServiceOrder,
 ) -> None:
     lock.require(session)
     folder = Path(node["temp_dir"])
@@ -59,7 +67,8 @@ def start(
     marker = {NODE_DIR_VARIABLE: str(folder)}
     write_private(folder / "token", token)
     whole = {**inherited, **env, **marker, HOST_VARIABLE: session.host}
-    write_record(folder / "env.json", NodeEnvironment(env=whole, raylet=daemons.environment(whole, str(folder))))
+    raylet = daemons.raylet_environment(whole, str(folder))
+    write_record(folder / "env.json", NodeEnvironment(env=with_fingerprints(whole), raylet=raylet, heads=heads))
     write_record(folder / "node.json", node)
     _write_service_settings(node, service, code)
     _start_daemon(node, code)
@@ -95,8 +104,17 @@ def _write_service_settings(node: NodeRecord, order: ServiceOrder, code: Path) -
     folder, before = health_files.folder_of(node), node_state.service_settings(node)
     watched = order["watched"] or (before.watched if before else require_record(folder / "watched.json", Watched))
     _keep_key(node, order["key"])
+    _link_code(node, code)
+    shell_setup.write(node)
     write_private(folder / "pynvml.py", order["pynvml"].encode(), sync=False)
     write_record(node_state.service_path(node), ServiceSettings(order["release"], code.name, watched), sync=False)
+
+
+def _link_code(node: NodeRecord, code: Path) -> None:
+    draft = Path(node["temp_dir"], f".{daemons.CODE_LINK}")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(code)
+    draft.replace(draft.with_name(daemons.CODE_LINK))
 
 
 def _keep_key(node: NodeRecord, key: str) -> None:
@@ -158,8 +176,12 @@ def refresh(
     lock.require(session)
     node = node_state.require(session)
     old = node_state.stored_environment(node)
-    new = NodeEnvironment(env={**old["env"], **env}, raylet=old["raylet"] or old["env"])
+    new = NodeEnvironment(
+        env=with_fingerprints({**old["env"], **env}), raylet=old["raylet"] or old["env"], heads=old["heads"]
+    )
     write_record(Path(node["temp_dir"], "env.json"), new)
+    if new != old:
+        shell_setup.write(node)
     node["members"], node["roster"], node["voters"] = members, roster, voters
     _record(session, node)
     with ignoring(Unanswered, because="a service that starts reads the record"):
@@ -189,5 +211,6 @@ def stop(session: Session, *, is_locked: bool = True, only_by_name: bool = False
     if not left:
         if os.path.exists(node["temp_dir"]):
             shutil.rmtree(node["temp_dir"])
+        shell_setup.remove(node)
         node_state.record_path(session.cluster, node["name"]).unlink(missing_ok=True)
     return Stopped(stopped=count, left=[f"{process.name} (pid {process.pid})" for process in left])

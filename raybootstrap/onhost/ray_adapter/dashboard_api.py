@@ -7,6 +7,7 @@ import json
 import time
 from pathlib import Path
 from typing import Any, TypedDict
+from urllib.parse import quote
 
 from raybootstrap.core.health.records import Cordon
 from raybootstrap.core.records import NodeRecord
@@ -74,13 +75,22 @@ def alive_nodes(session: Session, *, seconds: float = SECONDS) -> list[RayNode]:
     ]
 
 
-def running_jobs(node: NodeRecord, seconds: float) -> list[str]:
+def jobs(node: NodeRecord, seconds: float) -> list[dict[str, Any]]:
     """Drivers that were started from a shell are among them."""
-    return [
-        job["submission_id"] or f"the driver {job['job_id']}"
-        for job in request(node, "GET", "/api/jobs/", seconds=seconds)
-        if job["status"] in ("PENDING", "RUNNING") and "raybootstrap" not in (job["metadata"] or {})
-    ]
+    return list(request(node, "GET", "/api/jobs/", seconds=seconds))
+
+
+def id_of(job: dict[str, Any]) -> str:
+    return str(job["submission_id"] or f"driver-{job['job_id']}")
+
+
+def is_foreign(job: dict[str, Any]) -> bool:
+    return "raybootstrap" not in (job["metadata"] or {}) and " jobs_entrypoint " not in job["entrypoint"]
+
+
+def running_jobs(node: NodeRecord, seconds: float) -> list[str]:
+    """Lists those that we did not start."""
+    return [id_of(job) for job in jobs(node, seconds) if job["status"] in ("PENDING", "RUNNING") and is_foreign(job)]
 
 
 @operation()
@@ -112,20 +122,22 @@ def offer_job(session: Session) -> str | None:
 @operation()
 def troubles(session: Session, *, job: str) -> Troubles:
     node = node_state.require(session)
-    number = request(node, "GET", f"/api/jobs/{job}").get("job_id")
+    number = request(node, "GET", f"/api/jobs/{quote(job, safe='')}").get("job_id")
     waits = []
     for kind, state, owner, wants in PENDING if number else ():
         query = f"detail=1&limit=1000&filter_keys=state&filter_predicates=%3D&filter_values={state}"
         for item in request(node, "GET", f"/api/v0/{kind}?{query}")["data"]["result"]["result"]:
             if item[owner] == number and not str(item.get("type")).startswith("ACTOR"):
                 needs = [bundle["unit_resources"] for bundle in item[wants]] if wants == "bundles" else [item[wants]]
-                waits.append(_wait_in_words(item.get("class_name") or item.get("name") or "a placement group", needs))
+                waits.append(wait_in_words(item.get("class_name") or item.get("name") or "a placement group", needs))
     # One that needs only a worker is most likely just starting.
     waits = [wait for wait in waits if not wait.endswith("a worker")] or waits
     return Troubles(alive=[ray_node["name"] for ray_node in alive_nodes(session)], waits=list(dict.fromkeys(waits)))
 
 
-def _wait_in_words(name: str, needs: list[dict[str, float]]) -> str:
+def wait_in_words(name: str, needs: list[dict[str, float]]) -> str:
     kinds = sorted({kind for need in needs for kind in need})
+    # What pins a bundle to its host says nothing to a user, unless there is nothing else.
+    kinds = [kind for kind in kinds if not kind.startswith("node:")] or kinds
     totals = ", ".join(f"{sum(need.get(kind, 0) for need in needs):g} {kind}" for kind in kinds)
     return f"{name}, which needs {totals or 'a worker'}"

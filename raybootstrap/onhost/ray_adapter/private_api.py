@@ -12,6 +12,7 @@ NEEDED = {
     "ray._private.services.start_ray_process": ["command", "process_type"],
     "ray._private.services.get_node": [],
     "ray._private.state.available_resources_per_node": [],
+    "ray._private.runtime_env.plugin.RuntimeEnvPlugin": [],
     "ray.scripts.scripts.main": [],
 }
 AGENT_PORT_FLAG = "dashboard_agent_listen_port"
@@ -38,6 +39,12 @@ def free_resources() -> dict[str, dict[str, float]]:
     from ray._private.state import available_resources_per_node
 
     return dict(available_resources_per_node())
+
+
+def plugin_class() -> Any:
+    from ray._private.runtime_env.plugin import RuntimeEnvPlugin
+
+    return RuntimeEnvPlugin
 
 
 def run_command_line() -> None:

@@ -38,6 +38,10 @@ class Reservation:
         strategy = PlacementGroupSchedulingStrategy(self.group, index)
         return {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": strategy}
 
+    @property
+    def is_held(self) -> bool:
+        return self._holders > 0
+
     def share(self) -> Reservation:
         """Adds a holder. The reservation lasts until every holder has released it."""
         self._holders += 1

@@ -145,10 +145,13 @@ class Connection:
         return self._reader.read1(size)
 
     def has_more(self) -> bool:
-        """Waits for the next byte. False if the other end hangs up or falls silent first, as it may between frames."""
+        return bool(self.next_byte())
+
+    def next_byte(self) -> bytes:
+        """Waits for it, and leaves it unread. Empty if the other end hangs up or falls silent first."""
         with contextlib.suppress(ConnectionResetError, socket.timeout):
-            return bool(self._reader.peek(1))
-        return False
+            return self._reader.peek(1)[:1]
+        return b""
 
     def sendall(self, data: bytes) -> None:
         self._tls.send(data)

@@ -17,7 +17,7 @@ from raybootstrap.core.health import cordons
 from raybootstrap.core.health.records import ServiceSettings
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.health.watcher import Watcher
-from raybootstrap.onhost.node import rejoin
+from raybootstrap.onhost.node import dashboard_relay, rejoin
 from raybootstrap.onhost.node.ray_watch import RayWatch
 from raybootstrap.onhost.rpc import connection, service_calls
 from raybootstrap.onhost.rpc.service_calls import ServiceClient
@@ -59,6 +59,7 @@ class HostService:
             self._head.start()
         else:
             repeat(self._rejoin_if_given_up, lambda: REJOIN_CHECK_SECONDS)
+            repeat(partial(dashboard_relay.serve_on_worker, self._node), lambda: 5)
         repeat(self._serve, lambda: 1)
         repeat(self._heartbeats.send_for_ever, lambda: 1)
         self._watcher.is_cordoned |= self._node["name"] in cordon_store.reasons(self._node["cluster"])
@@ -75,7 +76,15 @@ class HostService:
     def _serve(self) -> None:
         with service_calls.listen(self._node) as listener:
             key = service_calls.key_of(self._node)
-            connection.serve(listener, key, partial(service_calls.answer_requests, self._answer))
+            connection.serve(listener, key, self._talk)
+
+    def _talk(self, caller: connection.Connection) -> None:
+        caller.settimeout(service_calls.IDLE_SECONDS)
+        if self._head and caller.next_byte() == dashboard_relay.GREETING[:1]:
+            caller.settimeout(None)
+            dashboard_relay.serve_on_head(self._node, caller)
+        else:
+            service_calls.answer_requests(self._answer, caller)
 
     def _answer(self, request: Request[Any], seconds: float) -> Any:
         return self._head.answer(request, seconds) if self._head else self._answer_as_host(request)

@@ -19,11 +19,17 @@ MOST_RAS_HOSTS = 3
 
 
 def diagnose(
-    hosts: Hosts, job: str, launcher: Launcher, exited: Sequence[int], head: str, addresses: Mapping[str, str]
+    hosts: Hosts,
+    job: str,
+    launcher: Launcher,
+    exited: Sequence[int],
+    head: str,
+    addresses: Mapping[str, str],
+    ray_id: str | None = None,
 ) -> Diagnosis:
-    """`addresses` has the hosts that the job may be using."""
-    asking_ray = in_background(lambda: hosts.call(head, dashboard_api.troubles, job=job))
-    reports = hosts.call_each(addresses, stack_reader.gather, job=job)
+    """`addresses` has the hosts that the job may be using. `ray_id` is for a job that Ray started."""
+    asking_ray = in_background(lambda: hosts.call(head, dashboard_api.troubles, job=ray_id or job))
+    reports = hosts.call_each(addresses, stack_reader.gather, job=job, ray_id=ray_id)
     notes = [finding for finding in reports.findings if finding.code == "internal-error"]
     if notes:
         return Diagnosis(notes, [])
@@ -36,7 +42,7 @@ def diagnose(
     except Failure as failure:
         notes += _unknown("Ray's own view of the job", failure.findings)
     for host in [host for host, found in reports.values.items() if found][:MOST_RAS_HOSTS]:
-        answer = hosts.call_each([host], ras_client.status, job=job)
+        answer = hosts.call_each([host], ras_client.status, job=job, ray_id=ray_id)
         notes += _unknown("NCCL's RAS service", answer.findings)
         if text := answer.values.get(host):
             seen = seen._replace(ras=ras.read_status(text))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from raybootstrap.core.names import JOB_VARIABLE
-from raybootstrap.onhost.stacks.stack_reader import OUR_HELPER
+from raybootstrap.onhost.stacks.stack_reader import OUR_HELPER, is_of_job
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import list_visible
 from raybootstrap.onhost.system.processes import Process
@@ -13,8 +12,8 @@ YOUNG_READINGS = 3
 
 
 class JobPids:
-    def __init__(self, job: str) -> None:
-        self._job = job
+    def __init__(self, job: str, ray_id: str | None = None) -> None:
+        self._job, self._ray_id = job, ray_id
         self._readings: dict[int, int] = {}
         self._found: dict[int, Process] = {}
 
@@ -30,5 +29,5 @@ class JobPids:
         return list(self._found.values())
 
     def _is_jobs(self, process: Process) -> bool:
-        is_marked = process.parent in self._found or processes.variable(process, JOB_VARIABLE) == self._job
+        is_marked = process.parent in self._found or is_of_job(process, self._job, self._ray_id)
         return is_marked and not OUR_HELPER.search(processes.title(process))

@@ -32,8 +32,10 @@ OOM_SAMPLES = 4
 
 
 class JobSampler:
-    def __init__(self, node: NodeRecord, job: str) -> None:
-        self._node, self._job, self._pids = node, job, JobPids(job)
+    def __init__(self, node: NodeRecord, job: str, ray_id: str | None = None) -> None:
+        self._node, self._job, self._pids = node, job, JobPids(job, ray_id)
+        # The name under which its stack servers listen.
+        self._listed_as = job if ray_id is None else ""
         self._watches: dict[int, ProcessWatch] = {}
         self._sampling = threading.Lock()
         self._oom_kills = deque([limits.oom_kills()], maxlen=OOM_SAMPLES)
@@ -65,7 +67,7 @@ class JobSampler:
 
     def _refresh(self) -> list[ProcessWatch]:
         self._watches = {
-            process.pid: self._watches.get(process.pid) or ProcessWatch(process, self._job, self._node["name"])
+            process.pid: self._watches.get(process.pid) or ProcessWatch(process, self._listed_as, self._node["name"])
             for process in self._pids.refresh()
         }
         return list(self._watches.values())
@@ -125,8 +127,17 @@ def _gpu_of(env: dict[str, str]) -> str:
 
 
 @operation(LONGEST_SECONDS + 60, is_long=True)
-def profile(session: Session, *, job: str, seconds: float, parts: int, interval: float, most_stacks: int) -> list[Any]:
+def profile(
+    session: Session,
+    *,
+    job: str,
+    seconds: float,
+    parts: int,
+    interval: float,
+    most_stacks: int,
+    ray_id: str | None = None,
+) -> list[Any]:
     """Returns an encoded HostSample for each of so many equal parts of the time."""
-    sampler = JobSampler(node_state.require(session), job)
+    sampler = JobSampler(node_state.require(session), job, ray_id)
     sampler.start_counting()
     return [codec.encode(sampler.sample(seconds / parts, interval, most_stacks)) for _ in range(parts)]

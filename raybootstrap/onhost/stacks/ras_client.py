@@ -6,10 +6,10 @@ import os
 import socket
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.core.names import JOB_VARIABLE
 from raybootstrap.core.nccl import ras
 from raybootstrap.onhost.facts import network
 from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.stacks.stack_reader import is_of_job
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import list_visible
 
@@ -20,9 +20,9 @@ GATHER_SECONDS = 5
 
 
 @operation()
-def status(session: Session, *, job: str) -> str | None:
+def status(session: Session, *, job: str, ray_id: str | None = None) -> str | None:
     """None where the job has no such service on this host, or none that answers."""
-    if not (address := _address(job)):
+    if not (address := _address(job, ray_id)):
         return None
     for _ in range(TRIES):
         with ignoring(OSError, because="another rank may answer"):
@@ -30,11 +30,11 @@ def status(session: Session, *, job: str) -> str | None:
     return None
 
 
-def _address(job: str) -> tuple[str, int] | None:
+def _address(job: str, ray_id: str | None) -> tuple[str, int] | None:
     """Only a port that the job's own processes listen on is dialled."""
     listening = network.listening_sockets()
     for process in processes.all_processes():
-        if processes.variable(process, JOB_VARIABLE) != job or processes.is_stopped(process):
+        if not is_of_job(process, job, ray_id) or processes.is_stopped(process):
             continue
         host, _, port = (processes.variable(process, ras.VARIABLE) or "localhost:28028").rpartition(":")
         for descriptor in list_visible(f"/proc/{process.pid}/fd"):

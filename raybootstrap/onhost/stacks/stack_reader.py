@@ -12,7 +12,7 @@ from typing import TypedDict
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.diagnosis.report import Look, ProcessReport, RawFrame
-from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.core.names import JOB_VARIABLE, RAY_JOB_CONFIG_VARIABLE, RAY_JOB_VARIABLE
 from raybootstrap.onhost.facts.pythons import which
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.stacks import stack_server
@@ -42,6 +42,20 @@ class Brief(TypedDict):
     errors: dict[str, list[str]]
 
 
+def job_of(process: processes.Process) -> str:
+    """Empty unless it belongs to a job that we started."""
+    return processes.variable(process, JOB_VARIABLE) or ""
+
+
+def is_of_job(process: processes.Process, job: str, ray_id: str | None) -> bool:
+    """`ray_id` is for a job that Ray started: Ray's number for its driver, or empty while it has none."""
+    if ray_id is None:
+        return job_of(process) == job
+    is_worker = bool(ray_id) and processes.variable(process, RAY_JOB_VARIABLE) == ray_id
+    config = processes.variable(process, RAY_JOB_CONFIG_VARIABLE) or ""
+    return is_worker or f'"job_submission_id": {json.dumps(job)}' in config
+
+
 def ask_briefly(job: str, host: str, pid: int) -> Brief | None:
     """None for a process that is no Python, or a fork of one, or that has a thread which holds the GIL."""
     connection = socket.socket(socket.AF_UNIX)
@@ -64,24 +78,20 @@ def _connect(connection: socket.socket, address: str) -> None:
 
 
 @operation()
-def gather(session: Session, *, job: str) -> list[ProcessReport]:
+def gather(session: Session, *, job: str, ray_id: str | None = None) -> list[ProcessReport]:
     env = node_state.environment(node_state.require(session))
     table = processes.all_processes()
-    ours = [
-        one
-        for one in table
-        if processes.variable(one, JOB_VARIABLE) == job and not OUR_HELPER.search(processes.title(one))
-    ]
-    subjects = [_Subject(process, job, session.host, which("py-spy", env)) for process in ours]
+    ours = [one for one in table if is_of_job(one, job, ray_id) and not OUR_HELPER.search(processes.title(one))]
+    subjects = [_Subject(process, session.host, which("py-spy", env)) for process in ours]
     # One that takes too long is there all the same, and must not be taken for missing.
     reports = timeouts.in_parallel([subject.describe for subject in subjects], ALL_SECONDS)
     return [report or subject.outline() for subject, report in zip(subjects, reports) if subject.lives()]
 
 
 class _Subject:
-    def __init__(self, process: processes.Process, job: str, host: str, py_spy: str | None) -> None:
+    def __init__(self, process: processes.Process, host: str, py_spy: str | None) -> None:
         self._process, self._py_spy = process, py_spy
-        self._address = stack_server.address(job, host, process.pid)
+        self._address = stack_server.address(job_of(process), host, process.pid)
         self._proc = f"/proc/{process.pid}"
         # Those that it has set itself, which /proc does not show.
         self._own_variables: dict[str, str] = {}

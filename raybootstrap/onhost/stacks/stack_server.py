@@ -16,6 +16,8 @@ DUMP_NAME = "raybootstrap-stacks"
 # Asks only for what is cheap to tell. A caller that sends nothing gets the whole report.
 BRIEF = b"b"
 OFF_VARIABLE = "RAYBOOTSTRAP_NO_WITNESS"
+# A process of one of our jobs has the first, and one of a job that Ray started has another.
+OF_A_JOB = ("RAYBOOTSTRAP_JOB", "RAY_JOB_ID", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 TELLING = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RAYBOOTSTRAP_HOSTS")
 # A healthy program may stay in the handler of these.
 HARMLESS_ERRORS = ("StopIteration", "Empty", "TimeoutError", "BlockingIOError", "CancelledError")
@@ -32,7 +34,7 @@ def _listen() -> None:
     import faulthandler
 
     server = _socket.socket(_socket.AF_UNIX)
-    server.bind(address(os.environ["RAYBOOTSTRAP_JOB"], os.environ["RAYBOOTSTRAP_HOST"], os.getpid()))
+    server.bind(address(os.environ.get("RAYBOOTSTRAP_JOB", ""), os.environ["RAYBOOTSTRAP_HOST"], os.getpid()))
     server.listen(8)
     _thread.start_new_thread(_serve, (server, _thread.get_ident()))
     faulthandler.register(SIGNAL, os.memfd_create(DUMP_NAME), all_threads=True)
@@ -199,12 +201,39 @@ def _run_pth_files() -> None:
         sys.path[place:place] = added
 
 
+def _is_our_code(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, "raybootstrap", "onhost")) and os.path.exists(
+        os.path.join(folder, "sitecustomize.py")
+    )
+
+
+class _UnlessInstalled:
+    """Finds our code last, so that it does not hide the command line in a shell that has sourced env.sh."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> "Any":
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [os.path.dirname(__file__)]) if name == "raybootstrap" else None
+
+
+def _place_our_code() -> None:
+    here = os.path.dirname(__file__)
+    if "RAYBOOTSTRAP_NODE_DIR" not in os.environ and "RAYBOOTSTRAP_SHELL_NODE_DIR" in os.environ:
+        sys.path[:] = [path for path in sys.path if not _is_our_code(path)]
+        sys.meta_path.append(_UnlessInstalled)
+    elif here not in sys.path:
+        # A bundled Ray has taken it from its daemons, and one of those loads our plugin.
+        sys.path.insert(0, here)
+
+
 def _run_the_sites_own() -> None:
     from importlib.machinery import PathFinder
 
     here = os.path.dirname(__file__)
     later = sys.path[sys.path.index(here) + 1 :] if here in sys.path else []
-    spec = PathFinder.find_spec("sitecustomize", later)
+    # A job's Ray workers have the node's copy of our code behind the job's.
+    spec = PathFinder.find_spec("sitecustomize", [path for path in later if not _is_our_code(path)])
     if spec and spec.loader:
         module = sys.modules["sitecustomize"] = type(sys)("sitecustomize")
         module.__spec__, module.__file__ = spec, spec.origin
@@ -214,17 +243,18 @@ def _run_the_sites_own() -> None:
 
 
 if __name__ == "sitecustomize":
-    if "RAYBOOTSTRAP_OUTLIVE_SIGTERM" in os.environ:
+    if "RAYBOOTSTRAP_OUTLIVE_SIGTERM" in os.environ and "RAYBOOTSTRAP_JOB" in os.environ:
         # Ray's daemons have these blocked. A user's actor must not, or it could never terminate a child.
         _signals = __import__("_signal")
         _signals.pthread_sigmask(_signals.SIG_UNBLOCK, [_signals.SIGTERM, _signals.SIGINT])
-    if "RAYBOOTSTRAP_IGNORE_SIGNALS" in os.environ and sys.version_info >= (3, 8):
+    if "RAYBOOTSTRAP_IGNORE_SIGNALS" in os.environ and "RAYBOOTSTRAP_JOB" in os.environ and sys.version_info >= (3, 8):
         _run_signal_shield()
     try:
-        if not os.environ.get(OFF_VARIABLE):
+        if not os.environ.get(OFF_VARIABLE) and any(name in os.environ for name in OF_A_JOB):
             _listen()
     except Exception:
         # It must start all the same, and py-spy can still read it.
         pass
     _run_pth_files()
     _run_the_sites_own()
+    _place_our_code()

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
+from typing import Mapping
 
 from raybootstrap.core.jobs import states
+from raybootstrap.core.jobs.folders import FOLDER_VARIABLE
 from raybootstrap.core.jobs.records import JobSpec, JobState, Staged
 from raybootstrap.core.names import JOB_VARIABLE
 from raybootstrap.core.nccl import ras
@@ -53,6 +55,11 @@ def read_state(folder: Path) -> JobState | None:
     return state
 
 
+def worker_script(node: NodeRecord, job: str) -> Path:
+    """Returns the shell script that gives a driver's Ray workers the job's folder and variables."""
+    return private_dir(node, job) / "worker.sh"
+
+
 def is_staged(node: NodeRecord, job: str) -> bool:
     return (private_dir(node, job) / "staged.json").exists()
 
@@ -73,13 +80,26 @@ def job_defaults(job: str) -> dict[str, str]:
     return {"PYTHONUNBUFFERED": "1", ras.VARIABLE: ras.address_of(job)}
 
 
+def own_variables(stage: Staged, of_host: Mapping[str, str]) -> dict[str, str]:
+    """Returns the job's own variables, with this host's values filled in as Ray would for a runtime env."""
+    known = {**of_host, FOLDER_VARIABLE: stage.folder}
+
+    def fill(found: re.Match[str]) -> str:
+        return known.get(found[1], "") if found[1] else known.get(found[2], found[0])
+
+    return {
+        name: re.sub(r"\$(?:\{(\w+)\}|(\w+))", fill, value) if name in stage.expanded else value
+        for name, value in stage.env.items()
+    }
+
+
 def job_environment(node: NodeRecord, job: str) -> dict[str, str]:
     """Returns the environment of a job's processes.
 
     It is built from the stored records, so that it inherits nothing that a Ray worker did to its own environment.
     """
-    stage = staged(node, job)
-    env = {**job_defaults(job), **node_state.environment(node), **stage.env, JOB_VARIABLE: job}
+    stage, of_host = staged(node, job), node_state.environment(node)
+    env = {**job_defaults(job), **of_host, **own_variables(stage, of_host), JOB_VARIABLE: job}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*stage.python_path, env.get("PYTHONPATH")]))
     if stage.packages:
         env["PATH"] = os.pathsep.join([f"{packages_dir(stage.packages)}/bin", env.get("PATH", os.defpath)])

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health.records import ServiceSettings
-from raybootstrap.core.names import JOB_VARIABLE, KEY_FILE, NODE_DIR_VARIABLE
+from raybootstrap.core.names import JOB_VARIABLE, KEY_FILE, NODE_DIR_VARIABLE, SHELL_NODE_DIR_VARIABLE
 from raybootstrap.core.records import LastHead, MemberRecord, NodeEnvironment, NodeRecord, PortsRecord, StartOutcome
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system import processes
@@ -142,7 +142,10 @@ def require(session: Session) -> NodeRecord:
 
 def current() -> NodeRecord:
     """Returns the record of the node that this process runs under, as it was when the node started."""
-    return require_record(Path(os.environ[NODE_DIR_VARIABLE], "node.json"), NodeRecord, _with_defaults)
+    folder = os.environ.get(NODE_DIR_VARIABLE) or os.environ.get(SHELL_NODE_DIR_VARIABLE)
+    if not folder:
+        raise RuntimeError("This needs a cluster. On one of its hosts, source ~/.raybootstrap/clusters/NAME/env.sh.")
+    return require_record(Path(folder, "node.json"), NodeRecord, _with_defaults)
 
 
 def refreshed(node: NodeRecord) -> NodeRecord:
@@ -158,7 +161,9 @@ def members(session: Session) -> list[MemberRecord]:
 
 
 def stored_environment(node: NodeRecord) -> NodeEnvironment:
-    return require_record(Path(node["temp_dir"], "env.json"), NodeEnvironment, lambda old: {"raylet": None, **old})
+    return require_record(
+        Path(node["temp_dir"], "env.json"), NodeEnvironment, lambda old: {"raylet": None, "heads": {}, **old}
+    )
 
 
 def environment(node: NodeRecord) -> dict[str, str]:

@@ -1,0 +1,173 @@
+"""Job files, runtime envs, and what is said of a slip on the command line."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+
+from raybootstrap.checks import ray_killers
+from raybootstrap.cli import handlers, job_file
+from raybootstrap.core import copied_variables
+from raybootstrap.core.jobs import known_errors, log_lines
+from raybootstrap.model.results import FetchResult, Result
+from raybootstrap.render.views import view
+from tests.bed.machine import CHECKOUT
+
+
+@pytest.fixture
+def request_of(cli, tmp_path, monkeypatch):
+    """Runs `submit` as far as its request."""
+    (tmp_path / "lab.yaml").write_text("hosts: [a]")
+    (tmp_path / "exp").mkdir()
+    made = []
+    monkeypatch.setattr(handlers, "_run_job", lambda run, cluster, request, detach: made.append(request) or Result())
+
+    def submit(*arguments):
+        status, report, _ = cli("submit", "--json", "-i", "lab.yaml", *arguments)
+        return made.pop() if status == 0 else [f"{one['message']} {one['remedy']}" for one in report["findings"]]
+
+    return submit
+
+
+def test_paths_start_from_the_file_and_typed_options_win(request_of, tmp_path):
+    (tmp_path / "exp/vars.env").write_text("C=c")
+    (tmp_path / "exp/job.yaml").write_text(
+        "command: >\n  python train.py\n  --lr 1.10\nlauncher: torch\nrecover: true\nmax_restarts: 3\ntimeout: 2h\n"
+        "hosts: [a, b]\nenv: {A: 010, B: no}\nenv_file: vars.env\nwith: [trl]\n"
+    )
+    typed = ["--max-restarts", "0", "--no-recover", "--env", "B=typed", "--with", "peft", "--", "--seed", "2"]
+    request = request_of("-f", "exp/job.yaml", *typed)
+    assert request.command == ("python", "train.py", "--lr", "1.10", "--seed", "2")
+    assert (request.launcher, request.recover, request.max_restarts, request.timeout) == ("torch", False, 0, 7200)
+    assert (request.working_dir, request.hosts, request.packages) == (Path("exp"), ("a", "b"), ("trl", "peft"))
+    assert request.env == {"A": "010", "B": "typed", "C": "c"}
+
+
+def test_every_mistake_is_reported_with_its_line(request_of, tmp_path):
+    (tmp_path / "job.yaml").write_text("cmd: x\nnodes: 0\ntimeout: soon\nlauncher: torchrun\nmax-restarts: 1\n")
+    said = request_of("-f", "job.yaml")
+    assert [text.split(": ")[:2] for text in said] == [
+        [f"job.yaml:{line}", key] for line, key in enumerate(["cmd", "nodes", "timeout", "launcher", "max-restarts"], 1)
+    ]
+    assert said[0].endswith("Did you mean `command`?") and said[4].endswith("Did you mean `max_restarts`?")
+
+
+def test_a_command_gets_a_shell_only_if_it_needs_one_and_arguments_still_reach_it(request_of, tmp_path):
+    (tmp_path / "job.yaml").write_text("command: |\n  python prepare.py\n  python train.py \\\n    --out $HOME/out\n")
+    command = request_of("-f", "job.yaml", "--", "--note", "a b").command
+    assert command[0] == "bash"
+    assert command[-4].endswith('--out $HOME/out "$@"') and command[-2:] == ("--note", "a b")
+
+
+def test_the_schema_takes_the_example_and_refuses_a_wrong_key():
+    jsonschema.validate(yaml.safe_load((CHECKOUT / "examples/rl/job.yaml").read_text()), job_file.json_schema())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({"lancher": "torch"}, job_file.json_schema())
+
+
+def test_runtime_envs_as_verl_and_openrlhf_write_them(request_of, tmp_path):
+    (tmp_path / "exp/env.yaml").write_text(
+        'working_dir: ./\nexcludes: ["/.git/"]\nenv_vars: {A: "1", P: "/x:${P}"}\npip: {packages: [trl], pip_check: false}'
+    )
+    verl = request_of("--runtime-env=exp/env.yaml", "--no-wait", "--env", "A=2", "--", "python3", "-m", "verl")
+    assert (verl.working_dir, verl.unshipped, verl.packages) == (Path(), ("/.git/",), ("trl",))
+    assert (verl.env, verl.expanded) == ({"A": "2", "P": "/x:${P}"}, ("P",))
+    in_image = request_of("--runtime-env-json", '{"working_dir": "/openrlhf"}', "--", "python3", "x.py")
+    assert (in_image.cwd, in_image.working_dir) == ("/openrlhf", None)
+
+
+@pytest.mark.parametrize(
+    ("runtime_env", "said"),
+    [
+        ({"env_var": {}}, "Did you mean `env_vars`?"),
+        ({"conda": "x"}, "setup: conda activate"),
+        ({"env_vars": {"A": 1}}, "Put it in quotes."),
+        ({"working_dir": "s3://b/a.zip"}, "can't be shipped"),
+        ({"excludes": "x"}, "expected a list"),
+        ([], "not a mapping"),
+    ],
+)
+def test_a_runtime_env_that_can_not_be_met_is_refused(request_of, runtime_env, said):
+    assert said in request_of("--runtime-env-json", json.dumps(runtime_env), "--", "true")[0]
+
+
+def test_copied_values_yield_to_the_host_and_purposeful_ones_win():
+    head = {
+        "HF_HOME": "/a",
+        "ONLY_HERE": "x",
+        "NCCL_IB_HCA": "=mlx5_0",
+        "NCCL_DEBUG": "WARN",
+        "RAY_AUTH_TOKEN_PATH": "/t",
+    }
+    given = {**copied_variables.with_fingerprints(head), "NCCL_DEBUG": "INFO"}
+    own = {"HF_HOME": "/b", "NCCL_DEBUG": "WARN"}
+    assert copied_variables.set_on_purpose(given, own, {}) == {"ONLY_HERE": "x", "NCCL_DEBUG": "INFO"}
+    only_nccls = {"NCCL_SOCKET_IFNAME": "=ens5", "NCCL_DEBUG": "INFO"}
+    assert copied_variables.set_on_purpose(only_nccls, own, {"NCCL_SOCKET_IFNAME": "=ens5"}) == {"NCCL_DEBUG": "INFO"}
+
+
+@pytest.mark.parametrize(
+    ("line", "severity"),
+    [
+        ("pkill -9 ray", "error"),
+        ("sleep 3; ray stop --force", "error"),
+        ("pkill -9 python || true", "error"),
+        ("    pkill -9 ray", "warning"),
+        ('[ -z "$EXTERNAL" ] && ray stop', "warning"),
+        ("# pkill -9 ray", None),
+        ("pkill -9 sglang", None),
+        ("pkill -f raytracer", None),
+        ("echo run ray stop first", None),
+    ],
+)
+def test_lines_that_kill_ray(tmp_path, line, severity):
+    (tmp_path / "run.sh").write_text(f"set -e\n{line}\n")
+    assert [found.severity for found in ray_killers.findings(["bash", "run.sh"], tmp_path)] == [severity] * bool(
+        severity
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "rank"),
+    [
+        ("\x1b[36m(Trainer rank 12 gpu02 pid=7, ip=10.0.0.2)\x1b[0m loss", 12),
+        ("(WorkerDict pid=7, ip=10.0.0.2) [rank3]: Traceback", 3),
+        ("[rank 2 gpu01] from mpirun", 2),
+        ("(Actor pid=7) the rank 4 of this matrix", None),
+    ],
+)
+def test_a_rank_is_read_from_a_drivers_line(text, rank):
+    assert log_lines.rank_of_actor(text) == rank
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["ps"], "raybootstrap jobs"),
+        (["cancel", "x"], "raybootstrap stop"),
+        (["submit", "--launcher", "torchrun", "--", "x"], "Use `--launcher torch`"),
+    ],
+)
+def test_a_slip_gets_the_right_suggestion(cli, arguments, said):
+    status, _, errors = cli(*arguments)
+    assert status == 2 and said in " ".join(errors.split())
+
+
+def test_a_torch_script_without_a_launcher_is_told_of_it():
+    line = "ValueError: Error initializing torch.distributed: environment variable RANK expected, but not set"
+    assert "--launcher torch" in str(known_errors.explain([line]))
+
+
+@pytest.mark.parametrize("command", ["submit", "up", "check-nccl", "forward"])
+def test_help_is_in_plain_words(cli, command):
+    status, text, _ = cli("help", command)
+    assert status == 0 and not re.search(r"<\w|x>=|x<=", text)
+    assert ("When it fails or hangs:" in text) == (command in ("submit", "up"))
+
+
+def test_a_repeated_fetch_is_up_to_date():
+    (line,) = view(FetchResult(job="j", files=("a", "b"), bytes=2, unchanged=2))
+    assert "Up to date: 2 files" in str(line)
