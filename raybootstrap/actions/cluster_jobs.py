@@ -93,6 +93,7 @@ class ClusterJobs(Connection):
         job: str | None = None,
         *,
         in_place: bool = False,
+        env: Mapping[str, object] | None = None,
         args: str | Sequence[str] = (),
         detach: bool = False,
         **options: Any,
@@ -104,7 +105,7 @@ class ClusterJobs(Connection):
         """
         if unknown := [name for name in options if name not in RESUBMIT_OPTIONS]:
             raise bad_usage(f"`resubmit` takes no `{unknown[0]}`.", f"It takes: {', '.join(RESUBMIT_OPTIONS)}.")
-        more, changes = arguments.words(args), arguments.job_options(options)
+        more, changes = arguments.words(args), arguments.job_options({**options, "env": env})
         with self._at_job(job, ray_jobs.find_ours) as (fleet, found):
             submitted = resubmit(fleet, found, in_place, more, changes, self._emit)
             return submitted if detach else self.wait(submitted)

@@ -94,7 +94,8 @@ class OptionsByTopic(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except BadParameter as problem:
-            hints = [hint for word, hint in LAUNCHER_HINTS.items() if problem.message.startswith(repr(word))]
+            problem.message = problem.message.removeprefix("Value error, ")
+            hints = [hint for word, hint in LAUNCHER_HINTS.items() if repr(word) in problem.message]
             if hints and problem.param and problem.param.name == "launcher":
                 problem.message += f" {hints[0]}"
             raise

@@ -87,15 +87,15 @@ def logs(
 @with_groups
 def stop(
     common: Common,
-    jobs: Annotated[
-        list[str] | None, Argument(help="Their ids or names. Default: your newest.", show_default=False)
+    job: Annotated[
+        list[str] | None, Argument(help="One or more ids or names. Default: your newest.", show_default=False)
     ] = None,
     grace: Annotated[float, time_option("Time between SIGTERM and the kill.")] = GRACE_SECONDS,
 ) -> int:
     """Stop jobs, giving each time for a checkpoint."""
     from raybootstrap.cli import handlers
 
-    return run(common, lambda invocation: handlers.stop(invocation, jobs or [], grace))
+    return run(common, lambda invocation: handlers.stop(invocation, job or [], grace))
 
 
 @app.command()

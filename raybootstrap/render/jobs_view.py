@@ -29,7 +29,7 @@ HEADERS = (
     "Command",
 )
 # A narrow terminal loses the empty columns and then these, in this order.
-OPTIONAL_COLUMNS = ("Command", "Restarts", "GPUs", "Waited", "Hosts", "Owner", "Ended")
+OPTIONAL_COLUMNS = ("Waited", "Command", "Restarts", "GPUs", "Hosts", "Owner", "Ended")
 INTERNAL_JOB_LABELS = {CHECK_PREFIX: "the collective test", SHELL_PREFIX: "a shell"}
 
 

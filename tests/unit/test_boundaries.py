@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from raybootstrap import Cluster
+from raybootstrap.cli import job_file
 from raybootstrap.cli.options import JobOptions
 from raybootstrap.core import debug
 from raybootstrap.core.findings import Failure
@@ -76,9 +77,11 @@ def test_rays_private_api_is_used_in_one_place():
 
 
 def test_a_jobs_options_have_one_name_and_default_everywhere():
-    flags = {field.name: field.default for field in dataclasses.fields(JobOptions) if field.name != "env_file"}
+    only_flags = ("env_file", *job_file.ONLY_FLAGS)
+    flags = {field.name: field.default for field in dataclasses.fields(JobOptions) if field.name not in only_flags}
     keywords = {name: one.default for name, one in inspect.signature(Cluster.submit).parameters.items()}
     assert keywords.keys() - {"self", "command", "detach"} == flags.keys()
+    assert flags.pop("runtime_env") is keywords["runtime_env"] is None
     for name, default in flags.items():
         assert (default or None) == (keywords[name] or None) == (JobRequest.model_fields[name].default or None), name
 

@@ -70,7 +70,8 @@ def test_the_schema_takes_the_example_and_refuses_a_wrong_key():
 
 def test_runtime_envs_as_verl_and_openrlhf_write_them(request_of, tmp_path):
     (tmp_path / "exp/env.yaml").write_text(
-        'working_dir: ./\nexcludes: ["/.git/"]\nenv_vars: {A: "1", P: "/x:${P}"}\npip: {packages: [trl], pip_check: false}'
+        'working_dir: ./\nexcludes: ["/.git/"]\n'
+        'env_vars: {A: "1", P: "/x:${P}"}\npip: {packages: [trl], pip_check: false}'
     )
     verl = request_of("--runtime-env=exp/env.yaml", "--no-wait", "--env", "A=2", "--", "python3", "-m", "verl")
     assert (verl.working_dir, verl.unshipped, verl.packages) == (Path(), ("/.git/",), ("trl",))

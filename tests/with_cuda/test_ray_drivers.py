@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.bed.site import blame, eventually
 
-ENV_SH = ". ~/.raybootstrap/clusters/example/env.sh"
+ENV_SH = ". ~/.raybootstrap/clusters/lab/env.sh"
 RAY = str(Path(sys.executable).with_name("ray"))
 NICS = {"gpu01": "ens5", "gpu02": "ens5", "gpu03": "enp65s0f0", "gpu04": "ens5"}
 COPIES_ITS_ENVIRONMENT = """
@@ -68,7 +68,10 @@ def test_so_does_one_that_is_started_in_a_shell_on_a_worker(lab):
     worker.write("copies.py", textwrap.dedent(COPIES_ITS_ENVIRONMENT))
     assert "8.0 GPU" in in_a_login(worker, "ray status")
     assert_each_has_its_own(in_a_login(worker, "MINE=kept python copies.py"))
-    assert "raybootstrap 0." in in_a_login(worker, "raybootstrap --version")
+    # Where the command line is installed too, the hosts' part of it must not hide it.
+    worker.write("installed/raybootstrap/__init__.py", "print('the installed one')")
+    last = "import sys; sys.path.append('installed'); import raybootstrap"
+    assert in_a_login(worker, f'python -c "{last}"') == "the installed one\n"
 
 
 def test_so_does_one_from_ray_job_submit_by_the_lines_that_dashboard_prints(lab):
@@ -130,7 +133,7 @@ def test_a_driver_of_ours_shows_what_it_holds_and_waits_for(lab):
 
 def test_a_driver_in_a_shell_has_worker_groups_and_can_be_stopped(lab):
     lab.hosts[3].write("notebook.py", textwrap.dedent(HOLDS_GPUS))
-    notebook = lab.hosts[3].start(["sh", "-c", f"{ENV_SH}; cd; exec python notebook.py"])
+    notebook = lab.hosts[3].start(["sh", "-c", f"{ENV_SH}; cd; exec python -u notebook.py"])
     assert any("hello from" in line for line in notebook.stdout), notebook.stderr.read()
     (job,) = lab.json("status")["jobs"]
     assert (job["started_by"], job["gpus"], job["hosts"][0]) == ("shell", 6, "gpu04")
@@ -151,7 +154,7 @@ def test_a_line_for_ray_job_submit_needs_only_other_first_words(lab):
             return [helper.NAME, os.environ["WHERE"], os.path.exists("big.bin"), os.environ.get("HOOKED")]
 
         ray.init()
-        (pin,) = [f"node:{node['NodeManagerAddress']}" for node in ray.nodes() if node["NodeName"] == "gpu03" and node["Alive"]]
+        pin = "node:" + next(node["NodeManagerAddress"] for node in ray.nodes() if node["NodeName"] == "gpu03")
         print(json.dumps([seen(), ray.get(ray.remote(resources={pin: 0.01})(seen).remote())]))
     """
     runtime_env = {

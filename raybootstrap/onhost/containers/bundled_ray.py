@@ -17,10 +17,12 @@ PARENT = "RAYBOOTSTRAP_RAY_DAEMON_PID"
 def is_rays_daemon() -> bool:
     if os.environ.pop("RAYBOOTSTRAP_AS_RAY_DAEMON", None):
         return True
+    with open("/proc/self/cmdline", errors="replace") as command_line:
+        words = command_line.read().split("\0")
     # The dashboard starts its parts so.
-    if os.environ.get(PARENT) == str(os.getppid()) and "from multiprocessing." in " ".join(sys.orig_argv):
+    if os.environ.get(PARENT) == str(os.getppid()) and "from multiprocessing." in " ".join(words):
         return True
-    script = next((word for word in sys.orig_argv[1:3] if word.endswith(".py")), "")
+    script = next((word for word in words[1:3] if word.endswith(".py")), "")
     return os.path.realpath(script).startswith(os.path.realpath(PACKAGES)) and "/workers/" not in script
 
 
@@ -32,11 +34,16 @@ def run_the_images_own() -> None:
         spec.loader.exec_module(module)
 
 
-if is_rays_daemon():
-    os.environ[PARENT] = str(os.getpid())
-    images = (*site.getsitepackages(), site.getusersitepackages(), *os.environ["PYTHONPATH"].split(os.pathsep))
-    sys.path[:] = [*(entry for entry in sys.path if entry not in images), PACKAGES]
-else:
-    # `ray` itself is found first, by a link in this folder.
-    sys.path.append(PACKAGES)
-    run_the_images_own()
+def main() -> None:
+    if is_rays_daemon():
+        os.environ[PARENT] = str(os.getpid())
+        images = (*site.getsitepackages(), site.getusersitepackages(), *os.environ["PYTHONPATH"].split(os.pathsep))
+        sys.path[:] = [*(entry for entry in sys.path if entry not in images), PACKAGES]
+    else:
+        # `ray` itself is found first, by a link in this folder.
+        sys.path.append(PACKAGES)
+        run_the_images_own()
+
+
+if __name__ == "sitecustomize":
+    main()
