@@ -45,6 +45,14 @@ def fingerprint(inventory: Inventory, name: str) -> str:
     return hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
 
 
+def allowed_engines(inventory: Inventory) -> list[EngineKind]:
+    """Under Slurm, only Apptainer's containers are held to the allocation."""
+    image = inventory.image
+    if image and image.engine:
+        return [image.engine]
+    return ["apptainer"] if inventory.allocation or (image and image.name.endswith(".sif")) else list(ENGINES)
+
+
 def image_in_use(inventory: Inventory, hosts: Mapping[str, HostFacts]) -> str | None:
     """Returns the id of the image that the cluster was started from. Its tag may have moved since."""
     source = inventory.image and inventory.image.source
@@ -71,7 +79,7 @@ def reasons_to_start(inventory: Inventory, hosts: Mapping[str, HostFacts]) -> di
 
 class ContainerPlanner:
     def __init__(self, inventory: Inventory, hosts: Mapping[str, HostFacts]) -> None:
-        self._inventory, self._hosts = inventory, hosts
+        self._inventory, self._hosts, self._allowed = inventory, hosts, allowed_engines(inventory)
         self._gpus_wanted = {host.name: host.gpus != 0 for host in inventory.hosts}
         # The hosts that are to get a new container.
         self.bare = {name: facts.container_host for name, facts in hosts.items() if facts.container_host}
@@ -140,14 +148,6 @@ class ContainerPlanner:
         if engine.kind == "apptainer" and image.user:
             return error("engine-refused", [name], "Apptainer runs only as your login.", "Remove `image.user`.")
         return None
-
-    @property
-    def _allowed(self) -> list[EngineKind]:
-        """Under Slurm, the containers of the others would not be held to the allocation."""
-        image = self._inventory.image
-        if image and image.engine:
-            return [image.engine]
-        return ["apptainer"] if self._inventory.allocation or (image and image.name.endswith(".sif")) else list(ENGINES)
 
     @property
     def _is_known(self) -> bool:

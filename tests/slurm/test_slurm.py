@@ -132,7 +132,8 @@ def test_an_image_runs_through_apptainer(lab):
     nodes[0].sh(f"{engines.PODMAN} save -o train.tar localhost/train; pkill catatonit", root=False)
     lab.control.write("image.yaml", json.dumps({"image": {"name": "train.tar", "mounts": engines.BORROWED}, "gpus": 0}))
     line = "raybootstrap slurm --no-check -i image.yaml --launcher node -- grep -H . /version"
-    job = slurm.sbatch(lab, f"PATH=$PATH:{programs} {line}; echo status $?", "--nodes=2")
-    slurm.await_output(lab, job, "status ")
-    assert slurm.output(lab, job).count("/version:in-the-image") == 2, slurm.output(lab, job)
+    job = slurm.sbatch(lab, f"PATH=$PATH:{programs} {line}; echo exited with $?", "--nodes=2")
+    slurm.await_output(lab, job, "exited with ")
+    said = slurm.output(lab, job)
+    assert said.count("/version:in-the-image") == 2 and "exited with 0" in said, said
     slurm.assert_nothing_is_left(lab, job)

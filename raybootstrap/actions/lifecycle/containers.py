@@ -37,10 +37,12 @@ def look_outside(fleet: Fleet, hosts: dict[str, HostFacts], just_started: Collec
 
 def survey_bare_hosts(fleet: Fleet, names: Iterable[str]) -> Outcomes[ContainerHost]:
     mounts = [mount.partition(":")[0] for mount in fleet.inventory.image.mounts] if fleet.inventory.image else []
+    kinds = containers.allowed_engines(fleet.inventory)
 
     def ask(name: str) -> ContainerHost:
         log_in = not fleet.bare.own_python(fleet.hosts[name])
-        return ContainerHost.model_validate(fleet.bare.call(name, survey.gather, log_in=log_in, mounts=mounts))
+        facts = fleet.bare.call(name, survey.gather, log_in=log_in, mounts=mounts, kinds=kinds)
+        return ContainerHost.model_validate(facts)
 
     return fleet.each(names, ask)
 

@@ -22,12 +22,13 @@ PROGRAMS = ("docker", "podman", "apptainer")
 SITE_SETTING = re.compile(r"(NCCL|FI)_\w+|CUDA_VISIBLE_DEVICES")
 FILE_SETTING = re.compile(r"(?m)^NCCL_(?:TOPO|GRAPH|CONF)_FILE=(/.*)$")
 TOOLKIT = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
+Kind = Literal["docker", "podman", "apptainer"]
 
 
 class Engine(TypedDict):
     """`model.containers.Engine` explains the fields."""
 
-    kind: Literal["docker", "podman", "apptainer"]
+    kind: Kind
     path: str
     problem: str
     is_rootless: bool
@@ -55,10 +56,12 @@ class ContainerHost(TypedDict):
 
 
 @operation(400, is_long=True)
-def gather(session: Session, *, log_in: bool, mounts: list[str]) -> ContainerHost:
+def gather(session: Session, *, log_in: bool, mounts: list[str], kinds: list[Kind]) -> ContainerHost:
+    """Only engines of these `kinds` are tried, since even `podman info` leaves a process running."""
     env = session.login_env = shell.capture(None, log_in)[0]
     answers = timeouts.Task(lambda: gpus.query(env, session=session))
-    engines = [_engine(path, env) for path in filter(None, (which(name, env) for name in PROGRAMS))]
+    programs = {path: _kind(path, env) for path in filter(None, (which(name, env) for name in PROGRAMS))}
+    engines = [_engine(kind, path, env) for path, kind in programs.items() if kind in kinds]
     settings = {name: value for name, value in shell.relevant(env).items() if SITE_SETTING.fullmatch(name)}
     texts = [*shell.nccl_files(env).values(), *(f"{name}={value}" for name, value in settings.items())]
     files = ["/etc/nccl.conf", *FILE_SETTING.findall("\n".join(texts))]
@@ -84,12 +87,16 @@ def gather(session: Session, *, log_in: bool, mounts: list[str]) -> ContainerHos
     )
 
 
-def _engine(path: str, env: dict[str, str]) -> Engine:
-    engine = Engine(kind="apptainer", path=path, problem="", is_rootless=True, has_crun=False, store="")
-    if not path.endswith("apptainer"):
-        # Some systems call Podman `docker`.
-        version = timeouts.run([path, "--version"], env, SECONDS)["stdout"]
-        engine["kind"] = "podman" if "podman" in version.lower() or path.endswith("podman") else "docker"
+def _kind(path: str, env: dict[str, str]) -> Kind:
+    if path.endswith("apptainer"):
+        return "apptainer"
+    # Some systems call Podman `docker`.
+    is_podman = path.endswith("podman") or "podman" in timeouts.run([path, "--version"], env, SECONDS)["stdout"].lower()
+    return "podman" if is_podman else "docker"
+
+
+def _engine(kind: Kind, path: str, env: dict[str, str]) -> Engine:
+    engine = Engine(kind=kind, path=path, problem="", is_rootless=True, has_crun=False, store="")
     words = {"docker": ["info", "--format", "{{json .}}"], "podman": ["info", "--format", "json"]}
     outcome = timeouts.run([path, *words.get(engine["kind"], ["version"])], env, SECONDS)
     info: Any = json.loads(outcome["stdout"]) if outcome["stdout"].startswith("{") else {}
