@@ -60,8 +60,8 @@ def docker(wanted: Wanted) -> Commands:
 
 def podman(wanted: Wanted) -> Commands:
     engine, user = wanted.engine, wanted.image.user
-    # Rootless, the container's root is the login too.
-    is_as_the_login = not user or user.partition(":")[0] in ("root", "0")
+    # Rootless, only the login can write its records, and the login's number means another user inside.
+    is_as_the_login = engine.is_rootless or not user or user.partition(":")[0] in ("root", "0")
     options = ["--security-opt", "label=disable", "--ulimit", "host"]
     options += ["--userns", "keep-id"] if engine.is_rootless and not user else []
     options += ["--user", user or f"{wanted.host.uid}:{wanted.host.gid}"]

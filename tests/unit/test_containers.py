@@ -66,6 +66,17 @@ def test_each_engine_passes_what_training_needs_and_shows_no_secret(engine, more
 
 
 @pytest.mark.parametrize(
+    ("engine", "hands_over"),
+    [(DOCKER, True), (DOCKER.model_copy(update={"is_rootless": True}), False), (PODMAN, False)],
+)
+def test_a_rootless_container_never_changes_the_owner_of_the_records(engine, hands_over):
+    image = IMAGE.model_copy(update={"user": "1234"})
+    inventory = Inventory(name="lab", head="a", hosts=(Host(name="a", hostname="a"),), image=image)
+    commands = containers.ContainerPlanner(inventory, {"a": bare(1, engine)}).commands("a", "first")
+    assert ("chown -R 1000:100" in commands.remove) == hands_over
+
+
+@pytest.mark.parametrize(
     ("hosts", "engine"),
     [
         ([bare(1, DOCKER, PODMAN), bare(2, DOCKER, PODMAN)], "docker"),
