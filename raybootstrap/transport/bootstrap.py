@@ -25,11 +25,11 @@ OF_EVERY_PLAN = re.compile(
     r"|frames"
     r"|server|session|timeouts)\."
 )
-PROGRAM = """import sys
+REQUIREMENTS = """import sys
 try: import _ssl
 except ImportError: sys.exit(99)
-sys.version_info < (3, 8) and sys.exit(99)
-exec(sys.stdin.buffer.read({size}))"""
+sys.version_info < (3, 8) and sys.exit(99)"""
+PROGRAM = REQUIREMENTS + "\nexec(sys.stdin.buffer.read({size}))"
 NO_PYTHON = "raybootstrap-found-no-python"
 # Or each host's thread would pack it anew.
 _packing = threading.Lock()
@@ -38,15 +38,23 @@ _packing = threading.Lock()
 def greeting(cluster: str, host: Host, python: str | None, has_image: bool = False) -> bytes:
     with _packing:
         loader, packed = _payload()
-    values = {"program": PROGRAM.format(size=len(loader)), "python": python or "", "setup": host.setup or ""}
-    values["no_python"] = NO_PYTHON
-    script = "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
-    script += Path(__file__).with_name("bootstrap.sh").read_text()
+    script = _script(PROGRAM.format(size=len(loader)), python, host.setup)
     one_line = shlex.quote(script.replace("\\", "\\\\").replace("\n", "\\n"))
     identity = json.dumps({"cluster": cluster, "host": host.name})
     entry = _entry_if_running(entry_script(cluster, host.name)) if has_image else _entry(host.enter)
     parts = [entry.encode(), f'eval "$(printf %b {one_line})"\n'.encode(), loader, b"%d\n" % len(packed), packed]
     return b"".join([*parts, identity.encode(), b"\n"])
+
+
+def python_test(host: Host) -> str:
+    """Returns a script for `sh` that fails where the agent would find no Python."""
+    return _script(REQUIREMENTS, host.python, host.setup)
+
+
+def _script(program: str, python: str | None, setup: str | None) -> str:
+    values = {"program": program, "python": python or "", "setup": setup or "", "no_python": NO_PYTHON}
+    assignments = "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
+    return assignments + Path(__file__).with_name("bootstrap.sh").read_text()
 
 
 def _entry(enter: str | None) -> str:

@@ -1,6 +1,7 @@
 """`image`, on real Podman without root."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -84,6 +85,21 @@ def test_what_keeps_a_container_from_starting_is_named(site):
     assert blame(report) == {"image-failed": ["gpu01"]} and "connection refused" in report["findings"][-1]["message"]
     report = site.json("plan", site.inventory(image={"name": "x", "mounts": "/data"}, **alone), expect=1)
     assert blame(report) == {"mount-missing": ["gpu01"]}
+
+
+def test_a_container_that_can_not_be_used_is_removed_and_blocks_no_later_command(site):
+    host = site.add_host()
+    give_podman(host)
+    make_image(host, "localhost/train", "first")
+    host.write("empty/file", "")
+    hidden = [f"~/empty/file:{os.path.realpath('/usr/bin/python3')}", "~/empty:/usr/local"]
+    for settings, code in (
+        (image(mounts=["/usr:/usr:ro", *hidden]), "python-missing"),
+        (image(user="1234"), "container-failed"),
+    ):
+        assert blame(site.json("up", site.inventory(image=settings, gpus=0), expect=1)) == {code: ["gpu01"]}
+        assert not containers_on(host) and (host.home / ".raybootstrap").stat().st_uid == UID
+    site.cli("down", "-i", site.inventory(image=image()))
 
 
 def test_a_container_that_loses_its_gpus_is_replaced_and_its_host_is_not_cordoned(site):

@@ -13,6 +13,7 @@ from raybootstrap.onhost.containers.record import ContainerRecord
 from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.planning import containers
 from raybootstrap.planning.containers import ContainerPlanner
+from raybootstrap.transport import bootstrap
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -64,9 +65,10 @@ def start(fleet: Fleet, planned: PlanResult, image_id: str, emit: Emit) -> None:
             libraries=list(host.libraries),
             remove="",
         )
+        python_test = bootstrap.python_test(fleet.hosts[name])
         emit(Progress(name, "starting its container"))
         try:
-            fleet.bare.call(name, lifecycle.start, commands=commands, kept=kept)
+            fleet.bare.call(name, lifecycle.start, commands=commands, kept=kept, python_test=python_test)
         except Failure:
             emit(Progress(name, "its container did not start", False))
             raise

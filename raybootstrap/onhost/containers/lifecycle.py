@@ -17,6 +17,7 @@ from raybootstrap.onhost.system.refusal import Refusal
 
 # Rootless Podman may first copy the whole image, to give its files to the user.
 SECONDS = 3600
+TEST_SECONDS = 120
 # What an engine needs of the login, which later commands enter it without.
 ENGINES_OWN = re.compile(
     r"PATH|XDG_(RUNTIME_DIR|\w+_HOME)|DOCKER_(HOST|CONTEXT|CONFIG)|CONTAINERS_\w+|APPTAINER_\w+DIR"
@@ -34,7 +35,7 @@ class Commands(TypedDict):
 
 
 @operation(2 * SECONDS, is_long=True)
-def start(session: Session, *, commands: Commands, kept: ContainerRecord) -> None:
+def start(session: Session, *, commands: Commands, kept: ContainerRecord, python_test: str) -> None:
     """Starts a new container, in place of any that this cluster had here."""
     remove(session)
     exports = "".join(
@@ -49,6 +50,12 @@ def start(session: Session, *, commands: Commands, kept: ContainerRecord) -> Non
     with ignoring(Refusal, because="an image may lack bash, and the checks name what is then missing"):
         _run(exports + commands["prepare"], "prepare the container")
     _run(exports + commands["is_running"], "enter the container")
+    # Every command goes through the script, so one that leads nowhere would break `up` and `down` too.
+    try:
+        _require_usable(session, exports + commands["enter"], python_test)
+    except Refusal:
+        _run(exports + commands["remove"], "remove the container")
+        raise
     script = f'{exports}[ $# = 0 ] && exec {commands["is_running"]}\nexec {commands["enter"]} "$@"\n'
     write_private(record.script_path(session), script)
 
@@ -59,6 +66,20 @@ def remove(session: Session) -> None:
         _run(kept["remove"], "remove the container")
     record.script_path(session).unlink(missing_ok=True)
     record.record_path(session).unlink(missing_ok=True)
+
+
+def _require_usable(session: Session, enter: str, python_test: str) -> None:
+    def passes(script: str) -> bool:
+        return (
+            timeouts.run(["/bin/sh", "-c", f"{enter} /bin/sh"], dict(os.environ), TEST_SECONDS, script)["status"] == 0
+        )
+
+    if not passes(f"test -w {shlex.quote(str(record.record_path(session)))}"):
+        remedy = "Remove `image.user`, or set it to root. No mount may cover your home."
+        raise Refusal("the container's user can't write to ~/.raybootstrap", remedy, "container-failed")
+    if not passes(python_test):
+        remedy = "Choose an image with Python 3.10 or later, or give its path with `python:` in the inventory."
+        raise Refusal("the image has no Python with the ssl module", remedy, "python-missing")
 
 
 def _run(script: str, purpose: str) -> None:
