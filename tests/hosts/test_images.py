@@ -102,6 +102,19 @@ def test_a_container_that_can_not_be_used_is_removed_and_blocks_no_later_command
     site.cli("down", "-i", site.inventory(image=image()))
 
 
+@pytest.mark.long
+def test_a_cluster_on_bare_hosts_moves_into_an_image(site):
+    host = site.add_host()
+    give_podman(host)
+    make_image(host, "localhost/train", "first")
+    site.cli("up", "--no-check", site.inventory(gpus=0))
+    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0))
+    assert len(site.processes("gcs/gcs_server")) == 1
+
+    site.cli("down")
+    eventually(lambda: [line for line in site.processes() if "catatonit -P" not in line] == [])
+
+
 def test_a_container_that_loses_its_gpus_is_replaced_and_its_host_is_not_cordoned(site):
     head, worker = site.add_host(), site.add_host()
     for host in site.hosts:

@@ -10,7 +10,9 @@ from typing import TypedDict
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.containers import record
 from raybootstrap.onhost.containers.record import ContainerRecord
+from raybootstrap.onhost.node import lifecycle as node_lifecycle
 from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system import timeouts
 from raybootstrap.onhost.system.files import write_private, write_record
 from raybootstrap.onhost.system.refusal import Refusal
@@ -38,6 +40,7 @@ class Commands(TypedDict):
 def start(session: Session, *, commands: Commands, kept: ContainerRecord, python_test: str) -> None:
     """Starts a new container, in place of any that this cluster had here."""
     remove(session)
+    _kill_bare_ray(session)
     exports = "".join(
         f"export {name}={shlex.quote(value)}\n"
         for name, value in session.login_env.items()
@@ -66,6 +69,14 @@ def remove(session: Session) -> None:
         _run(kept["remove"], "remove the container")
     record.script_path(session).unlink(missing_ok=True)
     record.record_path(session).unlink(missing_ok=True)
+
+
+def _kill_bare_ray(session: Session) -> None:
+    """Ends a node that was started without `image`. From inside the container, it could not be seen or stopped."""
+    node = node_state.find(session)
+    if node and node_state.is_alive(node) and (left := node_lifecycle.kill(node)):
+        remedy = "They are stuck in the kernel, often on a GPU or a mount. Reboot the host."
+        raise Refusal(f"these would not die: {', '.join(left)}", remedy, "processes-left")
 
 
 def _require_usable(session: Session, enter: str, python_test: str) -> None:

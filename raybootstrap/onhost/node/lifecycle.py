@@ -179,6 +179,15 @@ def stop(session: Session, *, is_locked: bool = True, only_by_name: bool = False
     if not node or (only_by_name and node["name"] != session.host):
         return Stopped(stopped=0, left=[])
     count = len(node_state.own_processes(node))
+    if not (left := kill(node)):
+        if os.path.exists(node["temp_dir"]):
+            shutil.rmtree(node["temp_dir"])
+        node_state.record_path(session.cluster, node["name"]).unlink(missing_ok=True)
+    return Stopped(stopped=count, left=left)
+
+
+def kill(node: NodeRecord) -> list[str]:
+    """Ends the node's processes and keeps its record, as a reboot would. Names those that would not die."""
     # Or the daemon would start the service again.
     node_state.service_path(node).unlink(missing_ok=True)
     # The daemon goes last, so that orphans of the others are still found below it.
@@ -186,8 +195,4 @@ def stop(session: Session, *, is_locked: bool = True, only_by_name: bool = False
     left = left or processes.kill_all(lambda: [*filter(None, [node_state.daemon(node)])], STOP_SECONDS)
     # It may just have been starting the service.
     left = left or processes.kill_all(lambda: node_state.own_processes(node), STOP_SECONDS)
-    if not left:
-        if os.path.exists(node["temp_dir"]):
-            shutil.rmtree(node["temp_dir"])
-        node_state.record_path(session.cluster, node["name"]).unlink(missing_ok=True)
-    return Stopped(stopped=count, left=[f"{process.name} (pid {process.pid})" for process in left])
+    return [f"{process.name} (pid {process.pid})" for process in left]
