@@ -11,7 +11,7 @@ import pytest
 from tests.bed import steps
 from tests.bed.engines import BORROWED, PODMAN, containers_on, give_apptainer, give_podman, make_image
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
-from tests.bed.site import blame, eventually
+from tests.bed.site import SMALL_RAY, blame, eventually
 
 WHERE = """
     import json, os, pathlib
@@ -108,7 +108,7 @@ def test_a_cluster_on_bare_hosts_moves_into_an_image(site):
     give_podman(host)
     make_image(host, "localhost/train", "first")
     site.cli("up", "--no-check", site.inventory(gpus=0))
-    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0))
+    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0, ray={**SMALL_RAY, "temp_dir": "/var/tmp/new"}))
     assert len(site.processes("gcs/gcs_server")) == 1
 
     site.cli("down")

@@ -51,6 +51,7 @@ def survey_bare_hosts(fleet: Fleet, names: Iterable[str]) -> Outcomes[ContainerH
 def start(fleet: Fleet, planned: PlanResult, image_id: str, emit: Emit) -> None:
     """Gives each host that needs one a new container, and enters it."""
     inventory, planner = fleet.inventory, ContainerPlanner(fleet.inventory, planned.facts)
+    temp_dir = inventory.ray.temp_dir or "/tmp"
 
     def start_on(name: str) -> None:
         assert inventory.image
@@ -68,7 +69,9 @@ def start(fleet: Fleet, planned: PlanResult, image_id: str, emit: Emit) -> None:
         python_test = bootstrap.python_test(fleet.hosts[name])
         emit(Progress(name, "starting its container"))
         try:
-            fleet.bare.call(name, lifecycle.start, commands=commands, kept=kept, python_test=python_test)
+            fleet.bare.call(
+                name, lifecycle.start, commands=commands, kept=kept, python_test=python_test, temp_dir=temp_dir
+            )
         except Failure:
             emit(Progress(name, "its container did not start", False))
             raise

@@ -37,8 +37,10 @@ class Commands(TypedDict):
 
 
 @operation(2 * SECONDS, is_long=True)
-def start(session: Session, *, commands: Commands, kept: ContainerRecord, python_test: str) -> None:
+def start(session: Session, *, commands: Commands, kept: ContainerRecord, python_test: str, temp_dir: str) -> None:
     """Starts a new container, in place of any that this cluster had here."""
+    # Podman refuses to mount a folder that is not there, and Docker would make it root's.
+    os.makedirs(os.path.expanduser(temp_dir), exist_ok=True)
     remove(session)
     _kill_bare_ray(session)
     exports = "".join(
