@@ -133,6 +133,7 @@ NOT_IGNORABLE: dict[str, Section] = {
         "outputs-unconfirmed": ("Files may be from a save that was cut short.", "Check that they are whole."),
         "outputs-kept": ("`clean` kept a job for its outputs.", "Fetch them, or pass `--outputs`."),
         "no-room": ("A `push` or `fetch` does not fit on the disk.", "Free some space."),
+        "not-mounted": ("A `push` would be lost with the container.", "Add the folder to `image.mounts`."),
         "push-mixes-versions": ("A `push` meets newer files, or another version's shards.", "Push to a new folder."),
     },
     "Finding hosts on AWS": {

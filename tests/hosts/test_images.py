@@ -47,6 +47,9 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     [result] = worker.home.glob(".raybootstrap/clusters/lab/jobs/job-*/work/result.txt")
     assert result.stat().st_uid == UID
 
+    assert blame(site.json("push", inventory, "/data/", expect=1)) == {"not-mounted": ["gpu01", "gpu02"]}
+    site.cli("push", inventory, "data/")
+
     # The tag moves, and the host that reboots has lost its store too.
     make_image(head, "localhost/train", "second")
     job = site.detach(steps.SCRIPT, "--recover", "--launcher=node")

@@ -1,4 +1,4 @@
-"""Before a `push`: refuses one that does not fit, and one that would mix versions unless the user agrees."""
+"""Before a `push`: refuses one that does not fit or last, and one that would mix versions unless the user agrees."""
 
 import functools
 import posixpath
@@ -10,6 +10,7 @@ from raybootstrap.actions.files.transfers import no_room
 from raybootstrap.core.file_entries import in_words
 from raybootstrap.core.findings import Failure, Finding, error, merged, warning
 from raybootstrap.model.events import Emit
+from raybootstrap.onhost.containers import record
 from raybootstrap.onhost.jobs import artifacts
 from raybootstrap.onhost.transfer import destination, room, trees
 from raybootstrap.onhost.transfer.destination import Destination
@@ -23,9 +24,11 @@ SHARD_COUNT = re.compile(r"\d[-_.]?of[-_.]?(\d+)")
 
 
 def check(
-    fleet: Fleet, hosts: Iterable[str], tree: Tree, folder: str, only: str | None, yes: bool, emit: Emit
+    fleet: Fleet, hosts: Collection[str], tree: Tree, folder: str, only: str | None, yes: bool, emit: Emit
 ) -> list[Finding]:
     """`only` is the name of a file that is pushed by itself. A host that does not answer fails in the transfer."""
+    if fleet.inventory.image:
+        _require_mounted(fleet, hosts, folder)
     subfolders = ["", *(entry.name for entry in tree.entries if entry.kind == "folder")]
     seen = fleet.call_each(hosts, destination.survey, folder=folder, subfolders=subfolders, only=only).values
     ours = {entry.name: (entry.size, entry.mtime_ns) for entry in tree.entries if entry.kind == "file"}
@@ -82,6 +85,14 @@ def leftovers(ours: Collection[str], changed: Iterable[str], theirs: Collection[
         return _family(name) in replaced or bool(added_counts[_family(name)] - {_shard_count(name)})
 
     return sorted(name for name in theirs if name not in ours and is_of_another_version(name))
+
+
+def _require_mounted(fleet: Fleet, hosts: Iterable[str], folder: str) -> None:
+    answers = fleet.call_each(hosts, record.ends_with_the_container, path=folder).values
+    if unmounted := [host for host, ends in answers.items() if ends]:
+        message = f"Nothing was sent. {folder} is not mounted in its container, and would be lost with it."
+        remedy = "Push to your home, or add the folder to `image.mounts` and run `raybootstrap up`."
+        raise Failure(error("not-mounted", unmounted, message, remedy))
 
 
 def _as_refusal(finding: Finding, remedy: str) -> Finding:

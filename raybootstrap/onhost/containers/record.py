@@ -9,7 +9,8 @@ from typing import TypedDict
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.names import CONTAINER_VARIABLE, entry_script
-from raybootstrap.onhost.rpc.session import Session
+from raybootstrap.onhost.facts import storage
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import DamagedRecord, read_record
 
 
@@ -50,6 +51,13 @@ def describe(session: Session) -> OwnContainer | None:
         if record := read_record(record_path(session), ContainerRecord):
             return {**record, "is_inside": is_inside(), "missing": _missing(record) if is_inside() else []}
     return None
+
+
+@operation()
+def ends_with_the_container(session: Session, *, path: str) -> bool:
+    """Whether a path lies outside all of the mounted folders."""
+    real_path = os.path.realpath(Path.home() / os.path.expanduser(path))
+    return is_inside() and storage.mount_of(real_path, storage.mount_table())[0] == "/"
 
 
 def can_load(library: str) -> bool:
