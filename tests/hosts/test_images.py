@@ -57,6 +57,7 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     site.reboot(worker)
     shutil.rmtree(worker.home / ".local/share/containers")
     give_podman(worker)
+    assert blame(site.json("exec", "--", "true", expect=1)) == {"container-failed": ["gpu02"]}
     again = site.json("up", "--no-check", inventory)
     assert [host["action"] for host in again["hosts"]] == ["keep", "restart"]
     assert again["image_id"] == report["image_id"]

@@ -33,7 +33,8 @@ def execute(fleet: Fleet, command: Sequence[str], hosts: Sequence[str], seconds:
 
 def login_of(fleet: Fleet, name: str) -> commands.Login:
     host = fleet.hosts[name]
-    return commands.Login(setup=host.setup, log_in=not (fleet.own_python(host) or host.enter), env=host.env)
+    log_in = not (fleet.own_python(host) or host.enter)
+    return commands.Login(setup=host.setup, log_in=log_in, has_image=bool(fleet.inventory.image), env=host.env)
 
 
 def variables(fleet: Fleet) -> EnvResult:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Mapping, TypedDict
 
-from raybootstrap.core.names import CONTAINER_VARIABLE, RAY_TLS_FILES, RAY_TLS_VARIABLE
+from raybootstrap.core.names import CONTAINER_VARIABLE, RAY_TLS_FILES, RAY_TLS_VARIABLE, entry_script
 from raybootstrap.onhost.facts import shell
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
@@ -31,10 +31,14 @@ class Login(TypedDict):
 
     setup: str | None
     log_in: bool
+    has_image: bool
     env: dict[str, str]
 
 
 def environment(session: Session, login: Login) -> dict[str, str]:
+    is_outside = login["has_image"] and CONTAINER_VARIABLE not in os.environ
+    if is_outside and (Path.home() / entry_script(session.cluster, session.host)).exists():
+        raise Refusal("its container has stopped, so nothing was run", "Run `raybootstrap up`.", "container-failed")
     node = node_state.find(session)
     if node and node_state.is_alive(node):
         ours = {"RAY_ADDRESS": node["head_address"], "RAYBOOTSTRAP_PYTHON": node["python"]}
