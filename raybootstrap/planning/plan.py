@@ -157,7 +157,8 @@ class _Planner:
         env |= environment.ray_variables(facts, endpoint, self._ports, temp_dir) | host.env
         if facts.ray_overlay and "PYTHONPATH" in host.env:
             env["PYTHONPATH"] = f"{facts.ray_overlay.folder}:{host.env['PYTHONPATH']}"
-        env |= environment.path_variables(python.path, inherited)
+        # The Python of a container is not known until it runs and has Ray.
+        env |= environment.path_variables(python.path, inherited) if facts.python or facts.runtime else {}
         env |= facts.gpu_report.driver_variables(inherited | env)
         env |= environment.proxy_variables(inherited, self._addresses)
         env |= rdma_variables(self._cluster, host.name)

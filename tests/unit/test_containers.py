@@ -76,6 +76,10 @@ def test_a_rootless_container_never_changes_the_owner_of_the_records(engine, han
     assert ("chown -R 1000:100" in commands.remove) == hands_over
 
 
+def test_the_plan_makes_up_no_path_for_a_container_that_is_yet_to_start():
+    assert "PATH" not in plan_of([bare(1, PODMAN)], image=IMAGE).plan.hosts[0].env
+
+
 @pytest.mark.parametrize(
     ("hosts", "engine"),
     [
