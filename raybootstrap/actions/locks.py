@@ -43,8 +43,9 @@ class Locks:
         deadlock.
         """
         names, deadline = list(hosts), time.monotonic() + WAIT_SECONDS
+        may_share = not all(map(self._fleet.was_listed, names))
         while True:
-            answers = self._fleet.call_each(names, lock.acquire, holder=self._holder)
+            answers = self._fleet.call_each(names, lock.acquire, holder=self._holder, may_share=may_share)
             others = {name: answer["held_by"] for name, answer in answers.values.items() if answer["held_by"]}
             self._held |= answers.values.keys() - others.keys()
             if not others:

@@ -35,11 +35,13 @@ class Acquired(TypedDict):
 
 
 @operation()
-def acquire(session: Session, *, holder: str) -> Acquired:
+def acquire(session: Session, *, holder: str, may_share: bool = False) -> Acquired:
+    """With `may_share`, the same holder is no rival. It may reach this host by an old name as well as a new one."""
     if not renew(session):
         server = _listen()
         # Two that come at once each see the other, and both try again later.
-        if rival := next(filter(None, map(_holder, _names() - {server.getsockname()})), None):
+        holders = filter(None, map(_holder, _names() - {server.getsockname()}))
+        if rival := next((other for other in holders if not may_share or other != holder), None):
             server.close()
             return Acquired(held_by=rival, node=None, used_ports=[])
         session.claims["lock"] = server
