@@ -34,6 +34,7 @@ def fingerprint(inventory: Inventory, name: str) -> str:
     image, host = inventory.image, next(host for host in inventory.hosts if host.name == name)
     assert image
     settings = [
+        name,
         image.source,
         image.engine,
         image.mounts,

@@ -3,6 +3,7 @@
 import functools
 import json
 import marshal
+import posixpath
 import re
 import shlex
 import sys
@@ -69,8 +70,11 @@ def _entry(enter: str | None) -> str:
 
 def _entry_if_running(script: str) -> str:
     """Enters the container of `image`. Where none runs, as before `up` or after `down`, it stays on the bare host."""
-    enter = f'sh "$HOME"/{shlex.quote(script)}'
-    return f"if {enter} </dev/null >/dev/null 2>&1; then {_entry(enter).strip()}; fi; {SHELL_SCRIPT}\n"
+    # The host may have had another name in the inventory when its container was started.
+    signature, folder = '"# $(uname -n) $(cat /proc/sys/kernel/random/boot_id)"', shlex.quote(posixpath.dirname(script))
+    search = f'grep -lsxF {signature} "$HOME"/{folder}/*.sh </dev/null'
+    find, enter = f'script="$HOME"/{shlex.quote(script)}; [ -e "$script" ] || script=$({search})', 'sh "$script"'
+    return f"{find}; if {enter} </dev/null >/dev/null 2>&1; then {_entry(enter).strip()}; fi; {SHELL_SCRIPT}\n"
 
 
 @functools.cache

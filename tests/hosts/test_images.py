@@ -119,6 +119,21 @@ def test_a_cluster_on_bare_hosts_moves_into_an_image(site):
     eventually(lambda: [line for line in site.processes() if "catatonit -P" not in line] == [])
 
 
+@pytest.mark.long
+def test_a_host_that_gets_another_name_keeps_one_container(site):
+    head, worker = site.add_host(), site.add_host()
+    for host in site.hosts:
+        give_podman(host)
+    make_image(head, "localhost/train", "first")
+    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0))
+    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0, hosts=["gpu01", worker.management_address]))
+    assert len(containers_on(worker)) == 1 and len(versions(site)) == 2
+
+    site.inventory(image=image(), gpus=0, hosts=[head.management_address, "gpu02"])
+    site.cli("down", "--force")
+    assert (containers_on(head), containers_on(worker)) == ([], [])
+
+
 def test_a_container_that_loses_its_gpus_is_replaced_and_its_host_is_not_cordoned(site):
     head, worker = site.add_host(), site.add_host()
     for host in site.hosts:

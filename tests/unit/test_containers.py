@@ -33,8 +33,9 @@ def bare(number, *engines, **more):
 
 
 def inside(number, image=IMAGE, gpus=0, **more):
-    inventory = Inventory(name="lab", head="a", hosts=(Host(name="a", hostname="a"),), image=image)
-    kept = {"fingerprint": containers.fingerprint(inventory, "a"), "source": image.source, "image_id": "first"}
+    name = f"gpu{number:02}"
+    inventory = Inventory(name="lab", head=name, hosts=(Host(name=name, hostname=name),), image=image)
+    kept = {"fingerprint": containers.fingerprint(inventory, name), "source": image.source, "image_id": "first"}
     own = OwnContainer(**(kept | {"engine": "podman", "gpus": gpus, "is_inside": True} | more))
     return facts(number, own_container=own)
 

@@ -84,7 +84,7 @@ def start(fleet: Fleet, planned: PlanResult, image_id: str, emit: Emit) -> None:
 
 def remove(fleet: Fleet, names: Iterable[str]) -> Outcomes[None]:
     def remove_on(name: str) -> None:
-        fleet.bare.call(name, lifecycle.remove)
+        fleet.bare.call(name, lifecycle.remove, only_by_name=not fleet.was_listed(name))
         if fleet.inventory.image:
             fleet.logins.forget(name)
 

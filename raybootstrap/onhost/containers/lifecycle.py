@@ -62,15 +62,19 @@ def start(session: Session, *, commands: Commands, kept: ContainerRecord, python
         _run(exports + commands["remove"], "remove the container")
         raise
     script = f'{exports}[ $# = 0 ] && exec {commands["is_running"]}\nexec {commands["enter"]} "$@"\n'
-    write_private(record.script_path(session), script)
+    write_private(record.script_path(session), record.signature() + script)
 
 
 @operation(SECONDS, is_long=True)
-def remove(session: Session) -> None:
+def remove(session: Session, *, only_by_name: bool = False) -> None:
+    """`only_by_name` is for a host that is no longer listed: its address may now be a listed host's."""
+    script, record_file = record.script_path(session), record.record_path(session)
+    if only_by_name and script.stem != session.host:
+        return
     if kept := record.describe(session):
         _run(kept["remove"], "remove the container")
-    record.script_path(session).unlink(missing_ok=True)
-    record.record_path(session).unlink(missing_ok=True)
+    script.unlink(missing_ok=True)
+    record_file.unlink(missing_ok=True)
 
 
 def _kill_bare_ray(session: Session) -> None:

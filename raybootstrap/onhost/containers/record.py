@@ -11,7 +11,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.names import CONTAINER_VARIABLE, entry_script
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
-from raybootstrap.onhost.system.files import DamagedRecord, read_record
+from raybootstrap.onhost.system.files import DamagedRecord, boot_id, read_record, read_text
 
 
 class ContainerRecord(TypedDict):
@@ -38,8 +38,16 @@ def is_inside() -> bool:
     return CONTAINER_VARIABLE in os.environ
 
 
+def signature() -> str:
+    """Returns the script's first line, which tells this machine's script from the others in a shared home."""
+    return f"# {os.uname().nodename} {boot_id()}\n"
+
+
 def script_path(session: Session) -> Path:
-    return Path.home() / entry_script(session.cluster, session.host)
+    """The inventory may now call this host by another name. `transport.bootstrap` searches in the same way."""
+    own, first_line = Path.home() / entry_script(session.cluster, session.host), signature()
+    others = () if own.exists() else own.parent.glob("*.sh")
+    return next((script for script in others if read_text(str(script)).startswith(first_line)), own)
 
 
 def record_path(session: Session) -> Path:
