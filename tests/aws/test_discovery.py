@@ -141,7 +141,8 @@ def test_throttling_is_waited_out(ec2, monkeypatch):
         return client
 
     monkeypatch.setattr(account.Account, "client", throttled_client)
-    monkeypatch.setattr("botocore.endpoint.time.sleep", pauses.append)
+    # Not time.sleep itself, which threads of other tests use too.
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=pauses.append))
     assert len(load_inventory(EC2).hosts) == 1 and len(pauses) == 3
 
 

@@ -1,6 +1,7 @@
 """`image`, on real Podman without root."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from tests.bed import steps
 from tests.bed.engines import BORROWED, PODMAN, containers_on, give_apptainer, give_podman, make_image
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
-from tests.bed.site import blame, eventually
+from tests.bed.site import SMALL_RAY, blame, eventually
 
 WHERE = """
     import json, os, pathlib
@@ -46,6 +47,9 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     [result] = worker.home.glob(".raybootstrap/clusters/lab/jobs/job-*/work/result.txt")
     assert result.stat().st_uid == UID
 
+    assert blame(site.json("push", inventory, "/data/", expect=1)) == {"not-mounted": ["gpu01", "gpu02"]}
+    site.cli("push", inventory, "data/")
+
     # The tag moves, and the host that reboots has lost its store too.
     make_image(head, "localhost/train", "second")
     job = site.detach(steps.SCRIPT, "--recover", "--launcher=node")
@@ -53,6 +57,7 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     site.reboot(worker)
     shutil.rmtree(worker.home / ".local/share/containers")
     give_podman(worker)
+    assert blame(site.json("exec", "--", "true", expect=1)) == {"container-failed": ["gpu02"]}
     again = site.json("up", "--no-check", inventory)
     assert [host["action"] for host in again["hosts"]] == ["keep", "restart"]
     assert again["image_id"] == report["image_id"]
@@ -84,6 +89,49 @@ def test_what_keeps_a_container_from_starting_is_named(site):
     assert blame(report) == {"image-failed": ["gpu01"]} and "connection refused" in report["findings"][-1]["message"]
     report = site.json("plan", site.inventory(image={"name": "x", "mounts": "/data"}, **alone), expect=1)
     assert blame(report) == {"mount-missing": ["gpu01"]}
+
+
+def test_a_container_that_can_not_be_used_is_removed_and_blocks_no_later_command(site):
+    host = site.add_host()
+    give_podman(host)
+    make_image(host, "localhost/train", "first")
+    host.write("empty/file", "")
+    hidden = [f"~/empty/file:{os.path.realpath('/usr/bin/python3')}", "~/empty:/usr/local"]
+    for settings, code in (
+        (image(mounts=["/usr:/usr:ro", *hidden]), "python-missing"),
+        (image(user="1234"), "container-failed"),
+    ):
+        assert blame(site.json("up", site.inventory(image=settings, gpus=0), expect=1)) == {code: ["gpu01"]}
+        assert not containers_on(host) and (host.home / ".raybootstrap").stat().st_uid == UID
+    site.cli("down", "-i", site.inventory(image=image()))
+
+
+@pytest.mark.long
+def test_a_cluster_on_bare_hosts_moves_into_an_image(site):
+    host = site.add_host()
+    give_podman(host)
+    make_image(host, "localhost/train", "first")
+    site.cli("up", "--no-check", site.inventory(gpus=0))
+    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0, ray={**SMALL_RAY, "temp_dir": "/var/tmp/new"}))
+    assert len(site.processes("gcs/gcs_server")) == 1
+
+    site.cli("down")
+    eventually(lambda: [line for line in site.processes() if "catatonit -P" not in line] == [])
+
+
+@pytest.mark.long
+def test_a_host_that_gets_another_name_keeps_one_container(site):
+    head, worker = site.add_host(), site.add_host()
+    for host in site.hosts:
+        give_podman(host)
+    make_image(head, "localhost/train", "first")
+    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0))
+    site.cli("up", "--no-check", site.inventory(image=image(), gpus=0, hosts=["gpu01", worker.management_address]))
+    assert len(containers_on(worker)) == 1 and len(versions(site)) == 2
+
+    site.inventory(image=image(), gpus=0, hosts=[head.management_address, "gpu02"])
+    site.cli("down", "--force")
+    assert (containers_on(head), containers_on(worker)) == ([], [])
 
 
 def test_a_container_that_loses_its_gpus_is_replaced_and_its_host_is_not_cordoned(site):
@@ -126,6 +174,11 @@ def test_a_file_with_no_ray_gets_one_and_is_replaced_when_it_changes(site, tmp_p
         shutil.move(site.hosts[1].home / "made.tar", site.control.home / "train.tar")
         site.cli("up", "--no-check", inventory, env={"PIP_FIND_LINKS": str(wheels), "PIP_NO_INDEX": "1"})
         assert versions(site) == [[text, UID, None]] * 2
+
+    own_path = "import os, ray; print(ray.get(ray.remote(lambda: os.environ['PYTHONPATH']).remote()))"
+    assert ":/mine" in site.submit(own_path, "--env", "PYTHONPATH=/mine").stdout
+    in_a_shell = "env -i HOME=$HOME PATH=/usr/bin sh -c '. ~/.raybootstrap/clusters/lab/env.sh; ray status'"
+    assert site.cli("exec", "--", "sh", "-c", in_a_shell).stdout.count("Resources") >= 1
 
     site.cli("up", "--no-check", site.inventory(gpus=0))
     assert (

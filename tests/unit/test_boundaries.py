@@ -43,6 +43,7 @@ import importlib, pathlib, sys, unittest.mock
 assert sys.version_info[:2] == (3, 8)
 for name in "ray ray.util ray.util.placement_group ray.util.scheduling_strategies ray.exceptions".split():
     sys.modules[name] = unittest.mock.MagicMock()
+sys.modules["ray._private.runtime_env.plugin"] = unittest.mock.MagicMock(RuntimeEnvPlugin=object)
 for folder in ("core", "onhost", "job"):
     for file in sorted(pathlib.Path("raybootstrap", folder).rglob("[!_]*.py")):
         print(importlib.import_module(".".join(file.with_suffix("").parts)).__name__)

@@ -8,6 +8,7 @@ from typing import get_args
 import pytest
 import typer
 
+from raybootstrap.cli import job_file
 from raybootstrap.cli.help import EXAMPLES
 from raybootstrap.cli.main import app
 from raybootstrap.core.findings import error
@@ -103,11 +104,15 @@ def test_the_commands_in_docs_and_examples_parse():
         commands[name].make_context(name, words[: words.index("--")] if "--" in words else words)
 
 
-def test_the_inventories_in_docs_load(load):
+def test_the_inventories_and_job_files_in_docs_load(load, tmp_path):
     blocks = [
         block for file in DOCS for block in re.findall(r"```yaml\n(hosts:.*?|name:.*?)```", file.read_text(), re.S)
     ]
-    assert blocks and all(load(block).hosts for block in blocks)
+    job_files = [block for block in blocks if "\ncommand:" in block]
+    assert blocks and all(load(block).hosts for block in blocks if block not in job_files)
+    for block in job_files:
+        (tmp_path / "job.yaml").write_text(block)
+        assert job_file.read(tmp_path / "job.yaml").command
 
 
 def test_facts_saved_in_format_1_replay(cli):

@@ -33,8 +33,9 @@ def bare(number, *engines, **more):
 
 
 def inside(number, image=IMAGE, gpus=0, **more):
-    inventory = Inventory(name="lab", head="a", hosts=(Host(name="a", hostname="a"),), image=image)
-    kept = {"fingerprint": containers.fingerprint(inventory, "a"), "source": image.source, "image_id": "first"}
+    name = f"gpu{number:02}"
+    inventory = Inventory(name="lab", head=name, hosts=(Host(name=name, hostname=name),), image=image)
+    kept = {"fingerprint": containers.fingerprint(inventory, name), "source": image.source, "image_id": "first"}
     own = OwnContainer(**(kept | {"engine": "podman", "gpus": gpus, "is_inside": True} | more))
     return facts(number, own_container=own)
 
@@ -63,6 +64,21 @@ def test_each_engine_passes_what_training_needs_and_shows_no_secret(engine, more
     command = plan_of([bare(1, engine, **more)], image=image).plan.containers["gpu01"].command
     assert [part for part in parts if part not in command] == []
     assert "hush" not in command and "$(x); y" in shlex.split(command)
+
+
+@pytest.mark.parametrize(
+    ("engine", "hands_over"),
+    [(DOCKER, True), (DOCKER.model_copy(update={"is_rootless": True}), False), (PODMAN, False)],
+)
+def test_a_rootless_container_never_changes_the_owner_of_the_records(engine, hands_over):
+    image = IMAGE.model_copy(update={"user": "1234"})
+    inventory = Inventory(name="lab", head="a", hosts=(Host(name="a", hostname="a"),), image=image)
+    commands = containers.ContainerPlanner(inventory, {"a": bare(1, engine)}).commands("a", "first")
+    assert ("chown -R 1000:100" in commands.remove) == hands_over
+
+
+def test_the_plan_makes_up_no_path_for_a_container_that_is_yet_to_start():
+    assert "PATH" not in plan_of([bare(1, PODMAN)], image=IMAGE).plan.hosts[0].env
 
 
 @pytest.mark.parametrize(

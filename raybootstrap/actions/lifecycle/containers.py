@@ -13,6 +13,7 @@ from raybootstrap.onhost.containers.record import ContainerRecord
 from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.planning import containers
 from raybootstrap.planning.containers import ContainerPlanner
+from raybootstrap.transport import bootstrap
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -37,10 +38,12 @@ def look_outside(fleet: Fleet, hosts: dict[str, HostFacts], just_started: Collec
 
 def survey_bare_hosts(fleet: Fleet, names: Iterable[str]) -> Outcomes[ContainerHost]:
     mounts = [mount.partition(":")[0] for mount in fleet.inventory.image.mounts] if fleet.inventory.image else []
+    kinds = containers.allowed_engines(fleet.inventory)
 
     def ask(name: str) -> ContainerHost:
         log_in = not fleet.bare.own_python(fleet.hosts[name])
-        return ContainerHost.model_validate(fleet.bare.call(name, survey.gather, log_in=log_in, mounts=mounts))
+        facts = fleet.bare.call(name, survey.gather, log_in=log_in, mounts=mounts, kinds=kinds)
+        return ContainerHost.model_validate(facts)
 
     return fleet.each(names, ask)
 
@@ -48,6 +51,7 @@ def survey_bare_hosts(fleet: Fleet, names: Iterable[str]) -> Outcomes[ContainerH
 def start(fleet: Fleet, planned: PlanResult, image_id: str, emit: Emit) -> None:
     """Gives each host that needs one a new container, and enters it."""
     inventory, planner = fleet.inventory, ContainerPlanner(fleet.inventory, planned.facts)
+    temp_dir = inventory.ray.temp_dir or "/tmp"
 
     def start_on(name: str) -> None:
         assert inventory.image
@@ -62,9 +66,12 @@ def start(fleet: Fleet, planned: PlanResult, image_id: str, emit: Emit) -> None:
             libraries=list(host.libraries),
             remove="",
         )
+        python_test = bootstrap.python_test(fleet.hosts[name])
         emit(Progress(name, "starting its container"))
         try:
-            fleet.bare.call(name, lifecycle.start, commands=commands, kept=kept)
+            fleet.bare.call(
+                name, lifecycle.start, commands=commands, kept=kept, python_test=python_test, temp_dir=temp_dir
+            )
         except Failure:
             emit(Progress(name, "its container did not start", False))
             raise
@@ -77,7 +84,7 @@ def start(fleet: Fleet, planned: PlanResult, image_id: str, emit: Emit) -> None:
 
 def remove(fleet: Fleet, names: Iterable[str]) -> Outcomes[None]:
     def remove_on(name: str) -> None:
-        fleet.bare.call(name, lifecycle.remove)
+        fleet.bare.call(name, lifecycle.remove, only_by_name=not fleet.was_listed(name))
         if fleet.inventory.image:
             fleet.logins.forget(name)
 

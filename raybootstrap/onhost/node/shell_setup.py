@@ -11,7 +11,7 @@ from raybootstrap.core.names import RAY_TLS_FILES, RAY_TLS_VARIABLE, SHELL_NODE_
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import dashboard_relay
 from raybootstrap.onhost.ray_adapter import daemons
-from raybootstrap.onhost.store import node_state
+from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.system.files import boot_id, cluster_dir, write_private
 
 OF_RAY = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", RAY_TLS_VARIABLE, *RAY_TLS_FILES)
@@ -47,8 +47,9 @@ def write(node: NodeRecord) -> None:
     folder, env = node["temp_dir"], node_state.environment(node)
     exported = {**variables(node), "RAY_API_SERVER_ADDRESS": dashboard_relay.url(node), SHELL_NODE_DIR_VARIABLE: folder}
     exported.update({name: env[name] for name in (FINGERPRINTS_VARIABLE, "no_proxy", "NO_PROXY") if name in env})
+    bundles = job_files.ray_bundles(env)
     searched = {
-        "PATH": os.path.dirname(node["python"]),
+        "PATH": os.pathsep.join([os.path.dirname(node["python"]), *(f"{bundle}/packages/bin" for bundle in bundles)]),
         "PYTHONPATH": daemons.python_path(env, folder),
         "LD_LIBRARY_PATH": env.get("LD_LIBRARY_PATH"),
     }

@@ -87,10 +87,19 @@ def own_variables(stage: Staged, of_host: Mapping[str, str]) -> dict[str, str]:
     def fill(found: re.Match[str]) -> str:
         return known.get(found[1], "") if found[1] else known.get(found[2], found[0])
 
-    return {
+    variables = {
         name: re.sub(r"\$(?:\{(\w+)\}|(\w+))", fill, value) if name in stage.expanded else value
         for name, value in stage.env.items()
     }
+    if "PYTHONPATH" in variables:
+        variables["PYTHONPATH"] = os.pathsep.join([*ray_bundles(of_host), variables["PYTHONPATH"]])
+    return variables
+
+
+def ray_bundles(of_host: Mapping[str, str]) -> list[str]:
+    """Returns the folder from which an image with no Ray has it, if the host has one."""
+    folders = of_host.get("PYTHONPATH", "").split(os.pathsep)
+    return [folder for folder in folders if folder and os.path.isdir(os.path.join(folder, "packages", "ray"))]
 
 
 def job_environment(node: NodeRecord, job: str) -> dict[str, str]:
