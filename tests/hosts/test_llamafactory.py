@@ -45,7 +45,7 @@ def test_its_ray_mode_trains(site):
         "data/dataset_info.json": json.dumps({"sums": {"file_name": "sums.json"}}),
     }
     folder = site.project(files)
-    site.cli("up", "--no-check", site.inventory(hosts=[head], gpus=0))
+    site.cli("up", "--no-check", site.inventory(hosts=[head], gpus=0, interface="ens5"))
     line = ["--env", "USE_RAY=1", "--env", "OMP_NUM_THREADS=1", "--", "llamafactory-cli", "train", "config.yaml"]
     job = site.json("submit", "--detach", *line, cwd=folder)["job"]
 
@@ -54,12 +54,12 @@ def test_its_ray_mode_trains(site):
         return shown["unplaced"] or shown["ended"]
 
     assert eventually(waits_or_has_ended, 300) == ["a placement group, which needs 100 CPU"], site.cli("logs").stdout
-    site.cli("up", "--no-check", site.inventory(hosts=[head, worker], gpus=0))
+    site.cli("up", "--no-check", site.inventory(hosts=[head, worker], gpus=0, interface="ens5"))
 
     log = site.cli("logs", "-f", job).stdout
 
     assert site.json("jobs", job)["jobs"][0]["state"] == "succeeded", log
-    assert all(f"Process rank: {rank}, world size: 2" in log for rank in (0, 1)) and "ip=10.88.0.2" in log
+    assert all(f"Process rank: {rank}, world size: 2" in log for rank in (0, 1)) and "ip=10.78.0.2" in log
     site.cli("fetch", job, "out/trainer_state.json", cwd=folder)
     state = site.control.home / Path(folder).name / "trainer_state.json"
     assert json.loads(state.read_text())["global_step"] == 4
