@@ -22,7 +22,6 @@ ONLY_FLAGS = ("job_file", "runtime_env_json", "address")
 KEYS = {"packages": "with"}
 OTHER_WORDS = {"cmd": "command", "run": "command", "entrypoint": "command", "env_vars": "env", "num_nodes": "nodes"}
 NEEDS_A_SHELL = re.compile(r"[$`|&;<>*~#\n]|^\w+=")
-TAKES_NO_ARGUMENTS = r"\$\{?@|(\b(done|fi|esac)|[;&]|(^|[^$\w])[({].*[)}]|\n[A-Z]+)$"
 
 
 class JobFile(NamedTuple):
@@ -95,9 +94,8 @@ def _words(command: Any) -> Any:
     if re.search(r"\n\s*(-|[\w+]+\.[\w.]+=)", line):
         raise InvalidValue("each line is a command of its own, and one is only an argument", "Write `>` for the `|`.")
     if NEEDS_A_SHELL.search(line):
-        # A line that fails must fail the job, wherever it stands. Arguments that are added go to the last.
-        script = command.strip() if re.search(TAKES_NO_ARGUMENTS, line) else f'{command.strip()} "$@"'
-        return ["bash", "-e", "-o", "pipefail", "-c", script, "bash"]
+        # A line that fails must fail the job, wherever it stands.
+        return ["bash", "-e", "-o", "pipefail", "-c", command.strip()]
     try:
         return shlex.split(line)
     except ValueError as problem:

@@ -8,6 +8,7 @@ from typing import Any
 from raybootstrap.cli.options import CheckScope, Deadlines, JobOptions
 from raybootstrap.core.findings import bad_usage
 from raybootstrap.core.nccl_test.options import CheckOptions
+from raybootstrap.core.shell_text import with_arguments
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.sources import arguments, runtime_env
 from raybootstrap.sources.variables import collect_variables
@@ -62,7 +63,7 @@ def _over_job_file(options: JobOptions, command: list[str], path: Path) -> tuple
     for name, rival in (("cwd", "working_dir"), ("working_dir", "cwd"), ("runtime_env_json", "runtime_env")):
         if name in typed and rival not in typed:
             merged.pop(rival, None)
-    return JobOptions(**merged), [*file.command, *command]
+    return JobOptions(**merged), with_arguments(file.command, command)
 
 
 def _typed(options: JobOptions) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from raybootstrap.core import durations, host_ranges
 from raybootstrap.core.findings import UsageFailure, bad_usage
 from raybootstrap.core.invalid_value import InvalidValue
 from raybootstrap.core.nccl_test.options import CheckOptions
+from raybootstrap.core.shell_text import with_arguments
 from raybootstrap.model.inventory_file import ignorable
 from raybootstrap.model.jobs import JobRequest
 from raybootstrap.planning.placement import check_request
@@ -44,7 +45,7 @@ def job_request(
 
 def changed_request(request: JobRequest, args: Sequence[str], changes: Mapping[str, Any]) -> JobRequest:
     """Adds arguments, packages and variables to a request, and replaces its other options."""
-    values = {**dict(request), **changes, "command": (*request.command, *args)}
+    values = {**dict(request), **changes, "command": with_arguments(request.command, args)}
     values |= {key: (*getattr(request, key), *changes.get(key, ())) for key in ("packages", "requirements")}
     env = changes.get("env", {})
     values |= {"env": {**request.env, **env}, "expanded": [name for name in request.expanded if name not in env]}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -14,6 +15,7 @@ from raybootstrap.core import copied_variables
 from raybootstrap.core.jobs import known_errors, log_lines
 from raybootstrap.model.results import FetchResult, Result
 from raybootstrap.render.views import view
+from raybootstrap.sources.arguments import changed_request
 from tests.bed.machine import CHECKOUT
 
 
@@ -60,6 +62,35 @@ def test_a_command_gets_a_shell_only_if_it_needs_one_and_arguments_still_reach_i
     command = request_of("-f", "job.yaml", "--", "--note", "a b").command
     assert command[0] == "bash"
     assert command[-4].endswith('--out $HOME/out "$@"') and command[-2:] == ("--note", "a b")
+
+
+def printed_by(request):
+    """Runs a request's command, in which `train` prints its arguments."""
+    env = {"PATH": "/usr/bin:/bin", "BASH_FUNC_train%%": '() { printf "<%s>" "$@"; }'}
+    return subprocess.check_output(request.command, env=env, text=True, stdin=subprocess.DEVNULL).strip()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train {a:1} 2>&1 | tee log",
+        "train $UNSET {a:1}",
+        "train {a:1}  # as in the paper",
+        "for seed in 1; do train {a:1}; done",
+        "cat /dev/null | train {a:1} > log && cat log; echo",
+        'train {a:1} "$@"; sync',
+        "train {a:1} <<END\n  don't\n  END",
+    ],
+)
+def test_added_arguments_reach_the_program(request_of, tmp_path, line):
+    (tmp_path / "job.yaml").write_text(f"command: |\n  {line}\n")
+    request = request_of("-f", "job.yaml", "--", "a b")
+    assert printed_by(changed_request(request, ["again"], {})) == "<{a:1}><a b><again>"
+
+
+@pytest.mark.parametrize("command", [["bash", "-c", "train a"], ["bash", "-ec", "train $1", "name", "a"]])
+def test_resubmit_adds_arguments_to_a_shells_text(request_of, command):
+    assert printed_by(changed_request(request_of("--", *command), ["lr=1"], {})) == "<a><lr=1>"
 
 
 def test_the_schema_takes_the_example_and_refuses_a_wrong_key():
