@@ -12,6 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from typer import BadParameter
 
 from raybootstrap.cli.options import JobOptions
+from raybootstrap.core import shell_text
 from raybootstrap.core.invalid_value import InvalidValue
 from raybootstrap.model.inventory_file import Variable
 from raybootstrap.sources import schema, text_file, validation, yaml_tree
@@ -22,6 +23,7 @@ ONLY_FLAGS = ("job_file", "runtime_env_json", "address")
 KEYS = {"packages": "with"}
 OTHER_WORDS = {"cmd": "command", "run": "command", "entrypoint": "command", "env_vars": "env", "num_nodes": "nodes"}
 NEEDS_A_SHELL = re.compile(r"[$`|&;<>*~#\n]|^\w+=")
+FOLDED_COMMAND = re.compile(r"^(command:\s*)>", re.MULTILINE)
 
 
 class JobFile(NamedTuple):
@@ -32,9 +34,12 @@ class JobFile(NamedTuple):
 
 def read(path: Path) -> JobFile:
     mistakes = Mistakes(str(path), "job-file-invalid")
-    data = yaml_tree.load(text_file.read_or_refuse(path, mistakes), mistakes)
+    text, is_folded = FOLDED_COMMAND.subn(r"\1|", text_file.read_or_refuse(path, mistakes))
+    data = yaml_tree.load(text, mistakes)
     if not isinstance(data, dict):
         raise mistakes.fatal(0, "expected `key: value` lines", "Write at least `command: python train.py`.")
+    if is_folded and isinstance(data.get("command"), str):
+        data["command"] = _folded(data["command"])
     model, values = _model(), {}
     try:
         loaded = model.model_validate({key: value for key, value in data.items() if value is not None})
@@ -86,12 +91,21 @@ def _model() -> type[BaseModel]:
     return create_model("Job", __config__=ConfigDict(extra="forbid"), **fields)
 
 
+def _folded(lines: str) -> str:
+    """YAML's own folding would let a comment swallow all later lines, and would not join those that are indented."""
+    paragraphs = re.split(r"\n\s*\n", shell_text.without_comments(lines).strip())
+    return "\n".join(re.sub(r"[ \t]*(\\[ \t]*)?\n[ \t]*", " ", paragraph) for paragraph in paragraphs)
+
+
 def _words(command: Any) -> Any:
     """A list arrives as it is. Text means what it would in a shell, though one is started only if it has work to do."""
     if not isinstance(command, str):
         return command
-    line = command.replace("\\\n", "").strip()
-    if re.search(r"\n\s*(-|[\w+]+\.[\w.]+=)", line):
+    command = shell_text.without_comments(command)
+    line, parts = command.replace("\\\n", "").strip(), [part.words for part in shell_text.commands(command)]
+    # Hydra's `seed=2` would pass for a variable, which is of no use in the last line.
+    ends_in_variable = "\n" in line and parts[-1:] == [[]]
+    if ends_in_variable or any(re.match(r"-|\+*\w+\.[\w.]+=|\+", words[0]) for words in parts[1:] if words):
         raise InvalidValue("each line is a command of its own, and one is only an argument", "Write `>` for the `|`.")
     if NEEDS_A_SHELL.search(line):
         # A line that fails must fail the job, wherever it stands.

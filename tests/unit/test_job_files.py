@@ -66,7 +66,9 @@ def test_a_command_gets_a_shell_only_if_it_needs_one_and_arguments_still_reach_i
 
 def printed_by(request):
     """Runs a request's command, in which `train` prints its arguments."""
-    env = {"PATH": "/usr/bin:/bin", "BASH_FUNC_train%%": '() { printf "<%s>" "$@"; }'}
+    Path("train").write_text('#!/bin/sh\nprintf "<%s>" "$@"')
+    Path("train").chmod(0o755)
+    env = {"PATH": ".:/usr/bin:/bin"}
     return subprocess.check_output(request.command, env=env, text=True, stdin=subprocess.DEVNULL).strip()
 
 
@@ -91,6 +93,26 @@ def test_added_arguments_reach_the_program(request_of, tmp_path, line):
 @pytest.mark.parametrize("command", [["bash", "-c", "train a"], ["bash", "-ec", "train $1", "name", "a"]])
 def test_resubmit_adds_arguments_to_a_shells_text(request_of, command):
     assert printed_by(changed_request(request_of("--", *command), ["lr=1"], {})) == "<a><lr=1>"
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        ">\n  train a=1  # the rate\n  # b=2\n  'c=#3'\n",
+        ">-\n  train\n    a=1\n    c=#3\n",
+        ">\n  train \\\n  a=1 \\\n  c=#3\n",
+        "|\n  train \\\n    a=1 \\\n    # b=2 \\\n    c=#3\n",
+    ],
+)
+def test_a_long_command_keeps_its_arguments_however_it_is_laid_out(request_of, tmp_path, block):
+    (tmp_path / "job.yaml").write_text(f"\ufeffcommand: {block}name: long\n", newline="\r\n")
+    assert printed_by(request_of("-f", "job.yaml")) == "<a=1><c=#3>"
+
+
+@pytest.mark.parametrize("argument", ["seed=2", "--seed 2", "trainer.seed=2", "+seed=2"])
+def test_an_argument_that_would_run_as_a_command_is_refused(request_of, tmp_path, argument):
+    (tmp_path / "job.yaml").write_text(f"command: |\n  train\n  {argument}\n")
+    assert "Write `>`" in request_of("-f", "job.yaml")[0]
 
 
 def test_the_schema_takes_the_example_and_refuses_a_wrong_key():
