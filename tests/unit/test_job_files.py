@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -169,7 +170,13 @@ def test_copied_values_yield_to_the_host_and_purposeful_ones_win():
         ("pkill -9 ray", "error"),
         ("sleep 3; ray stop --force", "error"),
         ("pkill -9 python || true", "error"),
-        ("    pkill -9 ray", "warning"),
+        ("    pkill -9 -u $USER ray", "error"),
+        ('if [ -z "$EXTERNAL" ]; then\nray stop\nfi', "warning"),
+        ("if true; then\n  n=${#list[@]}\nfi; ray stop", "error"),
+        ("clean_up() {\nray stop\n}", "warning"),
+        ('pkill -f "python reward_server.py"', None),
+        ('echo "if it sticks; ray stop helps"', None),
+        ("cat <<EOF\nray stop\nEOF", None),
         ('[ -z "$EXTERNAL" ] && ray stop', "warning"),
         ("# pkill -9 ray", None),
         ("pkill -9 sglang", None),
@@ -182,6 +189,15 @@ def test_lines_that_kill_ray(tmp_path, line, severity):
     assert [found.severity for found in ray_killers.findings(["bash", "run.sh"], tmp_path)] == [severity] * bool(
         severity
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["bash run.sh -c big.yaml", "bash -eo pipefail run.sh", "bash -lc 'ray stop'", "sh -c './run.sh | tee log'"],
+)
+def test_a_script_that_kills_ray_is_found_however_it_is_started(tmp_path, command):
+    (tmp_path / "run.sh").write_text("ray stop")
+    assert [found.severity for found in ray_killers.findings(shlex.split(command), tmp_path)] == ["error"]
 
 
 @pytest.mark.parametrize(
