@@ -118,6 +118,19 @@ def test_a_job_from_rays_command_line_is_a_job_like_any_other(lab):
     assert not any(host["jobs"] for host in lab.json("status")["hosts"])
 
 
+def test_a_job_whose_command_needs_gpus_shows_them_and_can_be_stopped_while_it_waits(lab):
+    submit = "ray job submit --no-wait --submission-id {} --entrypoint-num-gpus {} -- sleep 600"
+    in_a_login(lab.hosts[0], f"{submit.format('fits', 2)} && {submit.format('big', 99)}")
+    eventually(lambda: job_named(lab, "fits")["state"] == "running")
+    fits, big = job_named(lab, "fits"), job_named(lab, "big")
+    assert (fits["gpus"], len(fits["hosts"])) == (2, 1)
+    assert (big["hosts"], big["unplaced"]) == ([], ["its command, which needs 99 GPU"])
+    assert "Running entrypoint" in lab.cli("logs", "fits").stdout and "setting up" in lab.cli("logs", "big").stdout
+
+    assert [job["state"] for job in lab.json("stop", "fits", "big")["jobs"]] == ["stopped", "stopped"]
+    assert not lab.json("status")["jobs"]
+
+
 def test_a_driver_of_ours_shows_what_it_holds_and_waits_for(lab):
     wants_more = HOLDS_GPUS.replace(
         '    trainers.call("work")',

@@ -35,7 +35,7 @@ def list_jobs(fleet: Fleet, include_old: bool, since: float | None) -> JobsResul
 
 def one_job(fleet: Fleet, name: str) -> JobsResult:
     job, findings = find(fleet, name), list[Finding]()
-    if job.launcher == "ray" and job.state == "running":
+    if job.launcher == "ray" and job.exit_status is None:
         live, findings = with_rays(fleet, [job] * (job.started_by == "raybootstrap"), most_ended=0)
         job = next((other for other in live if other.id == job.id), job)
     return JobsResult(jobs=(job,), in_detail=True, findings=tuple(findings))
@@ -163,13 +163,16 @@ def read_log(
         raise bad_usage(f"{job.id} was started from a shell, and prints there.", "Ray keeps no log of it.")
     if log_filter.since or log_filter.attempt:
         raise bad_usage(f"Ray keeps no times or attempts in the log of {job.id}.", "Use --tail.")
-    offset, held_back = 0, deque[LogLine](maxlen=log_filter.tail)
+    offset, held_back, host = 0, deque[LogLine](maxlen=log_filter.tail), fleet.inventory.head
     is_catching_up = log_filter.tail is not None
     while True:
         has_ended = job.exit_status is not None
-        part = fleet.call(job.hosts[0], ray_jobs.read_log, job=job.id, offset=offset, has_ended=has_ended)
+        # Until it is placed, only the head has a log of it.
+        if job.hosts and job.hosts[0] != host:
+            offset, host = 0, job.hosts[0]
+        part = fleet.call(host, ray_jobs.read_log, job=job.id, offset=offset, has_ended=has_ended)
         texts = (text for text in part["lines"] if log_filter.rank in (None, log_lines.rank_of_actor(text)))
-        lines = [LogLine(time=job.submitted, source="driver", host=job.hosts[0], text=text) for text in texts]
+        lines = [LogLine(time=job.submitted, source="driver", host=host, text=text) for text in texts]
         (held_back.extend if is_catching_up else receive)(lines)
         is_at_end, offset = part["offset"] == offset, part["offset"]
         if is_at_end and is_catching_up:

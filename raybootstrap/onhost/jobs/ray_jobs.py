@@ -6,6 +6,7 @@ import glob
 import os
 import shlex
 import signal
+from pathlib import Path
 from typing import Any, TypedDict
 from urllib.parse import quote
 
@@ -17,12 +18,16 @@ from raybootstrap.onhost.ray_adapter import dashboard_api, holdings
 from raybootstrap.onhost.ray_adapter.holdings import Holding
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
-from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.system import processes, timeouts
 from raybootstrap.onhost.system.files import read_text
 
 # Listing jobs must not wait long for a dashboard that is stuck.
 SECONDS = 5
 READ_BYTES = 1 << 20
+WITHDRAW_SECONDS = 60
+WITHDRAW = """import sys, ray
+ray.init(sys.argv[1], _node_ip_address=sys.argv[2], log_to_driver=False)
+ray.kill(ray.get_actor(sys.argv[3], namespace="SUPERVISOR_ACTOR_RAY_NAMESPACE"))"""
 STATES: dict[str, State] = {
     "PENDING": "pending",
     "RUNNING": "running",
@@ -53,13 +58,17 @@ def survey(session: Session, *, drivers: list[str] | None = None) -> Survey:
     others = [_as_view(job, hosts, node["name"]) for job in listed if dashboard_api.is_foreign(job)]
     wanted = {*drivers, *(view["id"] for view in others if view["exit_status"] is None)} if drivers is not None else ()
     ray_ids = {name: job["job_id"] for job in listed if (name := dashboard_api.id_of(job)) in wanted}
-    held = holdings.by_ray_id(node, SECONDS) if any(ray_ids.values()) else {}
-    return Survey(others=others, holdings={name: held[ray_id] for name, ray_id in ray_ids.items() if ray_id in held})
+    return Survey(others=others, holdings=holdings.by_job(node, ray_ids, SECONDS) if ray_ids else {})
 
 
-@operation()
+@operation(3 * dashboard_api.SECONDS + WITHDRAW_SECONDS)
 def request_stop(session: Session, *, job: str) -> None:
-    dashboard_api.request(node_state.require(session), "POST", f"/api/jobs/{quote(job, safe='')}/stop")
+    """Ray's own stop reaches a job only once that has started, so one that still waits is withdrawn."""
+    node, path = node_state.require(session), f"/api/jobs/{quote(job, safe='')}"
+    dashboard_api.request(node, "POST", f"{path}/stop")
+    if dashboard_api.request(node, "GET", path)["status"] == "PENDING":
+        argv = [node["python"], "-c", WITHDRAW, node["head_address"], node["address"], holdings.SUPERVISOR_PREFIX + job]
+        timeouts.run(argv, node_state.environment(node), WITHDRAW_SECONDS, cwd=Path(node["temp_dir"]))
 
 
 @operation()
@@ -95,7 +104,12 @@ def _as_view(job: dict[str, Any], hosts: dict[str, str], head: str) -> JobView:
     message = (job["message"] or "").partition("\n")[0].partition(", last available logs")[0]
     if not job["submission_id"] and state == "succeeded":
         state, message = "stopped", "its driver has ended, and Ray does not record how"
+    if state == "pending":
+        message = "waiting for Ray to place it, or to set up its runtime env"
+    if state == "failed" and not job["driver_node_id"] and "`ray.kill`" in job["message"]:
+        state, message = "stopped", "it was stopped before it had started"
     agent = (job["driver_agent_http_address"] or "").rpartition("/")[2].rpartition(":")[0]
+    address = agent or driver.get("node_ip_address")
     code = job["driver_exit_code"] if state == "failed" else None
     return {
         "id": dashboard_api.id_of(job),
@@ -109,7 +123,7 @@ def _as_view(job: dict[str, Any], hosts: dict[str, str], head: str) -> JobView:
         "submitted": (job["start_time"] or 0) / 1000,
         "ended": job["end_time"] / 1000 if job["end_time"] else None,
         "exit_status": (code if code > 0 else 128 - code) if code else EXIT_STATUS.get(state),
-        "hosts": [hosts.get(agent or driver.get("node_ip_address", ""), head)],
+        "hosts": [hosts.get(address, head)] if address else [],
     }
 
 

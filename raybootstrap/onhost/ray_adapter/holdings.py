@@ -9,6 +9,8 @@ from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.ray_adapter.dashboard_api import request, wait_in_words
 
 MOST_ITEMS = 10_000
+# Ray runs a submitted job's command under an actor of this name, which holds --entrypoint-num-gpus and its kin.
+SUPERVISOR_PREFIX = "_ray_internal_job_actor_"
 
 
 class Holding(TypedDict):
@@ -18,7 +20,11 @@ class Holding(TypedDict):
     waits: list[str]
 
 
-def by_ray_id(node: NodeRecord, seconds: float) -> dict[str, Holding]:
+def by_job(node: NodeRecord, ray_ids: dict[str, str | None], seconds: float) -> dict[str, Holding]:
+    """`ray_ids` has Ray's number for the driver of each job that is wanted, if it has one yet."""
+    jobs = {ray_id: job for job, ray_id in ray_ids.items()}
+    supervised = {SUPERVISOR_PREFIX + job: job for job in ray_ids}
+
     def listed(kind: str, unless: str) -> list[dict[str, Any]]:
         query = f"detail=1&limit={MOST_ITEMS}&filter_keys=state&filter_predicates=!%3D&filter_values={unless}"
         return list(request(node, "GET", f"/api/v0/{kind}?{query}", seconds=seconds)["data"]["result"]["result"])
@@ -31,7 +37,7 @@ def by_ray_id(node: NodeRecord, seconds: float) -> dict[str, Holding]:
         gpus[hosts[node_id]] = gpus.get(hosts[node_id], 0) + resources.get("GPU", 0)
 
     for group in listed("placement_groups", "REMOVED"):
-        job, bundles = group["creator_job_id"], group["bundles"] or []
+        job, bundles = jobs.get(group["creator_job_id"], ""), group["bundles"] or []
         for bundle in (bundle for bundle in bundles if bundle.get("node_id") in hosts):
             count(job, bundle["node_id"], bundle["unit_resources"])
         if group["state"] in ("PENDING", "RESCHEDULING"):
@@ -40,8 +46,10 @@ def by_ray_id(node: NodeRecord, seconds: float) -> dict[str, Holding]:
     # One inside a placement group has its GPUs under other names, so they are not counted twice.
     for actor in listed("actors", "DEAD"):
         needs_now = actor["required_resources"] or {}
+        job = supervised.get(actor["name"]) or jobs.get(actor["job_id"], "")
         if actor["node_id"] in hosts:
-            count(actor["job_id"], actor["node_id"], needs_now)
+            count(job, actor["node_id"], needs_now)
         elif actor["state"] == "PENDING_CREATION" and needs_now and not actor["placement_group_id"]:
-            found[actor["job_id"]]["waits"].append(wait_in_words(actor["class_name"], [needs_now]))
-    return dict(found)
+            what = "its command" if actor["name"] in supervised else actor["class_name"]
+            found[job]["waits"].append(wait_in_words(what, [needs_now]))
+    return {job: holding for job, holding in found.items() if job}
