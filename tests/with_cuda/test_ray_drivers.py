@@ -200,6 +200,21 @@ def test_a_job_file_runs_and_is_resubmitted_with_changes(lab):
     assert lab.json("jobs", "--since", "2999-01-01")["jobs"] == []
 
 
+def test_a_program_behind_tee_can_still_print_and_save_when_it_is_stopped(lab):
+    script = """
+        import signal, sys, time
+
+        signal.signal(signal.SIGTERM, lambda *_: [time.sleep(0.5), print("saved"), sys.exit()])
+        print("is training")
+        time.sleep(600)
+    """
+    folder = lab.project({"job.py": textwrap.dedent(script), "job.yaml": "command: python job.py 2>&1 | tee log"})
+    job = lab.json("submit", "-d", "-f", "job.yaml", cwd=folder)["job"]
+    lab.await_log(job, "is training")
+    lab.cli("stop", job)
+    assert "saved" in lab.cli("logs", job).stdout
+
+
 def test_a_script_that_would_kill_ray_is_refused(lab):
     folder = lab.project({"run.sh": "exit 0\n# for a rerun\nray stop --force\n"})
     report = lab.json("submit", "--", "bash", "run.sh", cwd=folder, expect=1)
