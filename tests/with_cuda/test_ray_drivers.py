@@ -131,6 +131,14 @@ def test_a_job_whose_command_needs_gpus_shows_them_and_can_be_stopped_while_it_w
     assert not lab.json("status")["jobs"]
 
 
+def test_an_old_job_of_ours_does_not_hide_a_live_one_of_rays_with_its_name(lab):
+    lab.submit("print('ours')", "--name", "ppo")
+    in_a_login(lab.hosts[0], "ray job submit --no-wait --submission-id ppo -- sleep 600")
+    eventually(lambda: "sleep 600" in lab.cli("logs", "ppo").stdout)
+    assert "ppo is stopped" in lab.cli("stop", "ppo").stderr
+    assert "ours" in lab.cli("resubmit", "ppo").stdout
+
+
 def test_a_driver_of_ours_shows_what_it_holds_and_waits_for(lab):
     wants_more = HOLDS_GPUS.replace(
         '    trainers.call("work")',

@@ -83,21 +83,40 @@ def find(fleet: Fleet, name: str | None, find_ours: Callable[[Fleet, str | None]
         if found := [job for job in others if name in (None, job.id)]:
             return max(found, key=lambda job: job.submitted)
         raise _with_suggestion(fleet, failure, name, others) from None
-    return ours if name else max([ours, *_submitted_to_ray(fleet)], key=lambda job: job.submitted)
+    namesakes = [] if name == ours.id else [job for job in _submitted_to_ray(fleet) if name in (None, job.id)]
+    return max([ours, *namesakes], key=lambda job: job.submitted)
 
 
 def find_to_stop(fleet: Fleet, name: str | None) -> Job:
     """Ray does not say whose a job is, so one of its own is stopped only by name."""
-    return find(fleet, name, job_control.find_to_stop) if name else job_control.find_to_stop(fleet, None)
+    if not name:
+        return job_control.find_to_stop(fleet, None)
+    newest = find(fleet, name, job_control.find_to_stop)
+    if newest.started_by == "raybootstrap" and newest.id == name:
+        return newest
+    live = [job for job in job_control.active(fleet) if job.name == name]
+    live += [job for job in _submitted_to_ray(fleet) if job.id == name and job.exit_status is None]
+    if live[1:]:
+        remedy = f"Stop {live[0].id} by that id, or the other with `ray job stop {name}`."
+        raise bad_usage(f"A job of ours and one from `ray job submit` are both named {name}, and live.", remedy)
+    return live[0] if live else newest
 
 
 def find_ours(fleet: Fleet, name: str | None) -> Job:
     """For what needs a job's folder or record, which Ray's own jobs lack."""
-    job = find(fleet, name) if name else job_control.find(fleet, None)
-    if job.started_by != "raybootstrap":
-        remedy = "Start it with `raybootstrap submit`, which takes `ray job submit`'s options."
-        raise bad_usage(f"{job.id} was started with Ray's own tools, so its files and options were not kept.", remedy)
-    return job
+    try:
+        return job_control.find(fleet, name)
+    except UsageFailure:
+        if not name:
+            raise
+    job = find(fleet, name)
+    remedy = "Start it with `raybootstrap submit`, which takes `ray job submit`'s options."
+    raise bad_usage(f"{job.id} was started with Ray's own tools, so its files and options were not kept.", remedy)
+
+
+def _as_it_is_now(fleet: Fleet, job: Job) -> Job:
+    """Looks only among Ray's own, since one of ours may have its id for a name."""
+    return next((other for other in _others(fleet) if other.id == job.id), None) or find(fleet, job.id)
 
 
 def _others(fleet: Fleet) -> list[Job]:
@@ -151,7 +170,7 @@ def _wait_up_to(fleet: Fleet, job: Job, seconds: float) -> Job:
     deadline = time.monotonic() + seconds
     while job.exit_status is None and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-        job = find(fleet, job.id)
+        job = _as_it_is_now(fleet, job)
     return job
 
 
@@ -182,4 +201,4 @@ def read_log(
             return job
         if is_at_end:
             time.sleep(POLL_SECONDS)
-            job = find(fleet, job.id)
+            job = _as_it_is_now(fleet, job)
