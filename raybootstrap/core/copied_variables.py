@@ -6,14 +6,18 @@ Each host's environment has a variable with a fingerprint of every other one, wh
 from __future__ import annotations
 
 import hashlib
+import re
 from typing import Mapping
 
 from raybootstrap.core import names
 
 FINGERPRINTS_VARIABLE = "RAYBOOTSTRAP_FINGERPRINTS"
+# env.sh puts its host's folders into these, and notes which in the second variable.
+ADDED_BY_SHELL = {name: f"RAYBOOTSTRAP_ADDED_TO_{name}" for name in ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH")}
 # These say where a process is. No other host's or process's value can be right.
 NEVER_COPIED = (
     FINGERPRINTS_VARIABLE,
+    *ADDED_BY_SHELL.values(),
     names.NODE_DIR_VARIABLE,
     names.SHELL_NODE_DIR_VARIABLE,
     names.HOST_VARIABLE,
@@ -50,7 +54,19 @@ def set_on_purpose(given: Mapping[str, str], own: Mapping[str, str], heads: Mapp
         is_copied = _fingerprint(name, value) in fingerprints or heads.get(name) == value
         return name in NEVER_COPIED or (is_copied and (name in own or name.startswith(OF_THE_HARDWARE)))
 
-    return {name: value for name, value in given.items() if not yields_to_the_host(name, value)}
+    env = {name: value for name, value in given.items() if not yields_to_the_host(name, value)}
+    return {**env, **{name: _with_own_folders(name, given, own) for name in ADDED_BY_SHELL if name in env}}
+
+
+def _with_own_folders(name: str, given: Mapping[str, str], own: Mapping[str, str]) -> str:
+    """In a copied search path, this host's folders take the place of those of the driver's host."""
+    listed = f":{given[name]}:"
+    if added := given.get(ADDED_BY_SHELL[name]):
+        listed = listed.replace(f":{added}:", f":{own.get(name, '')}:")
+    theirs = given.get(names.NODE_DIR_VARIABLE)
+    if theirs and theirs != own.get(names.NODE_DIR_VARIABLE):
+        listed = re.sub(f":{re.escape(theirs)}/[^:]*", "", listed)
+    return given[name] if listed == f":{given[name]}:" else ":".join(filter(None, listed.split(":")))
 
 
 def _fingerprint(name: str, value: str) -> str:

@@ -164,6 +164,14 @@ def test_copied_values_yield_to_the_host_and_purposeful_ones_win():
     assert copied_variables.set_on_purpose(only_nccls, own, {"NCCL_SOCKET_IFNAME": "=ens5"}) == {"NCCL_DEBUG": "INFO"}
 
 
+def test_a_copied_search_path_has_this_hosts_folders_and_the_users():
+    shell = {"LD_LIBRARY_PATH": "/mine:/cuda-12:/efa:/old", "RAYBOOTSTRAP_ADDED_TO_LD_LIBRARY_PATH": "/cuda-12:/efa"}
+    own = {"LD_LIBRARY_PATH": "/cuda-13", "RAYBOOTSTRAP_NODE_DIR": "/tmp/rb-2"}
+    assert copied_variables.set_on_purpose(shell, own, {}) == {"LD_LIBRARY_PATH": "/mine:/cuda-13:/old"}
+    driver = {"PYTHONPATH": "/tmp/rb-2/work:/tmp/rb-1/work:/tmp/rb-1/code:/mine", "RAYBOOTSTRAP_NODE_DIR": "/tmp/rb-1"}
+    assert copied_variables.set_on_purpose(driver, own, {}) == {"PYTHONPATH": "/tmp/rb-2/work:/mine"}
+
+
 @pytest.mark.parametrize(
     ("line", "severity"),
     [

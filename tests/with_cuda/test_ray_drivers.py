@@ -20,6 +20,8 @@ COPIES_ITS_ENVIRONMENT = """
     @ray.remote(num_cpus=0)
     def seen():
         names = ["RAYBOOTSTRAP_HOST", "GLOO_SOCKET_IFNAME", "VLLM_HOST_IP", "TP_SOCKET_IFNAME", "MINE"]
+        assert all(map(os.path.exists, filter(None, os.environ["PYTHONPATH"].split(":")))), os.environ["PYTHONPATH"]
+        assert os.path.expanduser("~/bin") in os.environ["PATH"].split(":")
         return [*map(os.environ.get, names), ray.util.get_node_ip_address()]
 
     on_purpose = {"env_vars": {**os.environ, "TP_SOCKET_IFNAME": "lo"}}

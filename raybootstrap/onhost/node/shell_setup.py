@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from shlex import quote
 
-from raybootstrap.core.copied_variables import FINGERPRINTS_VARIABLE
+from raybootstrap.core.copied_variables import ADDED_BY_SHELL, FINGERPRINTS_VARIABLE
 from raybootstrap.core.names import RAY_TLS_FILES, RAY_TLS_VARIABLE, SHELL_NODE_DIR_VARIABLE
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import dashboard_relay
@@ -52,6 +52,7 @@ def write(node: NodeRecord) -> None:
         "PYTHONPATH": daemons.python_path(env, folder),
         "LD_LIBRARY_PATH": env.get("LD_LIBRARY_PATH"),
     }
+    exported.update({ADDED_BY_SHELL[name]: ours for name, ours in searched.items() if ours})
     lines = ["unset RAY_AUTH_TOKEN", *(f"export {name}='{_inside_quotes(value)}'" for name, value in exported.items())]
     lines += [f'export {name}={quote(ours)}"${{{name}:+:${name}}}"' for name, ours in searched.items() if ours]
     write_private(Path(folder, "env.sh"), "\n".join([*lines, ""]), sync=False)
