@@ -154,6 +154,15 @@ def test_a_driver_of_ours_shows_what_it_holds_and_waits_for(lab):
     lab.cli("stop", job)
 
 
+def test_a_rank_that_uses_ray_is_not_a_job_of_its_own(lab):
+    script = "import ray, time; ray.init(); print(ray.get(ray.remote(lambda: 'joi' + 'ned').remote())); time.sleep(600)"
+    job = lab.detach(script, "--launcher", "node", "--nodes", "1")
+    lab.await_log(job, "joined")
+    listed = [shown["id"] for shown in lab.json("status")["jobs"]]
+    lab.cli("stop", job)
+    assert listed == [job]
+
+
 def test_a_driver_in_a_shell_has_worker_groups_and_can_be_stopped(lab):
     lab.hosts[3].write("notebook.py", textwrap.dedent(HOLDS_GPUS))
     notebook = lab.hosts[3].start(["sh", "-c", f"{ENV_SH}; cd; exec python -u notebook.py"])

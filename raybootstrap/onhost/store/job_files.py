@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Mapping
 from raybootstrap.core.jobs import states
 from raybootstrap.core.jobs.folders import FOLDER_VARIABLE
 from raybootstrap.core.jobs.records import JobSpec, JobState, Staged
-from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.core.names import JOB_VARIABLE, RAY_JOB_CONFIG_VARIABLE
 from raybootstrap.core.nccl import ras
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.store import node_state
@@ -99,7 +100,9 @@ def job_environment(node: NodeRecord, job: str) -> dict[str, str]:
     It is built from the stored records, so that it inherits nothing that a Ray worker did to its own environment.
     """
     stage, of_host = staged(node, job), node_state.environment(node)
-    env = {**job_defaults(job), **of_host, **own_variables(stage, of_host), JOB_VARIABLE: job}
+    # A rank that calls ray.init(), as for Ray Data, is then not taken for a job of its own.
+    as_ours = {RAY_JOB_CONFIG_VARIABLE: json.dumps({"runtime_env": {}, "metadata": {"raybootstrap": job}})}
+    env = {**job_defaults(job), **as_ours, **of_host, **own_variables(stage, of_host), JOB_VARIABLE: job}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*stage.python_path, env.get("PYTHONPATH")]))
     if stage.packages:
         env["PATH"] = os.pathsep.join([f"{packages_dir(stage.packages)}/bin", env.get("PATH", os.defpath)])
