@@ -2,6 +2,8 @@
 
 import json
 import re
+import shlex
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -14,6 +16,7 @@ from raybootstrap.core import copied_variables
 from raybootstrap.core.jobs import known_errors, log_lines
 from raybootstrap.model.results import FetchResult, Result
 from raybootstrap.render.views import view
+from raybootstrap.sources.arguments import changed_request
 from tests.bed.machine import CHECKOUT
 
 
@@ -60,6 +63,57 @@ def test_a_command_gets_a_shell_only_if_it_needs_one_and_arguments_still_reach_i
     command = request_of("-f", "job.yaml", "--", "--note", "a b").command
     assert command[0] == "bash"
     assert command[-4].endswith('--out $HOME/out "$@"') and command[-2:] == ("--note", "a b")
+
+
+def printed_by(request):
+    """Runs a request's command, in which `train` prints its arguments."""
+    Path("train").write_text('#!/bin/sh\nprintf "<%s>" "$@"')
+    Path("train").chmod(0o755)
+    env = {"PATH": ".:/usr/bin:/bin"}
+    return subprocess.check_output(request.command, env=env, text=True, stdin=subprocess.DEVNULL).strip()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train {a:1} 2>&1 | tee log",
+        "train $UNSET {a:1}",
+        "train {a:1}  # as in the paper",
+        "for seed in 1; do train {a:1}; done",
+        "cat /dev/null | train {a:1} > log && cat log; echo",
+        'train {a:1} "$@"; sync',
+        "train {a:1} <<END\n  don't\n  END",
+    ],
+)
+def test_added_arguments_reach_the_program(request_of, tmp_path, line):
+    (tmp_path / "job.yaml").write_text(f"command: |\n  {line}\n")
+    request = request_of("-f", "job.yaml", "--", "a b")
+    assert printed_by(changed_request(request, ["again"], {})) == "<{a:1}><a b><again>"
+
+
+@pytest.mark.parametrize("command", [["bash", "-c", "train a"], ["bash", "-ec", "train $1", "name", "a"]])
+def test_resubmit_adds_arguments_to_a_shells_text(request_of, command):
+    assert printed_by(changed_request(request_of("--", *command), ["lr=1"], {})) == "<a><lr=1>"
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        ">\n  train a=1  # the rate\n  # b=2\n  'c=#3'\n",
+        ">-\n  train\n    a=1\n    c=#3\n",
+        ">\n  train \\\n  a=1 \\\n  c=#3\n",
+        "|\n  train \\\n    a=1 \\\n    # b=2 \\\n    c=#3\n",
+    ],
+)
+def test_a_long_command_keeps_its_arguments_however_it_is_laid_out(request_of, tmp_path, block):
+    (tmp_path / "job.yaml").write_text(f"\ufeffcommand: {block}name: long\n", newline="\r\n")
+    assert printed_by(request_of("-f", "job.yaml")) == "<a=1><c=#3>"
+
+
+@pytest.mark.parametrize("argument", ["seed=2", "--seed 2", "trainer.seed=2", "+seed=2"])
+def test_an_argument_that_would_run_as_a_command_is_refused(request_of, tmp_path, argument):
+    (tmp_path / "job.yaml").write_text(f"command: |\n  train\n  {argument}\n")
+    assert "Write `>`" in request_of("-f", "job.yaml")[0]
 
 
 def test_the_schema_takes_the_example_and_refuses_a_wrong_key():
@@ -110,13 +164,27 @@ def test_copied_values_yield_to_the_host_and_purposeful_ones_win():
     assert copied_variables.set_on_purpose(only_nccls, own, {"NCCL_SOCKET_IFNAME": "=ens5"}) == {"NCCL_DEBUG": "INFO"}
 
 
+def test_a_copied_search_path_has_this_hosts_folders_and_the_users():
+    shell = {"LD_LIBRARY_PATH": "/mine:/cuda-12:/efa:/old", "RAYBOOTSTRAP_ADDED_TO_LD_LIBRARY_PATH": "/cuda-12:/efa"}
+    own = {"LD_LIBRARY_PATH": "/cuda-13", "RAYBOOTSTRAP_NODE_DIR": "/tmp/rb-2"}
+    assert copied_variables.set_on_purpose(shell, own, {}) == {"LD_LIBRARY_PATH": "/mine:/cuda-13:/old"}
+    driver = {"PYTHONPATH": "/tmp/rb-2/work:/tmp/rb-1/work:/tmp/rb-1/code:/mine", "RAYBOOTSTRAP_NODE_DIR": "/tmp/rb-1"}
+    assert copied_variables.set_on_purpose(driver, own, {}) == {"PYTHONPATH": "/tmp/rb-2/work:/mine"}
+
+
 @pytest.mark.parametrize(
     ("line", "severity"),
     [
         ("pkill -9 ray", "error"),
         ("sleep 3; ray stop --force", "error"),
         ("pkill -9 python || true", "error"),
-        ("    pkill -9 ray", "warning"),
+        ("    pkill -9 -u $USER ray", "error"),
+        ('if [ -z "$EXTERNAL" ]; then\nray stop\nfi', "warning"),
+        ("if true; then\n  n=${#list[@]}\nfi; ray stop", "error"),
+        ("clean_up() {\nray stop\n}", "warning"),
+        ('pkill -f "python reward_server.py"', None),
+        ('echo "if it sticks; ray stop helps"', None),
+        ("cat <<EOF\nray stop\nEOF", None),
         ('[ -z "$EXTERNAL" ] && ray stop', "warning"),
         ("# pkill -9 ray", None),
         ("pkill -9 sglang", None),
@@ -129,6 +197,15 @@ def test_lines_that_kill_ray(tmp_path, line, severity):
     assert [found.severity for found in ray_killers.findings(["bash", "run.sh"], tmp_path)] == [severity] * bool(
         severity
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["bash run.sh -c big.yaml", "bash -eo pipefail run.sh", "bash -lc 'ray stop'", "sh -c './run.sh | tee log'"],
+)
+def test_a_script_that_kills_ray_is_found_however_it_is_started(tmp_path, command):
+    (tmp_path / "run.sh").write_text("ray stop")
+    assert [found.severity for found in ray_killers.findings(shlex.split(command), tmp_path)] == ["error"]
 
 
 @pytest.mark.parametrize(

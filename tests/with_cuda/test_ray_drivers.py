@@ -20,6 +20,8 @@ COPIES_ITS_ENVIRONMENT = """
     @ray.remote(num_cpus=0)
     def seen():
         names = ["RAYBOOTSTRAP_HOST", "GLOO_SOCKET_IFNAME", "VLLM_HOST_IP", "TP_SOCKET_IFNAME", "MINE"]
+        assert all(map(os.path.exists, filter(None, os.environ["PYTHONPATH"].split(":")))), os.environ["PYTHONPATH"]
+        assert os.path.expanduser("~/bin") in os.environ["PATH"].split(":")
         return [*map(os.environ.get, names), ray.util.get_node_ip_address()]
 
     on_purpose = {"env_vars": {**os.environ, "TP_SOCKET_IFNAME": "lo"}}
@@ -118,6 +120,27 @@ def test_a_job_from_rays_command_line_is_a_job_like_any_other(lab):
     assert not any(host["jobs"] for host in lab.json("status")["hosts"])
 
 
+def test_a_job_whose_command_needs_gpus_shows_them_and_can_be_stopped_while_it_waits(lab):
+    submit = "ray job submit --no-wait --submission-id {} --entrypoint-num-gpus {} -- sleep 600"
+    in_a_login(lab.hosts[0], f"{submit.format('fits', 2)} && {submit.format('big', 99)}")
+    eventually(lambda: job_named(lab, "fits")["state"] == "running")
+    fits, big = job_named(lab, "fits"), job_named(lab, "big")
+    assert (fits["gpus"], len(fits["hosts"])) == (2, 1)
+    assert (big["hosts"], big["unplaced"]) == ([], ["its command, which needs 99 GPU"])
+    assert "Running entrypoint" in lab.cli("logs", "fits").stdout and "setting up" in lab.cli("logs", "big").stdout
+
+    assert [job["state"] for job in lab.json("stop", "fits", "big")["jobs"]] == ["stopped", "stopped"]
+    assert not lab.json("status")["jobs"]
+
+
+def test_an_old_job_of_ours_does_not_hide_a_live_one_of_rays_with_its_name(lab):
+    lab.submit("print('ours')", "--name", "ppo")
+    in_a_login(lab.hosts[0], "ray job submit --no-wait --submission-id ppo -- sleep 600")
+    eventually(lambda: "sleep 600" in lab.cli("logs", "ppo").stdout)
+    assert "ppo is stopped" in lab.cli("stop", "ppo").stderr
+    assert "ours" in lab.cli("resubmit", "ppo").stdout
+
+
 def test_a_driver_of_ours_shows_what_it_holds_and_waits_for(lab):
     wants_more = HOLDS_GPUS.replace(
         '    trainers.call("work")',
@@ -129,6 +152,15 @@ def test_a_driver_of_ours_shows_what_it_holds_and_waits_for(lab):
     assert (shown["gpus"], shown["unplaced"]) == (6, ["a placement group, which needs 4 GPU"])
     assert lab.cli("logs", job, "--rank", "1").stdout.strip().endswith("hello from 1")
     lab.cli("stop", job)
+
+
+def test_a_rank_that_uses_ray_is_not_a_job_of_its_own(lab):
+    script = "import ray, time; ray.init(); print(ray.get(ray.remote(lambda: 'joi' + 'ned').remote())); time.sleep(600)"
+    job = lab.detach(script, "--launcher", "node", "--nodes", "1")
+    lab.await_log(job, "joined")
+    listed = [shown["id"] for shown in lab.json("status")["jobs"]]
+    lab.cli("stop", job)
+    assert listed == [job]
 
 
 def test_a_driver_in_a_shell_has_worker_groups_and_can_be_stopped(lab):
@@ -185,6 +217,21 @@ def test_a_job_file_runs_and_is_resubmitted_with_changes(lab):
     since = lab.cli("jobs", "--since", "2m").stdout
     assert "Ended" in since and re.search(r"^again: rank \d on gpu0\d exited with status 1", since, re.MULTILINE)
     assert lab.json("jobs", "--since", "2999-01-01")["jobs"] == []
+
+
+def test_a_program_behind_tee_can_still_print_and_save_when_it_is_stopped(lab):
+    script = """
+        import signal, sys, time
+
+        signal.signal(signal.SIGTERM, lambda *_: [time.sleep(0.5), print("saved"), sys.exit()])
+        print("is training")
+        time.sleep(600)
+    """
+    folder = lab.project({"job.py": textwrap.dedent(script), "job.yaml": "command: python job.py 2>&1 | tee log"})
+    job = lab.json("submit", "-d", "-f", "job.yaml", cwd=folder)["job"]
+    lab.await_log(job, "is training")
+    lab.cli("stop", job)
+    assert "saved" in lab.cli("logs", job).stdout
 
 
 def test_a_script_that_would_kill_ray_is_refused(lab):
