@@ -115,7 +115,6 @@ NOT_IGNORABLE: dict[str, Section] = {
     },
     "Jobs": {
         "job-file-invalid": ("The job file has a mistake.", "Fix the line that is named."),
-        "script-kills-ray": ("The job's script runs `pkill ray` or `ray stop`.", "Remove those lines."),
         "job-cannot-fit": ("The cluster is too small for the job.", "Ask for less."),
         "working-dir-too-large": ("Over 2 GiB or 100,000 files.", "Ignore the largest, and `push` data."),
         "packages-failed": ("`--with` can't be met, or would replace torch or Ray.", "Fix what uv names."),
@@ -163,6 +162,7 @@ IGNORABLE: dict[str, Section] = {
         "ray-version-mismatch": ("Ray differs between hosts.", "Install one version."),
         "python-version-mismatch": ("Python differs, if only by a patch.", "Install one version."),
         "torch-version-mismatch": ("torch differs between hosts.", "Install one version."),
+        "script-kills-ray": ("The job's script runs `pkill ray` or `ray stop`.", "Remove those lines."),
         "harmful-variable": ("A variable slows or breaks training.", "Remove it from where it is set."),
     },
     "The host": {

@@ -46,7 +46,10 @@ def job_request(
 def changed_request(request: JobRequest, args: Sequence[str], changes: Mapping[str, Any]) -> JobRequest:
     """Adds arguments, packages and variables to a request, and replaces its other options."""
     values = {**dict(request), **changes, "command": with_arguments(request.command, args)}
-    values |= {key: (*getattr(request, key), *changes.get(key, ())) for key in ("packages", "requirements")}
+    added = changes.get("packages", ())
+    replaced = set(filter(None, map(_package_name, added)))
+    values["packages"] = (*(text for text in request.packages if _package_name(text) not in replaced), *added)
+    values["requirements"] = (*request.requirements, *changes.get("requirements", ()))
     env = changes.get("env", {})
     values |= {"env": {**request.env, **env}, "expanded": [name for name in request.expanded if name not in env]}
     return _checked(values)
@@ -138,6 +141,12 @@ def _requirement(given: str | Path) -> str:
         raise bad_usage(f"--with takes one requirement, not {text!r}.", "For a file of them, use --requirements.")
     is_file = text.endswith(".whl") and "://" not in text and " @ " not in text
     return _file(Path(text)).as_uri() if is_file else text
+
+
+def _package_name(requirement: str) -> str:
+    """Empty for one that is only an address."""
+    found = re.match(r"[\w.-]+(?=$|[\s\[<>=!~;@])", requirement)
+    return re.sub(r"[-_.]+", "-", found[0]).lower() if found else ""
 
 
 def _file(path: Path) -> Path:

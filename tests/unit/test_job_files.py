@@ -16,6 +16,7 @@ from raybootstrap.core import copied_variables
 from raybootstrap.core.jobs import known_errors, log_lines
 from raybootstrap.model.results import FetchResult, Result
 from raybootstrap.render.views import view
+from raybootstrap.sources import arguments
 from raybootstrap.sources.arguments import changed_request
 from tests.bed.machine import CHECKOUT
 
@@ -249,3 +250,8 @@ def test_help_is_in_plain_words(cli, command):
 def test_a_repeated_fetch_is_up_to_date():
     (line,) = view(FetchResult(job="j", files=("a", "b"), bytes=2, unchanged=2))
     assert "Up to date: 2 files" in str(line)
+
+
+def test_a_resubmitted_job_takes_a_new_version_of_a_package_in_place_of_the_old(request_of):
+    request = request_of("--with", "Flash_Attn==1", "--with", "trl", "--", "true")
+    assert arguments.changed_request(request, [], {"packages": ["flash-attn>=2"]}).packages == ("trl", "flash-attn>=2")
