@@ -133,7 +133,7 @@ sys.exit(os.environ["RAYBOOTSTRAP_ATTEMPT"] == "0")
     shown = terminal(lab, *words, cwd=lab.project({"job.py": script})).read()
     assert re.search(r"\| [1-5]?\d/60.*\r\n\x1b\[A\x1b\[2K", shown) and "\x1b[2J" not in shown
     assert lab.cli("logs").stdout.count("train:") == 2
-    assert lab.cli("logs", "--tail=1").stdout == "[rank 0 gpu03] attempt 1 \x1b[32mends\x1b[0m\n"
+    assert lab.cli("logs", "--tail=1").stdout == "[rank 0 gpu03] attempt 1 ends\n" and "\x1b[32mends" in shown
     first = lab.cli("logs", "--attempt=0", "--rank=0", "--tail=1", "--timestamps").stdout
     assert re.fullmatch(rf"{time.gmtime().tm_year}-\S+ \S+ \[rank 0 gpu03\] attempt 0 .*\n", first)
     assert (
