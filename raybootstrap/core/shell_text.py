@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Iterator, NamedTuple, Sequence
 
@@ -67,7 +66,7 @@ def without_comments(script: str) -> str:
 
 def operand_of_shell(command: Sequence[str]) -> tuple[int, bool] | None:
     """Returns the place of the word that a shell is to run, and whether that is text, as after -c, or a file."""
-    if not command or os.path.basename(command[0]) not in SHELLS:
+    if not command or command[0].rpartition("/")[2] not in SHELLS:
         return None
     is_text = False
     for place, word in enumerate(command[1:], 1):
