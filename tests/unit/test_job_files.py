@@ -255,3 +255,23 @@ def test_a_repeated_fetch_is_up_to_date():
 def test_a_resubmitted_job_takes_a_new_version_of_a_package_in_place_of_the_old(request_of):
     request = request_of("--with", "Flash_Attn==1", "--with", "trl", "--", "true")
     assert arguments.changed_request(request, [], {"packages": ["flash-attn>=2"]}).packages == ("trl", "flash-attn>=2")
+
+
+@pytest.mark.parametrize("command", ["up", "slurm", "sagemaker"])
+def test_the_other_commands_that_run_a_job_take_a_file(cli, tmp_path, monkeypatch, command):
+    (tmp_path / "exp").mkdir()
+    (tmp_path / "exp/job.yaml").write_text("command: python train.py\nlauncher: torch")
+    (tmp_path / "lab.yaml").write_text("hosts: [a]")
+    made = []
+    monkeypatch.setattr("raybootstrap.actions.slurm.allocation.run", lambda job, *_: made.append(job) or Result())
+    monkeypatch.setattr("raybootstrap.actions.sagemaker.run", lambda job, *_: made.append(job()) or Result())
+    monkeypatch.setattr(handlers.Cluster, "up", lambda *_, **__: Result())
+    monkeypatch.setattr(handlers, "_run_job", lambda run, cluster, job, detach: made.append(job) or Result())
+
+    assert cli(command, *["lab.yaml"] * (command == "up"), "-f", "exp/job.yaml")[0] == 0
+
+    (request,) = made
+    assert (request.command, request.launcher) == (("python", "train.py"), "torch")
+    assert (request.working_dir, request.cwd) == (
+        (Path("exp"), None) if command == "up" else (None, str(tmp_path / "exp"))
+    )
