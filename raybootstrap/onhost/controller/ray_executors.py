@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from typing import Any, Sequence
 
@@ -27,6 +28,29 @@ START_SECONDS = 120
 class GpuExecutor(HostExecutor):
     def __init__(self, job: str) -> None:
         super().__init__(job, [str(gpu) for gpu in ray.get_gpu_ids()])
+        self._numbers = itertools.count()
+
+    def numbered_events(self, seconds: float) -> tuple[int, list[Event]]:
+        return next(self._numbers), self.events(seconds)
+
+
+class InOrder:
+    """Puts one host's batches of events back in order. Two polls are under way, and Ray may deliver the later first."""
+
+    def __init__(self) -> None:
+        self._next = 0
+        self._early: dict[int, list[Event]] = {}
+
+    def take(self, number: int | None, events: list[Event]) -> list[Event]:
+        """Returns those that are due. A batch with no number says that the host is lost, so no other will come."""
+        if number is None:
+            return [*(event for early in sorted(self._early) for event in self._early.pop(early)), *events]
+        self._early[number] = events
+        due: list[Event] = []
+        while self._next in self._early:
+            due += self._early.pop(self._next)
+            self._next += 1
+        return due
 
 
 class RayExecutors:
@@ -43,6 +67,7 @@ class RayExecutors:
         }
         # Each call that waits for events, with its host and when it was made.
         self._polls: dict[Any, tuple[str, float]] = {}
+        self._in_order = {host: InOrder() for host in self._actors}
         self._gpu_ids: dict[str, list[str]] = {}
 
     def open(self, lease: Lease | None = None) -> int:
@@ -70,15 +95,16 @@ class RayExecutors:
         ready, waiting = ray.wait(list(self._polls), num_returns=len(self._polls), timeout=0)
         for poll in ready:
             host, _ = self._polls.pop(poll)
-            news = _news(poll)
-            events += [(host, event) for event in news]
+            number, news = _news(poll)
+            events += [(host, event) for event in self._in_order[host].take(number, news)]
             if not any(event["kind"] in ("closed", "lost") for event in news):
                 self._poll(host)
         for poll in waiting:
             host, since = self._polls[poll]
             if reason := self._is_lost(host, time.monotonic() - since):
                 del self._polls[poll]
-                events.append((host, Lost(kind="lost", reason=reason, out_of_memory=False)))
+                lost = Lost(kind="lost", reason=reason, out_of_memory=False)
+                events += [(host, event) for event in self._in_order[host].take(None, [lost])]
         return events
 
     def gpu_ids(self, host: str) -> list[str]:
@@ -114,18 +140,19 @@ class RayExecutors:
             raise NotReady(FailureRecord(summary, "helper-ended", host)) from None
 
     def _poll(self, host: str) -> None:
-        self._polls[self._actors[host].call_aside.remote("events", POLL_SECONDS)] = (host, time.monotonic())
+        self._polls[self._actors[host].call_aside.remote("numbered_events", POLL_SECONDS)] = (host, time.monotonic())
 
 
 def _is_silent_in_ray(host: str, unanswered: float) -> str | None:
     return f"it has not answered for {SILENCE_SECONDS} s" if unanswered > SILENCE_SECONDS else None
 
 
-def _news(poll: Any) -> list[Event]:
+def _news(poll: Any) -> tuple[int | None, list[Event]]:
     try:
-        return list(actors.result(poll, None))
+        number, events = actors.result(poll, None)
+        return number, events
     except actors.Unreachable as lost:
-        return [Lost(kind="lost", reason=str(lost), out_of_memory=lost.out_of_memory)]
+        return None, [Lost(kind="lost", reason=str(lost), out_of_memory=lost.out_of_memory)]
     except actors.Failed as failed:
         ended = Lost(kind="lost", reason="its executor failed", out_of_memory=False)
-        return [Bug(kind="bug", traceback=str(failed)), ended]
+        return None, [Bug(kind="bug", traceback=str(failed)), ended]
