@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import socket
 import time
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, ClassVar, TypeVar
 
 from raybootstrap.core import codec
 from raybootstrap.core.cluster.messages import REQUESTS, Request
@@ -36,6 +35,8 @@ class Unanswered(Refusal):
 class ServiceClient:
     """Threads may share it. It keeps its connections for the next request."""
 
+    _of_heads: ClassVar[dict[tuple[str, str], ServiceClient]] = {}
+
     def __init__(self, node: NodeRecord, address: str) -> None:
         self._node, self._address = node, (address, port_of(node))
         self._idle: list[Connection] = []
@@ -46,8 +47,11 @@ class ServiceClient:
 
     @classmethod
     def call_head(cls, node: NodeRecord, request: Request[R], seconds: float = SECONDS) -> R:
-        with contextlib.closing(cls.of_head(node)) as client:
-            return client.call(request, seconds)
+        """Keeps the connection. Whoever follows a log asks every second, and a TLS handshake costs far more."""
+        head = node["temp_dir"], node["head_address"]
+        if head not in cls._of_heads:
+            cls._of_heads[head] = cls.of_head(node)
+        return cls._of_heads[head].call(request, seconds)
 
     @classmethod
     def call_head_patiently(cls, node: NodeRecord, request: Request[R]) -> R:
