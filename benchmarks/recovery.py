@@ -1,25 +1,29 @@
 """From a silent power cut to the next training step. A job has two of three hosts, so one is spare.
 
+Only our job has a checkpoint, of 1 GiB, since the peers would need shared storage for one.
+
 python -m benchmarks.recovery [ours] [torchrun] [ray_train]
 """
 
 import sys
 import time
 
-from benchmarks.row import copy_jobs
-from tests.bed.machine import HOME, PYTHON_BIN
+from benchmarks.row import JOBS, copy_jobs
+from tests.bed.machine import PYTHON_BIN
 from tests.bed.site import CONTROL_ENV, Site, eventually
 
 STAMPS = "/opt/shared/stamps"
 PATIENCE_SECONDS = 120
-TARGETS = {"a worker": 35, "the head": 90}
+TARGETS = {"a worker": 25, "the head": 40}
+SAVE_MIB = 1024
 
 
 def ours(site):
     site.cli("up", "--no-check", site.inventory())
     site.control.start(["raybootstrap", "supervise", site.inventory()], env=CONTROL_ENV)
-    options = ["--detach", "--recover", "--launcher=torch", "--nodes=2", f"--cwd={HOME}"]
-    site.cli("submit", *options, "--", "python", "stamps.py", STAMPS)
+    options = ["--detach", "--recover", "--launcher=torch", "--nodes=2", f"--env=SAVE_MIB={SAVE_MIB}"]
+    job = site.json("submit", *options, "--", "python", "stamps.py", STAMPS, cwd=JOBS)["job"]
+    site.await_log(job, "is copied")
 
 
 def torchrun(site):
@@ -37,7 +41,7 @@ def torchrun(site):
 def ray_train(site):
     """With Ray's own settings for missing a node. `up` only starts Ray."""
     site.cli("up", "--no-check", site.inventory())
-    site.cli("submit", "--detach", f"--cwd={HOME}", "--", "python", "stamps.py", STAMPS, "2")
+    site.cli("submit", "--detach", "--", "python", "stamps.py", STAMPS, "2", cwd=JOBS)
 
 
 def stamps(site):
@@ -69,6 +73,7 @@ def measure(start, lost):
         print(f"{start.__name__:10} {lost:9} {took}{f' (target {TARGETS[lost]})' * (start is ours)}", flush=True)
 
 
-for start in (ours, torchrun, ray_train):
-    for lost in TARGETS if start.__name__ in (sys.argv[1:] or [start.__name__]) else ():
-        measure(start, lost)
+if __name__ == "__main__":
+    for start in (ours, torchrun, ray_train):
+        for lost in TARGETS if start.__name__ in (sys.argv[1:] or [start.__name__]) else ():
+            measure(start, lost)

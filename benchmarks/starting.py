@@ -136,7 +136,7 @@ def ray_up(site):
 
 
 ROWS = {
-    "up-check": Row(four_with_gpus, cold_up_and_check, ssh_ray_start_and_torchrun, 0.7),
+    "up-check": Row(four_with_gpus, cold_up_and_check, ssh_ray_start_and_torchrun, 0.75),
     "up": Row(four, cold_up, ssh_ray_start, 1.0),
     "up-again": Row(four, again_and_cold, None, 0.1),
     "ray-up": Row(four, cold_up, ray_up, None),

@@ -4,9 +4,12 @@ import contextlib
 import itertools
 import re
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks.row import JOBS, Row, copy_jobs, over_ssh, timed
-from benchmarks.turns import in_turns
+from benchmarks.turns import await_ready, clear_marks, in_turns, processes_on
 from tests.bed.machine import HOME, PYTHON_BIN
 from tests.bed.site import Site
 
@@ -63,12 +66,12 @@ def mpiexec(site, script):
     )
 
 
-def all_reduce(ranks):
+def all_reduce(ranks, target):
     return Row(
         running,
         lambda site: timed(lambda: submit(site, "torch", "one_all_reduce.py", more=[f"--nproc-per-node={ranks}"])),
         lambda site: timed(lambda: torchrun(site, "one_all_reduce.py", ranks=ranks)),
-        0.9,
+        target,
     )
 
 
@@ -81,14 +84,42 @@ def steps(launcher, peer, *more):
     return measure
 
 
+def processor_seconds(pids):
+    """Maps each process that still runs to its processor time. Linux derives the id of that clock from the pid."""
+    seconds = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            seconds[pid] = time.clock_gettime(~pid << 3 | 2)
+    return seconds
+
+
+def helpers_and_ranks(site, ours_first):
+    """Returns the processor time of all that a job starts beside its ranks, and of the ranks, while they train."""
+    clear_marks(site)
+    before = processes_on(site)
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(submit, site, "torch", "torch_steps.py", STEP_HOSTS, ["--checkpoints=saved"])
+        await_ready(site, STEP_HOSTS)
+        started = processes_on(site) - before
+        ranks = {pid for pid in started if b"torch_steps.py" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+        start = end = processor_seconds(started)
+        (site.shared / "go").touch()
+        while not (site.shared / "done").exists() and not job.done():
+            end = processor_seconds(started)
+            time.sleep(0.25)
+        job.result()
+    used = {pid: end[pid] - start[pid] for pid in end}
+    return sum(used[pid] for pid in used.keys() - ranks), sum(used[pid] for pid in ranks)
+
+
 def barriers(site, ours_first):
     output = submit(site, "torch", "barriers.py")
     return reported(output, "ours"), reported(output, "gloo")
 
 
 ROWS = {
-    "submit": all_reduce(1),
-    "submit-2": all_reduce(2),
+    "submit": all_reduce(1, 0.9),
+    "submit-2": all_reduce(2, 0.8),
     "submit-true": Row(
         running, lambda site: timed(lambda: site.cli("submit", "--", "true", cwd=JOBS)), ray_job_submit, 0.5
     ),
@@ -98,6 +129,7 @@ ROWS = {
         None,
         1.02,
     ),
+    "helpers": Row(running, helpers_and_ranks, None, 0.02),
     "mpi-step": Row(running, steps("mpi", mpiexec), None, 1.02),
     "barrier": Row(running, barriers, None, 10),
 }

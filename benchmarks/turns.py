@@ -30,16 +30,24 @@ def send(pids, number):
             os.kill(pid, number)
 
 
-def in_turns(site, ranks, runs):
-    """Each run blocks until its job ends. In its turn, all that a launcher started runs, not its ranks alone."""
+def clear_marks(site):
     for mark in site.shared.glob("*"):
         mark.unlink()
+
+
+def await_ready(site, ranks):
+    eventually(lambda: len(list(site.shared.glob("ready-*"))) == ranks, 120)
+
+
+def in_turns(site, ranks, runs):
+    """Each run blocks until its job ends. In its turn, all that a launcher started runs, not its ranks alone."""
+    clear_marks(site)
     with ThreadPoolExecutor() as pool:
         futures, sides = [], []
         for run in runs:
             before = processes_on(site)
             futures.append(pool.submit(run))
-            eventually(lambda: len(list(site.shared.glob("ready-*"))) == ranks * len(futures), 120)
+            await_ready(site, ranks * len(futures))
             sides.append(processes_on(site) - before)
         (site.shared / "go").touch()
         try:

@@ -1,8 +1,11 @@
 """Endless all-reduces on gloo. Rank 0 writes down when each ended, and on which hosts.
 
 stamps.py FILE [WORKERS]    with WORKERS, as a Ray Train driver
+
+With SAVE_MIB set, the ranks first save that much between them, or load what they saved before.
 """
 
+import os
 import socket
 import sys
 import time
@@ -11,7 +14,18 @@ import torch
 import torch.distributed as dist
 
 
+def save_or_load(mebibytes):
+    shard = f"step-1/rank-{dist.get_rank()}.pt"
+    if os.environ["RAYBOOTSTRAP_ATTEMPT"] == "0":
+        os.makedirs("step-1", exist_ok=True)
+        torch.save(torch.rand((mebibytes << 18) // dist.get_world_size()), shard)
+    else:
+        torch.load(shard, mmap=True)
+
+
 def train(config):
+    if mebibytes := int(os.environ.get("SAVE_MIB", 0)):
+        save_or_load(mebibytes)
     hosts = [None] * dist.get_world_size()
     dist.all_gather_object(hosts, socket.gethostname())
     while True:
