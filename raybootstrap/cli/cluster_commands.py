@@ -25,7 +25,9 @@ from raybootstrap.cli.options import (
 @app.command()
 def init(
     sources: Annotated[list[str], Argument(metavar="HOSTS|FILE", help="Like 'gpu[01-04]', or a host list you have.")],
-    output: Annotated[Path, Option("--output", "-o", help="Never overwritten.")] = Path("inventory.yaml"),
+    output: Annotated[Path, Option("--output", "-o", help="The file to write. It must not exist.")] = Path(
+        "inventory.yaml"
+    ),
     group: Group = None,
     json: AsJson = False,
 ) -> int:
@@ -38,7 +40,7 @@ def init(
 @app.command()
 @with_groups
 def hosts(common: Common, file: File = None) -> int:
-    """Print the hosts that an inventory resolves to. No SSH."""
+    """Print an inventory's hosts, without logging in."""
     from raybootstrap.cli import handlers
 
     return run(common, lambda invocation: handlers.hosts(invocation), file)
@@ -69,7 +71,7 @@ def up(
     file: File = None,
     no_check: NoCheck = False,
     force: Force = False,
-    min_hosts: Annotated[int | None, Option(min=1, help="Go on without broken hosts, if so many are left.")] = None,
+    min_hosts: Annotated[int | None, Option(min=1, help="Go on without broken hosts, if N are left.")] = None,
     ignore: Ignore = None,
     detach: Detach = False,
 ) -> int:
@@ -177,7 +179,7 @@ def wheelhouse(
 
 
 @app.command()
-def schema(job: Annotated[bool, Option("--job", help="That of a job file.")] = False) -> int:
+def schema(job: Annotated[bool, Option("--job", help="Print that of a job file.")] = False) -> int:
     """Print the JSON Schema of an inventory or a job file, for editors."""
     import json
 

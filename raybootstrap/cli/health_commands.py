@@ -62,7 +62,7 @@ def check_gpus(
 @app.command()
 @with_groups
 def cordon(
-    common: Common, hosts: HostList, reason: Annotated[str | None, Option(help="Shown wherever the cordon is.")] = None
+    common: Common, hosts: HostList, reason: Annotated[str | None, Option(help="Why, for `status` to show.")] = None
 ) -> int:
     """Keep new work off hosts. Running work goes on."""
     return run(common, lambda invocation: invocation.cluster().cordon(hosts, reason=reason))
@@ -83,7 +83,7 @@ def report(
     check: Annotated[
         bool | None, Option("--check/--no-check", help="Run `check-nccl --pairs` first. Default: if none is on record.")
     ] = None,
-    backend: Annotated[Backend | None, Option(help="For that check.")] = None,
+    backend: Annotated[Backend | None, Option(help="The backend of that check.")] = None,
 ) -> int:
     """Write one HTML file about the cluster, to send to an administrator."""
     from raybootstrap.cli import handlers

@@ -41,7 +41,7 @@ def resubmit(
     common: Common,
     changes: JobOptions,
     job: JobId = None,
-    in_place: Annotated[bool, Option("--in-place", help="In its old folder, with what it wrote there.")] = False,
+    in_place: Annotated[bool, Option("--in-place", help="Run in its old folder, with what it wrote there.")] = False,
     detach: Detach = False,
 ) -> int:
     """Run a job again. Options replace its own, and `-- ARGS` are added to its command."""
@@ -56,7 +56,7 @@ def resubmit(
 def jobs(
     common: Common,
     job: Annotated[str | None, Argument(help="Show this job's attempts.")] = None,
-    every_one: Annotated[bool, Option("--all", help="Not only the live and the recent.")] = False,
+    every_one: Annotated[bool, Option("--all", help="Show old jobs too.")] = False,
     since: Annotated[str | None, Option(metavar="T", help="All that ran since then, like 3d, 18:00 or a date.")] = None,
 ) -> int:
     """List the cluster's jobs."""
@@ -68,7 +68,7 @@ def jobs(
 def logs(
     common: Common,
     job: JobId = None,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Follow the log until the job ends.")] = False,
     rank: Annotated[int | None, Option(min=0, help="Only this rank's lines.")] = None,
     tail: Annotated[int | None, Option(min=0, metavar="N", help="Only the last N lines.")] = None,
     since: Annotated[str | None, Option(metavar="T", help="Only from then, like 10m, 14:05 or a date.")] = None,
@@ -147,7 +147,7 @@ def push(
     common: Common,
     path: Annotated[Path, Argument(help="A file or folder on this machine.")],
     dest: Annotated[str, Argument(help="Its path on the hosts, from the home. With a final / it goes inside.")],
-    yes: Annotated[bool, Option("--yes", "-y", help="Go on even if versions would mix.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Replace newer files, or mix versions, without asking.")] = False,
 ) -> int:
     """Copy a file or folder to every host."""
     return run(common, lambda invocation: invocation.cluster().push(path, dest, yes=yes))
@@ -198,7 +198,7 @@ def slurm(
     no_check: NoCheck = False,
     ignore: Ignore = None,
     inventory: Annotated[
-        Path | None, Option("--inventory", "-i", help="For its settings. The hosts are Slurm's.")
+        Path | None, Option("--inventory", "-i", help="Take settings from this file. The hosts are Slurm's.")
     ] = None,
     srun_args: Annotated[
         list[str] | None, Option("--srun-arg", metavar="ARG", help="An argument for srun. It may be repeated.")

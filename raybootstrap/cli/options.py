@@ -18,12 +18,12 @@ Hosts = Annotated[str | None, Option(help="Only these hosts, like gpu[01-02],gpu
 HostList = Annotated[list[str], Argument(metavar="HOSTS", help="Like gpu03, or 'gpu[03-04]'.")]
 Env = Annotated[
     list[str] | None,
-    Option(metavar="K[=V]", help="Set a variable. K alone takes this shell's value, which suits secrets."),
+    Option(metavar="K[=V]", help="Set a variable. For a secret, give K alone, to take your shell's value."),
 ]
 Packages = Annotated[
     list[str] | None, Option("--with", metavar="REQUIREMENT", help="A package or wheel, for this job alone.")
 ]
-Requirements = Annotated[list[Path] | None, Option(metavar="FILE", help="A file of such packages.")]
+Requirements = Annotated[list[Path] | None, Option(metavar="FILE", help="A requirements file, for this job alone.")]
 Group = Annotated[str | None, Option(help="The group to take from an Ansible inventory.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Verbose = Annotated[bool, Option("--verbose", "-v", help="Log each remote call and each ignored error.")]
@@ -88,43 +88,39 @@ class TellsWhatWasTyped:
 
 @dataclasses.dataclass
 class JobOptions(TellsWhatWasTyped):
-    job_file: Annotated[
-        Path | None, Option("--file", "-f", help="A YAML file with the command and these options. Those typed win.")
-    ] = None
+    job_file: Annotated[Path | None, Option("--file", "-f", help="Read the command and options from a YAML file.")] = (
+        None
+    )
     launcher: Annotated[
         Launcher, Option(metavar="NAME", help="ray: once, as a driver. torch, mpi: once per GPU. node: once per host.")
     ] = Launcher.ray
     nproc_per_node: Annotated[int | None, Option(min=1, help="Ranks on each host. Default: its GPUs, or 1.")] = None
     nodes: Annotated[int | None, Option(min=1, help="Use only this many hosts: the first that are free.")] = None
     hosts: Hosts = None
-    exclude: Annotated[list[str] | None, Option(metavar="HOSTS", help="Train around these hosts.")] = None
+    exclude: Annotated[list[str] | None, Option(metavar="HOSTS", help="Do not use these hosts.")] = None
     working_dir: Annotated[Path | None, Option(help="The folder to ship. Default: this one.")] = None
     cwd: Annotated[str | None, Option(help="Run in a folder that is on the hosts, and ship nothing.")] = None
     env: Env = None
     env_file: Annotated[list[Path] | None, Option(help="Read variables from a file of K=V lines.")] = None
-    max_restarts: Annotated[
-        int, Option(min=0, help="Restart this often after a failure. With --recover: extra tries.")
-    ] = 0
-    timeout: Annotated[float | None, time_option("Stop the job after it has run so long, like 90s or 1h30m.", 1)] = None
-    diagnose_after: Annotated[float, time_option("Log a diagnosis once it is stuck or silent so long. 0: never.")] = 300
+    max_restarts: Annotated[int, Option(min=0, help="Restart up to N times. With --recover: N extra tries.")] = 0
+    timeout: Annotated[float | None, time_option("Stop the job after this long, like 90s or 1h30m.", 1)] = None
+    diagnose_after: Annotated[float, time_option("Log a diagnosis if it is stuck or silent this long. 0: never.")] = 300
     hang_timeout: Annotated[
-        float | None, time_option("Fail an attempt with no progress for so long. 0: never. Under --recover: 30m.")
+        float | None, time_option("Fail it after this long with no progress. 0: never. With --recover: 30m.")
     ] = None
     recover: Annotated[
         bool,
-        Option(
-            "--recover/--no-recover", show_default=False, help="Retry after faults and hangs, and outlive lost hosts."
-        ),
+        Option("--recover/--no-recover", show_default=False, help="Restart after a fault, a hang or a lost host."),
     ] = False
-    lost_after: Annotated[float, time_option("With --recover: a host so long silent is lost.", 5)] = 20
+    lost_after: Annotated[float, time_option("With --recover: give up on a host that is silent this long.", 5)] = 20
     notify: Annotated[str | None, Option(metavar="CMD", help="A shell line to run on events, with JSON as input.")] = (
         None
     )
-    name: Annotated[str | None, Option(help="A name, which works wherever its id does.")] = None
+    name: Annotated[str | None, Option(help="A name to use in place of the job's id.")] = None
     after: Annotated[str | None, Option(metavar="JOB", help="Start once that job has succeeded.")] = None
     checkpoints: Annotated[
         str | None,
-        Option(metavar="PATH", help="Protect only this file or folder, which may lie outside the job's own."),
+        Option(metavar="PATH", help="Copy only this path to other hosts, so that the job can resume from it."),
     ] = None
     packages: Packages = None
     requirements: Requirements = None
@@ -138,7 +134,7 @@ class JobOptions(TellsWhatWasTyped):
 
 @dataclasses.dataclass
 class ShellOptions:
-    gpus: Annotated[int, Option(min=0, metavar="N", help="Reserve so many GPUs until it ends.")] = 0
+    gpus: Annotated[int, Option(min=0, metavar="N", help="Reserve N GPUs until you leave.")] = 0
     working_dir: Annotated[
         Path | None, Option(help="The folder to ship. Default: this one, with --gpus or if CMD names a file in it.")
     ] = None
@@ -160,11 +156,11 @@ class Deadlines:
 class CheckScope:
     hosts: Hosts = None
     env: Env = None
-    max_bytes: Annotated[int, Option(min=4, help="The largest message. All-reduce always goes on to 16 MiB.")] = 1 << 30
-    budget: Annotated[float, time_option("Time to spend climbing through the sizes.")] = 30
+    max_bytes: Annotated[int, Option(min=4, help="The largest message. All-reduce always reaches 16 MiB.")] = 1 << 30
+    budget: Annotated[float, time_option("Try larger messages for at most this long.")] = 30
     pairs: Annotated[bool, Option("--pairs", help="Measure every pair of hosts, and draw the matrix.")] = False
     min_busbw: Annotated[float | None, Option(min=0, help="Fail under this all-reduce busbw, in GB/s.")] = None
-    rails: Annotated[bool, Option("--rails", help="After the quick check, test each RDMA NIC's rail.")] = False
+    rails: Annotated[bool, Option("--rails", help="Test each RDMA port by itself, after the quick check.")] = False
 
 
 def with_groups(command: Callable[..., Any]) -> Callable[..., Any]:

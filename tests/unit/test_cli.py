@@ -104,6 +104,19 @@ def test_the_commands_in_docs_and_examples_parse():
         commands[name].make_context(name, words[: words.index("--")] if "--" in words else words)
 
 
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    pages = [*DOCS, CHECKOUT / "CHANGELOG.md", CHECKOUT / "CONTRIBUTING.md"]
+    links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text())]
+    assert len(links) > 100
+    for page, path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
+
+
 def test_the_inventories_and_job_files_in_docs_load(load, tmp_path):
     blocks = [
         block for file in DOCS for block in re.findall(r"```yaml\n(hosts:.*?|name:.*?)```", file.read_text(), re.S)
