@@ -4,18 +4,17 @@ The test can't be sure of itself on hardware that it has not met. So a failure i
 on another path of the same kind.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from ipaddress import ip_interface
-from typing import TypeVar
 
 from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.core.findings import Finding, error, info, warning
 from raybootstrap.core.host_ranges import brief
 from raybootstrap.core.nccl.settings import read_number
 from raybootstrap.core.rdma_test import LARGE_BYTES, SMALL_BYTES, Step
+from raybootstrap.model.port_roles import group_by
 from raybootstrap.model.rdma_paths import PathEnd, PathFault, PathResult
 
-K = TypeVar("K", bound=Hashable)
 LEFT_TO_NCCL = "`raybootstrap check-nccl` gives the verdict, and `up` runs it."
 MOST_NAMED = 4
 WHAT_FAILED: dict[Step, str] = {
@@ -58,7 +57,7 @@ def findings(cluster: ClusterFacts) -> Iterator[Finding]:
         return
     reasons = {host: why_untestable(cluster, host) for host, fabric in cluster.fabrics.items() if fabric.kind}
     yield from _not_run({host: reason for host, reason in reasons.items() if reason}, info)
-    for results in _grouped(cluster.survey.rdma_paths, lambda result: result.path.kind).values():
+    for results in group_by(cluster.survey.rdma_paths, lambda result: result.path.kind).values():
         if any(result.faults for result in results) and _is_cabled_host_to_host(cluster, results):
             yield _no_switch(results)
         else:
@@ -95,7 +94,7 @@ def _judge(results: list[PathResult]) -> Iterator[Finding]:
     failed = [result for result in results if result.faults]
     if any(result.passed for result in results):
         yield from _not_run(not_run, warning)
-        yield from _judge_rails(list(_grouped(results, lambda result: result.path.rail).values()))
+        yield from _judge_rails(list(group_by(results, lambda result: result.path.rail).values()))
     elif started := [result for result in failed if _first_fault(result).step != "open"]:
         yield from _not_run(not_run, info)
         message = f"The RDMA test passed on no path, so it may be at fault itself. {_evidence(started[0])}"
@@ -144,7 +143,7 @@ def _judge_unexplained(unexplained: list[PathResult], proven: set[PathEnd]) -> I
 
 
 def _ends_at_fault(result: PathResult, proven: set[PathEnd]) -> list[PathEnd]:
-    """Lists the ends that this failure is evidence against. None, if it could be either."""
+    """Lists the ends that this failure is evidence against. The list is empty if it could be either."""
     ends = result.path.ends
     if unopened := {fault.host for fault in result.faults if fault.step == "open"}:
         return [end for end in ends if end.host in unopened]
@@ -210,10 +209,3 @@ def _hosts(results: Sequence[PathResult]) -> list[str]:
 def _listed(names: list[str]) -> str:
     more = f"; and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
     return "; ".join(names[:MOST_NAMED]) + more
-
-
-def _grouped(results: Iterable[PathResult], key: Callable[[PathResult], K]) -> dict[K, list[PathResult]]:
-    groups: dict[K, list[PathResult]] = {}
-    for result in results:
-        groups.setdefault(key(result), []).append(result)
-    return groups

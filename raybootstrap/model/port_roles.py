@@ -12,6 +12,7 @@ LEAD_OVER_MANAGEMENT = 4
 GPUS_WITH_NVSWITCH_BRIDGE = re.compile(r"\bB\d00\b")
 BRIDGE_FUNCTIONS = 4
 
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 PciPath = tuple[str, ...]
 
@@ -133,10 +134,10 @@ def by_model(ports: Sequence[RdmaPort]) -> dict[CardModel, list[RdmaPort]]:
     return group_by(ports, model)
 
 
-def group_by(ports: Iterable[RdmaPort], key: Callable[[RdmaPort], Key]) -> dict[Key, list[RdmaPort]]:
-    groups: dict[Key, list[RdmaPort]] = {}
-    for port in ports:
-        groups.setdefault(key(port), []).append(port)
+def group_by(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
     return groups
 
 

@@ -47,7 +47,7 @@ def fingerprint(inventory: Inventory, name: str) -> str:
 
 
 def allowed_engines(inventory: Inventory) -> list[EngineKind]:
-    """Under Slurm, only Apptainer's containers are held to the allocation."""
+    """Lists the engines that may be used. Under Slurm, only Apptainer's containers are held to the allocation."""
     image = inventory.image
     if image and image.engine:
         return [image.engine]

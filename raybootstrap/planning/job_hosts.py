@@ -4,7 +4,10 @@ from raybootstrap.model.jobs import Job, JobRequest
 
 
 def on_hosts_of(request: JobRequest, earlier: Job, nodes: int, members: list[str]) -> JobRequest:
-    """`nodes` is how many hosts the earlier job takes. A request that names hosts, or needs more, is left as it is."""
+    """Restricts a request to the hosts that have the earlier job's files.
+
+    `nodes` is how many hosts the earlier job takes. A request that names hosts, or needs more, is left as it is.
+    """
     if request.is_driver or request.hosts or earlier.launcher == "ray" or (request.nodes or 0) > nodes:
         return request
     if earlier.exit_status is not None and earlier.hosts:

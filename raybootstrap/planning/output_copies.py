@@ -80,7 +80,7 @@ class KnownCopies:
 def substitute(
     away: Collection[str], listings: Mapping[str, HostFiles], copies: KnownCopies, timeline: Timeline, name: str
 ) -> Substitution:
-    """`name` is the last part of the path or glob that was asked for."""
+    """Chooses the copies to fetch for the hosts that are away. `name` is the last part of the path or glob."""
     return _Substitute(away, listings, copies, timeline, name).run()
 
 

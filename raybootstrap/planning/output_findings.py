@@ -10,13 +10,17 @@ from raybootstrap.planning.output_copies import Substitution
 from raybootstrap.planning.output_versions import HostFiles, Timeline
 from raybootstrap.planning.outputs import Output
 
+MOST_NAMED = 10
 MAY_BE_CUT = "A save may have been cut short. Check them before you rely on them."
 
 
 def of_choices(
     found: Sequence[Output], old: Mapping[str, set[str]], listings: Mapping[str, HostFiles], timeline: Timeline
 ) -> Iterator[Finding]:
-    """`old` has each host's names of which another has a newer version."""
+    """Reports the versions that were passed over, and files that may be cut short.
+
+    `old` has each host's names of which another has a newer version.
+    """
     for host, names in old.items():
         if written := sorted(names.difference(listings[host].shipped)):
             message = f"It has older versions of these, which were passed over:{_in_lines(written)}"
@@ -32,7 +36,7 @@ def of_choices(
 
 
 def of_writes_after(manifest: Manifest, listings: Mapping[str, HostFiles], timeline: Timeline) -> Iterator[Finding]:
-    """For a job that did not come to its own end, and so may have been in the middle of a save."""
+    """Warns of files that changed after the last snapshot, in a job that may have ended in the middle of a save."""
     saved = {(file.name, file.size, file.mtime_ns) for file in manifest.files}
     saves = {file.name for file in manifest.needed}
     for host in timeline.runs[-1].hosts:
@@ -84,6 +88,6 @@ def of_absences(
     yield warning("outputs-from-copies", [], message, "")
 
 
-def _in_lines(names: list[str], most: int = 10) -> str:
-    more = f"\n  and {len(names) - most:,} more" if names[most:] else ""
-    return "".join(f"\n  {name}" for name in names[:most]) + more
+def _in_lines(names: list[str]) -> str:
+    more = f"\n  and {len(names) - MOST_NAMED:,} more" if names[MOST_NAMED:] else ""
+    return "".join(f"\n  {name}" for name in names[:MOST_NAMED]) + more

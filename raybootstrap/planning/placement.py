@@ -46,7 +46,7 @@ def around_cordons(
     request: JobRequest, members: Sequence[Member], cordoned: Mapping[str, Cordon]
 ) -> tuple[JobRequest, list[Finding]]:
     """A job that asks for all hosts gets the others. One that names a cordoned host, and needs it, is refused."""
-    able = request.hosts or [member.name for member in members if member.gpus] or [member.name for member in members]
+    able = _candidate_hosts(request, members)
     wanted = [name for name in dict.fromkeys(able) if name not in request.exclude]
     barred = [name for name in wanted if name in cordoned]
     needed = request.nodes or (len(wanted) if request.hosts else 1)
@@ -83,7 +83,7 @@ def place(request: JobRequest, members: Sequence[Member], alive: Collection[str]
 
 def with_spares(request: JobRequest, members: Sequence[Member], slots: list[SlotRecord]) -> list[SlotRecord]:
     """For a job that recovers: after these slots, those on hosts that are down or cordoned now, and may come back."""
-    able = request.hosts or [member.name for member in members if member.gpus] or [member.name for member in members]
+    able = _candidate_hosts(request, members)
     taken = {*request.exclude, *(slot["host"] for slot in slots)}
     rest = (member for member in members if member.name in able and member.name not in taken)
     return [*slots, *(_slot(request, one) for one in rest if not 0 < len(one.gpus) < (request.nproc_per_node or 0))]
@@ -93,7 +93,7 @@ def left_after_exclusion(request: JobRequest, members: Sequence[Member]) -> list
     names = [member.name for member in members]
     if unknown := [name for name in (*request.hosts, *request.exclude) if name not in names]:
         raise bad_usage(f"{fold(unknown)} is not in the cluster.", f"Its hosts are {fold(names)}.")
-    able = request.hosts or [member.name for member in members if member.gpus] or names
+    able = _candidate_hosts(request, members)
     if set(able) <= set(request.exclude):
         raise bad_usage("--exclude leaves no host to train on.", f"The job could use {fold(able)}.")
     return [member for member in members if member.name not in request.exclude]
@@ -122,3 +122,8 @@ def _split(script: str) -> list[str]:
         return shlex.split(script)
     except ValueError:
         return script.split()
+
+
+def _candidate_hosts(request: JobRequest, members: Sequence[Member]) -> Sequence[str]:
+    """Returns the hosts that the job names, or else those with GPUs, or else all."""
+    return request.hosts or [member.name for member in members if member.gpus] or [member.name for member in members]

@@ -9,7 +9,7 @@ from raybootstrap.core.compare import grouped
 from raybootstrap.core.nccl.settings import read_number
 from raybootstrap.core.rdma_test import PortSettings
 from raybootstrap.model import gid_choice
-from raybootstrap.model.fabric import NEGLIGIBLE_SHARE, Fabric
+from raybootstrap.model.fabric import Fabric
 from raybootstrap.model.rail_slots import like_ports
 from raybootstrap.model.rdma import SWITCH_DEPTH, RdmaPort
 from raybootstrap.model.rdma_paths import PathEnd, RdmaPath
@@ -71,8 +71,7 @@ def _used_by_nccl(fabric: Fabric) -> set[str]:
     """Names the ports that are some GPU's best. NCCL opens the others too, and sends nothing through them."""
     if fabric.has_known_rails or not fabric.active:
         return {port.name for port in fabric.active}
-    least = NEGLIGIBLE_SHARE * max(port.gbit for port in fabric.active)
-    contenders = [port for port in fabric.active if port.gbit >= least]
+    contenders = fabric.contenders
     used = set()
     for gpu_path in fabric.gpu_paths or [()]:
         near = [port for port in contenders if port.switch == gpu_path[:SWITCH_DEPTH]] or contenders

@@ -37,7 +37,7 @@ class Box:
 
 
 def profile_view(profile: Profile) -> Iterator[RenderableType]:
-    rows = _telling(profile.ranks, MOST_ROWS)
+    rows = _slowest(profile.ranks, MOST_ROWS)
     if rows:
         headers = ("Rank", "Host", "Waits", "Works", "Works most at")
         cells = [
@@ -56,15 +56,16 @@ def html(profile: Profile) -> str:
     # The terminal has no need of jinja2, which is slow to import.
     from raybootstrap.render.report import page
 
-    slow = [rank for rank in profile.ranks if rank.is_slow] or _telling(profile.ranks, 1)
+    slow = [rank for rank in profile.ranks if rank.is_slow] or _slowest(profile.ranks, 1)
     rest = [rank for rank in profile.ranks if rank not in slow]
     graphs = [(_title(slow) + ("" if slow[0].is_slow else ", which waits least"), _graph(slow))] if slow else []
     graphs += [(f"The rest: r{_title(rest)[1:]}", _graph(rest))] if rest else []
-    rows = _telling(profile.ranks, MOST_ROWS_ON_A_PAGE)
+    rows = _slowest(profile.ranks, MOST_ROWS_ON_A_PAGE)
     return page("profile.html").render(profile=profile, rows=rows, graphs=graphs, now=time.time())
 
 
-def _telling(ranks: Sequence[RankProfile], most: int) -> list[RankProfile]:
+def _slowest(ranks: Sequence[RankProfile], most: int) -> list[RankProfile]:
+    """Picks the slow ranks and then those that wait least, and returns them in rank order."""
     chosen = sorted(ranks, key=lambda rank: (not rank.is_slow, rank.waiting))[:most]
     return sorted(chosen, key=lambda rank: rank.rank)
 

@@ -12,7 +12,10 @@ ADDRESS = r"[\w:][\w.:-]*"
 
 
 def made_safe(stored: Host, inventory: Inventory) -> Host | None:
-    """Whatever would run on this machine is taken from the inventory. None for a host that is not fit to dial."""
+    """Returns a stored host's SSH settings in a safe form, or None if the host is not fit to dial.
+
+    Whatever would run on this machine is taken from the inventory.
+    """
     checks = [(ADDRESS, stored.hostname), (USER_NAME, stored.user), (rf"{JUMP}(?:, ?{JUMP})*", stored.jump)]
     if not all(re.fullmatch(pattern, text) for pattern, text in checks if text is not None):
         return None
@@ -28,7 +31,7 @@ def made_safe(stored: Host, inventory: Inventory) -> Host | None:
 
 
 def _is_harmless(name: str, value: str, inventory: Inventory) -> bool:
-    """ssh writes to a file of known hosts, which could be made a script."""
+    """Whether a stored SSH option may be used. ssh writes to a file of known hosts, which could be made a script."""
     is_listed = any(host.options.get(name) == value for host in inventory.hosts)
     return is_listed or (name in ssh_options.ALLOWED and "Known" not in name and value.isprintable())
 

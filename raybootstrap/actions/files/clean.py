@@ -17,7 +17,7 @@ DAYS = 7
 
 
 def clean(fleet: Fleet, days: float, yes: bool, emit: Emit, outputs: bool = False) -> CleanResult:
-    """With `outputs` it also deletes those that were never fetched."""
+    """Lists what is stored, and deletes what is old. With `outputs`, that includes outputs never fetched."""
     emit(Note("Measuring", passing=True))
     groups, findings = sharing.groups(fleet, dict.fromkeys(fleet.hosts, ".raybootstrap"))
     surveys = fleet.call_each([group[0] for group in groups], stored.survey)

@@ -21,7 +21,10 @@ class Kept(NamedTuple):
 
 
 def kept_jobs(fleet: Fleet, groups: Sequence[Sequence[str]], jobs: Collection[str], deletes_outputs: bool) -> Kept:
-    """`groups` are the hosts that answer, with those that share a home together."""
+    """Finds which of `jobs` must stay, and why.
+
+    `groups` are the hosts that answer, with those that share a home together.
+    """
     kept = Kept({}, [])
     if not jobs:
         return kept
@@ -76,7 +79,10 @@ def _with_unfetched(
 
 
 def _spares_that_count(name: str, by_host: Mapping[str, Unfetched], users: Sequence[Job]) -> list[Spare]:
-    """A job that succeeded, on hosts that still have its folder, has superseded its snapshots."""
+    """Lists the spare copies that may be a file's only version.
+
+    A job that succeeded, on hosts that still have its folder, has superseded its snapshots.
+    """
     has_folders = all(host in by_host and by_host[host]["has_folder"] for host in _hosts(users))
     # Another job in that folder, such as an evaluation, has not gone on from them.
     states = [job.state for job in users if name in (job.id, job.continues)]

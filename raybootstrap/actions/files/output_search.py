@@ -103,7 +103,7 @@ class OutputSearch:
     def _merge(
         self, newest: dict[str, list[Entry]], digests: dict[str, dict[str, str]], substitution: Substitution
     ) -> list[Output]:
-        """A file of a snapshot counts as its writer's, whichever host sends it."""
+        """Merges the hosts' files into one tree. A snapshot's file counts as its writer's, whichever host sends it."""
         stand_ins = {}
         names = {file.name for file, _ in substitution.taken}
         names.update(entry.name for entries in newest.values() for entry in entries)

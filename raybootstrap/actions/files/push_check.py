@@ -26,7 +26,10 @@ SHARD_COUNT = re.compile(r"\d[-_.]?of[-_.]?(\d+)")
 def check(
     fleet: Fleet, hosts: Collection[str], tree: Tree, folder: str, only: str | None, yes: bool, emit: Emit
 ) -> list[Finding]:
-    """`only` is the name of a file that is pushed by itself. A host that does not answer fails in the transfer."""
+    """Raises Failure if the push must not go ahead, and otherwise returns its warnings.
+
+    `only` is the name of a file that is pushed by itself. A host that does not answer fails in the transfer.
+    """
     if fleet.inventory.image:
         _require_mounted(fleet, hosts, folder)
     subfolders = ["", *(entry.name for entry in tree.entries if entry.kind == "folder")]
@@ -105,7 +108,7 @@ def _shard_count(name: str) -> int | None:
 
 
 def _family(name: str) -> tuple[str, str]:
-    """Is the same for the shards of one file, and for all weights in one folder."""
+    """Returns a key that is the same for the shards of one file, and for all weights in one folder."""
     folder, last = posixpath.split(name)
     return folder, "" if last.endswith(WEIGHTS) else re.sub(r"\d+", "#", last)
 

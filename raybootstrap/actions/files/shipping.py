@@ -38,7 +38,10 @@ class _Pattern(NamedTuple):
 def to_ship(
     folder: Path, command: Sequence[str] = (), env_files: Sequence[Path] = (), unshipped: Sequence[str] = ()
 ) -> Tree:
-    """The tree's `skipped` has what the job may miss on the hosts. `unshipped` are more lines for its .rayignore."""
+    """Lists the files of a working directory that are shipped.
+
+    The tree's `skipped` has what the job may miss on the hosts. `unshipped` are more lines for its .rayignore.
+    """
     if not folder.is_dir():
         raise bad_usage(f"--working-dir {folder} is not a folder.", "Check the path.")
     try:
@@ -131,7 +134,7 @@ class _Selection:
                     yield from self._walk(path, git_rules, own_rules, git_ignores or is_generated)
 
     def _rules_above(self) -> tuple[Rules, Rules]:
-        """Returns those of the repository around it, unless they ignore the very folder that was asked for."""
+        """Returns git's and .rayignore's rules from the folders above, unless they ignore the working directory."""
         root = self._root
         top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
         if top:

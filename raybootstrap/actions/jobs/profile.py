@@ -48,7 +48,7 @@ def profile(fleet: Fleet, job: Job, seconds: float, emit: Emit) -> Profile:
 def summarise(
     job: Job, seconds: float, samples: Mapping[str, Sequence[HostSample]], failures: Sequence[Finding] = ()
 ) -> Profile:
-    """`samples` has each host's parts."""
+    """Turns the samples into a profile. `samples` has each host's sample of each part of the time."""
     parts: list[Part] = [{} for _ in range(PARTS)]
     for number, part in enumerate(parts):
         slow_ranks.add_samples(part, {host: own[number] for host, own in samples.items()})
@@ -69,7 +69,7 @@ def _is_named(key: RankKey, slow: Sequence[RankFinding]) -> bool:
 
 
 def _throttled_gpus(whole: Part, slow: Sequence[RankFinding]) -> Iterator[Finding]:
-    """A rank that is slow on its GPU waits for it as the others do, so this is the only sign of it."""
+    """Warns of throttled GPUs. A rank with a slow GPU waits as the others do, so this is the only sign of it."""
     for key, tally in whole.items():
         if tally.throttling and not _is_named(key, slow):
             message = f"{tally.throttling} Rank {key.rank} uses it."

@@ -88,7 +88,7 @@ def find(fleet: Fleet, name: str | None, find_ours: Callable[[Fleet, str | None]
 
 
 def find_to_stop(fleet: Fleet, name: str | None) -> Job:
-    """Ray does not say whose a job is, so one of its own is stopped only by name."""
+    """Finds the job to stop. Ray does not say whose a job is, so one of its own is stopped only by name."""
     if not name:
         return job_control.find_to_stop(fleet, None)
     newest = find(fleet, name, job_control.find_to_stop)
@@ -103,7 +103,7 @@ def find_to_stop(fleet: Fleet, name: str | None) -> Job:
 
 
 def find_ours(fleet: Fleet, name: str | None) -> Job:
-    """For what needs a job's folder or record, which Ray's own jobs lack."""
+    """Finds a job that raybootstrap started. It refuses one of Ray's own, which has no folder or record."""
     try:
         return job_control.find(fleet, name)
     except UsageFailure:
@@ -115,7 +115,7 @@ def find_ours(fleet: Fleet, name: str | None) -> Job:
 
 
 def _as_it_is_now(fleet: Fleet, job: Job) -> Job:
-    """Looks only among Ray's own, since one of ours may have its id for a name."""
+    """Reads a job's state again. Ray's own jobs come first, since one of ours may have its id for a name."""
     return next((other for other in _others(fleet) if other.id == job.id), None) or find(fleet, job.id)
 
 

@@ -128,7 +128,10 @@ class ImageSpreader:
 
 
 def lay_ray_over(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
-    """A host that has the overlay passes it on, so that one which is added later gets the same Ray."""
+    """Installs Ray beside an image that has none, on each host that lacks it.
+
+    A host that has the overlay passes it on, so that one which is added later gets the same Ray.
+    """
     assert planned.plan
     overlays = {name: facts.ray_overlay for name, facts in planned.facts.items() if facts.ray_overlay}
     sender = next((name for name, overlay in overlays.items() if overlay.is_laid), None)

@@ -158,7 +158,7 @@ class _Converge:
         return self._locks.acquire([*self.planned.facts, *dropped]).or_raise()
 
     def _change_containers(self) -> None:
-        """Nothing that runs is touched until every host has the image."""
+        """Starts, replaces or removes containers. Nothing that runs is touched until every host has the image."""
         if not self.planned.plan or not self._plan.containers:
             return
         self._enforce_mandate()

@@ -36,6 +36,7 @@ CLUSTERSHELL = Format("ClusterShell's groups", "List one group's hosts: nodeset 
 SSH_CONFIG = Format(
     "an ssh_config file", "List the names of its hosts, one on each line. Their settings in ~/.ssh/config apply."
 )
+AWS_CLI = Format("the output of the AWS CLI", "Use `ec2:` in an inventory, which finds the instances.")
 SETTINGS_FILE = Format("a TOML, INI or Terraform file of settings")
 
 BY_FIRST_BYTES = {
@@ -69,9 +70,7 @@ BY_TELLING_LINE = {
     r"HOST_NAME +(STATUS +JL/U|type +model)|Begin +Host": Format("LSF's list of hosts"),
     r"HOSTNAME +ARCH +NCPU|group_name +@": Format("Grid Engine's (SGE) list of hosts"),
     r" +(state|Mom|ntype|pcpus|np) = ": Format("the output of PBS's pbsnodes"),
-    r"RESERVATIONS +\d|INSTANCES +\d|\| +DescribeInstances": Format(
-        "the output of the AWS CLI", "Use `ec2:` in an inventory, which finds the instances."
-    ),
+    r"RESERVATIONS +\d|INSTANCES +\d|\| +DescribeInstances": AWS_CLI,
     r"rank +\d+ *=": Format("an Open MPI rankfile"),
     r"""\[\[[\w.-]+\]\]|[\w.-]+ *= *(["'\[{]|to(list|map|set)\()|(resource|variable|output) +\"""": SETTINGS_FILE,
     r"(?i:<(\?xml|!doctype|html|table))": Format("an XML or HTML file", SAVE_AS_CSV),
@@ -83,9 +82,7 @@ BY_KEY = {
     r"terraform_version\b|sensitive\W+(true|false)": Format(
         "Terraform's state or outputs", "Save one list of addresses: terraform output -json NAME > hosts.json"
     ),
-    r"(Reservations|Instances|InstanceId|PrivateIpAddress)\b": Format(
-        "the output of the AWS CLI", "Use `ec2:` in an inventory, which finds the instances."
-    ),
+    r"(Reservations|Instances|InstanceId|PrivateIpAddress)\b": AWS_CLI,
     r"(ClusterNodeSummaries|InstanceGroups)\b": Format(
         "AWS HyperPod's list of nodes", "Use `hyperpod:` in an inventory, which finds the nodes."
     ),
