@@ -7,6 +7,7 @@ import posixpath
 from typing import Iterable, Literal, NamedTuple
 
 LONGEST_NAME_BYTES = 255
+MOST_LISTED = 10
 
 
 class Entry(NamedTuple):
@@ -63,7 +64,7 @@ def with_ending(name: str, ending: str) -> str:
     return posixpath.join(folder, last + ending)
 
 
-def in_words(left: Iterable[tuple[str, str]], most: int = 10) -> str:
-    """Names with reasons, one on each line."""
+def in_words(left: Iterable[tuple[str, str]]) -> str:
+    """Lists the first few names with their reasons, one on each line."""
     lines = [f"\n  {name}: {why}" for name, why in left]
-    return "".join(lines[:most]) + (f"\n  and {len(lines) - most:,} more" if lines[most:] else "")
+    return "".join(lines[:MOST_LISTED]) + (f"\n  and {len(lines) - MOST_LISTED:,} more" if lines[MOST_LISTED:] else "")

@@ -11,6 +11,7 @@ from raybootstrap.core.findings import error
 from raybootstrap.core.gpu.report import Gpu
 from raybootstrap.core.health import symptoms
 from raybootstrap.core.jobs import causes, recovery, root_cause
+from raybootstrap.core.jobs.printed_errors import Ending
 from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord, HostTrouble
 from raybootstrap.core.nccl_test.verdict import Verdict
 from raybootstrap.core.progress.tracker import Tracker
@@ -57,7 +58,8 @@ def test_a_ranks_own_words_point_at_a_host_and_never_cordon_it(status, lines, ca
 
 
 def test_a_host_out_of_memory_and_a_killed_helper_cordon_nobody():
-    assert causes.of_error(root_cause.of_process("b", "rank", 1, -9, [], out_of_memory=True))[:1] == ("program",)
+    out_of_memory = root_cause.of_ending("b", "rank", 1, -9, Ending([], "SIGKILL"), out_of_memory=True)
+    assert causes.of_error(out_of_memory).cause == "program"
     killed = causes.of_error(FailureRecord("the job's supervisor on b was killed", "helper-ended", "b"))
     assert (killed.cause, killed.is_ours, killed.culprits) == ("unknown", True, {})
 

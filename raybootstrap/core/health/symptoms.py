@@ -61,7 +61,7 @@ class Symptom(NamedTuple):
 
 
 def as_finding(host: str, event: HealthEvent) -> Finding:
-    return Finding(event["severity"], event["code"], (host,), event["message"], event["remedy"])
+    return Symptom.of_event(event).of(host)
 
 
 def of_reading(gpu: Gpu, reading: Reading) -> Iterator[Symptom]:

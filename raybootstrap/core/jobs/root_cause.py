@@ -33,12 +33,10 @@ def process_name(source: str, rank: int | None, worker: int | None = None, is_wo
     return "a worker" if is_workers else f"rank {rank}" if source == "rank" else f"the {source}"
 
 
-def of_process(
-    host: str, source: str, rank: int | None, status: int, last_lines: Sequence[str], out_of_memory: bool = False
-) -> FailureRecord:
-    """`status` is negative for a signal."""
+def of_process(host: str, source: str, rank: int | None, status: int, last_lines: Sequence[str]) -> FailureRecord:
+    """Describes the exit of a process that has no workers. `status` is negative for a signal."""
     ending = Ending(last_lines, signal_name(-status) if status < 0 else None)
-    return of_ending(host, source, rank, status, ending, out_of_memory)
+    return of_ending(host, source, rank, status, ending)
 
 
 def of_ending(
@@ -92,12 +90,12 @@ def of_bug(where: str, traceback: str) -> FailureRecord:
 
 
 def head_is_cut_off(reached: Mapping[str, bool]) -> bool:
-    """`reached` has every other host of the cluster. One link fails more often than several hosts at once."""
+    """Whether the head reaches none of several other hosts. One link fails more often than they all do."""
     return len(reached) > 1 and not any(reached.values())
 
 
 def seen_from_the_head(failure: FailureRecord, head: str, reached: Mapping[str, bool]) -> FailureRecord:
-    """For a host that was lost: the head's own link may be what has failed."""
+    """Rewords the loss of a host where the head's own link may be what has failed."""
     if head_is_cut_off(reached):
         summary = f"the head, {head}, reaches none of the other {len(reached)} hosts: suspect its own link"
         return replace(failure, summary=summary, host=head)
@@ -113,7 +111,7 @@ def is_victims(failure: FailureRecord) -> bool:
 
 
 def culprit(failures: Sequence[FailureRecord]) -> FailureRecord | None:
-    """The earliest that does not merely complain of a vanished peer."""
+    """Returns the earliest failure that does not merely complain of a vanished peer."""
     for failure in failures:
         if failure.signal in OWN_SIGNALS or not messages.lost_a_peer(failure.last_lines):
             return failure
@@ -155,7 +153,7 @@ def troubles_in_words(failure: FailureRecord) -> list[str]:
 
 
 def _remedies(failure: FailureRecord, sign: messages.Sign | None) -> list[str]:
-    """What was seen on the failure's own host is surer than what its text suggests."""
+    """Lists the remedies. What was seen on the failure's own host replaces what its text suggests for that host."""
     is_seen = any(trouble.host == failure.host for trouble in failure.troubles)
     suggested = [sign.meaning.remedy] if sign and not (is_seen and sign.meaning.scope == "host") else []
     return list(dict.fromkeys([*suggested, *(trouble.remedy for trouble in failure.troubles)]))

@@ -9,6 +9,7 @@ from raybootstrap.core.nccl_test import bandwidth, symptoms, transports
 from raybootstrap.core.nccl_test.culprits import CulpritSearch
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.core.nccl_test.pair_speeds import Group, PairSpeeds
+from raybootstrap.core.nccl_test.rail_speeds import busbw_of
 from raybootstrap.core.nccl_test.transcript import Transcript
 from raybootstrap.core.nccl_test.trial import PROOF_BYTES, SMALLEST_BYTES, Backend, GpuSlot, Trial, TrialHost, by_host
 from raybootstrap.core.nccl_test.verdict import PastCheck, Verdict
@@ -133,9 +134,7 @@ class CheckRun:
         trials = [Trial(tuple(slot for host in group for slot in slots[host]), timings, size, size) for group in groups]
         transcripts = self._run(trials, SECOND_CHANCE)
         self._corrupted = self._corrupted or next((transcript for transcript in transcripts if transcript.wrong), None)
-        return [
-            max(result.busbw for result in transcript.results) if transcript.passed else 0 for transcript in transcripts
-        ]
+        return [busbw_of(transcript) for transcript in transcripts]
 
 
 def _report(seen: list[Finding], faults: list[Finding]) -> list[Finding]:
