@@ -36,7 +36,7 @@ class Contents:
             self.sources[file.id] = name
 
     def delete(self, host: str, name: str) -> None:
-        """A host that did not write the file had been given another's. The job is done with that one everywhere."""
+        """Drops the host's own file of that name. If it wrote none, drops the restored ones, whoever wrote them."""
         versions = self._files.get(name, {})
         given = [writer for writer, file in versions.items() if file.save <= self._last_restored]
         for writer in [host] if host in versions else given:
@@ -45,7 +45,7 @@ class Contents:
             self._files.pop(name, None)
 
     def delete_folders(self, folders: Collection[str], spared: Collection[Place]) -> None:
-        """Often only rank 0 deletes an old checkpoint. What other hosts have left of it is of no use."""
+        """Drops every host's files in these folders, since often only rank 0 deletes an old checkpoint."""
         prefixes = tuple(f"{folder}/" for folder in folders)
         for name in [name for name in self._files if name.startswith(prefixes)]:
             self._files[name] = {host: file for host, file in self._files[name].items() if (host, name) in spared}
@@ -72,7 +72,7 @@ def with_roles(files: Collection[SavedFile], kind_of: Callable[[str], Kind]) -> 
 
 
 def _with_role(file: SavedFile, is_older: bool) -> SavedFile:
-    """Shares the object where it can, since there may be very many."""
+    """Sets a file's role. It returns the same object where it can, since there may be very many."""
     return file if (file.role == "older") == is_older else file._replace(role="older" if is_older else "save")
 
 

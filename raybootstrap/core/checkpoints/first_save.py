@@ -75,7 +75,7 @@ class FirstSave:
         return not self._looks_whole and any(self._belong_together(name, other) for _, other in self._weights)
 
     def _belong_together(self, name: str, saved: str) -> bool:
-        """Results that follow a save, like `val_logits.npy`, must not cost the job that save."""
+        """Whether a file may be of one save with `saved`. A result that follows, like `val_logits.npy`, is not."""
         base, folder = names.base_name(name), names.folder_name(saved)
         if self._kind_of(name).steps != self._kind_of(saved).steps and _first_word(name) == _first_word(saved):
             # `model_final.pt` after `model_100.pt` is the next save.

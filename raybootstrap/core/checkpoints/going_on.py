@@ -50,7 +50,7 @@ class GoingOn:
         return has_printed and self._has_risen(_work(before), _work(now))
 
     def _has_risen(self, before: Counter[str], now: Counter[str]) -> bool:
-        """A rank that has stopped answering has not gone on."""
+        """Whether the counts of enough ranks have risen. A rank that has stopped answering has not gone on."""
         ranks = [rank for rank in {*before, *now} if before[rank] or now[rank]]
         return bool(ranks) and self._enough(now[rank] > before[rank] for rank in ranks)
 

@@ -96,12 +96,12 @@ class Habits:
 
 
 def is_sure_marker(marker: str) -> bool:
-    """Many scripts use the Trainer's names, or its `save_model`, and never write its last file."""
+    """Whether a save without this marker is surely cut. Many scripts use the Trainer's names, but not its marker."""
     return names.base_name(marker) != "trainer_state.json"
 
 
 def missing_end_marker(written: Collection[str]) -> str | None:
-    """`written` has only this save's files, so a marker that is left from the last save does not count."""
+    """Returns a marker that this save has yet to write. One that is left from the last save does not count."""
     for sign, marker in END_MARKERS:
         folders = {found[1] for name in written if (found := re.fullmatch(sign, name))}
         marked = {name[: -len(names.base_name(name))] for name in written if name.endswith(marker)}
@@ -111,7 +111,10 @@ def missing_end_marker(written: Collection[str]) -> str | None:
 
 
 def _is_optional(pattern: str, written: Collection[str], state: Collection[str]) -> bool:
-    """The best model comes with some saves only. But it has parts too, and a whole run may be named `best`."""
+    """Whether the pattern is of a best model, which comes with some saves only.
+
+    It is not optional if a part of it has come, or if the whole run is named `best`.
+    """
     marks, folder = pattern.lower().count("best"), names.folder_name(pattern)
     if not marks or pattern in written:
         return False

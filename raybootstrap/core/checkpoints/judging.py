@@ -76,7 +76,10 @@ class Judge:
 
 
 def _stale_end_marker(burst: Mapping[Place, Write]) -> str | None:
-    """Two saves may fall between two samples. Only rank 0's times are compared, since clocks differ."""
+    """Finds a `.metadata` that is older than its shards, as when two saves fall between two samples.
+
+    Only rank 0's times are compared, since clocks differ.
+    """
     for (host, name), marker in burst.items():
         if names.base_name(name) == ".metadata":
             own_shard = burst.get((host, f"{name[: -len('.metadata')]}__0_0.distcp"))

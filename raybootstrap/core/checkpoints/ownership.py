@@ -18,5 +18,5 @@ class Ownership(TypedDict):
 
 
 def latest(records: Iterable[Ownership]) -> Ownership:
-    """Of hosts that share the folder, the one that ran the latest attempt knows best."""
+    """Picks the record of the latest attempt, among those of hosts that share the folder."""
     return max(records, key=lambda record: (record["order"], record["left"] is not None))

@@ -82,7 +82,10 @@ def has_another_save_to_try(attempts: Sequence[AttemptRecord]) -> bool:
 
 
 def _fails_at_once(manifest: Manifest, attempts: Sequence[AttemptRecord]) -> bool:
-    """It holds only once: if the snapshot before fails too, the fault is not in the newest."""
+    """Whether the latest attempts all failed as soon as they had resumed from this snapshot.
+
+    It holds only once: if the snapshot before fails too, the fault is not in the newest.
+    """
     failed = [_has_failed_at_once(attempt, manifest) for attempt in attempts]
     return sum(failed) == SUSPECT_ATTEMPTS and all(failed[-SUSPECT_ATTEMPTS:])
 

@@ -232,7 +232,7 @@ class SaveTracker:
         return are_small and (bool(candidate.verdict.doubt) or self._begins_next_save(writes))
 
     def _begins_next_save(self, writes: list[Write]) -> bool:
-        """The job can't have begun its next save in the middle of the last, so that proves the candidate."""
+        """Whether these writes begin the next save, which proves that the candidate was whole."""
         candidate = self.candidate
         if not candidate or not writes or not self._save.is_repeated_by(writes[0], has_paused=True):
             return False
@@ -271,7 +271,7 @@ class SaveTracker:
         return self._save.is_apart and self._judge.is_usual(self._save)
 
     def _is_one_of_a_rapid_series(self, now: float) -> bool:
-        """Saves of one file can't be mixed, so one that is closed will do although the job never pauses."""
+        """Whether the burst is one closed file, of a job that saves with no pause. Such saves can't be mixed."""
         if len(self._save.burst) != 1 or not self.missed_saves or now - self._proven_at < LONE_FILE_SECONDS:
             return False
         [(place, write)] = self._save.burst.items()

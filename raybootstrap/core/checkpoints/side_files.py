@@ -49,7 +49,7 @@ class SideFiles:
             self._writes.clear()
 
     def forget_reports(self) -> None:
-        """For a job that turns out to have no weights, so that its small files are the save after all."""
+        """Counts status files as part of a save again, for a job that turns out to have no weights."""
         self._reports.clear()
 
     def is_log(self, place: Place, pattern: str) -> bool:

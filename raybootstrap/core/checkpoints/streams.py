@@ -55,12 +55,12 @@ def item_of(name: str) -> Item | None:
 
 
 def _is_like_a_model(base: str) -> bool:
-    """A run may save among its samples. Each of those has a number or a random name, unlike `net.pt`."""
+    """Whether a file among samples is a save. A sample has a number or a random name, unlike `net.pt`."""
     return names.is_state(base) and ("epoch" in base or not re.search(r"\d|[a-z_]{8}", base))
 
 
 def _random_item(folder: str, base: str, suffix: str) -> Item | None:
-    """A name that says nothing may be that of a file in each item's folder. A folder further up is the run's."""
+    """Finds an item by the random part of a file's name, or else of its folder's. One further up is the run's."""
     is_in_item = not RANDOM.search(base) and not names.WEIGHTS_SUFFIX.search(base)
     parent, part = (names.folder_name(folder), names.base_name(folder)) if is_in_item else (folder, base)
     if not (found := list(RANDOM.finditer(part))):

@@ -1,7 +1,7 @@
 """The head service's decisions. It owns liveness, the queue, cordons, the jobs' records and their controllers.
 
 Nothing here waits, reads a clock or touches a disk. Events change the state, and `advance` returns what is then to be
-done. `onhost.head.service` does that on real hosts, and `tests/simulation` under faults.
+done. `onhost.head.head_service` does that on real hosts, and `tests/simulation` under faults.
 """
 
 from __future__ import annotations
@@ -258,7 +258,7 @@ class Head:
         return replace(spec, submitted=max([spec.submitted, *(other.submitted + 0.001 for other in ahead)]))
 
     def _ticket(self, job: LiveJob) -> queue.Ticket:
-        """A host may have come back with fewer GPUs than the job needs there. No wait would free those."""
+        """Returns the job's place in the queue, without hosts that have come back with too few GPUs for it."""
         ticket = queue.ticket(job.spec, job.state, job.has_controller or job.starting is not None)
         fitting = [slot for slot in ticket.slots if slot["gpus"] <= self.gpus.get(slot["host"], slot["gpus"])]
         return ticket._replace(slots=fitting)
@@ -267,6 +267,7 @@ class Head:
         return [job for job in self.jobs.values() if job.over_at is None]
 
     def _as_told(self, job: LiveJob) -> JobRecord:
+        """Returns the record for callers, in which an ending is tentative until it has been announced."""
         is_untold = job.state.has_ended and job.over_at is None
         return replace(job.record, state=replace(job.state, is_tentative=True)) if is_untold else job.record
 
@@ -291,7 +292,7 @@ class Head:
                 self._notify(job, "waiting", f"is {wait}")
 
     def _note_crash(self, job: LiveJob, why: str, now: Now) -> None:
-        """For a job whose controller has ended. Without `--recover` nothing goes on from there."""
+        """Delays the next controller of a job whose last one has ended. Without `--recover` the job is lost."""
         if job.state.has_ended:
             return
         if not job.spec.recover:
@@ -382,14 +383,17 @@ class Head:
             self._notify(job, "failed", f"has failed: {job.state.message}")
 
     def _awaits_the_other_half(self, job: LiveJob, now: Now) -> bool:
-        """Half of the hosts are a quorum, but a person can go on with the other half. So those get the state too."""
+        """Whether an ending that only half of the hosts have is still being sent to the others.
+
+        Half of the hosts are a quorum, but a person can go on with the other half.
+        """
         voters, replicas = self.liveness.voters, job.replicas
         if is_majority({host for host in voters if replicas.has(host, job.state)}, voters):
             return False
         return not all(replicas.has_tried(host, job.state) for host in self._replica_hosts(job, now))
 
     def _take_from_replica(self, job: LiveJob, stored: messages.Stored) -> None:
-        """A host may know more than the head: of a stop that reached only it, or of what the head's full disk lost."""
+        """Merges what a host has and the head lacks: a stop that reached only it, or what a full disk lost."""
         before = job.state
         if stored.state and stored.state.epoch > self.epoch:
             # This head has been replaced, and shares a home with the next. Whatever it wrote would count as that one's.

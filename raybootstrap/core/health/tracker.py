@@ -50,7 +50,7 @@ class Tracker:
         return self._news("gpus", passing, lasting, now)
 
     def note_container_without_gpus(self, now: float) -> list[HealthEvent]:
-        """In place of a sample, which would show the host's sound GPUs as lost."""
+        """Reports that the container has lost its GPUs, in place of a sample that would blame them."""
         return self._news("gpus", [], [symptoms.of_container_without_gpus()], now)
 
     def take_host(self, sample: HostSample, now: float) -> list[HealthEvent]:

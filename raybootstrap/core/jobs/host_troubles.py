@@ -15,7 +15,7 @@ SOMETHING_WAS_KILLED = re.compile(rf"killed by signal: Killed|exited unexpectedl
 
 
 def added_to(failure: FailureRecord, troubles: Sequence[HostTrouble]) -> FailureRecord:
-    """Those of the failure's own host come first."""
+    """Returns the failure with the troubles that bear on it. Those of its own host come first."""
     text = "\n".join(failure.last_lines)
     told = [trouble for trouble in troubles if _bears_on(trouble, failure, text)]
     told.sort(key=lambda trouble: trouble.host != failure.host)

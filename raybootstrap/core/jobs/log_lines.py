@@ -30,7 +30,7 @@ class Selection(TypedDict):
 
 
 def is_selected(line: LogRecord, selection: Selection) -> bool:
-    """Apart from `tail`."""
+    """Whether the line is of the wanted rank and time. The caller applies `tail`."""
     if line["source"] == UNREADABLE:
         return True
     is_in_time = (selection["since"] or 0) <= line["time"] < (selection["until"] or float("inf"))
@@ -54,7 +54,7 @@ def without_escapes(text: str) -> str:
 
 
 def only_colours(text: str) -> str:
-    """They end with the line."""
+    """Removes all escape sequences but colours, and resets those at the end of the line."""
     if text.isprintable():
         return text
     kept = ESCAPES.sub(lambda found: found[0] if COLOUR.fullmatch(found[0]) else "", text)

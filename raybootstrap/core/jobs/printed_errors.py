@@ -131,7 +131,10 @@ class PrintedErrors:
         return min(errors, key=lambda error: error.at, default=None)
 
     def ending(self, status: int, since: float) -> Ending:
-        """`status` is negative for a signal. The job went on after any error from before `since`."""
+        """Works out which process failed first, and how.
+
+        `status` is negative for a signal. The job went on after any error from before `since`.
+        """
         own, tail = self._errors.get("", ()), list(self._tail)
         # A shell passes on its child's signal in this way.
         crash = signal_name(-status) if status < 0 else CRASHES.get(status - 128)
@@ -196,7 +199,7 @@ def _telling(lines: Sequence[str]) -> list[str]:
 
 
 def _not_got_over(errors: Sequence[PrintedError]) -> PrintedError | None:
-    """Takes the errors of one origin. A launcher may take long to report its worker's failure."""
+    """Picks the error that ended one origin. Relayed ones do not count, since a launcher may report late."""
     ending = [error for error in errors if not RELAYED.match(error.line)]
     together = [error for error in ending if ending[-1].at - error.at <= TOGETHER_SECONDS]
     return next((error for error in reversed(together) if error.is_own), None)
@@ -220,7 +223,7 @@ def _crash_in(lines: Sequence[str]) -> str | None:
 
 
 def _rays_address(tail: Sequence[str]) -> str | None:
-    """Of the innermost worker that the driver's last error came from."""
+    """Returns the address of the innermost worker that the driver's last error came from."""
     for line in reversed(tail):
         if not _origin(line)["actor"] and (found := RAYS_WORKER.search(line)):
             return found[1] or found[2]

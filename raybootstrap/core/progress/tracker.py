@@ -58,7 +58,7 @@ class Tracker:
         return {name: count for name, count in risen.items() if not counters.is_full_bar(name, count)}
 
     def note_output(self, lines: Sequence[str]) -> None:
-        """It may have no lines, for a progress bar that was redrawn."""
+        """Takes a batch of printed lines. It is empty for a progress bar that was redrawn."""
         self._has_printed = True
         self._has_new_lines |= not lines
         for line in lines[-LINES_READ:]:
@@ -101,7 +101,7 @@ class Tracker:
         self._note_errors(samples, now - seconds)
 
     def excuse(self) -> None:
-        """The job can't be blamed for the time until now."""
+        """Starts the count of a stall afresh, since the job can't be blamed for the time until now."""
         self.stalled_for = 0
 
     def error_in_hand(self) -> tuple[str, ProcessSample] | None:
@@ -116,7 +116,10 @@ class Tracker:
         self.collectives = max([self.collectives, *(process.collectives for process in processes)])
 
     def _all_ranks_advanced_at(self, processes: Sequence[ProcessSample], now: float) -> float | None:
-        """After one rank's error the others go on until they next wait for it, which may be a long step later."""
+        """Returns the latest time since which every rank of a group has advanced.
+
+        After one rank's error the others go on until they next wait for it, which may be a long step later.
+        """
         for process in processes:
             if process.rank is not None and process.advanced_ago is not None:
                 ranks, at = self._ranks_at.setdefault(process.group, {}), now - process.advanced_ago

@@ -47,7 +47,7 @@ def is_busy(activities: Sequence[Activity], seconds: float) -> bool:
 
 
 def has_written(activities: Sequence[Activity]) -> bool:
-    """Side threads and side processes do not count, since they log and report whether or not the job is stuck."""
+    """Whether the job's work wrote anything. Side threads and processes log even when the job is stuck."""
     by_pid = {activity.pid: activity for activity in activities}
     has_rank = any(activity.has_trained for activity in activities)
     return any(

@@ -219,7 +219,7 @@ class Attempt:
             self._failures.append(failure)
 
     def _on_end(self, host: str, failure: FailureRecord) -> None:
-        """The failure counts only if the attempt's outcome is still open."""
+        """Notes that a host's supervisor is gone. The failure counts only if the attempt's outcome is still open."""
         self._open.discard(host)
         self._busy.discard(host)
         self._failures.append(failure)

@@ -129,7 +129,7 @@ class Checkpoints:
         self._hosts = RayHosts(self._node, spec.id, addresses, restarts=-1, threads=AGENT_THREADS)
 
         def silent() -> list[str]:
-            """A short cut of the network must not take one of the attempt's hosts out of its snapshots."""
+            """Lists the hosts not to ask. One of the attempt's own counts only once it is lost."""
             return [*view().lost, *(host for host in view().silent if host not in ranks)]
 
         self._holders = Holders(self._hosts, protected_by(spec), ranks, others, silent, is_alone=len(folders) == 1)
@@ -279,7 +279,7 @@ def _resumption(restored: Restored, is_restart: bool, say: Callable[[str], None]
 
 
 def _await_helpers(holders: Holders, closed: threading.Event) -> None:
-    """On a busy host Ray may take minutes to start an actor."""
+    """Waits for the helper actors of the attempt's hosts. On a busy host Ray may take minutes to start one."""
     waiting, deadline = holders.answering, time.monotonic() + START_SECONDS
     while waiting and time.monotonic() < deadline and not closed.is_set():
         failed = holders.hosts.call_each(waiting, server.ping).failures

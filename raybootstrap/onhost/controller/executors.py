@@ -32,7 +32,7 @@ class Executors(Protocol):
     def order(self, host: str, orders: Sequence[Order]) -> None: ...
 
     def events(self, seconds: float) -> list[tuple[str, Event]]:
-        """Each with its host. A host's last is `closed` or `lost`."""
+        """Waits for events, and returns each with its host. A host's last is `closed` or `lost`."""
 
     def close(self) -> None:
         """Tells every host to end what still runs."""

@@ -31,7 +31,7 @@ class HangWatchdog:
         self._asked_at = 0.0
 
     def failure(self) -> FailureRecord | None:
-        """To be called often. Never blocks."""
+        """Returns the failure of an attempt that has hung. It is called often, and never blocks."""
         tracker = self._tracker
         findings = self._stall[1] if self._stall and self._stall[0] == tracker.advanced_at else None
         if self._inquiry:
@@ -86,7 +86,7 @@ class HangWatchdog:
 
 
 def diagnose_apart(node: NodeRecord, job: str) -> Diagnosis:
-    """In a process of its own, so that the controller comes to no harm."""
+    """Diagnoses the job in a process of its own, so that the controller comes to no harm."""
     command = [node["python"], job_files.staged(node, job).code, "diagnose", job]
     outcome = timeouts.run(command, node_state.environment(node), DIAGNOSIS_SECONDS)
     if outcome["status"] == 0:

@@ -155,7 +155,7 @@ class JobController:
         return failure
 
     def _begin_attempt(self, hosts: list[str]) -> None:
-        """Records it first, so that a later head knows where to look for its ranks."""
+        """Records a new attempt before it starts, so that a later head knows where to look for its ranks."""
         attempts, self._started = self._state.attempts, self._started or time.monotonic()
         attempt = AttemptRecord(len(attempts), hosts, time.time(), epoch=self._state.epoch)
         fresh: dict[str, Any] = {"attempt": attempt.number, "hosts": hosts, "exited": [], "progress": None}
@@ -175,7 +175,7 @@ class JobController:
             self._head.report(self._changed(**running))
 
     def _run_ranks(self, workload: Workload, executors: Executors) -> tuple[FailureRecord | None, set[str]]:
-        """Also returns the hosts that were lost."""
+        """Runs the attempt's processes. Returns their failure, and the hosts that were lost."""
         spec, port = self._spec, executors.open(Lease.of(self._spec.id, self._spec))
         if spec.recover:
             # This head may have stood still since the attempt was recorded, and been replaced.

@@ -19,7 +19,7 @@ from raybootstrap.onhost.controller.workloads import Workload
 
 
 class PostMortem:
-    """It is made as the attempt begins, to note how things were then."""
+    """Examines one attempt's failure. It is made as the attempt begins, to note how things were then."""
 
     def __init__(self, spec: JobSpec, head: HeadLink, services: Services, workload: Workload) -> None:
         self._spec, self._head, self._services, self._workload = spec, head, services, workload
@@ -29,7 +29,7 @@ class PostMortem:
     def examine(
         self, attempt: AttemptRecord, failure: FailureRecord, lost: Collection[str], executors: Executors
     ) -> tuple[Judgement, FailureRecord]:
-        """Also returns the failure to report, since a rank may only have suffered what the hosts did."""
+        """Returns the cause, and the failure to report, which may be a host's in place of a rank's."""
         head, hosts = self._services.head_name, self._workload.hosts_at_work(attempt)
         end = self._head.end_attempt([*hosts, head] if self._spec.may_restart else [head])
         expired = causes.expired_leases(end, time.monotonic() - self._started)

@@ -13,7 +13,7 @@ from raybootstrap.onhost.controller.ports import Ending, OnWait, Safety, Service
 
 
 class JobSafety:
-    """It does nothing for a job that has no snapshots."""
+    """Passes a job's events to its snapshots, and records what they report. Without snapshots it does nothing."""
 
     def __init__(self, head: HeadLink, services: Services, changed: Callable[..., JobState]) -> None:
         """`changed` returns the job's state with some fields changed."""

@@ -109,7 +109,7 @@ class Driver(Workload):
 
 
 class Ranks(Workload):
-    """They take the hosts that are free, and fail if too few are up."""
+    """Ranks that take the hosts that are free, and fail if too few are up."""
 
     def acquire(self, on_wait: OnWait) -> Executors:
         def cordoned() -> Collection[str]:
@@ -134,7 +134,7 @@ class Ranks(Workload):
         return causes.of_health(faults)
 
     def _candidates(self, shunned: Sequence[str] = ()) -> list[SlotRecord]:
-        """The hosts of the last attempt come first, since its checkpoints are there."""
+        """Orders the job's slots. The last attempt's hosts come first, since its checkpoints are there."""
         spec, before = self._spec, self._head.state.hosts
         slots = spec.slots
         if spec.after and spec.cwd and not spec.request.get("hosts"):
@@ -146,7 +146,10 @@ class Ranks(Workload):
         return self._head.view.promised
 
     def _is_lost(self, host: str, unanswered: float) -> str | None:
-        """A host that never restarts has no lease, so it is given up only when Ray has no word of it either."""
+        """Says why a host counts as lost, if it does.
+
+        A job that never restarts has no lease, so it gives a host up only when Ray has no word of it either.
+        """
         limit = self._spec.silence_limit
         if host in self._head.view.lost and (self._spec.may_restart or unanswered > limit):
             return f"it has not answered for {limit:g} s"
@@ -158,7 +161,7 @@ class _Changed(Exception):
 
 
 class RecoveringRanks(Ranks):
-    """They wait for hosts for as long as it takes, and use none that has been away until it has passed a test."""
+    """Ranks that wait for hosts without limit, and use none that has been away until it has passed a test."""
 
     def __init__(self, spec: JobSpec, head: HeadLink, services: Services) -> None:
         super().__init__(spec, head, services)

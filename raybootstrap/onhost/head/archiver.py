@@ -35,7 +35,7 @@ def sync(
 
 
 def _copy_endings(source: Ask, target: Ask, has: Mapping[str, ArchivedJob], knows: Mapping[str, ArchivedJob]) -> None:
-    """Live records are left to the head's own replication, and to `up`."""
+    """Copies the records of ended jobs. Live ones are left to the head's own replication, and to `up`."""
     for job in sorted(has, key=lambda job: has[job].order):
         is_newer = job not in knows or has[job].version > knows[job].version
         if has[job].is_final and is_newer and (record := source(ReadJob(job))):
@@ -43,7 +43,7 @@ def _copy_endings(source: Ask, target: Ask, has: Mapping[str, ArchivedJob], know
 
 
 def _copy_log(job: str, own: Ask, other: Ask, ours: ArchivedJob | None, theirs: ArchivedJob | None) -> bool:
-    """Each part has had one writer, so the longer copy is the whole one. Returns whether all is copied."""
+    """Extends the shorter copy of each part of a log, which has had one writer. Returns whether all is copied."""
     here, there = (
         {int(start): size for start, size in side.log_parts.items()} if side else {} for side in (ours, theirs)
     )

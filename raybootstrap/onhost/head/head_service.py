@@ -228,7 +228,7 @@ class HeadService:
         return gpus, node["voters"] or list(gpus)
 
     def _awaited(self, record: JobRecord) -> State | None:
-        """For a job that runs after one which the head does not look after. It may yet resume that one."""
+        """Reads from the disk the state of the job that this one runs after, which the head may yet resume."""
         other = record_store.read(self._cluster, record.spec.after) if record.spec.after else None
         if not other:
             return None
