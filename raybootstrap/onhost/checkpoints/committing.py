@@ -117,7 +117,7 @@ class Committer:
         return time.time() - (self._clock() - candidate.written_at)
 
     def _freeze(self, files: Sequence[SavedFile], leaves: bool) -> list[SavedFile] | None:
-        """Returns them as they are kept, or None if the job has already changed one that a restart needs."""
+        """Freezes the files, and returns them as kept. None if the job has changed one that a restart needs."""
         due = [file for file in files if file.id not in self._frozen and not file.target]
         methods = self._methods(due, leaves)
         by_writer: dict[str, list[SavedFile]] = {}
@@ -150,14 +150,14 @@ class Committer:
                 files=by_method,
                 sources=sources,
                 save_bytes=save_bytes,
-            )["files"]
+            )
             for file in (file for file in batch if file.id in frozen):
                 size, mtime_ns, sha256 = frozen[file.id]
                 kept.append(file._replace(size=size, mtime_ns=mtime_ns, sha256=sha256))
         return kept
 
     def _methods(self, files: Sequence[SavedFile], leaves: bool) -> dict[str, Method]:
-        """A hard link will do only for a series whose files have been seen to be written once."""
+        """Chooses how to freeze each file. A hard link will do only if files of its series are written once."""
         before = self._ledger.current.files if self._ledger.current and files else []
         earlier = {(file.writer, file.name): file.id for file in before}
         ids = {file.id for file in files}
@@ -250,7 +250,7 @@ def _is_same_part(file: SavedFile, other: SavedFile | None) -> bool:
 
 
 def _as_kept(file: SavedFile, frozen: SavedFile) -> SavedFile:
-    """A frozen file may have had another role or name in an earlier candidate."""
+    """Returns the frozen file under its present role and name, which may differ from an earlier candidate's."""
     return (
         frozen
         if (frozen.role, frozen.name) == (file.role, file.name)

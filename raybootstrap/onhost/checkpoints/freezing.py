@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 from pathlib import Path
-from typing import Any, Literal, Mapping, TypedDict
+from typing import Any, Literal, Mapping
 
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.onhost.checkpoints import disk_room, intake
@@ -23,20 +23,17 @@ from raybootstrap.onhost.transfer.operations import ENDLESS_SECONDS
 Method = Literal["copy", "link", "share", "leave"]
 
 
-class Frozen(TypedDict):
-    # By id: the size, time and hash of each copy. A file that was left where it lies has no hash.
-    files: dict[str, Any]
-    # Those that the job has changed or deleted meanwhile.
-    changed: list[str]
-
-
 @operation(ENDLESS_SECONDS, is_long=True)
 def freeze(
     session: Session, *, protected: Protected, files: Mapping[Method, Rows], sources: dict[str, str], save_bytes: int
-) -> Frozen:
-    """Keeps this host's files as they are now, so that the job can't change them."""
+) -> dict[str, Any]:
+    """Keeps this host's files as they are now, so that the job can't change them.
+
+    Maps each file's id to its size, time and hash. A file that was left where it lies has no hash, and one that the
+    job has changed or deleted meanwhile is left out.
+    """
     give_way()
-    folder, frozen = ProtectedFolder(session, protected), Frozen(files={}, changed=[])
+    folder, frozen = ProtectedFolder(session, protected), {}
     incoming, room = intake.fresh_folder(folder, f"{session.host} freezes"), disk_room.for_copies(folder, save_bytes)
     for method, file in ((method, file) for method, rows in files.items() for file in files_of(rows)):
         source = real_path(folder, sources.get(file.id, file.name))
@@ -46,9 +43,8 @@ def freeze(
             kept, is_copy = None, False
         room -= file.size * is_copy
         if kept:
-            frozen["files"][file.id] = (kept.size, kept.mtime_ns, kept.sha256)
+            frozen[file.id] = (kept.size, kept.mtime_ns, kept.sha256)
         else:
-            frozen["changed"].append(file.id)
             (incoming / file.id).unlink(missing_ok=True)
     intake.adopt(folder, incoming, list_dir(incoming))
     return frozen

@@ -10,12 +10,11 @@ from raybootstrap.core.checkpoints.samples import ProcessSigns
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.ranks import RANK_VARIABLE
 from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.onhost.stacks.job_pids import YOUNG_READINGS
 from raybootstrap.onhost.stacks.stack_reader import BRIEF_SECONDS, OUR_HELPER, Brief, ask_briefly
 from raybootstrap.onhost.system import processes, timeouts
 from raybootstrap.onhost.system.files import list_visible, read_text
 
-# A process that is this new may yet start another program, with other variables.
-YOUNG_SAMPLES = 3
 SAVING = re.compile(r"(^|_)(save|state_dict)(_|$)")
 # A thread that is in one of these files waits for work, whatever its function is called.
 WAITING = ("/queue.py", "/threading.py", "/selectors.py", "/connection.py", "/queues.py")
@@ -64,7 +63,7 @@ class JobProcesses:
 
     def _identify(self, pid: int) -> tuple[str | None, str, int]:
         known = self._known.get(pid, (None, "", 0))
-        if known[2] >= YOUNG_SAMPLES or not (process := processes.look_up(pid)):
+        if known[2] >= YOUNG_READINGS or not (process := processes.look_up(pid)):
             return known
         job = processes.variable(process, JOB_VARIABLE)
         if not job or OUR_HELPER.search(processes.title(process)):

@@ -25,7 +25,7 @@ BACKLOG_BYTES, EVENTS_A_REPLY = 2 << 20, 2000
 
 class HostExecutor:
     def __init__(self, job: str, gpu_ids: Sequence[str] = ()) -> None:
-        self._node, self._job = node_state.current(), job
+        self._node = node_state.current()
         stage = job_files.staged(self._node, job)
         self._folder, self._code = stage.folder, stage.code
         self._private = job_files.private_dir(self._node, job)

@@ -21,8 +21,8 @@ FENCE_SECONDS = 250
 
 
 @operation()
-def look(session: Session, *, most_events: int = health_files.KEPT_EVENTS) -> health_files.HealthView:
-    return health_files.view(session.cluster, session.host, node_state.find(session), most_events)
+def look(session: Session) -> health_files.HealthView:
+    return health_files.view(session.cluster, session.host, node_state.find(session), health_files.KEPT_EVENTS)
 
 
 @operation()

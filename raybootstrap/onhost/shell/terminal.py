@@ -19,6 +19,7 @@ from raybootstrap.onhost.shell import program
 from raybootstrap.onhost.shell.frames import CHUNK_BYTES, SILENCE_SECONDS, SIZE, Frames, Kind
 from raybootstrap.onhost.shell.program import Order
 from raybootstrap.onhost.store import node_state
+from raybootstrap.onhost.system.files import write_and_flush
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer.operations import in_home
@@ -65,10 +66,6 @@ def _carry(
     requests: IO[bytes],
     replies: IO[bytes],
 ) -> None:
-    def write(data: bytes) -> None:
-        replies.write(data)
-        replies.flush()
-
     if size:
         master, terminal = os.openpty()
         fcntl.ioctl(master, termios.TIOCSWINSZ, SIZE.pack(*size, 0, 0))
@@ -77,7 +74,7 @@ def _carry(
         (given, to_program), (output, printed), (errors, complained) = os.pipe(), os.pipe(), os.pipe()
         outputs, ends = {Kind.OUTPUT: output, Kind.ERRORS: errors}, [given, printed, complained]
     begin(ends)
-    frames = Frames(requests.read, write)
+    frames = Frames(requests.read, partial(write_and_flush, replies))
     pumps = [_Pump(frames, kind, descriptor) for kind, descriptor in outputs.items()]
     # A job that is stopped says no status.
     ended, hung_up = Task(lambda: [runner.recv(8) or b"143"]), Task(partial(_listen, frames, to_program))

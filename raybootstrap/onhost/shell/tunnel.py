@@ -6,12 +6,14 @@ import itertools
 import socket
 import struct
 import threading
+from functools import partial
 from typing import IO, Callable
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.frames import BadFrame, pack_frame, read_frame
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
+from raybootstrap.onhost.system.files import write_and_flush
 
 OPEN, DATA, CLOSE = b"o", b"d", b"c"
 # Each frame starts with its connection's number.
@@ -81,10 +83,6 @@ def to_port(session: Session, *, port: int) -> bool:
 
 def _lead_to(session: Session, destination: tuple[str, int]) -> None:
     def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-        def write(data: bytes) -> None:
-            replies.write(data)
-            replies.flush()
-
-        Tunnel(requests.read, write).run(destination)
+        Tunnel(requests.read, partial(write_and_flush, replies)).run(destination)
 
     session.takeover = serve

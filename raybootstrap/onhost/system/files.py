@@ -6,7 +6,7 @@ import errno
 import json
 import os
 from pathlib import Path
-from typing import Any, Callable, TypeVar
+from typing import IO, Any, Callable, TypeVar
 
 from raybootstrap.core import codec
 from raybootstrap.onhost.system.refusal import Refusal
@@ -50,6 +50,11 @@ def write_private(path: Path, content: str | bytes, *, sync: bool = True) -> Non
         draft.unlink(missing_ok=True)
     if sync:
         sync_to_disk(path.parent)
+
+
+def write_and_flush(stream: IO[bytes], data: bytes) -> None:
+    stream.write(data)
+    stream.flush()
 
 
 def sync_to_disk(path: Path) -> None:

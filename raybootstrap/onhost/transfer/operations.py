@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import fcntl
 import os
+from functools import partial
 from pathlib import Path
 from typing import IO, Callable
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.system.files import write_and_flush
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer import peers, trees
 from raybootstrap.onhost.transfer.receiver import Receiver, make_folder
@@ -32,14 +34,10 @@ def take_over(session: Session, talk: Callable[[Wire], object]) -> None:
     """After this reply, the session's stream carries frames until `talk` returns. An error ends the session."""
 
     def run(requests: IO[bytes], replies: IO[bytes]) -> None:
-        def write(data: bytes) -> None:
-            replies.write(data)
-            replies.flush()
-
         for stream in (requests, replies):
             with ignoring(OSError, because="it is no pipe, or may not grow, and only the speed suffers"):
                 fcntl.fcntl(stream, F_SETPIPE_SZ, PIPE_BYTES)
-        wire = Wire(requests.read, write)
+        wire = Wire(requests.read, partial(write_and_flush, replies))
         try:
             wire.run(talk)
         except Exception as error:
