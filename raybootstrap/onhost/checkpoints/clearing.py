@@ -16,7 +16,7 @@ from raybootstrap.onhost.system.files import make_private_dir
 
 
 class Clearing:
-    """It deletes only what a restore put there, and sets the rest aside."""
+    """Removes leftover files. It deletes only those that raybootstrap put there, and sets the rest aside."""
 
     def __init__(
         self, session: Session, protected: Protected, folder: ProtectedFolder, before: Listing, given: Listing
@@ -78,6 +78,6 @@ class Clearing:
 
 
 def _is_harmless(name: str, stamp: Stamp) -> bool:
-    """A log stays as far as it got, and so does an empty file by which a script knows that it has run."""
+    """Whether a leftover may stay: a log, or an empty file by which a script knows that it has run."""
     is_marker = not stamp.size and not stamp.target and "/" not in name and not names.is_state(name)
     return is_marker or names.is_log(name)

@@ -27,7 +27,7 @@ def files_of(rows: Rows) -> list[SavedFile]:
 def held(
     session: Session, *, protected: Protected, files: Rows, originals: bool = False, has_rebooted: bool = False
 ) -> list[str]:
-    """Lists those that this host can supply. With `originals`, the job's own files count too."""
+    """Lists the ids of the files that this host can supply. With `originals`, the job's own files count too."""
     folder, found = ProtectedFolder(session, protected), []
     for file in files_of(files):
         # Without a hash, nothing shows whether an original has outlasted a power cut.
@@ -108,7 +108,7 @@ def delete_all(session: Session, *, protected: Protected) -> None:
 
 
 def path_of(folder: ProtectedFolder, file: SavedFile, originals: bool) -> str | None:
-    """A file that was never frozen lives only where the job wrote it."""
+    """Finds this host's copy of a file, or else the unchanged original, if `originals` or it has no hash."""
     copy = folder.store.copy_of(file)
     if copy or not (originals or not file.sha256):
         return copy

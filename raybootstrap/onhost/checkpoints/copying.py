@@ -45,7 +45,7 @@ class Copier:
             ledger.being_copied = None
 
     def look_again(self) -> None:
-        """For when hosts have dropped copies."""
+        """Makes the next step count the copies again, after hosts have joined or dropped some."""
         self._finished = None
 
     def _work_on(self, manifest: Manifest) -> bool:

@@ -73,7 +73,7 @@ class ProtectedFolder:
         return next(path for path in (top, *top.parents) if path.is_dir())
 
     def scan(self) -> Listing:
-        """Follows no link but the one that the user named."""
+        """Lists the protected files and folders. It follows no link but the one that the user named."""
         listing: Listing = {}
         waiting = [self.top]
         if os.path.isfile(top := self.path(self.top)):
@@ -107,7 +107,7 @@ class ProtectedFolder:
             return None
 
     def ownership(self) -> Ownership | None:
-        """Hosts that share both the home and the folder go by the latest record among them."""
+        """Reads which files here are the job's. Hosts that share home and folder go by their latest record."""
         records = []
         for path in (self.record_path.with_name(name) for name in list_dir(self.record_path.parent) if name[0] != "."):
             with ignoring(Refusal, because="the files here then count as the user's, and are left alone"):
@@ -133,7 +133,7 @@ def stamp_of(path: str, status: os.stat_result) -> Stamp:
 
 
 def written_since(before: Listing, now: Listing) -> Listing:
-    """Leaves out what is as it was. A new mode alone does not make a file the job's."""
+    """Lists what is new or changed. A new mode alone does not make a file the job's."""
     return {name: stamp for name, stamp in now.items() if name not in before or not is_same(before[name], stamp)}
 
 

@@ -25,7 +25,10 @@ ROOM_CHECK_SECONDS = 5
 
 
 class Guard:
-    """Each `step` is called again and again, on a thread of its own. Each may raise Failure."""
+    """Holds one attempt's watcher, committer and copier.
+
+    Each `step` is called again and again, on a thread of its own. Each may raise Failure.
+    """
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class Guard:
         return joining.prepare(self._holders, host, self._order, self._clock() - self._started, newest)
 
     def add_host(self, newcomer: Newcomer) -> None:
-        """Call it between two of the watcher's steps. Other threads read the lists, so each is replaced whole."""
+        """Adds a host, between two of the watcher's steps. Other threads read the lists, so each is replaced whole."""
         holders, host = self._holders, newcomer.host
         self.ledger.add_host(host)
         self.watcher.add_host(host, newcomer.listing)
@@ -108,7 +111,10 @@ class Guard:
         self.copier.look_again()
 
     def search_step(self) -> None:
-        """A file counts once it has been seen twice, since one that is staged for an upload soon goes."""
+        """Warns of checkpoints that the job writes outside the protected folder.
+
+        A file counts once it has been seen twice, since one that is staged for an upload soon goes.
+        """
         now, holders, current = self._clock(), self._holders, self.ledger.current
         if current and any(names.is_state(file.name, file.size) for file in current.needed):
             self._elsewhere = ""
@@ -145,14 +151,14 @@ class Guard:
             self._holders.hosts.call_each(self._holders.ranks, sampling.note_end, protected=self._holders.protected)
 
     def _give_up_folder(self, other_job: str) -> None:
-        """A restore would take the other job's files back in time too."""
+        """Deletes the snapshots and takes no more, since a restore would roll back the other job's files too."""
         self._contested = shares_folder_with(other_job)
         self.ledger.safe = self.ledger.current = None
         self.committer.offer([], None)
         self._holders.hosts.call_each(self._holders.answering, copies.delete_all, protected=self._holders.protected)
 
     def _check_room(self) -> None:
-        """Copies give way as the job fills a disk, and not only when it saves."""
+        """Has copies dropped if a disk is short of room, so that they give way between saves too."""
         if self._clock() - self._room_checked_at < ROOM_CHECK_SECONDS or not self.ledger.current:
             return
         self._room_checked_at = self._clock()

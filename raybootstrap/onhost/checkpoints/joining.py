@@ -70,7 +70,7 @@ def prepare(
 
 @operation(placing.SURVEY_SECONDS, is_long=True)
 def list_earlier(session: Session, *, protected: Protected, attempt_seconds: float) -> Earlier:
-    """No actor starts here before the job is staged, so what has changed since then is the job's."""
+    """Lists the files that were here before the attempt could write. No actor starts before the job is staged."""
     folder = ProtectedFolder(session, protected)
     staged = job_files.private_dir(node_state.require(session), protected["job"]) / "staged.json"
     since = max(staged.stat().st_mtime, time.time() - attempt_seconds)

@@ -38,7 +38,7 @@ def usage(session: Session, *, protected: Protected) -> Usage:
 
 
 class RoomMaker:
-    """Use it for one host at a time, or two hosts could each drop a copy because the other has it."""
+    """Drops copies. Use it for one host at a time, or two could each drop a copy because the other has it."""
 
     def __init__(
         self, holders: Holders, stores: Mapping[str, str], manifests: Sequence[Manifest], chosen: Manifest
@@ -76,7 +76,7 @@ class RoomMaker:
         yield from (file.id for file in unneeded if file.id not in doubled)
 
     def _hosts_with_other_stores(self, host: str) -> list[str]:
-        """A host that shares this one's home has the very same copies."""
+        """Lists one host for each other home. A host that shares this one's home has the very same copies."""
         groups, _ = sharing.groups(self._holders.hosts, self._stores)
         is_known = any(host in group for group in groups)
         return [group[0] for group in groups if is_known and host not in group]

@@ -117,7 +117,7 @@ def gather_from(session: Session, *, protected: Protected, files: Rows, source: 
 
 @operation(ENDLESS_SECONDS, is_long=True)
 def put_in_place(session: Session, *, protected: Protected, files: Rows, others: Rows, ownership: Ownership) -> Placed:
-    """`files` are this host's share of the snapshot. Any of its `others` that is here may stay."""
+    """Makes the folder equal to `files`, this host's share of the snapshot. Any of `others` that is here may stay."""
     folder, wanted = ProtectedFolder(session, protected), files_of(files)
     now, draft = folder.scan(), _draft(folder)
     before = listing_of(ownership["before"])
@@ -183,7 +183,7 @@ def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listi
 
 
 def _draft(folder: ProtectedFolder) -> Path:
-    """On the protected files' own disk, so that a rename puts each in place. Jobs may share that folder."""
+    """Returns the job's folder for gathered files. It is on the protected disk, so a rename puts each in place."""
     return folder.nearest_folder / f"{OURS}-incoming-{folder.store.folder.parent.name}"
 
 
@@ -229,7 +229,7 @@ def _copy_from_store(folder: ProtectedFolder, file: SavedFile, target: str) -> b
 
 
 def _has_size(path: str, size: int) -> bool:
-    """A helper that was killed may have left a part of a file."""
+    """Whether the file is there at this size. A helper that was killed may have left a part of it."""
     try:
         return os.lstat(path).st_size == size
     except FileNotFoundError:

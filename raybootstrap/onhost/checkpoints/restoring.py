@@ -78,7 +78,10 @@ class Restorer:
     def restore(
         self, order: Sequence[int], recorded: SafeSnapshot | None, attempts: Sequence[AttemptRecord], is_driver: bool
     ) -> Restored:
-        """`attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything."""
+        """Chooses a snapshot, and puts its files in place on the attempt's hosts.
+
+        `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
+        """
         manifests = self._manifests()
         if changed := self._changed_by_others(manifests):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
@@ -134,7 +137,7 @@ class Restorer:
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
 
     def _changed_by_others(self, manifests: Sequence[Manifest]) -> str | None:
-        """Whoever replaces or deletes a checkpoint between two jobs means the next to start from that."""
+        """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
         touched = {name for survey in self._surveys.values() for name in survey["touched"]}
         return next((file.name for manifest in manifests[:1] for file in manifest.needed if file.name in touched), None)
 
@@ -179,7 +182,7 @@ class Restorer:
         return has_dropped
 
     def _fetch(self, host: str, files: list[SavedFile]) -> None:
-        """Takes from all holders at once. What one of them can't supply is asked of another."""
+        """Gathers files on a host from all holders at once. What one of them can't supply is asked of another."""
         has_rebooted = self._surveys[host]["has_rebooted"]
         due = self._holders.select(host, placing.lacking, files, has_rebooted=has_rebooted)
         if not due:

@@ -59,7 +59,7 @@ class Rewrites:
                             self._note(mask, os.path.join(self._folders[watch], name))
 
     def _start(self, descriptor: int) -> None:
-        """A new folder must be watched at once, and the kernel joins equal events that are left unread."""
+        """Reads events on a thread: a new folder must be watched at once, and the kernel merges unread events."""
         poller = select.poll()
         poller.register(descriptor, select.POLLIN)
 

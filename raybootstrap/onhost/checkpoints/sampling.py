@@ -156,7 +156,7 @@ def sample(session: Session, *, protected: Protected, since: str, wants_signs: b
 
 @operation(300)
 def note_end(session: Session, *, protected: Protected) -> None:
-    """Once the job's processes have gone. Whatever changes after this is not the job's doing."""
+    """Records the files as the job has left them. Whatever changes after this is not the job's doing."""
     folder = ProtectedFolder(session, protected)
     if ownership := folder.ownership():
         folder.store_ownership({**ownership, "left": dict(folder.scan())})

@@ -15,7 +15,7 @@ NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".npz", ".npy", "
 
 
 def is_whole(path: str) -> bool | None:
-    """None where the format does not say. torch.save and NumPy write zip archives."""
+    """Whether the file is complete, or None where its format does not say. torch.save and NumPy write zip archives."""
     with ignoring(OSError, because="its copy then fails, and says why"), open(path, "rb") as file:
         start, size = file.read(8), os.fstat(file.fileno()).st_size
         if not size:

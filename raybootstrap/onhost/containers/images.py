@@ -36,7 +36,7 @@ class Room(TypedDict):
 
 @operation(120)
 def find(session: Session, *, engine: Engine, source: str, name: str) -> Found | None:
-    """`name` is an image's name or its id."""
+    """Looks for an image on this host, by its name or its id."""
     if engine["kind"] == "apptainer":
         path = _folder(source) / SIF
         return Found(id=trees.digest_of_ends(path), bytes=path.stat().st_size) if path.exists() else None

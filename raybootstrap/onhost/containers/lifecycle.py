@@ -67,7 +67,10 @@ def start(session: Session, *, commands: Commands, kept: ContainerRecord, python
 
 @operation(SECONDS, is_long=True)
 def remove(session: Session, *, only_by_name: bool = False) -> None:
-    """`only_by_name` is for a host that is no longer listed: its address may now be a listed host's."""
+    """Removes the container, its entry script and its record.
+
+    `only_by_name` is for a host that is no longer listed: its address may now be a listed host's.
+    """
     script, record_file = record.script_path(session), record.record_path(session)
     if only_by_name and script.stem != session.host:
         return

@@ -44,7 +44,7 @@ def search(env: dict[str, str], wanted: str | None) -> tuple[list[pythons.Python
 
 @operation(600)
 def finish(session: Session, *, folder: str) -> None:
-    """Once `packages` has arrived there. The script comes last, since it says that the folder is whole."""
+    """Completes an overlay whose `packages` has arrived. The script comes last, since it marks the folder whole."""
     if not os.path.lexists(link := Path(folder, "ray")):
         link.symlink_to("packages/ray")
     os.sync()

@@ -44,7 +44,7 @@ def signature() -> str:
 
 
 def script_path(session: Session) -> Path:
-    """The inventory may now call this host by another name. `transport.bootstrap` searches in the same way."""
+    """Finds this host's entry script, even under an earlier name. `transport.bootstrap` searches in the same way."""
     own, first_line = Path.home() / entry_script(session.cluster, session.host), signature()
     others = () if own.exists() else own.parent.glob("*.sh")
     return next((script for script in others if read_text(str(script)).startswith(first_line)), own)

@@ -57,7 +57,7 @@ class ContainerHost(TypedDict):
 
 @operation(400, is_long=True)
 def gather(session: Session, *, log_in: bool, mounts: list[str], kinds: list[Kind]) -> ContainerHost:
-    """Only engines of these `kinds` are tried, since even `podman info` leaves a process running."""
+    """Surveys the bare host. It tries only engines of these `kinds`, since `podman info` leaves a process running."""
     env = session.login_env = shell.capture(None, log_in)[0]
     answers = timeouts.Task(lambda: gpus.query(env, session=session))
     programs = {path: _kind(path, env) for path in filter(None, (which(name, env) for name in PROGRAMS))}

@@ -26,7 +26,7 @@ SYSTEMS_OWN = ("/proc/", "/sys/", "/dev/", "/run/", "/snap/", "/boot/", "/var/li
 
 
 def of_storage(host: str, folders: Sequence[str]) -> list[HostTrouble]:
-    """`folders` are those that the job is known to use. Other mounts are looked at too, and marked as such."""
+    """Finds full disks and broken mounts. Those that hold none of the job's `folders` are marked as other ones."""
     mounts = list(dict.fromkeys(_mounts()))
     used = [_mount_of(folder, mounts) for folder in [*folders, SHM]]
     paths = list(dict.fromkeys([*used, *mounts[:MOST_MOUNTS]]))
@@ -69,7 +69,7 @@ def _mounts() -> Iterator[str]:
 
 
 def _mount_of(folder: str, mounts: Sequence[str]) -> str:
-    """Goes by the name alone, since following links could hang on the very mount that is broken."""
+    """Finds a folder's mount by name alone, since following links could hang on the very mount that is broken."""
     return max((path for path in mounts if f"{folder}/".startswith(f"{path}/")), key=len, default=folder)
 
 

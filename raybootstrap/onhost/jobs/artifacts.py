@@ -104,7 +104,7 @@ def list_files(session: Session, *, query: Query) -> Listing:
 
 @operation(SECONDS, is_long=True)
 def list_copies(session: Session, *, query: Query, others: list[str]) -> Copies:
-    """`others` are the hosts that may share this one's home."""
+    """Lists the snapshots' copies of the selected files. `others` are the hosts that may share this one's home."""
     folder, owner = _folder(session, query), _owner(session, query)
     pattern, protected = PathPattern(folder, query["path"]), resolve(folder, query["checkpoints"] or ".")
 
@@ -160,7 +160,7 @@ def send(session: Session, *, query: Query, copies: dict[str, str]) -> None:
 
 @operation(600)
 def record_fetched(session: Session, *, query: Query, base: str, files: list[tuple[str, int, int]]) -> None:
-    """Each file is a name, a size and a time."""
+    """Records that these files were fetched. Each is a name, a size and a time."""
     start = fetch_records.portable(base)
     versions = [FileVersion(os.path.join(start, name), size, mtime_ns) for name, size, mtime_ns in files]
     for job in _keepers(session, query):
@@ -170,7 +170,7 @@ def record_fetched(session: Session, *, query: Query, base: str, files: list[tup
 
 
 def is_as_submitted(entry: Entry, original: str) -> bool:
-    """A job's folder starts as a copy of the submitted files, with their times."""
+    """Whether a file is unchanged. A job's folder starts as a copy of the submitted files, with their times."""
     try:
         if entry.kind == "link":
             return os.path.islink(original) and os.readlink(original) == entry.target

@@ -63,7 +63,7 @@ def survey(session: Session, *, drivers: list[str] | None = None) -> Survey:
 
 @operation(3 * dashboard_api.SECONDS + WITHDRAW_SECONDS)
 def request_stop(session: Session, *, job: str) -> None:
-    """Ray's own stop reaches a job only once that has started, so one that still waits is withdrawn."""
+    """Stops a job of Ray's. Ray's own stop reaches only one that has started, so one that waits is withdrawn."""
     node, path = node_state.require(session), f"/api/jobs/{quote(job, safe='')}"
     dashboard_api.request(node, "POST", f"{path}/stop")
     if dashboard_api.request(node, "GET", path)["status"] == "PENDING":
@@ -83,7 +83,7 @@ def signal_driver(session: Session, *, pid: int, kills: bool) -> bool:
 
 @operation()
 def read_log(session: Session, *, job: str, offset: int, has_ended: bool) -> LogPart:
-    """On the driver's host. A last line that is still being written is left for the next call."""
+    """On the driver's host: reads its log from `offset`. An unfinished last line is left for the next call."""
     logs = os.path.join(glob.escape(node_state.require(session)["temp_dir"]), "ray", "session_*", "logs")
     content = b""
     for path in glob.glob(os.path.join(logs, glob.escape(f"job-driver-{job}.log")))[:1]:

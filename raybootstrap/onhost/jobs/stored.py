@@ -128,7 +128,7 @@ def _places(session: Session) -> Iterator[tuple[Kind, Path]]:
 
 
 def _is_a_job(folder: Path) -> bool:
-    """A script that saves to `../../outputs` makes a folder among the jobs."""
+    """Whether a folder is a job's. A script that saves to `../../outputs` makes another among them."""
     names = list_dir(folder)
     return folder.match(".*.deleted") or not names or any(map(unfetched.is_ours, names))
 

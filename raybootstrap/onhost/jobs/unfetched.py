@@ -106,7 +106,7 @@ def _written_beside(job_dir: Path, fetched: set[FileVersion]) -> Iterator[str]:
 
 
 def _set_aside(tree: trees.Tree, fetched: set[FileVersion], folder: str) -> Iterator[Spare]:
-    """Each restart has a folder of its own there, in which the files have their old names."""
+    """Yields the unfetched files that were set aside. Each restart has a folder, where they keep their old names."""
     for entry in (entry for entry in tree.entries if entry.kind == "file"):
         if FileVersion(portable(tree.path(entry.name)), entry.size, entry.mtime_ns) not in fetched:
             original = portable(resolve(folder, entry.name.partition("/")[2] or entry.name))
@@ -114,7 +114,7 @@ def _set_aside(tree: trees.Tree, fetched: set[FileVersion], folder: str) -> Iter
 
 
 def _snapshot_copies(cluster: str, job: str, folder: str) -> Iterator[Spare]:
-    """All copies are superseded once the newest snapshot has been fetched."""
+    """Yields the newest snapshot's files, if there are copies here. Fetching those supersedes all copies."""
     store = SnapshotStore(cluster, job)
     manifests = list(filter(None, map(store.manifest, store.manifest_ids())))
     if any(store.copy_of(file) for manifest in manifests for file in manifest.files):

@@ -137,7 +137,7 @@ class _Uv:
 
 def _unpack_uv(wheel: Path, folder: Path) -> None:
     with zipfile.ZipFile(wheel) as archive:
-        (folder / "uv").write_bytes(archive.read(next(one for one in archive.namelist() if one.endswith("/uv"))))
+        (folder / "uv").write_bytes(archive.read(next(name for name in archive.namelist() if name.endswith("/uv"))))
         (folder / "uv").chmod(0o700)
 
 

@@ -57,4 +57,4 @@ def diagnose(
 
 
 def _unknown(what: str, reasons: Sequence[Finding]) -> list[Finding]:
-    return [warning("not-observed", [], f"{what} could not be read. {one.message}", one.remedy) for one in reasons]
+    return [warning("not-observed", [], f"{what} could not be read. {why.message}", why.remedy) for why in reasons]

@@ -18,7 +18,7 @@ class JobPids:
         self._found: dict[int, Process] = {}
 
     def refresh(self) -> list[Process]:
-        """Those below one of the job's processes count too, whatever their variables."""
+        """Lists the job's processes. Those below one of them count too, whatever their variables."""
         pids = sorted(int(name) for name in list_visible("/proc") if name.isdigit())
         self._readings = {pid: self._readings.get(pid, 0) + 1 for pid in pids}
         self._found = {pid: process for pid, process in self._found.items() if pid in self._readings}

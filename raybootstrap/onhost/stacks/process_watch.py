@@ -38,7 +38,7 @@ class ProcessWatch:
         self._begin()
 
     def start_counting(self) -> None:
-        """Leaves out all that it did until now."""
+        """Resets the counters, so that the next sample leaves out all that the process did until now."""
         self.look()
         self.finish(0)
 
@@ -178,5 +178,5 @@ def _program_of(proc: str) -> str:
 
 
 def _fields(stat_path: str) -> list[str]:
-    """From the state on."""
+    """Returns the fields of a `stat` file of /proc, from the process's state on."""
     return read_text(stat_path).rpartition(")")[2].split()

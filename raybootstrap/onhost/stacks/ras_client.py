@@ -21,7 +21,7 @@ GATHER_SECONDS = 5
 
 @operation()
 def status(session: Session, *, job: str, ray_id: str | None = None) -> str | None:
-    """None where the job has no such service on this host, or none that answers."""
+    """Returns RAS's report, or None if no such service of the job answers on this host."""
     if not (address := _address(job, ray_id)):
         return None
     for _ in range(TRIES):
@@ -31,7 +31,7 @@ def status(session: Session, *, job: str, ray_id: str | None = None) -> str | No
 
 
 def _address(job: str, ray_id: str | None) -> tuple[str, int] | None:
-    """Only a port that the job's own processes listen on is dialled."""
+    """Finds RAS's address, if one of the job's own processes listens there."""
     listening = network.listening_sockets()
     for process in processes.all_processes():
         if not is_of_job(process, job, ray_id) or processes.is_stopped(process):

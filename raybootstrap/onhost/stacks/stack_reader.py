@@ -43,7 +43,7 @@ class Brief(TypedDict):
 
 
 def job_of(process: processes.Process) -> str:
-    """Empty unless it belongs to a job that we started."""
+    """Returns the id of the process's job. It is empty unless we started that job."""
     return processes.variable(process, JOB_VARIABLE) or ""
 
 
@@ -57,7 +57,7 @@ def is_of_job(process: processes.Process, job: str, ray_id: str | None) -> bool:
 
 
 def ask_briefly(job: str, host: str, pid: int) -> Brief | None:
-    """None for a process that is no Python, or a fork of one, or that has a thread which holds the GIL."""
+    """Asks a process's stack server. None if it is no Python, is a fork of one, or has a thread that holds the GIL."""
     connection = socket.socket(socket.AF_UNIX)
     with connection:
         connection.settimeout(BRIEF_SECONDS)
@@ -81,7 +81,11 @@ def _connect(connection: socket.socket, address: str) -> None:
 def gather(session: Session, *, job: str, ray_id: str | None = None) -> list[ProcessReport]:
     env = node_state.environment(node_state.require(session))
     table = processes.all_processes()
-    ours = [one for one in table if is_of_job(one, job, ray_id) and not OUR_HELPER.search(processes.title(one))]
+    ours = [
+        process
+        for process in table
+        if is_of_job(process, job, ray_id) and not OUR_HELPER.search(processes.title(process))
+    ]
     subjects = [_Subject(process, session.host, which("py-spy", env)) for process in ours]
     # One that takes too long is there all the same, and must not be taken for missing.
     reports = timeouts.in_parallel([subject.describe for subject in subjects], ALL_SECONDS)

@@ -26,7 +26,7 @@ def start_of(folder: Path, selection: Selection) -> int:
 
 
 def _offset_at(folder: Path, moment: float) -> int:
-    """Of the first line from then on."""
+    """Returns the offset of the first line that was written at that moment or later."""
     low, high = 0, log_segments.end(folder)
     while low < high:
         middle = (low + high) // 2

@@ -36,7 +36,7 @@ PART = re.compile(r"log(?:\.(\d+))?\.jsonl(?:\.zip)?")
 
 
 class Writer:
-    """A full disk costs lines, never the job."""
+    """Appends to a log. A full disk costs lines, never the job."""
 
     def __init__(self, folder: Path, epoch: int | None = None) -> None:
         self._folder = folder
@@ -205,7 +205,7 @@ def _delete(folder: Path, start: int) -> None:
 
 
 def _open(folder: Path, start: int, marks_damage: bool = False) -> IO[bytes]:
-    """The marks are for readers. They must never be copied to another host as part of the log."""
+    """Opens a part, compressed or not. Marks of damage are for readers, and must never be copied to another host."""
     try:
         return open(_path(folder, start), "rb")
     except FileNotFoundError:

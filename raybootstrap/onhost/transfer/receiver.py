@@ -42,18 +42,18 @@ class Receiver:
         self._wire.send(Kind.LIST)
         entries: list[Entry] = []
         while batch := self._wire.receive()[1]:
-            entries += (Entry(*one) for one in batch)
+            entries += (Entry(*row) for row in batch)
         return entries
 
     def take(self, entries: list[Entry], renamed: Mapping[str, str] = {}) -> Report:
         os.makedirs(self._folder, exist_ok=True)
         for batch in _batches(entries):
             with contextlib.ExitStack() as drafts:
-                self._take_batch([(one, renamed.get(one.name, one.name)) for one in batch], drafts)
+                self._take_batch([(entry, renamed.get(entry.name, entry.name)) for entry in batch], drafts)
         if self._is_mirror:
             listed = {entry.name for entry in entries}
             there = trees.scan(self._folder, beat=self._wire.beat).entries
-            for extra in (one for one in reversed(there) if one.name not in listed):
+            for extra in (entry for entry in reversed(there) if entry.name not in listed):
                 self._wire.beat()
                 trees.remove(os.path.join(self._folder, extra.name))
         self._report["digest"] = tree_digest(self._marks)

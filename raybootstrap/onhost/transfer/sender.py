@@ -18,7 +18,7 @@ FRESH_SECONDS = 2
 
 
 def serve(wire: Wire, tree: Tree, advance: Callable[[int], object] = lambda count: None) -> Report:
-    """Until the receiver is done. `advance` is told of bytes that are sent, or need not be."""
+    """Answers requests until the receiver is done. `advance` is told of bytes that are sent, or need not be."""
     files = {entry.name for entry in tree.entries if entry.kind == "file"}
     while True:
         kind, value = wire.receive()
@@ -27,7 +27,7 @@ def serve(wire: Wire, tree: Tree, advance: Callable[[int], object] = lambda coun
                 wire.send(Kind.ENTRIES, tree.entries[start : start + ENTRIES_A_FRAME])
             wire.send(Kind.ENTRIES, [])
         elif kind is Kind.WANTS:
-            for want in (Want(*one) for one in value):
+            for want in (Want(*row) for row in value):
                 why = _send(wire, tree.path(want.name), want, advance) if want.name in files else "it is not on offer"
                 if why:
                     wire.send(Kind.FAILED, why)
@@ -40,7 +40,7 @@ def serve(wire: Wire, tree: Tree, advance: Callable[[int], object] = lambda coun
 
 
 def _read_small(path: str, size: int) -> bytes:
-    """Checks nothing, since the receiver knows the hash."""
+    """Reads a small file. It checks nothing, since the receiver knows the hash."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -53,7 +53,7 @@ def _read_small(path: str, size: int) -> bytes:
 
 
 def _send(wire: Wire, path: str, want: Want, advance: Callable[[int], object]) -> str | None:
-    """Why it could not be sent, if so."""
+    """Sends one file. Returns why it could not, or None."""
     for number in range(READS):
         if number:
             time.sleep(PAUSE_SECONDS)

@@ -66,7 +66,7 @@ def scan(
             tree.entries.extend([entry] if entry and name else ())
             if entry and entry.kind == "folder":
                 inside = sorted(os.listdir(tree.path(name)), reverse=True)
-                waiting += (f"{name}/{one}" if name else one for one in inside if one not in without)
+                waiting += (f"{name}/{child}" if name else child for child in inside if child not in without)
         except FileNotFoundError:
             tree.skipped.append((name or ".", "it is not there, or is a link to nothing"))
         except OSError as error:
@@ -91,14 +91,14 @@ def _look(tree: Tree, name: str, top: str, keeps_links: bool, is_named: bool) ->
 
 
 def blocks(file: IO[bytes], length: int) -> Iterator[bytes]:
-    """Fewer bytes, if the file ends."""
+    """Yields the next `length` bytes in blocks, or fewer if the file ends."""
     while length > 0 and (block := file.read(min(length, BLOCK_BYTES))):
         length -= len(block)
         yield block
 
 
 def hash_of(file: IO[bytes], length: int, beat: Beat = lambda: None) -> hashlib._Hash:
-    """Of its first bytes, after which it is left."""
+    """Hashes the first `length` bytes, and leaves the file's position after them."""
     hasher = hashlib.sha256()
     file.seek(0)
     for block in blocks(file, length):
@@ -127,7 +127,7 @@ def digest_of(tree: Tree) -> str:
 
 
 def clone(tree: Tree, folder: Path, *, links: bool, sync: bool = False, beat: Beat = lambda: None) -> None:
-    """With `links` the files are hard links where they can be. With `sync` they are whole after a power cut."""
+    """Copies a tree: with `links` by hard links where it can, and with `sync` so that it outlasts a power cut."""
     for entry in tree.entries:
         target = os.path.join(folder, entry.name)
         if entry.kind == "folder":
@@ -143,7 +143,7 @@ def clone(tree: Tree, folder: Path, *, links: bool, sync: bool = False, beat: Be
 
 
 def remove(path: str | Path) -> None:
-    """Whatever it is, if it is there. A link is not followed."""
+    """Deletes a file, link or folder, if it is there. A link is not followed."""
     if os.path.isdir(path) and not os.path.islink(path):
         # A job may have left folders that it can't write to.
         os.chmod(path, 0o700)

@@ -71,7 +71,7 @@ class Wire:
         self._add(Kind.DATA, data)
 
     def beat(self) -> None:
-        """For each step of long work, so that a disk that hangs falls silent."""
+        """Sends a heartbeat if one is due. Call it at each step of long work, so that a hung disk falls silent."""
         self.moved_at = time.monotonic()
         if self.moved_at - self._wrote_at > BEAT_SECONDS:
             self._add(Kind.BEAT, b"")
@@ -87,7 +87,7 @@ class Wire:
         return self._next()
 
     def run(self, talk: Callable[[Wire], T]) -> T:
-        """On another thread, so that a disk that hangs, or a stream with no time limit, is given up too."""
+        """Runs `talk` on another thread, so that a hung disk, or a stream with no time limit, is given up too."""
         task = Task(lambda: [talk(self)])
         while not (outcome := task.wait(1)):
             if time.monotonic() - self.moved_at > 2 * STALL_SECONDS:
