@@ -139,3 +139,16 @@ def test_what_a_host_shows_is_told_only_where_it_bears_on_the_failure():
 )
 def test_how_far_a_job_has_got_is_read_from_its_lines(line, expected):
     assert counters.read(line) == expected
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ",
+        "[2026-12-24 10:00:00,000] [ERROR] [launch.py:325:sigkill_handler] ['train.py'] exits with return code = 1",
+    ],
+)
+def test_an_address_that_the_script_prints_is_no_dead_actors(report):
+    error = ["[rank0]: Traceback (most recent call last):", "[rank0]: ValueError: bad", report]
+    failure = failure_of(["ip: 10.0.0.5", *error], source="node")
+    assert failure.host == "b" and "[rank0]: ValueError: bad" in failure.last_lines

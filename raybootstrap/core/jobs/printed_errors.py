@@ -150,7 +150,9 @@ class PrintedErrors:
 
     def _workers_ending(self, tail: list[str], since: float) -> Ending:
         worker, crash = _failed_worker(tail)
-        address = _rays_address(tail)
+        # A script may print a line like Ray's "ip: 10.0.0.5" too.
+        is_rays = any(error.line.startswith("ray.") for error in self._errors.get("", ()))
+        address = _rays_address(tail) if is_rays else None
         error = self.first_own(since, DeadActor(address, _rays_pid(tail)) if address else None)
         if error and crash and not error.is_fatal and error.rank != worker:
             # The others' errors came of an abort only if they say so, which this one does not.
