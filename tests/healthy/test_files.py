@@ -141,6 +141,7 @@ def test_a_jobs_own_packages_reach_ranks_and_actors_and_no_other_job(lab):
     assert printed(lab.submit(ranks, *on_two, "--requirements", file, "--with", newer).stdout) == [{"has": True}] * 2
     assert len(list(lab.hosts[1].home.glob(".raybootstrap/packages/*"))) == 1
     assert printed(lab.submit(ranks, *on_two, "--with", "numpy>1").stdout) == [{"has": False}] * 2
+    assert printed(lab.cli("resubmit", "--in-place", "--requirements", file).stdout) == [{"has": True}] * 2
     for clash in (wheel(lab, "picky", "1.0", "torch<2"), wheel(lab, "ray", "3.0")):
         assert "packages need another" in lab.submit(ranks, "--with", clash, expect=1).stderr
 

@@ -48,8 +48,8 @@ def resubmit(
         hosts = [] if job.launcher == "ray" else [*job.hosts, *(spares if can_move or not job.hosts else ())]
         folder = f"~/.raybootstrap/clusters/{fleet.inventory.name}/jobs/{job.id}/work"
         usable = tuple(name for name in hosts if name in fleet.hosts and name in job.folders)
-        changes = {"cwd": folder, "working_dir": None, "hosts": usable, "nodes": old["job"]["nodes"] or None}
-        request = request.model_copy(update=changes)
+        place = {"cwd": folder, "working_dir": None, "hosts": usable, "nodes": old["job"]["nodes"] or None}
+        request = request.model_copy(update=place)
     elif not job.cwd and not old["has_files"]:
         raise bad_usage(f"The files of {job.id} were not kept as they were submitted.", "Use --in-place, or `submit`.")
     keeps_packages = old["has_packages"] and not (changes.get("packages") or changes.get("requirements"))
