@@ -32,6 +32,8 @@ def read(path: Path) -> dict[str, Any]:
         # Its own text would quote the line, which may hold a secret.
         line = problem.problem_mark.line + 1 if problem.problem_mark else 1
         raise bad_usage(f"{path}:{line}: this is not valid YAML.", "Check the indentation and quotes.") from None
+    except yaml.reader.ReaderError:
+        raise bad_usage(f"{path} has a control character.", "Remove it.") from None
 
 
 def parse(text: str) -> dict[str, Any]:

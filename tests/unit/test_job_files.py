@@ -150,6 +150,11 @@ def test_a_runtime_env_that_can_not_be_met_is_refused(request_of, runtime_env, s
     assert said in request_of("--runtime-env-json", json.dumps(runtime_env), "--", "true")[0]
 
 
+def test_a_runtime_env_with_a_control_character_is_refused(request_of, tmp_path):
+    (tmp_path / "env.yaml").write_text("env_vars: {A: \x1b}")
+    assert "control character" in request_of("--runtime-env", "env.yaml", "--", "true")[0]
+
+
 def test_copied_values_yield_to_the_host_and_purposeful_ones_win():
     head = {
         "HF_HOME": "/a",

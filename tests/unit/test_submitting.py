@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from raybootstrap.actions.files.shipping import to_ship
+from raybootstrap.actions.files.shipping import to_ship, with_modules
 from raybootstrap.checks.variables import harmful, interface_overrides
 from raybootstrap.core.findings import Failure
 from raybootstrap.model.jobs import JobRequest
@@ -171,3 +171,11 @@ def test_only_variables_that_are_on_are_harmful():
 def test_interface_overrides(env, words):
     found = list(interface_overrides("a", env, [LOOPBACK, nic("ens5", "10.0.0.1/24")], "ens5"))
     assert (words in found[0].message) if words else not found
+
+
+def test_code_that_git_ignores_in_a_runtime_envs_module_is_named(tmp_path):
+    for name, text in {"job/train.py": "", "lib/.gitignore": "*.so", "lib/_C.so": "", "lib/__init__.py": ""}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    tree = with_modules(to_ship(tmp_path / "job"), [tmp_path / "lib"], [])
+    assert [name for name, _ in tree.skipped] == ["lib/_C.so"]

@@ -55,13 +55,16 @@ def with_modules(tree: Tree, modules: Sequence[Path], unshipped: Sequence[str]) 
     if not modules:
         return tree
     entries, paths = [*tree.entries, Entry(MODULES_FOLDER, "folder", mode=0o755)], dict[str, str]()
+    skipped = list(tree.skipped)
     for module in (module.resolve() for module in modules):
         top = f"{MODULES_FOLDER}/{module.name}"
-        inside = to_ship(module, unshipped=unshipped).entries if module.is_dir() else []
+        own = to_ship(module, unshipped=unshipped) if module.is_dir() else Tree(str(module), [], [], [])
+        inside = own.entries
+        skipped += [(f"{module.name}/{name}", why) for name, why in own.skipped]
         entries += filter(None, [entry_of(top, str(module), module.stat())])
         entries += [entry._replace(name=f"{top}/{entry.name}") for entry in inside]
         paths |= {top: str(module), **{f"{top}/{entry.name}": str(module / entry.name) for entry in inside}}
-    return tree._replace(entries=entries, paths=paths)
+    return tree._replace(entries=entries, paths=paths, skipped=skipped)
 
 
 class _Selection:
