@@ -302,3 +302,8 @@ def test_ordinary_stored_requirements_are_resolved(tmp_path):
     (tmp_path / "outer.txt").write_text("-r inner.txt\n")
     base = {"tqdm": {"version": "4.1", "requires": []}}
     assert Overlay(Platform("3.11", "x86_64", "2.36"), base, None, False).resolve([], [tmp_path / "outer.txt"]) == []
+
+
+def test_an_infiniband_partition_is_no_secret():
+    env = {"NCCL_IB_PKEY": "2", "VLLM_API_KEY": "hush"}
+    assert shell.relevant(env) == {"NCCL_IB_PKEY": "2", "VLLM_API_KEY": "(hidden)"}

@@ -30,8 +30,8 @@ OF_THIS_SESSION = re.compile(
 RELEVANT = re.compile(
     r"(NCCL|GLOO|CUDA|TORCH|PYTORCH|FI|OMP|RAY|VLLM)_.*|(LD_LIBRARY_)?PATH|PYTHON[A-Z]+|(?i:(https?|all|no)_proxy)"
 )
-# These never leave the host. `model.variables` decides which of the rest are shown.
-SECRET = re.compile(r"TOKEN|SECRET|PASSW|KEY|(?i:(https?|all)_proxy)")
+# These never leave the host. `model.variables` decides which of the rest are shown. A PKEY names a partition.
+SECRET = re.compile(r"TOKEN|SECRET|PASSW|(?<!_P)KEY|(?i:(https?|all)_proxy)")
 
 
 class ShellFacts(TypedDict):
