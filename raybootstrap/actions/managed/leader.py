@@ -89,8 +89,8 @@ class Leader:
 
     def close(self) -> None:
         """Ends the leader's agents. One whose shell SIGTERM has killed would keep Slurm's step from ending."""
-        self._fleet.logins.close()
-        self._control_fleet.logins.close()
+        self._fleet.close()
+        self._control_fleet.close()
 
     def _await_workers(self, wait: float) -> None:
         deadline, announced = time.monotonic() + wait, ""

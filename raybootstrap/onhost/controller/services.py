@@ -70,6 +70,8 @@ class ControllerServices:
 class _Ray:
     def __init__(self, node: NodeRecord, job: str) -> None:
         self._node, self._job = node, job
+        # The placement groups that keep a driver off the hosts that it excludes, and off those that it avoids.
+        self._excluded: list[Any] = []
         self._held: list[Any] = []
 
     def alive_nodes(self) -> dict[str, RayNode]:
@@ -98,7 +100,9 @@ class _Ray:
             from raybootstrap.onhost.ray_adapter import reservation
 
             reservation.connect(self._node["head_address"])
-            reservation.fence_off(excluded)
+            # An earlier attempt's groups would keep these waiting, and the job would seem to wait for GPUs.
+            reservation.lift(self._excluded)
+            self._excluded = reservation.fence_off(excluded)
         return LocalExecutors(self._job, self._node)
 
     def hold(self, hosts: Collection[str]) -> None:
