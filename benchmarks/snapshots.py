@@ -42,17 +42,17 @@ def save_and_restore(site, count, size, peer):
         return next(record["time"] for record in records if text in record["text"])
 
     safe = logged("is copied") - min(manifest.stat().st_mtime for manifest in folder.glob("snapshots/manifests/*"))
-    helper = peak_megabytes(site, "ray::Raybootstra[p]")
+    helper = peak_megabytes(site, " helpe[r] ")
     theirs = timed(lambda: site.control.sh(f"{peer} gpu01:{path}/work/step-1 copy", root=False))
     site.control.sh("rm -rf copy")
     (site.shared / job).touch()
     restored = logged("the job resumes from") - logged("restart 1 of 1")
     logged("restored")
     helper, controller = (
-        max(helper, peak_megabytes(site, "ray::Raybootstra[p]")),
+        max(helper, peak_megabytes(site, " helpe[r] ")),
         peak_megabytes(site, " controlle[r] "),
     )
-    print(f"  at most {controller} MB in the controller, and {helper} MB in a helper actor")
+    print(f"  at most {controller} MB in the controller, and {helper} MB in a helper")
     site.cli("stop", job)
     for host in site.hosts:
         host.sh(f"rm -rf {HOME}/{path}/work {HOME}/{path}/snapshots; sync")

@@ -191,6 +191,20 @@ class FindTroubles(Request[List[HostTrouble]]):
     attempt: int
 
 
+@dataclass(frozen=True)
+class HelperAddress:
+    port: int
+    # Tells the helper from a later listener at that port.
+    purpose: str
+
+
+@dataclass(frozen=True)
+class StartHelper(Request[HelperAddress]):
+    """Starts a process that runs operations for the caller, with the job's code."""
+
+    job: str
+
+
 # From the head to a host. Anyone may ask the first.
 
 

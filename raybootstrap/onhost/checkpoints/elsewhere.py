@@ -18,7 +18,9 @@ from raybootstrap.onhost.system.files import list_dir
 
 MOST_FILES_A_FOLDER = 2000
 # Caches, memory, Ray's own files, and what SageMaker uploads by itself.
-NO_CHECKPOINTS = re.compile(r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|cache|triton|torchinductor|/session_\d|\(deleted\)$")
+NO_CHECKPOINTS = re.compile(
+    r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|cache|triton|torchinductor|/session_\d|\(deleted\)$"
+)
 REMOTE_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|wekafs|panfs|fuse\.|virtiofs|9p")
 
 

@@ -25,15 +25,14 @@ from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restored, Restorer
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ports import Ending, OnWait, Resumption, Safety, Unresumable
+from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.ray_adapter import reservation
-from raybootstrap.onhost.ray_adapter.over_ray import RayHosts
 from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.store import record_store
 from raybootstrap.onhost.system.timeouts import Task
 
 # A job on one host keeps its copies on one of the first few others.
 HOSTS_FOR_COPIES = 2
-AGENT_THREADS = 16
 IDLE_SECONDS, TROUBLE_SECONDS, WAIT_SECONDS = 0.1, 2, 0.5
 START_SECONDS, LOOK_AGAIN_SECONDS = 240, 30
 # How often a driver's controller looks for new hosts, and how long it may wait to try one again.
@@ -46,7 +45,7 @@ class Checkpoints:
         self, node: NodeRecord, spec: JobSpec, say: Callable[[str], None], barriers: Callable[[], int]
     ) -> None:
         self._node, self._spec, self._say, self._barriers = node, spec, say, barriers
-        self._hosts: RayHosts | None = None
+        self._hosts: HelperHosts | None = None
         self._holders: Holders | None = None
         self._guard: Guard | None = None
         self._printed: Counter[int | None] = Counter()
@@ -126,7 +125,7 @@ class Checkpoints:
             ranks, others = [*ranks, *staged], []
         nodes = reservation.known_nodes()
         addresses = {host: nodes[host].address for host in [*ranks, *others]}
-        self._hosts = RayHosts(self._node, spec.id, addresses, restarts=-1, threads=AGENT_THREADS)
+        self._hosts = HelperHosts(self._node, spec.id, addresses)
 
         def silent() -> list[str]:
             """Lists the hosts not to ask. One of the attempt's own counts only once it is lost."""
@@ -199,7 +198,7 @@ class Checkpoints:
         self,
         guard: Guard,
         holders: Holders,
-        hosts: RayHosts,
+        hosts: HelperHosts,
         paused: threading.Event,
         retries: dict[str, tuple[float, float]],
     ) -> float:
@@ -279,7 +278,7 @@ def _resumption(restored: Restored, is_restart: bool, say: Callable[[str], None]
 
 
 def _await_helpers(holders: Holders, closed: threading.Event) -> None:
-    """Waits for the helper actors of the attempt's hosts. On a busy host Ray may take minutes to start one."""
+    """Waits for the helpers of the attempt's hosts, which may be busy or cut off for a moment."""
     waiting, deadline = holders.answering, time.monotonic() + START_SECONDS
     while waiting and time.monotonic() < deadline and not closed.is_set():
         failed = holders.hosts.call_each(waiting, server.ping).failures

@@ -18,7 +18,7 @@ from raybootstrap.core.records import MemberRecord, NodeRecord
 from raybootstrap.onhost.controller.attempt import Attempt, Interruption
 from raybootstrap.onhost.controller.executors import Executors, NotReady
 from raybootstrap.onhost.network.reachability import test_paths
-from raybootstrap.onhost.ray_adapter.over_ray import RayHosts
+from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.trials import driver
@@ -36,7 +36,7 @@ def inspect(
     """
     backend: Backend = "nccl" if all(slot["gpus"] for slot in executors.slots) else "gloo"
     addresses = {slot["host"]: slot["address"] for slot in executors.slots}
-    with RayHosts(node, job, addresses) as hosts:
+    with HelperHosts(node, job, addresses) as hosts:
         try:
             if broken := test_paths(hosts, addresses).findings:
                 raise Failure(*broken)
@@ -48,7 +48,7 @@ def inspect(
 
 
 class _Inspection:
-    def __init__(self, node: NodeRecord, job: str, executors: Executors, backend: Backend, hosts: RayHosts) -> None:
+    def __init__(self, node: NodeRecord, job: str, executors: Executors, backend: Backend, hosts: HelperHosts) -> None:
         self._job, self._executors, self._backend = job, executors, backend
         self._members = {member["name"]: member for member in node_state.refreshed(node)["members"]}
         # One rank for each GPU, whatever the job's own launcher does.

@@ -1,4 +1,4 @@
-"""The one way to ask hosts. The control machine does it over SSH, and the head over Ray."""
+"""The one way to ask hosts. The control machine does it over SSH, and the head through its helpers."""
 
 from __future__ import annotations
 

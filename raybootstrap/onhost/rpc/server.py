@@ -90,10 +90,10 @@ def serve(sources: dict[str, str]) -> None:
     except Exception:
         sys.excepthook(*sys.exc_info())
     finally:
-        _end()
+        end_process()
 
 
-def _end() -> NoReturn:
+def end_process() -> NoReturn:
     timeouts.kill_what_still_runs()
     # A thread stuck on a dead mount must not keep us here.
     os._exit(0)
@@ -114,7 +114,7 @@ def _enforce_idle_limit(session: Session) -> None:
     while limit := session.idle_limit:
         ticks = ticks + 1 if idle_since is not None and idle_since == session.idle_since else 0
         if ticks * IDLE_TICK_SECONDS >= limit:
-            _end()
+            end_process()
         idle_since = session.idle_since
         time.sleep(IDLE_TICK_SECONDS)
 

@@ -17,7 +17,7 @@ from raybootstrap.core.health import cordons
 from raybootstrap.core.health.records import ServiceSettings
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.health.watcher import Watcher
-from raybootstrap.onhost.node import dashboard_relay, rejoin
+from raybootstrap.onhost.node import dashboard_relay, helper, rejoin
 from raybootstrap.onhost.node.ray_watch import RayWatch
 from raybootstrap.onhost.rpc import connection, service_calls
 from raybootstrap.onhost.rpc.service_calls import ServiceClient
@@ -96,6 +96,8 @@ class HostService:
             return self._leases.end_processes(request.job, self._ray.is_dead())
         if isinstance(request, (messages.SampleJob, messages.FindTroubles)):
             return self._job_samples.answer(request)
+        if isinstance(request, messages.StartHelper):
+            return helper.start(self._node, request.job)
         if isinstance(request, messages.StoreCordons):
             self._watcher.is_cordoned = self._node["name"] in cordons.reasons(cordons.newest(request.cordons))
         return self._archive.answer(request)

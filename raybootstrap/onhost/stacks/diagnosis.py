@@ -1,4 +1,4 @@
-"""Asks the hosts about a running job. The control machine does this over SSH, and the head over Ray."""
+"""Asks the hosts about a running job. The control machine does this over SSH, and the head by helpers."""
 
 from __future__ import annotations
 

@@ -15,6 +15,7 @@ PROGRAMS = {
     "ray_start": "ray_adapter.start",
     "jobs_entrypoint": "jobs.jobs_entrypoint",
     "controller": "controller.services",
+    "helper": "node.helper",
     "supervisor": "executor.process_supervisor",
     "mpi_relay": "executor.mpi_relay",
     "loopback_store": "executor.loopback_store",

@@ -26,7 +26,7 @@ REMEDY = "Try again. `raybootstrap plan` tests the path between the hosts."
 class Offer(TypedDict):
     address: str
     port: int
-    # Tells it from a later offer at the same port. It is no secret, since offers travel through Ray too.
+    # Tells it from a later offer at the same port. It is no secret.
     id: str
     # Of the whole tree, where that is known. It travels with the offer, and not on the path of the files.
     digest: str | None

@@ -1,0 +1,66 @@
+"""A small process that runs operations on this host for one caller on the head, and ends when that hangs up.
+
+It is apart from the host's service, so that hashing a checkpoint or a mount that hangs delays no heartbeat.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from raybootstrap.core.cluster.messages import HelperAddress
+from raybootstrap.core.debug import ignoring
+from raybootstrap.core.records import NodeRecord
+from raybootstrap.onhost.rpc import connection, server
+from raybootstrap.onhost.rpc.connection import Connection, Key
+from raybootstrap.onhost.rpc.session import Session
+from raybootstrap.onhost.store import job_files, node_state
+from raybootstrap.onhost.system import code_cache
+from raybootstrap.onhost.system.timeouts import Task
+
+CALLER_SECONDS = 120
+# Both ends give the connection up once the other host has been silent for this long.
+SILENCE_SECONDS = 30
+# Both ends have proved that they have the key, and a listing of a million files is one frame.
+MOST_FRAME_BYTES = (1 << 32) - 1
+
+
+def start(node: NodeRecord, job: str) -> HelperAddress:
+    """Starts a helper with the code that was staged for the job. It can be dialled at once."""
+    code, purpose = Path(job_files.staged(node, job).code), os.urandom(8).hex()
+    with socket.create_server((node["address"], 0)) as listener:
+        command = code_cache.light_command("helper", str(listener.fileno()), purpose, code=code)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd="/", pass_fds=[listener.fileno()])
+        Task(process.wait)
+        return HelperAddress(listener.getsockname()[1], purpose)
+
+
+def main() -> None:
+    node, listener = node_state.current(), socket.socket(fileno=int(sys.argv[1]))
+    session, has_caller = server.open_session({}, node["cluster"], node["name"]), threading.Event()
+
+    def talk(caller: Connection) -> None:
+        has_caller.set()
+        try:
+            caller.fail_after_silence(SILENCE_SECONDS)
+            while True:
+                Task(partial(_answer, session, caller, caller.receive_json(MOST_FRAME_BYTES)))
+        finally:
+            server.end_process()
+
+    Task(partial(connection.serve, listener, Key.of_cluster(node["temp_dir"], sys.argv[2]), talk))
+    if has_caller.wait(CALLER_SECONDS):
+        # `talk` ends the process.
+        threading.Event().wait()
+
+
+def _answer(session: Session, caller: Connection, call: dict[str, Any]) -> None:
+    reply = server.answer(session, call["request"])
+    with ignoring(OSError, because="the caller has gone, which ends this process"):
+        caller.send_json({"number": call["number"], "reply": reply})
