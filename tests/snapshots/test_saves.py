@@ -327,3 +327,31 @@ def test_an_end_marker_does_not_vouch_for_a_shard_that_came_after_it(job):
     job.write("b", "ckpt/__1_0.distcp", 2)
     job.idle(1)
     assert job.restart("ab") == [{}, {}]
+
+
+@pytest.mark.parametrize("ahead", ["a", "b"])
+def test_two_saves_that_ran_together_while_a_host_was_cut_off_are_not_mixed(job, ahead):
+    def save_while_cut_off(step):
+        job.unheard.add("b")
+        job.idle(31)
+        shards(job, step)
+        job.idle(5)
+        job.write(ahead, f"runs/shard{'ab'.index(ahead)}.pth.tar", step + 1)
+        job.idle(4)
+        job.unheard.clear()
+        job.restart_helper("b")
+        job.idle(15)
+
+    def restored_steps():
+        job.fail()
+        return sorted(job.start("ab")[0].values())
+
+    for step in range(3):
+        shards(job, step)
+        job.train(10)
+    save_while_cut_off(10)
+    assert restored_steps() == ["2", "2"]
+    save_while_cut_off(20)
+    shards(job, 22)
+    job.train(10)
+    assert restored_steps() == ["22", "22"]

@@ -107,6 +107,9 @@ class World(Hosts):
         free = max(0, total - self.used(host)) if host in self.disk_bytes else total
         return SimpleNamespace(f_frsize=1, f_blocks=total, f_bfree=free, f_bavail=free)
 
+    def restart_helper(self, host):
+        self._sessions[host] = server.open_session({}, host, host)
+
     def exchange(self, host, request, seconds):
         if host not in self.up or host in self.unheard:
             raise Failure(error("host-unreachable", [host], "It is off.", "Switch it on."))

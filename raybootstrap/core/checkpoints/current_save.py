@@ -34,6 +34,11 @@ class CurrentSave:
         places = ((host, name) for name in times_written)
         self._times_written.update({place: times_written[place[1]] for place in places if place in self.burst})
 
+    def note_gap(self) -> None:
+        """Writes went uncounted, so the burst may hold files of two saves."""
+        if self.burst:
+            self._began_apart = False
+
     def note_proof(self, shape: Shape) -> None:
         self.proven, self.burst, self._began_apart, self._times_written = shape, {}, True, Counter()
 

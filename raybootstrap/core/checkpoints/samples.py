@@ -46,6 +46,8 @@ class Sample(NamedTuple):
     whole: Collection[str] = ()
     # How often each file of weights was written to its end since the last sample.
     times_written: Mapping[str, int] = {}
+    # Whether some of those counts were lost, with a reply or with the host's helper.
+    has_gap: bool = False
 
 
 class ProcessSigns(NamedTuple):
@@ -95,4 +97,5 @@ def merged(samples: Sequence[Sample]) -> Sample:
         unsettled |= differing
         listing = {**{name: other[name] for name in differing if name in other}, **listing}
     times_written = reduce(or_, (Counter(sample.times_written) for sample in samples))
-    return first._replace(listing=listing, being_written=unsettled, times_written=times_written)
+    has_gap = any(sample.has_gap for sample in samples)
+    return first._replace(listing=listing, being_written=unsettled, times_written=times_written, has_gap=has_gap)

@@ -158,6 +158,8 @@ class SaveTracker:
             self.candidate = None
         for host, sample in samples.items():
             self._save.count_writes(host, sample.times_written)
+            if sample.has_gap:
+                self._save.note_gap()
         self._has_rotated |= bool(deleted_state and self._save.state_names)
         if self._weights.forget_scratch_files(self._habits.knows):
             self._do_without(())

@@ -74,6 +74,7 @@ class Watcher:
         return {writer: merged(group) for writer, group in groups.items() if group}, processes
 
     def _apply(self, host: str, report: Report) -> Sample:
+        has_gap = report["is_everything"] and bool(self._states[host])
         if report["state"] != self._states[host]:
             listing = {} if report["is_everything"] else dict(self._listings[host])
             listing.update(listing_of(report["changed"]))
@@ -89,6 +90,7 @@ class Watcher:
             torn=set(report["torn"]),
             whole=set(report["whole"]),
             times_written=report["times_written"],
+            has_gap=has_gap,
         )
 
     def _next_pause(self) -> float:
