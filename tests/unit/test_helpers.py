@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from raybootstrap.core.cluster.messages import StartHelper
 from raybootstrap.core.findings import Failure
 from raybootstrap.core.names import NODE_DIR_VARIABLE
 from raybootstrap.onhost.node import helper
@@ -26,6 +27,7 @@ released = threading.Event()
 pid = operation()(lambda session: os.getpid())
 wait = operation()(lambda session: released.wait())
 release = operation()(lambda session, text: released.set() or text)
+no_json = operation()(lambda session: {1})
 """
 
 
@@ -46,7 +48,7 @@ def host(tmp_path, monkeypatch):
         (tmp_path / "node.json").write_text(json.dumps(node))
 
         def talk(caller):
-            service_calls.answer_requests(lambda request, seconds: helper.start(node, request.job), caller)
+            service_calls.answer_requests(lambda request, seconds: helper.start(node, request), caller)
 
         Task(lambda: connection.serve(listener, service_calls.key_of(node), talk))
         with HelperHosts(node, "job", {"a": "127.0.0.1"}) as hosts:
@@ -77,6 +79,16 @@ def test_a_helper_that_is_killed_fails_its_calls_and_is_started_again(host):
     assert failure.value.findings[0].code == "host-unreachable" and host.ask("pid") != first
 
 
+def test_calls_that_come_at_once_share_one_helper(host):
+    calls = [Task(lambda: host.ask("pid")) for _ in range(4)]
+    assert {call.wait(60) for call in calls} == {host.ask("pid")}
+
+
+def test_a_reply_that_is_no_json_is_our_bug_and_not_the_hosts(host):
+    reply = host.hosts.exchange("a", server.Request(module="for_test", function="no_json", arguments={}), 30)
+    assert reply["problem"]["code"] == "internal-error"
+
+
 def test_a_helper_ends_with_its_caller_and_stays_ended(host):
     pid = host.ask("pid")
     host.hosts.close()
@@ -86,7 +98,7 @@ def test_a_helper_ends_with_its_caller_and_stays_ended(host):
 
 
 def test_a_caller_without_the_key_gets_nothing_and_ends_no_helper(host):
-    started = helper.start(host.node, "job")
+    started = helper.start(host.node, StartHelper("job", 45))
     address = "127.0.0.1", started.port
     with pytest.raises(connection.WrongPeer):
         connection.dial(address, connection.Key(keys.new_key(), started.purpose), 30)

@@ -203,6 +203,8 @@ class StartHelper(Request[HelperAddress]):
     """Starts a process that runs operations for the caller, with the job's code."""
 
     job: str
+    # It ends once the caller's host has been silent for this long.
+    silence_seconds: float
 
 
 # From the head to a host. Anyone may ask the first.

@@ -125,7 +125,7 @@ class Checkpoints:
             ranks, others = [*ranks, *staged], []
         nodes = reservation.known_nodes()
         addresses = {host: nodes[host].address for host in [*ranks, *others]}
-        self._hosts = HelperHosts(self._node, spec.id, addresses)
+        self._hosts = HelperHosts(self._node, spec.id, addresses, spec.silence_limit)
 
         def silent() -> list[str]:
             """Lists the hosts not to ask. One of the attempt's own counts only once it is lost."""

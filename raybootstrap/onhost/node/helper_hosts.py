@@ -7,6 +7,7 @@ import itertools
 import queue
 import threading
 import time
+from concurrent.futures import Future
 from typing import Mapping
 
 from raybootstrap.core.cluster.messages import HelperAddress, StartHelper
@@ -15,30 +16,32 @@ from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import helper
 from raybootstrap.onhost.rpc.connection import Connection, Key, dial
-from raybootstrap.onhost.rpc.hosts import Hosts
-from raybootstrap.onhost.rpc.server import Reply, Request
+from raybootstrap.onhost.rpc.hosts import Hosts, in_background
+from raybootstrap.onhost.rpc.server import Reply, Request, problem_of
 from raybootstrap.onhost.rpc.service_calls import ServiceClient, Unanswered
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 
-START_SECONDS = 20
-# A service that was killed is back within this time.
-SERVICE_RESTART_SECONDS, RETRY_SECONDS = 3, 0.25
+# The host's service may be restarting, and Python may start slowly from a busy file server.
+SERVICE_SECONDS, START_SECONDS, RETRY_SECONDS = 20, 100, 0.25
+# A connection outlasts any cut that the job does, by this margin. It is never given up sooner than the least time.
+MARGIN_SECONDS, LEAST_SILENCE_SECONDS = 15, 45
 
 
 class HelperHosts(Hosts):
     """A helper starts at the first call to its host, and again at the next call if it has ended."""
 
-    def __init__(self, node: NodeRecord, job: str, addresses: Mapping[str, str]) -> None:
-        """The hosts run the code that was staged for `job`."""
-        self._node, self._job = node, job
-        self._links = {host: _Link(node, job, address) for host, address in addresses.items()}
+    def __init__(self, node: NodeRecord, job: str, addresses: Mapping[str, str], lost_after: float = 0) -> None:
+        """The hosts run the code that was staged for `job`, which outlasts a cut of `lost_after` seconds."""
+        self._node = node
+        self._start = StartHelper(job, max(LEAST_SILENCE_SECONDS, lost_after + MARGIN_SECONDS))
+        self._links = {host: _Link(node, self._start, address) for host, address in addresses.items()}
 
     def add(self, host: str, address: str) -> None:
         """Gives the host a new helper, in place of any that it had."""
         if host in self._links:
             self._links[host].close()
-        self._links[host] = _Link(self._node, self._job, address)
+        self._links[host] = _Link(self._node, self._start, address)
 
     def __enter__(self) -> HelperHosts:
         return self
@@ -54,6 +57,8 @@ class HelperHosts(Hosts):
         try:
             return self._links[host].calls().ask(request, seconds)
         except (OSError, Refusal) as problem:
+            if isinstance(problem, Refusal) and problem.code == "internal-error":
+                return Reply(value=None, problem=problem_of(problem), ignored=[])
             message = f"The head can't reach it: {problem}."
             raise Failure(error("host-unreachable", [host], message, "Check that it is up.")) from None
 
@@ -61,46 +66,61 @@ class HelperHosts(Hosts):
 class _Link:
     """Keeps one helper running on one host."""
 
-    def __init__(self, node: NodeRecord, job: str, address: str) -> None:
-        self._node, self._job, self._address = node, job, address
-        self._calls: _Calls | None = None
-        self._starting, self._is_closed = threading.Lock(), False
+    def __init__(self, node: NodeRecord, start: StartHelper, address: str) -> None:
+        self._node, self._start, self._address = node, start, address
+        # Calls that come while a helper starts share that start, and its failure.
+        self._latest: Future[_Calls] | None = None
+        self._lock, self._is_closed = threading.Lock(), False
 
     def calls(self) -> _Calls:
-        with self._starting:
-            if not self._is_closed and not (self._calls and self._calls.is_open):
-                started = self._start_helper()
-                key = Key.of_cluster(self._node["temp_dir"], started.purpose)
-                self._calls = _Calls(dial((self._address, started.port), key, START_SECONDS))
-            if self._calls and not self._is_closed:
-                return self._calls
+        with self._lock:
+            if not self._is_closed and (not self._latest or _has_ended(self._latest)):
+                self._latest = in_background(self._connect)
+            latest = self._latest
+        calls = latest.result() if latest and not self._is_closed else None
         # It may have been closed while the helper started.
-        self.close()
-        raise ConnectionError("its helper has been ended")
+        if not calls or self._is_closed:
+            raise ConnectionError("its helper has been ended")
+        return calls
 
     def close(self) -> None:
-        self._is_closed = True
-        if self._calls:
-            self._calls.close()
+        with self._lock:
+            self._is_closed = True
+        if self._latest:
+            self._latest.add_done_callback(_hang_up)
+
+    def _connect(self) -> _Calls:
+        started = self._start_helper()
+        key = Key.of_cluster(self._node["temp_dir"], started.purpose)
+        return _Calls(dial((self._address, started.port), key, START_SECONDS), self._start.silence_seconds)
 
     def _start_helper(self) -> HelperAddress:
-        deadline = time.monotonic() + SERVICE_RESTART_SECONDS
+        deadline = time.monotonic() + SERVICE_SECONDS
         with contextlib.closing(ServiceClient(self._node, self._address)) as service:
             while True:
                 try:
-                    return service.call(StartHelper(self._job), START_SECONDS)
+                    return service.call(self._start, SERVICE_SECONDS)
                 except Unanswered:
-                    if time.monotonic() > deadline:
+                    if self._is_closed or time.monotonic() > deadline:
                         raise
                     time.sleep(RETRY_SECONDS)
+
+
+def _has_ended(start: Future[_Calls]) -> bool:
+    return start.done() and (bool(start.exception()) or not start.result().is_open)
+
+
+def _hang_up(start: Future[_Calls]) -> None:
+    if not start.exception():
+        start.result().close()
 
 
 class _Calls:
     """The calls of several threads on one connection. Each has a number, since replies come in any order."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, silence_seconds: float) -> None:
         connection.settimeout(None)
-        connection.fail_after_silence(helper.SILENCE_SECONDS)
+        connection.fail_after_silence(silence_seconds)
         self._connection, self._numbers = connection, itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply | None]] = {}
         self.is_open = True

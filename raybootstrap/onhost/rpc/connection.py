@@ -22,6 +22,7 @@ VERSION = 2
 BUFFER_BYTES = 1 << 18
 RECORD_BYTES = 1 << 14
 HANDSHAKE_SECONDS, KEEPALIVE_SECONDS = 15, 5
+LONGEST_MILLISECONDS = (1 << 31) - 1
 # Of the callers from one address that have yet to prove themselves, only so many are waited for.
 MOST_UNPROVEN = 256
 
@@ -137,12 +138,14 @@ class Connection:
     def settimeout(self, seconds: float | None) -> None:
         self._socket.settimeout(seconds)
 
-    def fail_after_silence(self, seconds: int) -> None:
+    def fail_after_silence(self, seconds: float) -> None:
         """Has the kernel end the connection once the other host has not answered for so long, even while it is idle."""
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, KEEPALIVE_SECONDS)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, KEEPALIVE_SECONDS)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+        self._socket.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(1000 * seconds), LONGEST_MILLISECONDS)
+        )
 
     def read(self, size: int) -> bytes:
         """Returns fewer bytes only at the stream's end."""

@@ -97,7 +97,7 @@ class HostService:
         if isinstance(request, (messages.SampleJob, messages.FindTroubles)):
             return self._job_samples.answer(request)
         if isinstance(request, messages.StartHelper):
-            return helper.start(self._node, request.job)
+            return helper.start(self._node, request)
         if isinstance(request, messages.StoreCordons):
             self._watcher.is_cordoned = self._node["name"] in cordons.reasons(cordons.newest(request.cordons))
         return self._archive.answer(request)
