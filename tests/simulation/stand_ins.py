@@ -12,7 +12,7 @@ from raybootstrap.core.jobs import root_cause
 from raybootstrap.onhost.head import head_service, notices
 from raybootstrap.onhost.jobs import job_inputs, staging
 from raybootstrap.onhost.network import dial
-from raybootstrap.onhost.node import rejoin
+from raybootstrap.onhost.node import dashboard_relay, rejoin
 from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.onhost.rpc import hosts, service_calls
 from raybootstrap.onhost.service import host_service, leases
@@ -84,6 +84,7 @@ def _nodes():
         (health_files.is_served, lambda node: bool(_here().service)),
         (host_service.RayWatch, lambda node: SimpleNamespace(is_dead=_is_ray_dead)),
         (rejoin.restart_ray, lambda node: fake_up.join(_here())),
+        (dashboard_relay.serve_on_worker, _nothing),
         (dashboard_api.alive_nodes, _alive_nodes),
         (dashboard_api.running_jobs, lambda node, seconds: []),
         (dial.answering, _answering),
