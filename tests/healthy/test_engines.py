@@ -178,6 +178,7 @@ def test_a_barrier_in_ray_train_workers(lab):
     assert hosts[0] != hosts[1] and missing == {hosts[1]: [1]}
 
 
+@pytest.mark.long
 def test_mpi_among_actors_in_two_groups_and_a_ranks_death(lab):
     output = example(lab, "--working-dir", "examples/mpi", "--", "python", "in_actors.py")
     assert output.count("got the right 2048 embeddings") == 8

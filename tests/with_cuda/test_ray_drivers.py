@@ -120,6 +120,7 @@ def test_a_job_from_rays_command_line_is_a_job_like_any_other(lab):
     assert not any(host["jobs"] for host in lab.json("status")["hosts"])
 
 
+@pytest.mark.long
 def test_a_job_whose_command_needs_gpus_shows_them_and_can_be_stopped_while_it_waits(lab):
     submit = "ray job submit --no-wait --submission-id {} --entrypoint-num-gpus {} -- sleep 600"
     in_a_login(lab.hosts[0], f"{submit.format('fits', 2)} && {submit.format('big', 99)}")

@@ -37,6 +37,7 @@ def terminal(lab, *words, cwd=HOME):
     return pexpect.spawn(argv[0], argv[1:], encoding="utf-8", timeout=180, dimensions=(30, 100))
 
 
+@pytest.mark.long
 def test_a_large_job_is_not_overtaken_and_jobs_in_line_cost_no_process(lab):
     submit(lab, "first", "--hosts=gpu02", env={"USER": "colleague"})
     eventually(lambda: details(lab, "first")["state"] == "running")
@@ -85,6 +86,7 @@ def test_a_shell_is_a_terminal_and_passes_input_and_status_through(lab):
     assert "No such file" in lab.cli("shell", "--", "nothing-here", expect=127).stderr
 
 
+@pytest.mark.long
 def test_a_breakpoint_fails_a_job_with_advice_and_stops_a_shell_whose_gpus_always_come_back(lab):
     folder = lab.project({"train.py": "import os\nseen = os.environ['CUDA_VISIBLE_DEVICES']\nbreakpoint()\nexit(4)"})
     failed = lab.cli("submit", "--launcher=node", "--hosts=gpu03", "--", "python", "train.py", cwd=folder, expect=1)
