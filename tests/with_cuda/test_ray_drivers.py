@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from tests.bed.site import blame, eventually
 
 ENV_SH = ". ~/.raybootstrap/clusters/lab/env.sh"
