@@ -1,6 +1,7 @@
 """`up`, `status` and `down`, on clusters that these tests may harm."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -123,6 +124,7 @@ dist.barrier(); dist.destroy_process_group()
     job = ["--launcher", "torch", "--nproc-per-node", "2", "--", "python", "job.py"]
 
     output = site.cli("up", "--no-check", inventory, *job, cwd=folder).stdout
+    assert re.search(r"own commands on any host: source ~/.raybootstrap/clusters/\S+/env.sh", output)
 
     listening = {line.split()[6].rpartition(":")[0] for line in output.splitlines() if " LISTEN " in line}
     assert listening and listening <= {"127.0.0.1", "[::ffff:127.0.0.1]", "[::1]"}

@@ -10,10 +10,12 @@ import jsonschema
 import pytest
 import yaml
 
+from raybootstrap.actions.jobs import job_control
 from raybootstrap.checks import ray_killers
 from raybootstrap.cli import handlers, job_file
 from raybootstrap.core import copied_variables
 from raybootstrap.core.jobs import known_errors, log_lines
+from raybootstrap.model.jobs import Job
 from raybootstrap.model.results import FetchResult, Result
 from raybootstrap.render.views import view
 from raybootstrap.sources import arguments
@@ -280,3 +282,9 @@ def test_the_other_commands_that_run_a_job_take_a_file(cli, tmp_path, monkeypatc
     assert (request.working_dir, request.cwd) == (
         (Path("exp"), None) if command == "up" else (None, str(tmp_path / "exp"))
     )
+
+
+@pytest.mark.parametrize(("state", "is_told"), [("lost", True), ("stopped", False)])
+def test_a_job_that_ended_with_ray_is_told_of_scripts_that_kill_it(state, is_told):
+    job = Job(id="job", launcher="ray", command=("bash", "run.sh"), state=state, submitted=0, exit_status=1)
+    assert ("`pkill ray`" in job_control.verdict(job)[0].remedy) == is_told
