@@ -16,6 +16,8 @@ from tests.bed.cuda import layer
 from tests.bed.host import Host, make_key
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, SYSTEM_PATH, UID, Machine
 
+# With the stand-in for CUDA the CPU moves NCCL's data, so whether these are found depends on what else it is doing.
+OF_THE_MACHINES_SPEED = {"below-line-rate", "slower-than-before"}
 SMALL_RAY = {"num_cpus": 1, "object_store_memory": 200_000_000}
 CONTROL_ENV = {"PATH": f"{PYTHON_BIN}:{SYSTEM_PATH}", "AWS_EC2_METADATA_DISABLED": "true"}
 

@@ -11,7 +11,7 @@ import pytest
 from tests.bed import steps
 from tests.bed.engines import BORROWED, PODMAN, containers_on, give_apptainer, give_podman, make_image
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
-from tests.bed.site import SMALL_RAY, blame, eventually
+from tests.bed.site import OF_THE_MACHINES_SPEED, SMALL_RAY, blame, eventually
 
 WHERE = """
     import json, os, pathlib
@@ -42,7 +42,8 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     planned = site.json("plan", inventory)
     assert "--device nvidia.com/gpu=all" in planned["containers"]["gpu02"]["command"] and not containers_on(worker)
     report = site.json("up", inventory)
-    assert not blame(report) and report["check"]["passed"] and report["check"]["backend"] == "nccl"
+    assert blame(report).keys() <= OF_THE_MACHINES_SPEED
+    assert report["check"]["passed"] and report["check"]["backend"] == "nccl"
     assert versions(site) == [["first", UID, "160"]] * 2
     [result] = worker.home.glob(".raybootstrap/clusters/lab/jobs/job-*/work/result.txt")
     assert result.stat().st_uid == UID

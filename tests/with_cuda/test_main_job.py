@@ -5,10 +5,8 @@ import re
 
 import pytest
 
-from tests.bed.site import blame
+from tests.bed.site import OF_THE_MACHINES_SPEED, blame
 
-# The CPU moves the data here, far under the speed that the test hosts' NICs report.
-EXPECTED = {"below-line-rate", "slower-than-before"}
 NICS = ["ens5", "ens5", "enp65s0f0", "ens5"]
 
 
@@ -16,7 +14,7 @@ def test_up_verifies_nccl_up_to_16_mib(lab):
     check = lab.up_report["check"]
     assert (check["backend"], check["world_size"], check["nccl_verified"]) == ("nccl", 8, True)
     assert check["tested_bytes"] == check["results"][-1]["bytes"] == 16 << 20
-    assert blame(lab.up_report).keys() <= EXPECTED
+    assert blame(lab.up_report).keys() <= OF_THE_MACHINES_SPEED
 
 
 def test_ups_check_runs_on_the_torch_that_was_imported_while_ray_started(lab):
@@ -29,7 +27,7 @@ def test_ups_check_runs_on_the_torch_that_was_imported_while_ray_started(lab):
 
 def test_check_nccl_passes_on_each_hosts_own_nic(lab):
     report = lab.json("check-nccl")
-    assert report["nccl_verified"] and blame(report).keys() <= EXPECTED and len(report["pairs"]) == 6
+    assert report["nccl_verified"] and blame(report).keys() <= OF_THE_MACHINES_SPEED and len(report["pairs"]) == 6
     assert [host["nccl_interfaces"] for host in report["hosts"]] == [[nic] for nic in NICS]
     assert all(sorted(host["nccl_transports"]) == ["NET/Socket", "SHM"] for host in report["hosts"])
 
