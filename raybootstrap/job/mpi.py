@@ -15,7 +15,7 @@ from raybootstrap.core.names import LEASE_VARIABLE
 from raybootstrap.job.placement import reserve_hosts
 from raybootstrap.onhost.controller.attempt import Attempt
 from raybootstrap.onhost.controller.executors import NotReady
-from raybootstrap.onhost.controller.ray_executors import RayExecutors
+from raybootstrap.onhost.controller.remote_executors import RemoteExecutors
 from raybootstrap.onhost.ray_adapter.reservation import alive_nodes
 from raybootstrap.onhost.store import job_files, node_state
 
@@ -45,7 +45,7 @@ def mpirun(
     job, argv = job_files.current_job(), shlex.split(command) if isinstance(command, str) else list(command)
     subnets = job_files.staged(node_state.current(), job).subnets
     variables = {**(env or {}), RENDEZVOUS_VARIABLE: os.environ[RENDEZVOUS_VARIABLE]}
-    executors = RayExecutors(job, reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
+    executors = RemoteExecutors(job, reserve_hosts(nproc_per_node, use_gpus, nodes, hosts, wait))
     try:
         refuse_namesakes(executors.slots)
         plan = launchers.LaunchPlan(

@@ -15,7 +15,7 @@ from raybootstrap.core.jobs.records import FailureRecord, LogRecord
 from raybootstrap.job.mpi import MpiFailed, own_lease, refuse_namesakes
 from raybootstrap.onhost.controller.attempt import Attempt, Interruption
 from raybootstrap.onhost.controller.executors import NotReady
-from raybootstrap.onhost.controller.ray_executors import RayExecutors
+from raybootstrap.onhost.controller.remote_executors import RemoteExecutors
 from raybootstrap.onhost.ray_adapter.reservation import Reservation
 from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.system.timeouts import Task
@@ -28,7 +28,7 @@ class MpiWorld:
     def __init__(self, reservation: Reservation) -> None:
         refuse_namesakes(reservation.slots)
         self._job = job_files.current_job()
-        self._executors = RayExecutors(self._job, reservation.share(), takes_gpus=False)
+        self._executors = RemoteExecutors(self._job, reservation.share(), takes_gpus=False)
         self._variables: dict[int, dict[str, str]] = {}
         self._attempt = Attempt(self._executors, self._hear, lambda: self._stop)
         self._stop: Interruption | None = None

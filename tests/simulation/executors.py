@@ -138,7 +138,7 @@ class Executors:
                 if share.is_closed:
                     del self._heard[host]
             elif reason := self._why_lost(host, clock.now - heard):
-                events.append((host, {"kind": "lost", "reason": reason, "out_of_memory": False}))
+                events.append((host, {"kind": "lost", "reason": reason}))
                 del self._heard[host]
         return events
 

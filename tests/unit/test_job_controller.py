@@ -12,7 +12,7 @@ from tests.unit.fake_hosts import on_a_fake_clock
 
 FINE = {"a": [(1, "hello"), (2, 0)], "b": [(3, 0)], "c": [(3, 0)]}
 B_CRASHES = {"b": [(1, "ValueError: no"), (1, 3)]}
-B_IS_LOST = {"b": [(1, {"kind": "lost", "reason": "Ray lost it", "out_of_memory": False})]}
+B_IS_LOST = {"b": [(1, {"kind": "lost", "reason": "Ray lost it"})]}
 
 
 @pytest.fixture

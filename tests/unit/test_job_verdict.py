@@ -12,7 +12,7 @@ from raybootstrap.onhost.jobs.job_store import as_view
 from tests.unit.fake_hosts import on_a_fake_clock
 
 CRASH = {"b": [(1, "ValueError: no"), (1, 3)]}
-LOSS = {"b": [(1, {"kind": "lost", "reason": "Ray lost it", "out_of_memory": False})]}
+LOSS = {"b": [(1, {"kind": "lost", "reason": "Ray lost it"})]}
 
 
 @pytest.fixture

@@ -112,11 +112,11 @@ def test_the_head_alone_finds_the_bad_gpu_among_those_that_a_job_holds(lab):
         import json, os, pathlib, time
         from raybootstrap.job.placement import reserve_hosts
         from raybootstrap.onhost.controller.inspection import inspect
-        from raybootstrap.onhost.controller.ray_executors import RayExecutors
+        from raybootstrap.onhost.controller.remote_executors import RemoteExecutors
         from raybootstrap.onhost.store import node_state
 
         job = os.environ["RAYBOOTSTRAP_JOB"]
-        held = RayExecutors(job, reserve_hosts(None, True, None, ["gpu01", "gpu02"], None))
+        held = RemoteExecutors(job, reserve_hosts(None, True, None, ["gpu01", "gpu02"], None))
         while not pathlib.Path("/tmp/alone").exists():
             time.sleep(0.1)
         verdict = inspect(node_state.current(), job, held, print)

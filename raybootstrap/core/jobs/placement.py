@@ -22,6 +22,11 @@ class RayNode(NamedTuple):
     hostname: str = ""
 
 
+def first_gpus(count: int, mask: str | None) -> list[str]:
+    """Names the GPUs of a Ray node that has so many, as Ray does."""
+    return mask.split(",")[:count] if mask else [str(number) for number in range(count)]
+
+
 def in_mask_order(gpus: Sequence[str], mask: str | None) -> list[str]:
     """Ray hands out its GPUs in any order. LOCAL_RANK follows the order of the plan, which is the mask's."""
     if mask is None:

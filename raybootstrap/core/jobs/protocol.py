@@ -102,7 +102,6 @@ class Lost(TypedDict):
 
     kind: Literal["lost"]
     reason: str
-    out_of_memory: bool
 
 
 class Bug(TypedDict):

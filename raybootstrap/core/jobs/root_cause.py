@@ -74,8 +74,8 @@ def in_words(raised: Raised) -> str:
     return f". Before that, {raised.name} on {raised.host} had failed without exiting. {why}".rstrip(". ")
 
 
-def of_host(host: str, reason: str, out_of_memory: bool = False) -> FailureRecord:
-    return FailureRecord(f"{host} was lost: {reason}", "out-of-memory" if out_of_memory else "host-lost", host)
+def of_host(host: str, reason: str) -> FailureRecord:
+    return FailureRecord(f"{host} was lost: {reason}", "host-lost", host)
 
 
 def of_expired_leases(silences: Mapping[str, float]) -> FailureRecord:

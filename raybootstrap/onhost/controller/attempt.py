@@ -202,7 +202,7 @@ class Attempt:
             self._on_end(host, FailureRecord(f"the job's supervisor on {host} was killed", "helper-ended", host))
         elif event["kind"] == "lost":
             self.lost_hosts.add(host)
-            self._on_end(host, root_cause.of_host(host, event["reason"], event["out_of_memory"]))
+            self._on_end(host, root_cause.of_host(host, event["reason"]))
         else:
             unhandled(event)
         return []

@@ -11,7 +11,7 @@ from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.executor.host_executor import HostExecutor
 from raybootstrap.onhost.store.health_files import HealthView
 
-# Given a host and for how long Ray has had no answer from it, says why it counts as lost, if it does.
+# Given a host and for how long its executor has not answered, says why it counts as lost, if it does.
 IsLost = Callable[[str, float], Optional[str]]
 
 

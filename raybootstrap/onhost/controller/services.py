@@ -40,7 +40,7 @@ class ControllerServices:
         self._node, self._job, self._head = node, spec.id, ServiceClient.of_head(node)
         self.head_name = node["name"]
         self.log: ports.Log = JobLog(node, spec.id)
-        self.ray: ports.Ray = _Ray(node, spec.id)
+        self.ray: ports.Ray = _Ray(node, spec)
         barriers = BarrierServer(node["address"], key_of(node["temp_dir"]))
         self.barrier_address = barriers.at
         is_users = not spec.id.startswith((CHECK_PREFIX, SHELL_PREFIX))
@@ -68,8 +68,8 @@ class ControllerServices:
 
 
 class _Ray:
-    def __init__(self, node: NodeRecord, job: str) -> None:
-        self._node, self._job = node, job
+    def __init__(self, node: NodeRecord, spec: JobSpec) -> None:
+        self._node, self._job, self._silence_limit = node, spec.id, spec.silence_limit
         # The placement groups that keep a driver off the hosts that it excludes, and off those that it avoids.
         self._excluded: list[Any] = []
         self._held: list[Any] = []
@@ -89,11 +89,12 @@ class _Ray:
         promised: Callable[[], Collection[str]] = tuple,
         is_lost: IsLost | None = None,
     ) -> Executors:
-        from raybootstrap.onhost.controller.ray_executors import RayExecutors
+        from raybootstrap.onhost.controller.remote_executors import RemoteExecutors
         from raybootstrap.onhost.ray_adapter import reservation
 
         reservation.connect(self._node["head_address"])
-        return RayExecutors(self._job, reservation.reserve(candidates, count, on_wait, cordoned, promised), is_lost)
+        reserved = reservation.reserve(candidates, count, on_wait, cordoned, promised)
+        return RemoteExecutors(self._job, reserved, is_lost, self._silence_limit)
 
     def on_the_head(self, excluded: Collection[str]) -> Executors:
         if excluded:

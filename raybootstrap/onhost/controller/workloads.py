@@ -20,8 +20,8 @@ from raybootstrap.onhost.controller.retests import Retests
 
 # A host's next sample of its health is on its disk by then.
 SAMPLE_SECONDS = 8
-# Ray's own connection to a host may hang while the host's heartbeats arrive.
-RAY_SILENCE_SECONDS = 600
+# A host's executor may hang while the host's heartbeats arrive.
+EXECUTOR_SILENCE_SECONDS = 600
 # A driver that makes no progress for this long gets back the hosts that it was kept off.
 SPARE_SECONDS = 30
 
@@ -148,12 +148,13 @@ class Ranks(Workload):
     def _is_lost(self, host: str, unanswered: float) -> str | None:
         """Says why a host counts as lost, if it does.
 
-        A job that never restarts has no lease, so it gives a host up only when Ray has no word of it either.
+        A job that never restarts has no lease, so it gives a host up only when its executor is silent too.
         """
         limit = self._spec.silence_limit
         if host in self._head.view.lost and (self._spec.may_restart or unanswered > limit):
             return f"it has not answered for {limit:g} s"
-        return f"Ray has not reached it for {unanswered:.0f} s" if unanswered > RAY_SILENCE_SECONDS else None
+        is_hung = unanswered > EXECUTOR_SILENCE_SECONDS
+        return f"the job's helper there has not answered for {unanswered:.0f} s" if is_hung else None
 
 
 class _Changed(Exception):

@@ -11,7 +11,7 @@ from typing import IO, Sequence
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.placement import in_mask_order
-from raybootstrap.core.jobs.protocol import Bug, Closed, Event, Note, Order, Spawn
+from raybootstrap.core.jobs.protocol import Bug, Closed, Event, Lost, Note, Order, Spawn
 from raybootstrap.core.names import LEASE_VARIABLE
 from raybootstrap.onhost.executor import orphans
 from raybootstrap.onhost.network import master_port
@@ -30,9 +30,9 @@ class HostExecutor:
         self._folder, self._code = stage.folder, stage.code
         self._private = job_files.private_dir(self._node, job)
         self._env = job_files.job_environment(self._node, job)
-        self._gpu_ids = in_mask_order(gpu_ids, node_state.environment(self._node).get("CUDA_VISIBLE_DEVICES"))
+        self.gpu_ids = in_mask_order(gpu_ids, node_state.environment(self._node).get("CUDA_VISIBLE_DEVICES"))
         if gpu_ids:
-            self._env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_ids)
+            self._env["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpu_ids)
         self._events: queue.Queue[tuple[list[Event], int]] = queue.Queue()
         self._backlog, self._room = 0, threading.Condition()
         self._orders: IO[bytes] | None = None
@@ -46,8 +46,8 @@ class HostExecutor:
     def health(self) -> health_files.HealthView:
         return health_files.view(self._node["cluster"], self._node["name"], self._node, health_files.KEPT_EVENTS)
 
-    def open(self, lease: str | None = None) -> list[str]:
-        """Starts a supervisor, and returns the GPUs that its processes will get.
+    def open(self, lease: str | None = None) -> None:
+        """Starts a supervisor.
 
         With a lease, the host's service kills the supervisor and all below it when that runs out.
         """
@@ -58,7 +58,6 @@ class HostExecutor:
         launcher.wait()
         self._orders = launcher.stdin
         threading.Thread(target=self._collect, args=(launcher.stdout, relay), daemon=True).start()
-        return self._gpu_ids
 
     def order(self, orders: Sequence[Order]) -> None:
         if not self._orders or self._orders.closed:
@@ -77,9 +76,15 @@ class HostExecutor:
             with ignoring(BrokenPipeError, because="the supervisor has ended already"):
                 self._orders.close()
 
+    def give_up(self, reason: str) -> None:
+        """Ends the job's processes here, and reports the host as lost."""
+        self._events.put(([Lost(kind="lost", reason=reason)], 0))
+        self.close()
+
     def events(self, seconds: float) -> list[Event]:
+        """Waits for events. Nothing follows a `lost`."""
         events: list[Event] = []
-        while len(events) < EVENTS_A_REPLY:
+        while len(events) < EVENTS_A_REPLY and not (events and events[-1]["kind"] == "lost"):
             try:
                 batch, size = self._events.get(block=not events, timeout=seconds)
             except queue.Empty:

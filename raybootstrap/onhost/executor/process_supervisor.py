@@ -71,7 +71,7 @@ class ProcessSupervisor:
             signal.signal(signal.SIGTERM, self._on_sigterm)
             for number in passed_signals.PASSED:
                 signal.signal(number, self._on_signal_to_all)
-        limits.undo_rays_settings()
+        limits.undo_inherited_settings()
         self._watch(wake, lambda: os.read(wake, 4096))
         self._watch(0, self._read_orders)
         self._watch(self._relay.fileno(), self._answer_relay)
@@ -276,7 +276,7 @@ def _terminate(pid: int, whole_group: bool) -> None:
 
 
 def main() -> None:
-    # Ray kills a worker's children outright when the worker ends, so we stop being one.
+    # The daemon becomes its parent, and so ends the ranks if this process is killed.
     if os.fork():
         os._exit(0)
     os.setsid()

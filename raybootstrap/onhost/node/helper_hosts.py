@@ -53,6 +53,11 @@ class HelperHosts(Hosts):
         for link in list(self._links.values()):
             link.close()
 
+    def note_call(self, host: str, request: Request, failure: Failure | None, seconds: float) -> None:
+        # A job makes several calls a second for as long as it runs, which would fill the controller's log.
+        if failure:
+            super().note_call(host, request, failure, seconds)
+
     def exchange(self, host: str, request: Request, seconds: float) -> Reply:
         try:
             return self._links[host].calls().ask(request, seconds)

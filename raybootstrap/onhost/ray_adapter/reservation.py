@@ -25,6 +25,10 @@ SETTLE_SECONDS = 3
 SLOW_RAY_SECONDS = 90
 
 
+class RayFailed(Exception):
+    """Ray did not run a task of ours."""
+
+
 class Reservation:
     def __init__(self, slots: list[SlotRecord]) -> None:
         self.slots = slots
@@ -37,6 +41,16 @@ class Reservation:
     def actor_options(self, index: int, gpus: int) -> dict[str, Any]:
         strategy = PlacementGroupSchedulingStrategy(self.group, index)
         return {"num_cpus": 0, "num_gpus": gpus, "scheduling_strategy": strategy}
+
+    def gpu_ids(self, index: int, count: int, seconds: float) -> list[str]:
+        """Returns the GPUs of one host's bundle. Ray tells that only to a task that runs in it."""
+        # A lambda travels by value, so the worker needs none of our code.
+        task = ray.remote(lambda: ray.get_gpu_ids()).options(name="Raybootstrap", **self.actor_options(index, count))
+        try:
+            return [str(gpu) for gpu in ray.get(task.remote(), timeout=seconds)]
+        except ray.exceptions.RayError as error:
+            lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
+            raise RayFailed(f"Ray says: {' '.join(lines[-2:])[:500].rstrip('.')}") from None
 
     @property
     def is_held(self) -> bool:

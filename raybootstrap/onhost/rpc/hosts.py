@@ -65,12 +65,16 @@ class Hosts(abc.ABC):
     @abc.abstractmethod
     def exchange(self, host: str, request: Request, seconds: float) -> Reply: ...
 
+    def note_call(self, host: str, request: Request, failure: Failure | None, seconds: float) -> None:
+        outcome = f"failed with {failure.findings[0].code}" if failure else "answered"
+        debug.note(f"{host}: {_describe(request)} {outcome} after {seconds:.3f} s")
+
     def say_waiting(self, host: str, what: str) -> None:
         debug.note(f"{host} is waiting for {what}")
 
     def call(self, host: str, function: Callable[Concatenate[Session, P], R], /, *_: P.args, **keywords: P.kwargs) -> R:
         request = Request(module=function.__module__, function=function.__name__, arguments=dict(keywords))
-        timing, start, outcome = OPERATIONS[function], time.monotonic(), "answered"
+        timing, start, failed = OPERATIONS[function], time.monotonic(), None
         try:
             send = self._exchange_in_steps if timing.is_long else self.exchange
             reply = send(host, request, timing.seconds)
@@ -81,10 +85,10 @@ class Hosts(abc.ABC):
             value: R = reply["value"]
             return value
         except Failure as failure:
-            outcome = f"failed with {failure.findings[0].code}"
+            failed = failure
             raise
         finally:
-            debug.note(f"{host}: {_describe(request)} {outcome} after {time.monotonic() - start:.3f} s")
+            self.note_call(host, request, failed, time.monotonic() - start)
 
     def call_each(
         self, hosts: Iterable[str], function: Callable[Concatenate[Session, P], R], /, *_: P.args, **keywords: P.kwargs

@@ -14,8 +14,8 @@ from raybootstrap.core.names import CPUS_VARIABLE
 from raybootstrap.onhost.system.files import read_text
 
 
-def undo_rays_settings() -> None:
-    """Undoes what a Ray worker hands down: blocked and ignored signals, and first place in the OOM line."""
+def undo_inherited_settings() -> None:
+    """Undoes what our own processes may hand down: blocked and ignored signals, and their place in the OOM line."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGCHLD):
         if signal.getsignal(number) == signal.SIG_IGN:
