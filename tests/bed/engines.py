@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, SYSTEM_PATH, UID, USER
+from tests.bed.site import eventually
 
 BORROWED = [f"{path}:{path}:ro" for path in ("/usr", sys.base_prefix, sys.prefix)]
 RUNTIME_DIR = f"/run/user/{UID}"
@@ -49,6 +50,21 @@ def make_image(machine, name, version, *, python=PYTHON_BIN, megabytes=0):
     shutil.rmtree(root)
     path = f"ENV PATH={python}:/nvidia:{SYSTEM_PATH}"
     machine.sh(f"{PODMAN} import -q --change '{path}' image-root.tar {name}; rm image-root.tar", root=False)
+
+
+def start_registry(host):
+    """A real registry on the host's loopback, which so no other host can reach. Returns its address."""
+    address = "127.0.0.1:5000"
+    storage = {"filesystem": {"rootdirectory": f"{HOME}/registry"}}
+    host.write("registry.yml", json.dumps({"version": "0.1", "storage": storage, "http": {"addr": address}}))
+    host.write(".config/containers/registries.conf", f'[[registry]]\nlocation = "{address}"\ninsecure = true\n')
+    host.sh("setsid docker-registry serve registry.yml > registry.log 2>&1 &", root=False)
+    eventually(lambda: address in host.sh("ss -tln"))
+    return address
+
+
+def images_on(host):
+    return set(host.sh(f"{PODMAN} images --quiet --no-trunc", root=False).split())
 
 
 def containers_on(host):

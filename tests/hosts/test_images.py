@@ -9,7 +9,16 @@ import sys
 import pytest
 
 from tests.bed import steps
-from tests.bed.engines import BORROWED, PODMAN, containers_on, give_apptainer, give_podman, make_image
+from tests.bed.engines import (
+    BORROWED,
+    PODMAN,
+    containers_on,
+    give_apptainer,
+    give_podman,
+    images_on,
+    make_image,
+    start_registry,
+)
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
 from tests.bed.site import OF_THE_MACHINES_SPEED, SMALL_RAY, blame, eventually
 
@@ -71,6 +80,37 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     assert "attempt 0 has" in site.cli("logs", job).stdout
     eventually(lambda: [line for line in site.processes() if "catatonit -P" not in line] == [])
     assert not list(head.home.rglob("image.tar")) and not list(worker.root.glob("tmp/rb-*"))
+
+
+def test_an_image_reaches_all_hosts_from_a_registry_or_a_file_once_each_has_room(site):
+    head, worker, cramped = (site.add_host() for _ in range(3))
+    store = f"{HOME}/.local/share/containers"
+    cramped.sh(f"mkdir -p {store}", root=False)
+    cramped.sh(f"mount -t tmpfs -o size=8m,uid={UID},gid={UID} none {store}")
+    for host in site.hosts:
+        give_podman(host)
+
+    def up(name):
+        # The engine refuses this argument, which ends `up` once the hosts have the image.
+        inventory = site.inventory(gpus=0, image={"name": name, "args": "--stop-here"})
+        return blame(site.json("up", inventory, expect=1))
+
+    pulled = f"{start_registry(head)}/train"
+    make_image(head, pulled, "pulled", megabytes=12)
+    first = images_on(head)
+    head.sh(f"{PODMAN} push -q {pulled}; {PODMAN} rmi {pulled}", root=False)
+    assert up(pulled) == {"no-room": ["gpu03"]} and (images_on(head), images_on(worker)) == (first, set())
+
+    make_image(head, "localhost/made", "from a file", megabytes=12)
+    both = images_on(head)
+    head.sh(f"{PODMAN} save -o made.tar localhost/made; {PODMAN} rmi localhost/made", root=False)
+    shutil.move(head.home / "made.tar", site.control.home / "train.tar")
+    assert up("train.tar") == {"no-room": ["gpu03"]} and images_on(worker) == both - first
+
+    cramped.sh(f"mount -o remount,size=200m {store}")
+    for name in (pulled, "train.tar"):
+        assert up(name) == {"container-failed": ["gpu01", "gpu02", "gpu03"]}
+    assert [images_on(host) for host in site.hosts] == [both] * 3 and not list(worker.home.rglob("image.tar"))
 
 
 def test_what_keeps_a_container_from_starting_is_named(site):

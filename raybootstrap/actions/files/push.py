@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from functools import partial
 from pathlib import Path
 
 from raybootstrap.actions import running
@@ -26,13 +27,13 @@ def push(fleet: Fleet, path: Path, destination: str, emit: Emit, yes: bool = Fal
     findings += push_check.check(fleet, [first, *later], tree, folder, only, yes, emit)
     fleet.speed_up(first, tree.size)
     mode = path.stat().st_mode if path.is_dir() else 0
-    report = transfers.upload_to(fleet, first, folder, tree, path.name or str(path), emit, mode)
     groups, unreached = sharing.groups(fleet, dict.fromkeys([first, *later], folder)) if later else ([[first]], [])
     others = [group[0] for group in groups if first not in group]
     for host in others:
         emit(Progress(host, "copying"))
-    rest = transfers.spread(
-        fleet, first, others, addresses, folder, lambda host: emit(Progress(host, "copied", True)), mode
+    send = partial(transfers.upload_to, fleet, first, folder, tree, path.name or str(path), emit, mode)
+    report, rest = transfers.upload_to_all(
+        fleet, first, others, addresses, folder, send, lambda host: emit(Progress(host, "copied", True)), mode
     )
     for host in rest.failures:
         emit(Progress(host, "not copied", False))

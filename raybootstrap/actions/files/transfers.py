@@ -49,6 +49,41 @@ def upload_to(fleet: Fleet, host: str, folder: str, tree: Tree, what: str, emit:
         return upload(fleet, host, tree, what, emit)
 
 
+def upload_to_all(
+    fleet: Fleet,
+    first: str,
+    others: Sequence[str],
+    addresses: Mapping[str, str],
+    folder: str,
+    send: Callable[[], Report],
+    on_arrival: Callable[[str], object] = lambda host: None,
+    mode: int = 0,
+) -> tuple[Report, Outcomes[Report]]:
+    """Runs `send`, an upload to `first`, while the hosts pass on what arrives. Returns its report, and the others'.
+
+    A host that this fails for, whoever is at fault, gets the files afterwards.
+    """
+    key = keys.new_key() if others else ""
+    offers = fleet.each(
+        [first, *others] if others else (),
+        lambda host: fleet.call(host, operations.offer_arriving, address=addresses[host], key=key),
+    ).values
+    relays = list(offers) if first in offers else []
+
+    def pull(place: int) -> Report:
+        source = offers[relays[(place - 1) // FAN_OUT]]
+        return fleet.call(relays[place], operations.pull_arriving, folder=folder, mode=mode, source=source, key=key)
+
+    pulls = {host: in_background(partial(pull, place)) for place, host in enumerate(relays) if place}
+    report = send()
+    whole = {host: theirs for host, theirs in Outcomes(pulls).values.items() if theirs["digest"] == report["digest"]}
+    for host in whole:
+        on_arrival(host)
+    rest = spread(fleet, first, [host for host in others if host not in whole], addresses, folder, on_arrival, mode)
+    rest.values.update(whole)
+    return report, rest
+
+
 def spread(
     fleet: Fleet,
     first: str,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from raybootstrap.actions.files import transfers
@@ -13,7 +14,9 @@ from raybootstrap.model.events import Emit, Note, Progress
 from raybootstrap.model.results import PlanResult
 from raybootstrap.onhost.containers import images, ray_overlay
 from raybootstrap.onhost.containers.images import Found
+from raybootstrap.onhost.rpc.hosts import Outcomes
 from raybootstrap.onhost.transfer import operations, sharing, trees
+from raybootstrap.onhost.transfer.wire import Report
 from raybootstrap.planning.containers import ContainerPlanner, image_in_use
 from raybootstrap.sources.overlay import Overlay
 from raybootstrap.sources.wheelhouse import Platform
@@ -78,8 +81,26 @@ class ImageSpreader:
         # That starts a new session, which must then see the engine as the login does.
         self._bare.speed_up(head, entry.size)
         containers.survey_bare_hosts(self._fleet, [head]).or_raise()
-        _send(self._bare, head, trees.Tree("", [entry], [], [], {name: str(file)}), self._folder, file.name, self._emit)
-        return self._load(head)
+        # A .sif that each host built for itself would have an id of its own.
+        workers = [] if self._planner.kind == "apptainer" and name != images.SIF else list(self._planner.bare)
+        shortages = self._shortages({host: True for host in workers if host != head}, entry.size)
+        with_room = [host for host, found in shortages.values.items() if not found]
+        tree = trees.Tree("", [entry], [], [], {name: str(file)})
+        # What goes wrong for a worker is met again, and reported, when the head sends it the image.
+        loaded = self._bare.each(self._send_to_all(tree, file.name, with_room), self._load)
+        if head in loaded.failures:
+            raise loaded.failures[head]
+        return loaded.values[head]
+
+    def _send_to_all(self, tree: trees.Tree, what: str, workers: list[str]) -> list[str]:
+        """Uploads to the head, which passes it on meanwhile. Lists the hosts that then have it."""
+        head, folder = self._head, self._folder
+        groups, _ = sharing.groups(self._bare, dict.fromkeys([head, *workers], folder))
+        others = [group[0] for group in groups if head not in group]
+        send = partial(_send, self._bare, head, tree, folder, what, self._emit)
+        _, rest = transfers.upload_to_all(self._bare, head, others, self._addresses, folder, send)
+        reached = (host for group in groups if group[0] not in rest.failures for host in group)
+        return list(dict.fromkeys([head, *reached]))
 
     def _spread(self, sender: str, image: Found, lacking: list[str]) -> None:
         self._require_room({sender: False, **dict.fromkeys(lacking, True)}, image["bytes"])
@@ -100,6 +121,10 @@ class ImageSpreader:
         return found
 
     def _require_room(self, loads: Mapping[str, bool], size: int) -> None:
+        if findings := [found[0] for found in self._shortages(loads, size).or_raise().values() if found]:
+            raise Failure(*findings)
+
+    def _shortages(self, loads: Mapping[str, bool], size: int) -> Outcomes[list[Finding]]:
         """`loads` says of each host whether the image goes into its engine's store, beside the file in its home."""
 
         def shortages(name: str) -> Iterator[Finding]:
@@ -114,9 +139,7 @@ class ImageSpreader:
                 if free is not None and free < needed:
                     yield transfers.no_room([name], place, needed, free, ROOM_REMEDY)
 
-        answers = self._bare.each(loads, lambda name: list(shortages(name))).or_raise()
-        if findings := [found[0] for found in answers.values() if found]:
-            raise Failure(*findings)
+        return self._bare.each(loads, lambda name: list(shortages(name)))
 
     def _delete_archives(self) -> None:
         # One that is left is only a waste of space, and goes at the next start.
@@ -148,9 +171,11 @@ def lay_ray_over(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
     fleet.each(lacking, lambda name: fleet.call(name, ray_overlay.finish, folder=overlays[name].folder)).or_raise()
 
 
-def _send(fleet: Fleet, host: str, tree: trees.Tree, folder: str, what: str, emit: Emit) -> None:
-    if failed := transfers.upload_to(fleet, host, folder, tree, what, emit)["failed"]:
-        raise Failure(*transfers.of_names_left([host], [], failed))
+def _send(fleet: Fleet, host: str, tree: trees.Tree, folder: str, what: str, emit: Emit) -> Report:
+    report = transfers.upload_to(fleet, host, folder, tree, what, emit)
+    if report["failed"]:
+        raise Failure(*transfers.of_names_left([host], [], report["failed"]))
+    return report
 
 
 def _pass_on(

@@ -15,6 +15,7 @@ from raybootstrap.onhost.system.files import write_and_flush
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer import peers, trees
 from raybootstrap.onhost.transfer.receiver import Receiver, make_folder
+from raybootstrap.onhost.transfer.relay import Arrivals
 from raybootstrap.onhost.transfer.trees import Tree
 from raybootstrap.onhost.transfer.wire import STALL_SECONDS, Kind, Report, Wire
 
@@ -28,6 +29,8 @@ class LastTree:
 
     tree: Tree | None = None
     digest: str | None = None
+    # Of the next files that it receives, if they have been offered already.
+    arrivals: Arrivals | None = None
 
 
 def take_over(session: Session, talk: Callable[[Wire], object]) -> None:
@@ -87,14 +90,36 @@ def pull(session: Session, *, folder: str, mode: int, source: peers.Offer, key: 
     return report
 
 
+@operation()
+def offer_arriving(session: Session, *, address: str, key: str) -> peers.Offer:
+    """Offers the files that this session receives next, as they come."""
+    arrivals = session.state(LastTree).arrivals = Arrivals()
+    return peers.listen(arrivals.serve, address, key)
+
+
+@operation(ENDLESS_SECONDS, is_long=True)
+def pull_arriving(session: Session, *, folder: str, mode: int, source: peers.Offer, key: str) -> Report:
+    """Only the report's digest shows whether all has come, and the caller must compare that."""
+    arrivals = session.state(LastTree).arrivals or Arrivals()
+    try:
+        return peers.pull(source, key, lambda wire: _take(session, wire, folder, mode))
+    finally:
+        arrivals.end()
+
+
 def _take(session: Session, wire: Wire, folder: str, mode: int) -> Report:
-    make_folder(in_home(folder), mode)
-    receiver = Receiver(wire, in_home(folder))
-    entries = receiver.listing()
-    report = receiver.take(entries)
+    last, path = session.state(LastTree), in_home(folder)
+    arrivals, last.arrivals = last.arrivals or Arrivals(), None
+    try:
+        make_folder(path, mode)
+        receiver = Receiver(wire, path, on_settled=arrivals.settle)
+        entries = receiver.listing()
+        arrivals.begin(Tree(str(path), entries, [], []))
+        report = receiver.take(entries)
+    finally:
+        arrivals.end()
     receiver.finish()
     failed = {name for name, _ in report["failed"]}
-    last = session.state(LastTree)
-    last.tree = Tree(str(in_home(folder)), [entry for entry in entries if entry.name not in failed], [], [])
+    last.tree = Tree(str(path), [entry for entry in entries if entry.name not in failed], [], [])
     last.digest = report["digest"]
     return report

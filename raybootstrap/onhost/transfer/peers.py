@@ -34,10 +34,15 @@ class Offer(TypedDict):
 
 def offer(tree: Tree, address: str, key: str, digest: str | None = None, *, once: bool = False) -> Offer:
     """With `once` it serves one caller, and so need not keep a large tree in memory while its port stays open."""
+    trees = [tree]
+    return listen(lambda wire: sender.serve(wire, trees.pop() if once else trees[0]), address, key, digest)
+
+
+def listen(talk: Callable[[Wire], object], address: str, key: str, digest: str | None = None) -> Offer:
+    """Opens a port at which `talk` answers each receiver."""
     server = socket.create_server((address, 0), backlog=1024)
     made = Offer(address=address, port=server.getsockname()[1], id=os.urandom(8).hex(), digest=digest)
-    trees = [tree]
-    Task(partial(_accept, server, Key(key, made["id"]), trees.pop if once else lambda: trees[0]))
+    Task(partial(_accept, server, Key(key, made["id"]), talk))
     return made
 
 
@@ -65,15 +70,15 @@ def _dial(source: Offer, key: str) -> Connection:
         raise Broken(str(error)) from None
 
 
-def _accept(server: socket.socket, key: Key, next_tree: Callable[[], Tree]) -> None:
+def _accept(server: socket.socket, key: Key, talk: Callable[[Wire], object]) -> None:
     with server:
         server.settimeout(OPEN_SECONDS)
-        serve(server, key, partial(_send, next_tree), handshake_seconds=STALL_SECONDS)
+        serve(server, key, partial(_send, talk), handshake_seconds=STALL_SECONDS)
 
 
-def _send(next_tree: Callable[[], Tree], connection: Connection) -> None:
+def _send(talk: Callable[[Wire], object], connection: Connection) -> None:
     with ignoring(Broken, because="the other end reports it"):
-        sender.serve(_wire(connection), next_tree())
+        talk(_wire(connection))
 
 
 def _wire(connection: Connection) -> Wire:

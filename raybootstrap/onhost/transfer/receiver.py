@@ -29,9 +29,10 @@ class Receiver:
         follows: str = "",
         advance: Callable[[int], object] = lambda count: None,
         is_expected: Callable[[Entry, Sent], bool] = lambda entry, sent: True,
+        on_settled: Callable[[Entry, Sent | None], object] = lambda entry, sent: None,
     ) -> None:
         """A mirror loses what is in the way, and what is not listed. `follows` is the one link to write through."""
-        self._is_expected = is_expected
+        self._is_expected, self._on_settled = is_expected, on_settled
         self._wire, self._folder, self._is_mirror, self._sync = wire, str(folder), is_mirror, sync
         self._follows, self._advance = follows, advance
         self._real_folders = {""}
@@ -151,6 +152,7 @@ class Receiver:
             self._marks.append(mark_of(draft.entry, value[0]))
             self._report["files"] += 1
             self._report["bytes"] += draft.length
+            self._on_settled(draft.entry, Sent(*value))
         else:
             draft.discard()
             raise OSError(value)
@@ -159,6 +161,7 @@ class Receiver:
         if error.errno in FATAL:
             raise OSError(error.errno, error.strerror, os.path.join(self._folder, entry.name))
         self._report["failed"].append((entry.name, error.strerror or str(error)))
+        self._on_settled(entry, None)
 
 
 def make_folder(path: str | Path, mode: int) -> None:

@@ -17,7 +17,32 @@ READS, PAUSE_SECONDS = 3, 0.3
 FRESH_SECONDS = 2
 
 
-def serve(wire: Wire, tree: Tree, advance: Callable[[int], object] = lambda count: None) -> Report:
+def send_file(wire: Wire, path: str, want: Want, advance: Callable[[int], object]) -> str | None:
+    """Sends one file. Returns why it could not, or None."""
+    for number in range(READS):
+        if number:
+            time.sleep(PAUSE_SECONDS)
+            wire.send(Kind.START, 0)
+        try:
+            # One open file is read from end to end, so a rename over it can't mix two versions.
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
+                sent = _send_once(wire, file, Want(want.name) if number else want, advance)
+        except FileNotFoundError:
+            return "it was deleted meanwhile"
+        except OSError as error:
+            return error.strerror or str(error)
+        if sent:
+            wire.send(Kind.SENT, sent)
+            return None
+    return "it kept changing while it was read"
+
+
+def serve(
+    wire: Wire,
+    tree: Tree,
+    advance: Callable[[int], object] = lambda count: None,
+    send: Callable[[Wire, str, Want, Callable[[int], object]], str | None] = send_file,
+) -> Report:
     """Answers requests until the receiver is done. `advance` is told of bytes that are sent, or need not be."""
     files = {entry.name for entry in tree.entries if entry.kind == "file"}
     while True:
@@ -28,7 +53,7 @@ def serve(wire: Wire, tree: Tree, advance: Callable[[int], object] = lambda coun
             wire.send(Kind.ENTRIES, [])
         elif kind is Kind.WANTS:
             for want in (Want(*row) for row in value):
-                why = _send(wire, tree.path(want.name), want, advance) if want.name in files else "it is not on offer"
+                why = send(wire, tree.path(want.name), want, advance) if want.name in files else "it is not on offer"
                 if why:
                     wire.send(Kind.FAILED, why)
         elif kind is Kind.SMALL:
@@ -50,26 +75,6 @@ def _read_small(path: str, size: int) -> bytes:
     except OSError:
         # The receiver asks for it again in the usual way, and then hears why.
         return b""
-
-
-def _send(wire: Wire, path: str, want: Want, advance: Callable[[int], object]) -> str | None:
-    """Sends one file. Returns why it could not, or None."""
-    for number in range(READS):
-        if number:
-            time.sleep(PAUSE_SECONDS)
-            wire.send(Kind.START, 0)
-        try:
-            # One open file is read from end to end, so a rename over it can't mix two versions.
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
-                sent = _send_once(wire, file, Want(want.name) if number else want, advance)
-        except FileNotFoundError:
-            return "it was deleted meanwhile"
-        except OSError as error:
-            return error.strerror or str(error)
-        if sent:
-            wire.send(Kind.SENT, sent)
-            return None
-    return "it kept changing while it was read"
 
 
 def _send_once(wire: Wire, file: IO[bytes], want: Want, advance: Callable[[int], object]) -> Sent | None:
