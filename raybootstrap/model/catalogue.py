@@ -128,7 +128,7 @@ NOT_IGNORABLE: dict[str, Section] = {
         "working-dir-too-large": ("Over 2 GiB or 100,000 files.", "Ignore the largest, and `push` data."),
         "packages-failed": ("`--with` can't be met, or would replace torch or Ray.", "Fix what uv names."),
         "checkpoints-local": (
-            "Snapshots would copy all that changes in `--cwd`.",
+            "Snapshots watch all of `--cwd`, up to 200,000 files.",
             "Name the checkpoint with `--checkpoints`.",
         ),
         "transfer-failed": ("A file could not be read or written, or kept changing.", "Fix that, and run it again."),

@@ -22,7 +22,7 @@ class Snapshots:
             self._world.invariants.note_safe(self._job, order_of(state.checkpoint.id))
         while (choice := self._choose(state)).waits_for:
             if self._world.is_calm and not any(self._world.hosts[name].is_on for name in choice.waits_for):
-                raise Unresumable("its user gives up on the hosts that stay off")
+                raise Unresumable("it can't resume: its user gives up on the hosts that stay off")
             on_wait(Wait("snapshot", ", ".join(choice.waits_for)))
             clock.wait(1)
         self._world.invariants.note_resumption(self._job, choice.manifest.order if choice.manifest else ())

@@ -261,19 +261,3 @@ def test_a_checkpoint_that_the_user_deletes_between_two_jobs_stays_away(job):
         shutil.rmtree(job.folder(host) / "step-20")
     in_place(job)
     assert job.start("ab") == [{"step-10/shard0.pth.tar": "10"}, {"step-10/shard1.pth.tar": "10"}]
-
-
-def test_a_folder_that_another_job_runs_in_is_never_taken_back_in_time(make_world):
-    job = make_world(cwd="/project")
-    job.start("ab")
-    shards(job, 1)
-    job.write("a", "train.py", "edited")
-    job.train(10)
-    assert "train.py" not in job.restart("ab")[1]
-    job.other_job = "job-2"
-    job.write("a", "theirs.pt", 1)
-    job.train(10)
-    assert job.safe is None and "job-2 runs in the same folder" in job.guard.warnings[0]
-    job.other_job = None
-    job.write("a", "theirs.pt", 2)
-    assert job.restart("ab")[0]["theirs.pt"] == "2"

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
@@ -38,6 +39,8 @@ class World(Hosts):
         for host in hosts:
             self.folder(host).mkdir(parents=True, exist_ok=True)
         self._counters, self._unclosed = [], {}
+        # What the other job wrote last, and by host and side how many bytes have been written.
+        self.others_files, self.bytes_written = set(), Counter()
         self._stand_in(patch)
 
     def _stand_in(self, patch):
@@ -50,15 +53,22 @@ class World(Hosts):
             def refresh(self):
                 pass
 
-            def open_for_writing(self):
-                return {str(world.folder(host) / name) for host, name in world.open if host == self._host}
+            def open_for_writing(self, jobs=None):
+                mine = (name for host, name in world.open if host == self._host)
+                sides = (name for name in mine if (name in world.others_files) == (jobs is not None))
+                return {str(world.folder(self._host) / name) for name in sides}
+
+            def bytes_written(self, counter, jobs=None):
+                if jobs is None:
+                    return {1: world.bytes_written[self._host, False]}
+                return {2: world.bytes_written[self._host, True]} if jobs else {}
 
             def signs(self):
                 host = self._host
                 return [ProcessSigns(host, world.collectives[host], world.work[host], world.is_saving)]
 
-            def other_job_in(self, folder):
-                return world.other_job
+            def other_jobs_in(self, folder):
+                return {world.other_job} - {None}
 
         patch.setenv("HOME", str(self.root))
         # Each session listens to the debug log, and would go on doing so in later tests.
@@ -170,7 +180,9 @@ class World(Hosts):
         for record in (self.job_dir(host) / "snapshots/hosts").glob(f"{host}.json"):
             record.write_text(json.dumps({**json.loads(record.read_text()), "boot_id": "earlier"}))
 
-    def write(self, host, name, text, closes=True, appends=False):
+    def write(self, host, name, text, closes=True, appends=False, by_other=False):
+        (self.others_files.add if by_other else self.others_files.discard)(name)
+        self.bytes_written[host, by_other] += len(str(text))
         path = self.folder(host) / name
         path.parent.mkdir(parents=True, exist_ok=True)
         self._let_hosts_notice()
@@ -233,8 +245,7 @@ class World(Hosts):
         guard = self.guard
         for step in (guard.watch_step, guard.committer.step, *[guard.copier.step] * (3 * copies)):
             try:
-                if not guard.is_off:
-                    step()
+                step()
             except Failure as failure:
                 assert failure.findings[0].code != "internal-error", failure.findings[0].message
         self._next_sample, self.safe = self.now + guard.watcher.pause, guard.ledger.safe

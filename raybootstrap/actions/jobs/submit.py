@@ -171,7 +171,7 @@ def _note_if_cwd_is_local(fleet: Fleet, hosts: list[str]) -> Iterator[Finding]:
     }
     if not mounts.failures and not shared_among(views):
         message = "This job may restart, and all that changes in its --cwd while it runs is taken for its checkpoints."
-        yield info("checkpoints-local", [], message, "If others write there too, pass --checkpoints PATH.")
+        yield info("checkpoints-local", [], message, "If you write there too, pass --checkpoints PATH.")
 
 
 def _environment_warnings(

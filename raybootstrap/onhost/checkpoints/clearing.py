@@ -22,6 +22,7 @@ class Clearing:
         self, session: Session, protected: Protected, folder: ProtectedFolder, before: Listing, given: Listing
     ) -> None:
         self._folder, self._before, self.given = folder, before, given
+        self.authors = folder.authors()
         self._shipped = job_files.submitted_dir(session.cluster, protected["owner"])
         job_dir, name = (
             job_files.job_dir(session.cluster, protected["owner"]),
@@ -32,7 +33,9 @@ class Clearing:
         self.ruined: list[str] = []
 
     def clear(self, written: Listing, staying: Collection[str]) -> None:
-        leftovers = {name: stamp for name, stamp in written.items() if name not in staying}
+        leftovers = {
+            name: stamp for name, stamp in written.items() if name not in staying and self._is_own(name, stamp)
+        }
         files = {name: stamp for name, stamp in leftovers.items() if not stamp.is_folder}
         # A log would keep the folder of a cut save in place, for the script to take as its newest.
         cut = {names.step_folder(name) for name, stamp in files.items() if names.is_state(name, stamp.size)}
@@ -69,6 +72,12 @@ class Clearing:
         make_private_dir(target.parent)
         shutil.move(path, target)
         self.set_aside.append(name)
+
+    def _is_own(self, name: str, stamp: Stamp) -> bool:
+        if stamp.is_folder and self.authors.record["is_there"]:
+            # Another job may have made it for its first save.
+            return names.step_folder(f"{name}/") is not None
+        return self.authors.of(name, stamp) == "own"
 
     def _was_shipped(self, name: str) -> bool:
         original = self._shipped / name

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypedDict
 from urllib.parse import quote
 
+from raybootstrap.core.checkpoints.authors import Authors, AuthorsRecord
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp
 from raybootstrap.core.debug import ignoring
@@ -28,7 +29,7 @@ NEVER_SAVED = ("__pycache__", ".git", ".cache", "node_modules")
 SOURCE_ENDINGS = (".py", ".sh", ".ipynb", ".md", ".toml", ".c", ".cc", ".cpp", ".cu", ".h", ".swp", "~")
 SETTINGS_ENDINGS = (".yaml", ".yml", ".cfg", ".ini")
 # A folder of the user's own with more files than this holds data, which would take too long to watch.
-MOST_BORROWED_FILES = 200_000
+MOST_BORROWED_FILES, TOO_MANY_FILES = 200_000, "checkpoints-local"
 
 
 class Protected(TypedDict):
@@ -55,6 +56,7 @@ class ProtectedFolder:
         self.top, self._is_borrowed = os.path.normpath(protected["path"]), protected["is_borrowed"]
         self.store = SnapshotStore(session.cluster, protected["owner"])
         self.record_path = self.store.folder / "hosts" / f"{quote(session.host, safe='')}.json"
+        self._authors_path = self.store.folder / "authors" / self.record_path.name
 
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.base, os.path.expanduser(name) if name[:2] == "~/" else name))
@@ -80,7 +82,8 @@ class ProtectedFolder:
             return {self.top: stamp_of(top, os.stat(top))}
         while waiting:
             if self._is_borrowed and len(listing) > MOST_BORROWED_FILES:
-                raise Refusal(f"its --cwd has over {MOST_BORROWED_FILES:,} files", "Pass --checkpoints PATH.")
+                message = f"its --cwd has over {MOST_BORROWED_FILES:,} files, too many to watch for its saves"
+                raise Refusal(message, "Name where it saves with --checkpoints PATH.", TOO_MANY_FILES)
             folder = waiting.pop()
             for entry in _entries(self.path(folder), is_top=folder == self.top):
                 name = entry.name if folder == "." else f"{folder}/{entry.name}"
@@ -117,6 +120,13 @@ class ProtectedFolder:
 
     def store_ownership(self, record: Ownership) -> None:
         write_private(self.record_path, json.dumps({**record, "format": FORMAT}))
+
+    def authors(self) -> Authors:
+        """Reads which files here are other jobs'. Raises Refusal if that record is damaged."""
+        return Authors(read_record(self._authors_path, AuthorsRecord))
+
+    def store_authors(self, authors: Authors) -> None:
+        write_private(self._authors_path, json.dumps({**authors.record, "format": FORMAT}))
 
     def _is_source(self, name: str) -> bool:
         return self._is_borrowed and name.endswith((*SOURCE_ENDINGS, *SETTINGS_ENDINGS))

@@ -9,7 +9,7 @@ from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
-from raybootstrap.onhost.checkpoints import copies, disk_room, elsewhere, joining, sampling
+from raybootstrap.onhost.checkpoints import disk_room, elsewhere, joining, sampling
 from raybootstrap.onhost.checkpoints.committing import Committer
 from raybootstrap.onhost.checkpoints.copying import Copier
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger
@@ -77,18 +77,13 @@ class Guard:
     def warnings(self) -> list[str]:
         return [warning for warning in (self._contested, self._elsewhere, self._behind) if warning]
 
-    @property
-    def is_off(self) -> bool:
-        return bool(self._contested)
-
     def watch_step(self) -> None:
         try:
             proven = self.watcher.step()
         finally:
             self._behind = self._why_behind()
-        if other := next(filter(None, (report["other_job"] for report in self.watcher.reports.values())), None):
-            self._give_up_folder(other)
-            return
+        doubt = next(filter(None, (report["contested"] for report in self.watcher.reports.values())), "")
+        self._contested = doubt and (self._contested or f"its saves are not protected, since {doubt}")
         self.committer.offer(proven, self.watcher.tracker.candidate)
         self._check_room()
 
@@ -142,20 +137,11 @@ class Guard:
 
     def finish(self, has_exited: bool, was_stopped: bool, lost: Sequence[str]) -> None:
         """Once the ranks have gone: commits what is proven, with no copying, so that a stop is not held up."""
-        if self.is_off:
-            return
         last = None if lost else self.watcher.conclude(has_exited, was_stopped)
         self.committer.finish(last)
         # A host that is cut off, or a driver's actor, may still be writing.
         if not lost and not self._spec.is_driver:
             self._holders.hosts.call_each(self._holders.ranks, sampling.note_end, protected=self._holders.protected)
-
-    def _give_up_folder(self, other_job: str) -> None:
-        """Deletes the snapshots and takes no more, since a restore would roll back the other job's files too."""
-        self._contested = shares_folder_with(other_job)
-        self.ledger.safe = self.ledger.current = None
-        self.committer.offer([], None)
-        self._holders.hosts.call_each(self._holders.answering, copies.delete_all, protected=self._holders.protected)
 
     def _check_room(self) -> None:
         """Has copies dropped if a disk is short of room, so that they give way between saves too."""
@@ -191,9 +177,3 @@ class Guard:
             return self._behind
         why = tracker.why_unproven if is_copied else self.copier.trouble or "it saves faster than they are made"
         return f"its copies have fallen behind, so the loss of a host would set it back: {self.last_trouble or why}"
-
-
-def shares_folder_with(other_job: str) -> str:
-    return (
-        f"nothing of its work is protected, since {other_job} runs in the same folder. Name its own with --checkpoints"
-    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from functools import partial
+from typing import Collection
 
 from raybootstrap.core.checkpoints.samples import ProcessSigns
 from raybootstrap.core.debug import ignoring
@@ -30,9 +32,10 @@ class JobProcesses:
         pids = [int(name) for name in list_visible("/proc") if name.isdigit()]
         self._known = {pid: self._identify(pid) for pid in pids}
 
-    def open_for_writing(self) -> set[str]:
+    def open_for_writing(self, jobs: Collection[str] | None = None) -> set[str]:
+        """Returns the paths that this job has open for writing, or that the given jobs have."""
         found = set()
-        for pid in self._pids():
+        for pid in self._pids(jobs):
             for number in list_visible(f"/proc/{pid}/fd"):
                 link = f"/proc/{pid}/fd/{number}"
                 try:
@@ -51,15 +54,20 @@ class JobProcesses:
         )
         return [self._signs_of(pid, answer) for pid, answer in zip(pids, answers)]
 
-    def other_job_in(self, folder: str) -> str | None:
+    def bytes_written(self, counter: str, jobs: Collection[str] | None = None) -> dict[int, float]:
+        return {pid: bytes_written(pid, counter) for pid in self._pids(jobs)}
+
+    def other_jobs_in(self, folder: str) -> set[str]:
+        found = set()
         for pid, (job, _, _) in self._known.items():
             with ignoring(OSError, because="it has ended"):
                 if job and job != self._job and os.readlink(f"/proc/{pid}/cwd") == os.path.realpath(folder):
-                    return job
-        return None
+                    found.add(job)
+        return found
 
-    def _pids(self) -> list[int]:
-        return [pid for pid, (job, _, _) in self._known.items() if job == self._job]
+    def _pids(self, jobs: Collection[str] | None = None) -> list[int]:
+        wanted = [self._job] if jobs is None else jobs
+        return [pid for pid, (job, _, _) in self._known.items() if job in wanted]
 
     def _identify(self, pid: int) -> tuple[str | None, str, int]:
         known = self._known.get(pid, (None, "", 0))
@@ -78,3 +86,9 @@ class JobProcesses:
         is_saving = any(SAVING.search(function) for frames in at_work for _, _, function in frames)
         collectives = answer["collectives"] if answer else 0
         return ProcessSigns(self._known[pid][1], collectives, sum(map(int, [*switches, *ticks])), is_saving)
+
+
+def bytes_written(process: int | str, counter: str) -> float:
+    """Reads one of a process's counters, which includes the children that have ended. Infinite if it can't."""
+    found = re.search(rf"^{counter}: (\d+)", read_text(f"/proc/{process}/io"), re.MULTILINE)
+    return int(found[1]) if found else math.inf

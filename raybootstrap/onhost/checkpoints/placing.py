@@ -42,7 +42,8 @@ class Survey(TypedDict):
     has_rebooted: bool
     # What somebody else has changed or deleted since the job was here.
     touched: list[str]
-    other_job: str | None
+    # Why its saves can't be told from those of another job in its folder, if they can't.
+    contested: str
 
 
 class Placed(TypedDict):
@@ -55,15 +56,16 @@ class Placed(TypedDict):
 
 @operation(SURVEY_SECONDS, is_long=True)
 def survey(session: Session, *, protected: Protected) -> Survey:
-    folder, processes = ProtectedFolder(session, protected), JobProcesses(protected["job"], session.host)
-    ownership, touched = folder.ownership(), []
+    folder = ProtectedFolder(session, protected)
+    ownership, touched, contested = folder.ownership(), [], ""
     if ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"]):
         now = folder.scan()
         others = _written_by_others(folder, ownership, now)
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
         ownership["before"].update(others)
-    if protected["is_borrowed"]:
-        processes.refresh()
+        if protected["is_borrowed"]:
+            own = written_since(listing_of(ownership["before"]), now)
+            contested = _settle_authors(folder, JobProcesses(protected["job"], session.host), own, others)
     return Survey(
         path=folder.path(folder.top),
         store=str(folder.store.folder),
@@ -71,7 +73,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         ownership=ownership,
         has_rebooted=bool(ownership and not ownership["is_shared"] and ownership["boot_id"] != boot_id()),
         touched=touched,
-        other_job=processes.other_job_in(folder.base),
+        contested=contested,
     )
 
 
@@ -126,7 +128,8 @@ def put_in_place(session: Session, *, protected: Protected, files: Rows, others:
     staying.update(file.name for file in wanted)
     clearing.clear(written_since(before, now), staying)
     given = {name: stamp for name, stamp in clearing.given.items() if name in staying}
-    for file in wanted:
+    # A small file may have been taken for the job's before its author was seen.
+    for file in (file for file in wanted if clearing.authors.record["known"].get(file.name) != "other"):
         gathered = f"{draft}/{file.id}"
         is_ready = not _is_in_place(folder, file, False) if file.target else _has_size(gathered, file.size)
         if is_ready:
@@ -159,7 +162,7 @@ def begin(
         left=None,
     )
     folder.store_ownership(record)
-    return dict(written_since(listing_of(before), folder.scan()))
+    return dict(folder.authors().without_others(written_since(listing_of(before), folder.scan())))
 
 
 @operation(SURVEY_SECONDS, is_long=True)
@@ -172,6 +175,21 @@ def disown(session: Session, *, protected: Protected) -> Ownership:
     )
     folder.store_ownership(record)
     return record
+
+
+def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: Listing, others: Listing) -> str:
+    """Records whose the files are, since other jobs may write on during the restore. Returns any doubt, in words."""
+    authors = folder.authors()
+    contested = authors.contested(written)
+    files = {name: stamp for name, stamp in written.items() if not stamp.is_folder}
+    # What the last attempt wrote after its last sample.
+    authors.claim([name for name, stamp in files.items() if authors.of(name, stamp) == "own"], "own")
+    authors.claim([name for name, stamp in others.items() if not stamp.is_folder], "other")
+    processes.refresh()
+    authors.see(min(processes.other_jobs_in(folder.base), default=None))
+    if authors.record["other_job"]:
+        folder.store_authors(authors)
+    return authors.in_words(contested)
 
 
 def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listing) -> Listing:

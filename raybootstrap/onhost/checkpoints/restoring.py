@@ -71,10 +71,6 @@ class Restorer:
         # By host: how much it last had to gather.
         self._due_bytes: dict[str, int] = {}
 
-    @property
-    def other_job(self) -> str | None:
-        return next(filter(None, (self._surveys[host]["other_job"] for host in self._holders.ranks)), None)
-
     def restore(
         self, order: Sequence[int], recorded: SafeSnapshot | None, attempts: Sequence[AttemptRecord], is_driver: bool
     ) -> Restored:
@@ -82,6 +78,8 @@ class Restorer:
 
         `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
+        if doubts := list(filter(None, (self._surveys[host]["contested"] for host in self._holders.ranks))):
+            raise CannotResume(doubts[0])
         manifests = self._manifests()
         if changed := self._changed_by_others(manifests):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")

@@ -13,6 +13,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, written_since
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
+from raybootstrap.onhost.checkpoints.neighbours import Neighbours
 from raybootstrap.onhost.checkpoints.rewrites import Rewrites
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.refusal import Refusal
@@ -38,19 +39,23 @@ class Report(TypedDict):
     # Of the disk that has the copies.
     free_bytes: int
     disk_bytes: int
-    # Another job that runs in a borrowed folder.
-    other_job: str | None
+    # Why its saves can't be told from those of another job in its folder, if they can't.
+    contested: str
     # How long the host took over this.
     seconds: float
 
 
 class Sampler:
     def __init__(self, session: Session, protected: Protected) -> None:
-        self._protected, self.folder = protected, ProtectedFolder(session, protected)
+        self.folder = ProtectedFolder(session, protected)
         if not (ownership := self.folder.ownership()):
             raise Refusal(f"the record {self.folder.record_path} has been deleted", "Leave that folder to the job.")
         self._before = listing_of(ownership["before"])
         self.processes = JobProcesses(protected["job"], session.host)
+        self._neighbours = None
+        if protected["is_borrowed"]:
+            written = written_since(self._before, self.folder.scan())
+            self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
         # Files outside the protected folder that the job has been seen to write.
         self.written_elsewhere: set[str] = set()
         self._state = ""
@@ -70,9 +75,18 @@ class Sampler:
         times_written = self.rewrites.take()
         began, listing = time.monotonic(), written_since(self._before, self.folder.scan())
         seconds = time.monotonic() - began
+        self.processes.refresh()
+        rewritten = {self.folder.name_of(path): times for path, times in times_written.items()}
+        contested: set[str] = set()
+        why = ""
+        if self._neighbours:
+            listing, authors = self._neighbours.own_share(listing), self._neighbours.authors
+            if authors.record["other_job"]:
+                contested = authors.contested(listing)
+                why = authors.in_words(contested)
+                rewritten = {name: times for name, times in rewritten.items() if name in listing}
         changed = {name: stamp for name, stamp in listing.items() if old.get(name) != stamp}
         gone = [name for name in old if name not in listing]
-        self.processes.refresh()
         was_open, self._open = self._open, self._being_written(listing, changed)
         files = [name for name in {*changed, *was_open} if name in listing and not listing[name].is_folder]
         self._examine([name for name in files if not listing[name].target], listing, old)
@@ -87,15 +101,16 @@ class Sampler:
             changed=listing if is_everything else changed,
             gone=gone,
             now_ns=time.time_ns(),
-            being_written=sorted(self._open),
+            # A file in doubt holds up every snapshot, as an open one does.
+            being_written=sorted(self._open | contested),
             growing=[name for name, (_, _, times) in self._tails.items() if times > 1 and name in listing],
             torn=sorted(self._torn),
             whole=self._latest_whole,
-            times_written={self.folder.name_of(path): times for path, times in times_written.items()},
+            times_written=rewritten,
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,
             disk_bytes=disk.total,
-            other_job=self.processes.other_job_in(self.folder.base) if self._protected["is_borrowed"] else None,
+            contested=why,
             seconds=max(seconds, time.thread_time() - start),
         )
 

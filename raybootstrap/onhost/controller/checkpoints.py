@@ -19,8 +19,8 @@ from raybootstrap.core.jobs.records import FailureRecord, JobSpec, JobState, Log
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.checkpoints import copies
-from raybootstrap.onhost.checkpoints.folder import protected_by
-from raybootstrap.onhost.checkpoints.guard import Guard, shares_folder_with
+from raybootstrap.onhost.checkpoints.folder import TOO_MANY_FILES, protected_by
+from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restored, Restorer
 from raybootstrap.onhost.controller.executors import NotReady
@@ -69,8 +69,10 @@ class Checkpoints:
             except HoldersAway as away:
                 _await_change(view, Wait("snapshot", str(away)), on_wait)
             except CannotResume as problem:
-                raise Unresumable(str(problem)) from None
+                raise Unresumable(f"it can't resume: {problem}") from None
             except Failure as failure:
+                if failure.findings[0].code == TOO_MANY_FILES:
+                    raise Unresumable(f"it could not be resumed after a failure: {failure.findings[0]}") from None
                 # Only its heartbeats say that a host is lost.
                 summary = f"its snapshot could not be put in place: {failure.findings[0]}"
                 raise NotReady(FailureRecord(summary, "helper-ended")) from None
@@ -140,11 +142,10 @@ class Checkpoints:
             raise CannotResume("an earlier release made its copies. Fetch them, and submit the job with them")
         _await_helpers(holders, closed)
         restorer = Restorer(holders, self._say)
-        if holders.protected["is_borrowed"] and (restorer.other_job or holders.is_on_shared_storage):
-            # Others write here too, and nothing tells their files from the job's.
-            is_exposed = restorer.other_job and not holders.is_on_shared_storage and not holders.is_alone
+        if holders.protected["is_borrowed"] and holders.is_on_shared_storage:
+            # It needs no copies, and jobs on other hosts may write there unseen.
             holders.hosts.call_each(holders.answering, copies.delete_all, protected=holders.protected)
-            return Resumption(warnings=[shares_folder_with(str(restorer.other_job))] if is_exposed else [])
+            return Resumption()
         # The earlier job's snapshots are gone for good if another has succeeded from them, so they are only waited for.
         awaited = (
             inherited if inherited and not earlier and not set(inherited.hosts) <= set(holders.answering) else None
@@ -153,9 +154,9 @@ class Checkpoints:
         try:
             restored = restorer.restore(order, state.checkpoint or awaited, earlier, spec.is_driver)
         except Failure as failure:
-            if restorer.has_history or failure.findings[0].code == "host-unreachable":
+            if restorer.has_history or failure.findings[0].code in ("host-unreachable", TOO_MANY_FILES):
                 raise
-            # There is nothing to restore, so a full home or a huge folder need not keep the job from running.
+            # There is nothing to restore, so a full home need not keep the job from running.
             holders.hosts.call_each(holders.answering, copies.delete_all, protected=holders.protected)
             return Resumption(warnings=[f"nothing of its work is protected: {failure.findings[0]}".rstrip(".")])
         guard = Guard(
@@ -217,7 +218,7 @@ class Checkpoints:
 
     def _repeat(self, guard: Guard, step: Callable[[], float], until: threading.Event) -> None:
         pause = 0.0
-        while not until.wait(pause) and not guard.is_off:
+        while not until.wait(pause):
             try:
                 pause = step()
             except Failure as failure:

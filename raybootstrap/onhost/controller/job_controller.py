@@ -140,7 +140,7 @@ class JobController:
             self._safety.begin(self._on_wait)
             failure, lost = self._run_ranks(workload, executors)
         except Unresumable as problem:
-            raise Ended("failed", f"it can't resume: {problem}") from None
+            raise Ended("failed", str(problem)) from None
         except NotReady as problem:
             self._safety.pause()
             failure, lost = problem.failure, {problem.failure.host or ""}

@@ -1,0 +1,149 @@
+"""A job with `--cwd`, in whose folder another job runs."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+
+from raybootstrap.core.findings import Failure
+from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.onhost.checkpoints import folder, neighbours
+from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
+from raybootstrap.onhost.checkpoints.restoring import CannotResume
+from tests.snapshots.test_saves import both, shards
+
+
+@pytest.fixture
+def job(make_world):
+    world = make_world(cwd="/project")
+    world.start("ab")
+    return world
+
+
+def save(job, step, where="runs/mine"):
+    shards(job, step, f"{where}/step-{step}")
+    job.train(10)
+
+
+def test_what_the_user_edits_is_not_copied(job):
+    save(job, 10)
+    job.write("a", "train.py", "edited")
+    job.train(10)
+    assert "train.py" not in job.restart("ab")[1]
+
+
+def test_a_job_that_writes_nothing_costs_no_snapshot(job):
+    save(job, 10)
+    job.other_job = "shell-2"
+    save(job, 20)
+    assert not job.guard.warnings
+    assert job.restart("ac", lost="b")[1] == {**both(20, "runs/mine/step-20"), "runs/mine/step-10/shard1.pth.tar": "10"}
+
+
+@pytest.mark.parametrize("is_still_there", [True, False])
+@pytest.mark.parametrize("name", ["theirs.pt", "runs/theirs/step-5/shard0.pth.tar", "results.json"])
+def test_the_other_jobs_files_are_neither_copied_nor_taken_back_in_time(job, name, is_still_there):
+    job.other_job = "job-2"
+    job.write("a", name, 1, by_other=True)
+    job.train(10)
+    save(job, 10)
+    job.write("a", name, 2, by_other=True)
+    job.train(10)
+    job.other_job = "job-2" if is_still_there else None
+    job.train(5)
+    shards(job, 20, "runs/mine/step-20", hosts="a")
+    assert job.restart("ac", lost="b") == [{**both(10, "runs/mine/step-10"), name: "2"}, both(10, "runs/mine/step-10")]
+    assert list(job.set_aside("a")) == ["runs/mine/step-20/shard0.pth.tar"]
+
+
+def test_weights_that_may_be_either_jobs_are_warned_of_and_never_resumed_from(job):
+    job.other_job = "job-2"
+    job.write("a", "runs/theirs/ckpt.pt", 10, by_other=True)
+    save(job, 10)
+    assert job.safe is None and "job-2 has run in the same folder" in job.guard.warnings[0]
+    before = job.read("a")
+    with pytest.raises(CannotResume, match="--checkpoints"):
+        job.restart("ac", lost="b")
+    assert job.read("a") == before
+
+
+def test_a_later_save_settles_the_doubt(job):
+    job.other_job = "job-2"
+    job.write("a", "runs/theirs/ckpt.pt", 10, by_other=True)
+    for step in (10, 20, 30, 40, 50, 60):
+        save(job, step)
+    assert not job.guard.warnings
+    first, second = job.restart("ac", lost="b")
+    assert first["runs/theirs/ckpt.pt"] == "10" and "runs/theirs/ckpt.pt" not in second
+    assert both(60, "runs/mine/step-60").items() <= second.items()
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_two_jobs_that_save_to_one_file_are_never_resumed_from_it(job, closes):
+    job.write("a", "ckpt.pt", 10)
+    job.train(10)
+    job.other_job = "job-2"
+    job.write("a", "ckpt.pt", 99, by_other=True, closes=closes)
+    job.train(2)
+    with pytest.raises(CannotResume, match=r"ckpt\.pt may be either job's"):
+        job.restart("ab")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_two_runs_of_one_script_side_by_side(make_world, seed):
+    """Either the job gets one of its own saves and the other's files stay, or nothing is touched."""
+    dice, job = random.Random(seed), make_world(cwd="/project")
+    layout = dice.choice(["{run}/step-{step}", "runs/{run}", "runs/{run}/checkpoint-{step}"])
+    job.other_job, theirs, steps = "job-2", {}, []
+    job.start("ab")
+    for step in range(10, dice.randrange(30, 90), 10):
+        name = f"{layout.format(run='theirs', step=step)}/shard0.pth.tar"
+        theirs[name] = str(1000 + step)
+        job.write("a", name, theirs[name], by_other=True)
+        job.train(dice.choice([0, 0.1, 4, 7]))
+        shards(job, step, layout.format(run="mine", step=step))
+        steps.append(step)
+        job.train(12)
+    was_warned = bool(job.guard.warnings)
+    try:
+        first, second = job.restart("ac", lost="b")
+    except CannotResume:
+        assert was_warned and theirs.items() <= job.read("a").items()
+        return
+    assert theirs.items() <= first.items() and not theirs.keys() & second.keys()
+    newest = both(steps[-1], layout.format(run="mine", step=steps[-1]))
+    assert newest.items() <= first.items() and newest.items() <= second.items()
+
+
+def test_a_folder_that_is_too_large_to_watch_is_refused(make_world, monkeypatch):
+    monkeypatch.setattr(folder, "MOST_BORROWED_FILES", 3)
+    job = make_world(cwd="/project")
+    for number in range(5):
+        job.write("a", f"data/{number}/sample", "")
+    with pytest.raises(Failure) as refused:
+        job.start("ab")
+    assert refused.value.findings[0].code == folder.TOO_MANY_FILES
+
+
+def test_linux_shows_which_job_has_written_and_how_much(tmp_path):
+    script = "import sys; file = open(sys.argv[1], 'wb'); file.write(bytes(int(sys.argv[2]))); print(); input()"
+
+    def start(job, size):
+        command, env = [sys.executable, "-uBc", script, job, str(size)], {**os.environ, JOB_VARIABLE: job}
+        process = subprocess.Popen(command, env=env, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process.stdout.readline()
+        return process
+
+    with start("mine", 0) as mine, start("theirs", 1 << 20) as theirs:
+        processes = JobProcesses("mine", "host")
+        processes.refresh()
+        counter = "write_bytes" if neighbours._counts_disk_writes(str(tmp_path)) else "wchar"
+        others = processes.other_jobs_in(str(tmp_path))
+        written = {**processes.bytes_written(counter), **processes.bytes_written(counter, others)}
+        opened = processes.open_for_writing(others)
+        for process in (mine, theirs):
+            process.communicate(b"\n")
+    assert others == {"theirs"} and written[mine.pid] < 1 << 20 <= written[theirs.pid]
+    assert str(tmp_path / "theirs") in opened and str(tmp_path / "mine") not in opened
