@@ -3,6 +3,7 @@
 `Cluster` and `handlers` are imported only when a command runs, so that --help is quick.
 """
 
+import gc
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -43,6 +44,9 @@ def run(common: Common, task: Callable[["Invocation"], "Result"], file: Path | N
     """Runs a command's task, shows its result, and returns the exit status. `file` is the positional inventory."""
     from raybootstrap.cli import invocation
 
+    gc.freeze()
+    gc.set_threshold(100_000)
+    gc.enable()
     return invocation.run(common, task, file)
 
 

@@ -28,8 +28,8 @@ def _app_with_only_this_command(args: list[str]) -> typer.Typer:
 
 
 def main() -> None:
-    # Collect garbage rarely: imports create many objects, and none is garbage.
-    gc.set_threshold(100_000)
+    # Imports create many objects, and none is garbage. A command's run turns it on again.
+    gc.disable()
     args = sys.argv[1:]
     if args[:1] == ["help"]:
         args = [*args[1:2], "--help"]

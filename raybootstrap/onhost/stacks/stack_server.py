@@ -227,6 +227,12 @@ def _place_our_code() -> None:
         sys.path.insert(0, here)
 
 
+def _is_a_daemon_of_rays() -> bool:
+    program = " ".join(getattr(sys, "orig_argv", [])[1:3])
+    is_of_our_node = "RAYBOOTSTRAP_NODE_DIR" in os.environ and not any(name in os.environ for name in OF_A_JOB)
+    return is_of_our_node and "/ray/" in program and "/workers/" not in program
+
+
 def _run_the_sites_own() -> None:
     from importlib.machinery import PathFinder
 
@@ -255,6 +261,9 @@ if __name__ == "sitecustomize":
     except Exception:
         # It must start all the same, and py-spy can still read it.
         pass
+    if _is_a_daemon_of_rays():
+        # Their imports make many objects and no garbage. This takes a sixth off their start.
+        __import__("gc").set_threshold(50_000)
     _run_pth_files()
     _run_the_sites_own()
     _place_our_code()

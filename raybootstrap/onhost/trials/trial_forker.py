@@ -5,6 +5,7 @@ So a trial starts in a moment, has CUDA and NCCL all to itself, and can be kille
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import sys
@@ -29,7 +30,11 @@ def main() -> None:
 def serve(folder: Path, import_seconds: float) -> NoReturn:
     # Keeps a stray `torch.cuda.is_available()` from starting CUDA, which would not survive a fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    # The import makes many objects and no garbage, and a trial that scanned them would copy their pages.
+    gc.disable()
     collective.import_torch(import_seconds)
+    gc.freeze()
+    gc.enable()
     write_record(folder / "forker", processes.identity(os.getpid()), sync=False)
     begun: set[Path] = set()
     running: dict[int, TrialOrder] = {}
