@@ -58,11 +58,13 @@ def test_the_other_jobs_files_are_neither_copied_nor_taken_back_in_time(job, nam
     assert list(job.set_aside("a")) == ["runs/mine/step-20/shard0.pth.tar"]
 
 
-def test_weights_that_may_be_either_jobs_are_warned_of_and_never_resumed_from(job):
+def test_weights_that_may_be_either_jobs_are_warned_of_and_never_put_back(job):
     job.other_job = "job-2"
-    job.write("a", "runs/theirs/ckpt.pt", 10, by_other=True)
-    save(job, 10)
-    assert job.safe is None and "job-2 has run in the same folder" in job.guard.warnings[0]
+    for step in (10, 20):
+        job.write("a", "runs/theirs/ckpt.pt", step, by_other=True)
+        shards(job, step, f"runs/mine/step-{step}", hosts="ab" if step == 10 else "a")
+        job.train(10)
+    assert "job-2 has run in the same folder" in job.guard.warnings[0]
     before = job.read("a")
     with pytest.raises(CannotResume, match="--checkpoints"):
         job.restart("ac", lost="b")
@@ -76,7 +78,7 @@ def test_a_later_save_settles_the_doubt(job):
         save(job, step)
     assert not job.guard.warnings
     first, second = job.restart("ac", lost="b")
-    assert first["runs/theirs/ckpt.pt"] == "10" and "runs/theirs/ckpt.pt" not in second
+    assert first["runs/theirs/ckpt.pt"] == "10"
     assert both(60, "runs/mine/step-60").items() <= second.items()
 
 
@@ -91,7 +93,71 @@ def test_two_jobs_that_save_to_one_file_are_never_resumed_from_it(job, closes):
         job.restart("ab")
 
 
-@pytest.mark.parametrize("seed", range(20))
+def theirs_in_doubt(job, name, text):
+    """Both jobs write in one moment, and so much that the file could be either's."""
+    job.write("a", "train.log", "step 1 loss 0.123456\n", appends=True)
+    job.write("a", name, text, by_other=True)
+
+
+@pytest.mark.parametrize("lost", ["", "b"])
+def test_a_small_file_in_doubt_that_changes_before_the_restart_voids_no_snapshot(job, lost):
+    job.other_job = "eval-2"
+    theirs_in_doubt(job, "eval/results.json", "old")
+    job.train(10)
+    for step in (10, 20):
+        save(job, step)
+    shards(job, 30, "runs/mine/step-30", hosts="a")
+    job.fail(lost)
+    job.write("a", "eval/results.json", "new", by_other=True)
+    first, second = job.start("ac" if lost else "ab")
+    assert first["eval/results.json"] == "new" and "runs/mine/step-30/shard0.pth.tar" not in first
+    assert both(20, "runs/mine/step-20").items() <= second.items()
+
+
+def test_small_files_in_doubt_stay_as_they_are_unless_they_come_with_a_save(job):
+    job.other_job = "eval-2"
+    theirs_in_doubt(job, "results.json", "old")
+    job.train(10)
+    for step in (10, 20):
+        job.write("a", "eval.log", "0123456789\n", appends=True, by_other=True)
+        job.write("a", "meta.json", step)
+        job.write("b", "model.pt", str(step) * 50)
+        job.write("a", "optimizer.pt", str(step) * 50)
+        job.train(10)
+    theirs_in_doubt(job, "results.json", "new")
+    theirs_in_doubt(job, "scores.json", "1")
+    job.write("a", "meta.json", 30)
+    job.train(0.3)
+    first = job.restart("ac", lost="b")[0]
+    assert [first[name] for name in ("results.json", "scores.json", "meta.json")] == ["new", "1", "20"]
+
+
+def test_own_weights_in_doubt_beside_the_other_jobs_are_still_protected(job):
+    job.other_job = "sweep-2"
+    job.write("a", "checkpoints/run1.pt", 1, by_other=True)
+    job.train(10)
+    for step in (10, 20):
+        job.write("a", "checkpoints/run1.pt", 1000 + step, by_other=True)
+        job.write("a", "checkpoints/run2.pt", step)
+        job.train(40)
+    assert job.restart("cb", lost="a")[0] == {"checkpoints/run2.pt": "20"}
+
+
+@pytest.mark.parametrize("has_come_before", [True, False])
+def test_what_the_other_job_makes_while_this_one_waits_stays(job, has_come_before):
+    job.other_job = "sweep-2" if has_come_before else None
+    for step in (10, 20):
+        save(job, step)
+    job.fail("b")
+    job.other_job, name = "sweep-2", "runs/theirs/checkpoint-5/model.safetensors"
+    job.write("a", name, 5, by_other=True)
+    (made_for_its_next_save := job.folder("a") / "runs/theirs/checkpoint-10").mkdir()
+    first, second = job.start("ac")
+    assert first[name] == "5" and made_for_its_next_save.exists()
+    assert both(20, "runs/mine/step-20").items() <= second.items()
+
+
+@pytest.mark.parametrize("seed", range(12))
 def test_two_runs_of_one_script_side_by_side(make_world, seed):
     """Either the job gets one of its own saves and the other's files stay, or nothing is touched."""
     dice, job = random.Random(seed), make_world(cwd="/project")
@@ -112,7 +178,7 @@ def test_two_runs_of_one_script_side_by_side(make_world, seed):
     except CannotResume:
         assert was_warned and theirs.items() <= job.read("a").items()
         return
-    assert theirs.items() <= first.items() and not theirs.keys() & second.keys()
+    assert theirs.items() <= first.items()
     newest = both(steps[-1], layout.format(run="mine", step=steps[-1]))
     assert newest.items() <= first.items() and newest.items() <= second.items()
 

@@ -86,11 +86,10 @@ class ImageSpreader:
         shortages = self._shortages({host: True for host in workers if host != head}, entry.size)
         with_room = [host for host, found in shortages.values.items() if not found]
         tree = trees.Tree("", [entry], [], [], {name: str(file)})
-        # What goes wrong for a worker is met again, and reported, when the head sends it the image.
-        loaded = self._bare.each(self._send_to_all(tree, file.name, with_room), self._load)
-        if head in loaded.failures:
-            raise loaded.failures[head]
-        return loaded.values[head]
+        # A worker that it does not reach is sent it afterwards, which also says what is wrong there.
+        loaded = self._bare.each(self._send_to_all(tree, file.name, with_room), self._load).or_raise()
+        _require_one_id(loaded, head, loaded[head])
+        return loaded[head]
 
     def _send_to_all(self, tree: trees.Tree, what: str, workers: list[str]) -> list[str]:
         """Uploads to the head, which passes it on meanwhile. Lists the hosts that then have it."""
@@ -109,10 +108,7 @@ class ImageSpreader:
         name = self._bare.call(sender, images.save, engine=engine, source=self._source, image_id=image["id"])
         self._emit(Progress(sender, "has the image", True))
         _pass_on(self._bare, sender, lacking, self._addresses, self._folder, name, "the image", self._emit)
-        loaded = self._bare.each(lacking, self._load).or_raise()
-        if others := [name for name, found in loaded.items() if found["id"] != image["id"]]:
-            message = f"Its engine gave the image another id than it has on {sender}."
-            raise Failure(error("image-failed", others, message, "Use one version and kind of store on all hosts."))
+        _require_one_id(self._bare.each(lacking, self._load).or_raise(), sender, image)
 
     def _load(self, host: str) -> Found:
         self._emit(Progress(host, "loading the image"))
@@ -148,6 +144,12 @@ class ImageSpreader:
     @property
     def _folder(self) -> str:
         return image_folder(self._source)
+
+
+def _require_one_id(loaded: Mapping[str, Found], sender: str, image: Found) -> None:
+    if others := [name for name, found in loaded.items() if found["id"] != image["id"]]:
+        message = f"Its engine gave the image another id than it has on {sender}."
+        raise Failure(error("image-failed", others, message, "Use one version and kind of store on all hosts."))
 
 
 def lay_ray_over(fleet: Fleet, planned: PlanResult, emit: Emit) -> None:

@@ -1,18 +1,23 @@
 """Tells a job's files from those of other jobs that run in the same folder. The annotations are evaluated, on 3.8 too.
 
 Linux does not say who wrote a file. It does say who has one open, and how many bytes each process has written.
+A file that stays in doubt is copied with the job's own. A restore leaves it alone, or fails if it would matter.
 """
 
+import re
 from collections import defaultdict
-from typing import Collection, DefaultDict, Dict, Iterable, Literal, NamedTuple, Optional, Set, Tuple, TypedDict
+from typing import Collection, DefaultDict, Dict, Iterable, List, Literal, NamedTuple, Optional, Set, TypedDict
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
+from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # `both` is weights that each side was seen to write.
 Author = Literal["own", "other", "both", "unsure"]
-# Weights that the job's save this much later has not claimed are no part of its saves.
-LATER_SAVE_NS = 30 * 10**9
+# A small file in doubt is part of a save if it is written this close to the job's weights.
+SAME_SAVE_NS = 5 * 10**9
+# Only numbers that say what they are. Any other may be all that tells two runs apart.
+STEP = re.compile(r"(?:(?<=step)|(?<=steps)|(?<=epoch)|(?<=iter)|(?<=iteration))[-_=]?\d+|(?<==)\d+\.\d+")
 
 
 class AuthorsRecord(TypedDict):
@@ -22,7 +27,9 @@ class AuthorsRecord(TypedDict):
     other_job: str
     is_there: bool
     known: Dict[str, Author]
-    # When the job last wrote weights.
+    # Files that proved to be another job's after a snapshot may have taken them.
+    disowned: List[str]
+    # When weights were last written that may be the job's.
     saved_ns: int
 
 
@@ -35,99 +42,140 @@ class Activity(NamedTuple):
 
 class Authors:
     def __init__(self, record: Optional[AuthorsRecord] = None) -> None:
-        self.record = record or AuthorsRecord(other_job="", is_there=False, known={}, saved_ns=0)
-        # Who has written in each folder of saves, and under each pattern of names there.
-        self._neighbours: DefaultDict[Tuple[str, str], Set[Author]] = defaultdict(set)
-        for name, author in self.record["known"].items():
-            self._note_neighbour(name, author)
+        self.record = record or AuthorsRecord(other_job="", is_there=False, known={}, disowned=[], saved_ns=0)
+        # Who has been seen to write weights in each series of saves.
+        self._series: DefaultDict[str, Set[Author]] = defaultdict(set)
+        self._learn_series()
 
     def see(self, other_job: Optional[str]) -> None:
-        if other_job and not self.record["other_job"]:
-            # A job that has its folder to itself is spared this work.
-            for name, author in self.record["known"].items():
-                self._note_neighbour(name, author)
+        is_first = other_job and not self.record["other_job"]
         self.record["other_job"], self.record["is_there"] = other_job or self.record["other_job"], bool(other_job)
+        # A job that has its folder to itself is spared this work.
+        if is_first:
+            self._learn_series()
 
-    def claim(self, files: Iterable[str], author: Author) -> None:
-        """Gives the files that have no author yet this one."""
+    def claim(self, files: Iterable[str]) -> None:
+        """Takes the files that have no author yet for the job's."""
         for name in files:
             if name not in self.record["known"]:
-                self._set(name, author)
+                self._set(name, "own")
+
+    def disclaim(self, files: Iterable[str]) -> None:
+        """Takes in files that were written while the job did not run. Its own stay its own."""
+        for name in files:
+            if self.record["known"].get(name, "unsure") == "unsure":
+                self._set(name, "other")
 
     def note(self, old: Listing, now: Listing, own: Activity, others: Optional[Activity]) -> None:
         """Takes in what has changed between two samples. `others` is None if the job was alone meanwhile."""
-        changed = {name: stamp for name, stamp in now.items() if old.get(name) != stamp}
-        gone = old.keys() - now.keys()
+        changed = {name: stamp for name, stamp in now.items() if old.get(name) != stamp and not stamp.is_folder}
+        gone, known = old.keys() - now.keys(), self.record["known"]
         has_lost_a_draft = any(map(names.is_temporary, gone))
-        renamed = {stamp: name for name, stamp in old.items() if name in gone}
-        for name, stamp in ((name, stamp) for name, stamp in changed.items() if not stamp.is_folder):
+        renamed = {old[name]: known[name] for name in gone if name in known}
+        for name, stamp in changed.items():
             is_state = names.is_state(name, stamp.size)
-            if not others:
-                self._set(name, "own")
-            elif earlier := self.record["known"].get(renamed.get(stamp, "")):
-                self._set(name, earlier)
+            # Counts say nothing of a file that has only grown, or of one that was begun under another name.
+            size = stamp.size if (name not in old or is_state) and not has_lost_a_draft else 0
+            if others:
+                self._note_write(name, renamed.get(stamp) or _seen(name, size, own, others), is_state)
             else:
-                # Counts say nothing of a file that has only grown, or of one that was begun under another name.
-                size = stamp.size if (name not in old or is_state) and not has_lost_a_draft else 0
-                self._set(name, self._author_of_change(name, stamp, size, own, others))
-            if is_state and self.record["known"][name] == "own":
+                self._set(name, "own")
+            if is_state and self.of(name, stamp) != "other":
                 self.record["saved_ns"] = max(self.record["saved_ns"], stamp.mtime_ns)
         for name in gone:
-            self.record["known"].pop(name, None)
+            known.pop(name, None)
+        for name, stamp in now.items() if self.record["other_job"] else ():
+            is_of_a_save = abs(stamp.mtime_ns - self.record["saved_ns"]) < SAME_SAVE_NS
+            if is_of_a_save and not names.is_state(name, stamp.size) and self.of(name, stamp) == "unsure":
+                known[name] = "own"
 
     def of(self, name: str, stamp: Stamp) -> Author:
-        """Returns a file's author. Only weights are ever `unsure`: any other file in doubt is taken for the job's."""
         if not self.record["other_job"] or stamp.is_folder:
             return "own"
         author = self.record["known"].get(name, "unsure" if self.record["is_there"] else "own")
-        if author != "unsure":
-            return author
-        is_state = names.is_state(name, stamp.size)
-        for place in _places(name):
-            if len(seen := self._neighbours.get(place, set())) == 1:
-                return next(iter(seen))
-        if is_state and self.record["saved_ns"] > stamp.mtime_ns + LATER_SAVE_NS:
-            return "other"
-        return "unsure" if is_state else "own"
+        return self.of_series(name) if author == "unsure" else author
+
+    def is_own(self, name: str) -> bool:
+        """Whether the job was seen to write it."""
+        return self.record["known"].get(name) == "own"
+
+    def of_series(self, name: str) -> Author:
+        """Returns whose the series of saves is that has this name, if only one side has been seen to write it."""
+        seen = self._series.get(series_of(name), set())
+        return next(iter(seen)) if len(seen) == 1 else "unsure"
 
     def without_others(self, listing: Listing) -> Listing:
         if not self.record["other_job"]:
             return listing
         return {name: stamp for name, stamp in listing.items() if self.of(name, stamp) != "other"}
 
-    def contested(self, listing: Listing) -> Set[str]:
-        """Names the weights that may be either side's."""
-        return {name for name, stamp in listing.items() if self.of(name, stamp) in ("both", "unsure")}
+    def doubtful_weights(self, listing: Listing) -> Dict[str, Optional[Stamp]]:
+        """Maps each to its stamp, or to None if both sides have written it, so that no version can be trusted."""
+        weights = {name: self.of(name, stamp) for name, stamp in listing.items() if names.is_state(name, stamp.size)}
+        doubtful = (name for name, author in weights.items() if author in ("both", "unsure"))
+        return {name: None if weights[name] == "both" else listing[name] for name in doubtful}
 
-    def in_words(self, contested: Collection[str]) -> str:
-        if not contested:
-            return ""
-        doubt = f"{self.record['other_job']} has run in the same folder, and {min(contested)} may be either job's"
-        return f"{doubt}. Name where this one saves with --checkpoints"
+    def warning(self, listing: Listing) -> str:
+        """Says if the latest weights are in doubt, or any have been written by both sides."""
+        since = self.record["saved_ns"] - SAME_SAVE_NS
+        latest = [name for name, stamp in self.doubtful_weights(listing).items() if not stamp or stamp.mtime_ns > since]
+        return in_words(min(latest), self.record["other_job"]) if latest else ""
 
-    def _author_of_change(self, name: str, stamp: Stamp, size: int, own: Activity, others: Activity) -> Author:
+    def must_stay(self, name: str, stamp: Optional[Stamp]) -> bool:
+        """Whether a restore must leave this name as it is, although the snapshot has a file for it."""
+        is_in_doubt = stamp is not None and name in self.record["known"] and self.of(name, stamp) == "unsure"
+        return is_in_doubt or name in self.record["disowned"]
+
+    def _note_write(self, name: str, seen: Author, is_state: bool) -> None:
         known = self.record["known"].get(name, "unsure")
-        if (name in own.open_files) != (name in others.open_files):
-            seen: Author = "own" if name in own.open_files else "other"
-        elif (own.most_bytes >= size) != (others.most_bytes >= size):
-            seen = "own" if own.most_bytes >= size else "other"
-        else:
-            return known
-        return "both" if known not in ("unsure", seen) and names.is_state(name, stamp.size) else seen
+        if is_state and "unsure" not in (known, seen) and known != seen:
+            seen = "both"
+        self._set(name, known if seen == "unsure" else seen)
 
     def _set(self, name: str, author: Author) -> None:
-        if self.record["other_job"] and self.record["known"].get(name) != author:
-            self._note_neighbour(name, author)
+        before, disowned = self.record["known"].get(name), self.record["disowned"]
+        if before == author:
+            return
         self.record["known"][name] = author
+        if author == "other" and before:
+            disowned.append(name)
+        elif name in disowned:
+            disowned.remove(name)
+        if self.record["other_job"]:
+            self._add_to_series(name, author)
 
-    def _note_neighbour(self, name: str, author: Author) -> None:
-        for place in _places(name) if author in ("own", "other") else ():
-            self._neighbours[place].add(author)
+    def _learn_series(self) -> None:
+        for name, author in self.record["known"].items():
+            self._add_to_series(name, author)
+
+    def _add_to_series(self, name: str, author: Author) -> None:
+        if author in ("own", "other") and names.is_state(name):
+            self._series[series_of(name)].add(author)
 
 
-def _places(name: str) -> Tuple[Tuple[str, str], ...]:
-    """Returns the folder that holds its series of saves, unless that is the top one, and its pattern there."""
+def series_of(name: str) -> str:
+    """Returns what a file shares with those of later saves: its step's folder or else its name, without the step."""
     name = names.without_temporary_mark(name)
-    home = names.folder_name(names.step_folder(name) or name)
-    by_pattern = home, names.kind_of(name[len(home) :], 1).pattern
-    return ((home, ""), by_pattern) if home else (by_pattern,)
+    folder = names.step_folder(name)
+    return f"{folder.rstrip('0123456789')}/" if folder else STEP.sub("#", name)
+
+
+def first_obstacle(doubtful: Dict[str, Optional[Stamp]], snapshot: Collection[SavedFile]) -> Optional[str]:
+    """Names weights in doubt that the job would load with the snapshot's files, and that are not as it has them."""
+    saved = {(file.name, file.size, file.mtime_ns) for file in snapshot} if doubtful else set()
+    series = {series_of(name) for name, _, _ in saved}
+    changed = (name for name, stamp in doubtful.items() if not stamp or (name, *stamp[:2]) not in saved)
+    return min((name for name in changed if not snapshot or series_of(name) in series), default=None)
+
+
+def in_words(name: str, other_job: str) -> str:
+    doubt = f"{other_job} has run in the same folder, and {name} may be either job's"
+    return f"{doubt}. Name where this one saves with --checkpoints"
+
+
+def _seen(name: str, size: int, own: Activity, others: Activity) -> Author:
+    if (name in own.open_files) != (name in others.open_files):
+        return "own" if name in own.open_files else "other"
+    if (own.most_bytes >= size) != (others.most_bytes >= size):
+        return "own" if own.most_bytes >= size else "other"
+    return "unsure"

@@ -75,8 +75,8 @@ class Clearing:
 
     def _is_own(self, name: str, stamp: Stamp) -> bool:
         if stamp.is_folder and self.authors.record["is_there"]:
-            # Another job may have made it for its first save.
-            return names.step_folder(f"{name}/") is not None
+            # Another job may have made it for its next save.
+            return self.authors.of_series(f"{name}/") == "own"
         return self.authors.of(name, stamp) == "own"
 
     def _was_shipped(self, name: str) -> bool:

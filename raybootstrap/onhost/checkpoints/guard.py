@@ -83,7 +83,7 @@ class Guard:
         finally:
             self._behind = self._why_behind()
         doubt = next(filter(None, (report["contested"] for report in self.watcher.reports.values())), "")
-        self._contested = doubt and (self._contested or f"its saves are not protected, since {doubt}")
+        self._contested = doubt and (self._contested or f"it may not be able to resume, since {doubt}")
         self.committer.offer(proven, self.watcher.tracker.candidate)
         self._check_room()
 
@@ -139,9 +139,11 @@ class Guard:
         """Once the ranks have gone: commits what is proven, with no copying, so that a stop is not held up."""
         last = None if lost else self.watcher.conclude(has_exited, was_stopped)
         self.committer.finish(last)
-        # A host that is cut off, or a driver's actor, may still be writing.
-        if not lost and not self._spec.is_driver:
-            self._holders.hosts.call_each(self._holders.ranks, sampling.note_end, protected=self._holders.protected)
+        # A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares.
+        holders = self._holders
+        if not self._spec.is_driver and (not lost or holders.protected["is_borrowed"]):
+            ended = [host for host in holders.ranks if set(holders.group_of(host)).isdisjoint(lost)]
+            holders.hosts.call_each(ended, sampling.note_end, protected=holders.protected)
 
     def _check_room(self) -> None:
         """Has copies dropped if a disk is short of room, so that they give way between saves too."""

@@ -25,7 +25,7 @@ class Neighbours:
         processes.refresh()
         was_there, other_jobs = self.authors.record["is_there"], processes.other_jobs_in(folder.base)
         files = [name for name, stamp in listing.items() if not stamp.is_folder]
-        self.authors.claim(given if other_jobs or was_there else files, "own")
+        self.authors.claim(given if other_jobs or was_there else files)
         # The rest is judged at the first sample.
         self._listing = {name: stamp for name, stamp in listing.items() if name in self.authors.record["known"]}
         self._counter = "write_bytes" if _counts_disk_writes(folder.base) else "wchar"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from pathlib import Path
 from typing import Any, TypedDict
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.authors import Authors
 from raybootstrap.core.checkpoints.ownership import Ownership
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.checkpoints.snapshots import SavedFile
@@ -42,8 +44,9 @@ class Survey(TypedDict):
     has_rebooted: bool
     # What somebody else has changed or deleted since the job was here.
     touched: list[str]
-    # Why its saves can't be told from those of another job in its folder, if they can't.
-    contested: str
+    # Another job that has run in its folder, and the weights that may be either's.
+    other_job: str
+    doubtful: dict[str, Stamp | None]
 
 
 class Placed(TypedDict):
@@ -57,15 +60,17 @@ class Placed(TypedDict):
 @operation(SURVEY_SECONDS, is_long=True)
 def survey(session: Session, *, protected: Protected) -> Survey:
     folder = ProtectedFolder(session, protected)
-    ownership, touched, contested = folder.ownership(), [], ""
+    ownership, touched, authors, doubtful = folder.ownership(), [], Authors(), {}
     if ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"]):
         now = folder.scan()
         others = _written_by_others(folder, ownership, now)
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
         ownership["before"].update(others)
         if protected["is_borrowed"]:
-            own = written_since(listing_of(ownership["before"]), now)
-            contested = _settle_authors(folder, JobProcesses(protected["job"], session.host), own, others)
+            written = written_since(listing_of(ownership["before"]), now)
+            authors = _settle_authors(folder, JobProcesses(protected["job"], session.host), written, others)
+            doubtful = authors.doubtful_weights(written) if authors.record["other_job"] else {}
+            touched = [name for name in touched if not authors.record["other_job"] or authors.is_own(name)]
     return Survey(
         path=folder.path(folder.top),
         store=str(folder.store.folder),
@@ -73,7 +78,8 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         ownership=ownership,
         has_rebooted=bool(ownership and not ownership["is_shared"] and ownership["boot_id"] != boot_id()),
         touched=touched,
-        contested=contested,
+        other_job=authors.record["other_job"],
+        doubtful=doubtful,
     )
 
 
@@ -128,8 +134,7 @@ def put_in_place(session: Session, *, protected: Protected, files: Rows, others:
     staying.update(file.name for file in wanted)
     clearing.clear(written_since(before, now), staying)
     given = {name: stamp for name, stamp in clearing.given.items() if name in staying}
-    # A small file may have been taken for the job's before its author was seen.
-    for file in (file for file in wanted if clearing.authors.record["known"].get(file.name) != "other"):
+    for file in (file for file in wanted if not clearing.authors.must_stay(file.name, now.get(file.name))):
         gathered = f"{draft}/{file.id}"
         is_ready = not _is_in_place(folder, file, False) if file.target else _has_size(gathered, file.size)
         if is_ready:
@@ -177,27 +182,33 @@ def disown(session: Session, *, protected: Protected) -> Ownership:
     return record
 
 
-def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: Listing, others: Listing) -> str:
-    """Records whose the files are, since other jobs may write on during the restore. Returns any doubt, in words."""
+def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: Listing, others: Listing) -> Authors:
+    """Records whose the files are, since other jobs may write on during the restore."""
     authors = folder.authors()
-    contested = authors.contested(written)
-    files = {name: stamp for name, stamp in written.items() if not stamp.is_folder}
-    # What the last attempt wrote after its last sample.
-    authors.claim([name for name, stamp in files.items() if authors.of(name, stamp) == "own"], "own")
-    authors.claim([name for name, stamp in others.items() if not stamp.is_folder], "other")
     processes.refresh()
-    authors.see(min(processes.other_jobs_in(folder.base), default=None))
-    if authors.record["other_job"]:
-        folder.store_authors(authors)
-    return authors.in_words(contested)
+    other_job = min(processes.other_jobs_in(folder.base), default=None)
+    if not other_job and not authors.record["other_job"]:
+        return authors
+    if not authors.record["is_there"]:
+        # The job was alone when it was last seen here, and if it is now, then it has been all along.
+        alone_until = _last_seen(folder) * 1e9 if other_job else math.inf
+        authors.claim(name for name, stamp in written.items() if not stamp.is_folder and stamp.mtime_ns <= alone_until)
+    authors.see(other_job or (authors.record["other_job"] if authors.record["is_there"] else None))
+    authors.disclaim(name for name, stamp in others.items() if not stamp.is_folder)
+    folder.store_authors(authors)
+    return authors
 
 
 def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listing) -> Listing:
     if ownership["left"] is not None:
         return written_since(listing_of(ownership["left"]), now)
-    last_seen = max(path.stat().st_mtime for path in folder.record_path.parent.glob("*.json")) + UNSEEN_SECONDS
+    last_seen = _last_seen(folder) + UNSEEN_SECONDS
     unknown = written_since(listing_of(ownership["before"]), now)
     return {name: stamp for name, stamp in unknown.items() if stamp.mtime_ns > last_seen * 1e9}
+
+
+def _last_seen(folder: ProtectedFolder) -> float:
+    return max(path.stat().st_mtime for path in folder.record_path.parent.glob("*.json"))
 
 
 def _draft(folder: ProtectedFolder) -> Path:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import resuming
+from raybootstrap.core.checkpoints import authors, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, listing_of
@@ -78,13 +78,13 @@ class Restorer:
 
         `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
-        if doubts := list(filter(None, (self._surveys[host]["contested"] for host in self._holders.ranks))):
-            raise CannotResume(doubts[0])
         manifests = self._manifests()
         if changed := self._changed_by_others(manifests):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
-            self._surveys = {host: {**survey, "ownership": None} for host, survey in self._surveys.items()}
+            self._surveys = {
+                host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()
+            }
             manifests, recorded = [], None
         self._ask_what_is_held(manifests)
         # Each round that does not end it leaves out a copy, which was damaged or has made room.
@@ -97,6 +97,7 @@ class Restorer:
                 raise HoldersAway(choice.waits_for)
             if choice.is_hopeless:
                 raise CannotResume(choice.why)
+            self._refuse_if_in_doubt(choice.manifest)
             manifest = self._as_inherited(choice, available, is_driver)
             try:
                 gathered = self._hosts.each(self._holders.writers, partial(self._gather, manifest=manifest))
@@ -113,6 +114,11 @@ class Restorer:
             whole = [found for found in manifests if all(file.id in available for file in found.needed)]
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
             return Restored(manifest, whole[::-1], self._begin(order, placed), choice.why, has_set_aside)
+
+    def _refuse_if_in_doubt(self, manifest: Manifest | None) -> None:
+        for survey in (self._surveys[host] for host in self._holders.ranks):
+            if name := authors.first_obstacle(survey["doubtful"], manifest.files if manifest else ()):
+                raise CannotResume(authors.in_words(name, survey["other_job"]))
 
     def _note_left_behind(
         self, order: Sequence[int], last: AttemptRecord, manifest: Manifest | None, available: set[str]

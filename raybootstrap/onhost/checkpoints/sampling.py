@@ -77,13 +77,11 @@ class Sampler:
         seconds = time.monotonic() - began
         self.processes.refresh()
         rewritten = {self.folder.name_of(path): times for path, times in times_written.items()}
-        contested: set[str] = set()
-        why = ""
+        contested = ""
         if self._neighbours:
             listing, authors = self._neighbours.own_share(listing), self._neighbours.authors
             if authors.record["other_job"]:
-                contested = authors.contested(listing)
-                why = authors.in_words(contested)
+                contested = authors.warning(listing)
                 rewritten = {name: times for name, times in rewritten.items() if name in listing}
         changed = {name: stamp for name, stamp in listing.items() if old.get(name) != stamp}
         gone = [name for name in old if name not in listing]
@@ -101,8 +99,7 @@ class Sampler:
             changed=listing if is_everything else changed,
             gone=gone,
             now_ns=time.time_ns(),
-            # A file in doubt holds up every snapshot, as an open one does.
-            being_written=sorted(self._open | contested),
+            being_written=sorted(self._open),
             growing=[name for name, (_, _, times) in self._tails.items() if times > 1 and name in listing],
             torn=sorted(self._torn),
             whole=self._latest_whole,
@@ -110,7 +107,7 @@ class Sampler:
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,
             disk_bytes=disk.total,
-            contested=why,
+            contested=contested,
             seconds=max(seconds, time.thread_time() - start),
         )
 

@@ -93,7 +93,11 @@ class RemoteExecutors:
         return self._started[host].result()
 
     def health(self) -> dict[str, HealthView]:
-        calls = {in_background(partial(self._hosts.call, host, operations.health)): host for host in self._started}
+        def ask(host: str) -> HealthView:
+            wait([self._started[host]])
+            return self._hosts.call(host, operations.health)
+
+        calls = {in_background(partial(ask, host)): host for host in self._started}
         views = {}
         for call in wait(calls, HEALTH_SECONDS).done:
             with ignoring(Failure, because="the cause is then sought without it"):

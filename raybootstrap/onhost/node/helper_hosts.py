@@ -24,8 +24,8 @@ from raybootstrap.onhost.system.timeouts import Task
 
 # The host's service may be restarting, and Python may start slowly from a busy file server.
 SERVICE_SECONDS, START_SECONDS, RETRY_SECONDS = 20, 100, 0.25
-# A connection outlasts any cut that the job does, by this margin. It is never given up sooner than the least time.
-MARGIN_SECONDS, LEAST_SILENCE_SECONDS = 15, 45
+# A connection outlasts any cut that the job does. TCP tries again only after as long as the cut has lasted, or 120 s.
+LONGEST_BACKOFF_SECONDS, MARGIN_SECONDS, LEAST_SILENCE_SECONDS = 120, 15, 45
 
 
 class HelperHosts(Hosts):
@@ -34,7 +34,8 @@ class HelperHosts(Hosts):
     def __init__(self, node: NodeRecord, job: str, addresses: Mapping[str, str], lost_after: float = 0) -> None:
         """The hosts run the code that was staged for `job`, which outlasts a cut of `lost_after` seconds."""
         self._node = node
-        self._start = StartHelper(job, max(LEAST_SILENCE_SECONDS, lost_after + MARGIN_SECONDS))
+        silence = lost_after + min(lost_after, LONGEST_BACKOFF_SECONDS) + MARGIN_SECONDS
+        self._start = StartHelper(job, max(LEAST_SILENCE_SECONDS, silence))
         self._links = {host: _Link(node, self._start, address) for host, address in addresses.items()}
 
     def add(self, host: str, address: str) -> None:
