@@ -37,7 +37,10 @@ def test_up_converges_and_down_ends_only_its_own(site):
     assert blame(report) == {"check-skipped": ["gpu01", "gpu02"]}
     assert "nothing was verified" in report["findings"][0]["message"]
     assert (report["ports"]["gcs"], report["ports"]["node_manager"]) == (6380, 22000)
+    site.await_log(lost := site.detach(SLEEPER, "--launcher=node", "--hosts=gpu02"), "started")
     worker.sh("pkill -9 -f '/raylet/rayle[t] '")
+    assert "gpu02 was lost: Ray has ended there" in site.cli("logs", "-f", lost).stdout
+    eventually(lambda: not site.processes("job.py"))
     assert states(site, 1) == ["alive", "dead"]
     assert [host["action"] for host in site.json("up", "--no-check")["hosts"]] == ["keep", "restart"]
     assert states(site, 0) == ["alive", "alive"]

@@ -5,7 +5,9 @@ It is apart from the host's service, so that hashing a checkpoint or a mount tha
 
 from __future__ import annotations
 
+import errno
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -23,6 +25,7 @@ from raybootstrap.onhost.rpc.frames import pack_json
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.system import code_cache
+from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 
 CALLER_SECONDS = 120
@@ -33,12 +36,24 @@ MOST_FRAME_BYTES = (1 << 32) - 1
 def start(node: NodeRecord, request: StartHelper) -> HelperAddress:
     """Starts a helper with the code that was staged for the job. It can be dialled at once."""
     code, purpose = Path(job_files.staged(node, request.job).code), os.urandom(8).hex()
-    with socket.create_server((node["address"], 0)) as listener:
+    with _listen(node) as listener:
         arguments = str(listener.fileno()), purpose, str(request.silence_seconds)
         command = code_cache.light_command("helper", *arguments, code=code)
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd="/", pass_fds=[listener.fileno()])
         Task(process.wait)
         return HelperAddress(listener.getsockname()[1], purpose)
+
+
+def _listen(node: NodeRecord) -> socket.socket:
+    """Takes one of the ports of Ray's workers, which a firewall must let in anyway. Ray passes it over."""
+    ports = range(node["ports"]["first_worker"], node["ports"]["last_worker"] + 1)
+    for port in random.sample(ports, len(ports)):
+        try:
+            return socket.create_server((node["address"], port))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise Refusal(f"ports {ports[0]}-{ports[-1]} on {node['name']} are all in use", "Wait for other jobs to end.")
 
 
 def main() -> None:
