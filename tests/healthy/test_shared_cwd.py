@@ -16,9 +16,7 @@ TRAIN = """
         time.sleep(0.2)
     with save.open("w") as file:
         file.write("torn!")
-        file.flush()
-        time.sleep(1)
-        os._exit(1)
+        raise RuntimeError("in the middle of a save")
 """
 OTHER = "import time; open('theirs.pt', 'w').write('theirs' * 100_000); print('written'); time.sleep(600)"
 

@@ -111,7 +111,7 @@ def test_two_ups_at_once_two_clusters_and_a_second_control_machine(site):
     script = "import ray, time; ray.init(); print(ray.cluster_resources()['CPU'], flush=True); time.sleep(600)"
     driver = host.start(["sh", "-c", by_hand, script], env={"RAY_AUTH_TOKEN": "stale"})
     assert driver.stdout.readline() == "3.0\n"
-    assert "the driver" in site.json("down", other, expect=1)["findings"][0]["message"]
+    assert "would kill driver-" in site.json("down", other, expect=1)["findings"][0]["message"]
 
     colleague = site.add_control("desktop")
     inventory = colleague.write("lab.yaml", (site.control.home / "lab.yaml").read_text())

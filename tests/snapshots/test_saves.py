@@ -355,3 +355,11 @@ def test_two_saves_that_ran_together_while_a_host_was_cut_off_are_not_mixed(job,
     shards(job, 22)
     job.train(10)
     assert restored_steps() == ["22", "22"]
+
+
+@pytest.mark.parametrize(("last", "resumed"), [("2" * 3000, "2" * 3000), ("2" * 40, "1" * 3000)], ids=["whole", "cut"])
+def test_a_save_that_an_error_breaks_off_is_known_by_its_size(job, last, resumed):
+    job.write("a", "ckpt.pkl", "1" * 3000)
+    job.train(10)
+    job.write("a", "ckpt.pkl", last)
+    assert job.restart("ab", has_exited=True) == [{"ckpt.pkl": resumed}] * 2

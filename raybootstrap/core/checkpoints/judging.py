@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterable, Mapping
+from typing import Callable, Collection, Iterable, Mapping
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import final_names
@@ -14,6 +14,8 @@ from raybootstrap.core.checkpoints.weights import Weights
 
 # A process that exits has written so little in one go, or not at all.
 SMALL_BYTES = 4096
+# A save that an error broke off is still closed properly. It is then smaller than the one before.
+LEAST_SHARE_OF_BEFORE, SLACK_BYTES = 0.98, 16
 
 
 class Judge:
@@ -21,9 +23,10 @@ class Judge:
         self, restored: Iterable[SavedFile], habits: Habits, weights: Weights, pattern_of: Callable[[str], str]
     ) -> None:
         self._habits, self._weights, self._pattern_of = habits, weights, pattern_of
-        self.note_proof(restored)
+        self.note_proof(list(restored))
 
-    def note_proof(self, files: Iterable[SavedFile]) -> None:
+    def note_proof(self, files: Collection[SavedFile]) -> None:
+        self._sizes = {self._pattern_of(file.name): file.size for file in files if file.role == "save"}
         # Folders like `temp_0.7` that held a whole save, and so only look temporary.
         self._lasting = {names.temporary_folder(file.name) for file in files if file.role != "log"}
 
@@ -58,6 +61,9 @@ class Judge:
         writers = [host for host, _ in save.burst]
         is_small = has_exited and all(0 < write.stamp.size <= SMALL_BYTES for write in save.burst.values())
         if others or not (is_small or all(name in samples[host].whole for host in writers)):
+            return False
+        least = LEAST_SHARE_OF_BEFORE * self._sizes.get(self._pattern_of(name), 0) - SLACK_BYTES
+        if any(write.stamp.size < least for write in save.burst.values()):
             return False
         if self.is_usual(save):
             return len(writers) == 1

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import pickletools
 import zipfile
-from typing import IO
+from collections import deque
+from typing import IO, Any, Iterator
 
 from raybootstrap.core.debug import ignoring
 
 MOST_HEADER_BYTES, MOST_JSON_BYTES = 100 << 20, 1 << 20
+# Reading a larger pickle would take seconds. This is about 20,000 tensors.
+MOST_PICKLE_BYTES = 4 << 20
+# What torch puts in an archive as it closes it, whatever else that has.
+TORCHS_OWN = {"version", "byteorder", ".data/version", ".data/serialization_id"}
 ZIP_MAGIC = b"PK\3\4"
 NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".npz", ".npy", ".pkl")
 
@@ -23,11 +29,34 @@ def is_whole(path: str) -> bool | None:
         if path.endswith(".safetensors"):
             return _has_all_tensors(file, int.from_bytes(start, "little"), size)
         if ZIP_MAGIC.startswith(start[:4]) and not path.endswith(".distcp"):
-            return zipfile.is_zipfile(file)
+            return zipfile.is_zipfile(file) and not _lacks_what_torch_was_saving(file)
         if path.endswith(".json") and size <= MOST_JSON_BYTES:
             # Some programs write a line of JSON for each step to such a file, so one that does not parse is not torn.
             return _parses(start + file.read()) or None
     return None
+
+
+def _lacks_what_torch_was_saving(file: IO[bytes]) -> bool:
+    """Whether `torch.save` was broken off by an error, such as a GPU's. It then still gives the archive its end."""
+    with ignoring(Exception, because="an archive of another kind is judged by its end"), zipfile.ZipFile(
+        file
+    ) as archive:
+        members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+        if "data.pkl" not in members:
+            return "byteorder" in members and members.keys() <= TORCHS_OWN
+        if members["data.pkl"].file_size <= MOST_PICKLE_BYTES:
+            return any(f"data/{key}" not in members for key in _storage_keys(archive.read(members["data.pkl"])))
+    return False
+
+
+def _storage_keys(pickled: bytes) -> Iterator[str]:
+    """Yields the key of each ("storage", type, key, device, size) that the pickle refers to. Nothing of it is run."""
+    latest: deque[tuple[str, Any]] = deque([("", None)] * 4, maxlen=4)
+    for code, argument, _ in pickletools.genops(pickled):
+        if code.name == "BINPERSID" and latest[3][0] == "TUPLE" and latest[0][0].endswith("UNICODE"):
+            yield latest[0][1]
+        if not code.name.endswith(("PUT", "MEMOIZE")):
+            latest.append((code.name, argument))
 
 
 def _has_all_tensors(file: IO[bytes], header_bytes: int, size: int) -> bool:
