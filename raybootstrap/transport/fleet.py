@@ -11,7 +11,7 @@ from raybootstrap.core import debug
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.inventory import Host, Inventory
-from raybootstrap.onhost.rpc.hosts import Hosts
+from raybootstrap.onhost.rpc.hosts import Hosts, Outcomes
 from raybootstrap.onhost.rpc.server import Reply, Request
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.transport import bootstrap
@@ -72,6 +72,15 @@ class Fleet(Hosts):
 
     def was_listed(self, name: str) -> bool:
         return name in self._listed
+
+    def each_listed_first(self, hosts: Iterable[str], task: Callable[[str], R]) -> Outcomes[R]:
+        """Like `each`, for a task that must not run twice at once on a machine that has been given another name."""
+        names = list(hosts)
+        listed = self.each(filter(self.was_listed, names), task)
+        rest = self.each((name for name in names if not self.was_listed(name)), task)
+        listed.values.update(rest.values)
+        listed.failures.update(rest.failures)
+        return listed
 
     def add_unlisted(self, stored: Iterable[Host]) -> list[str]:
         """Makes hosts callable that only other hosts have a record of. Returns those that now are."""

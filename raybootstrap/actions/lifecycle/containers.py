@@ -88,7 +88,7 @@ def remove(fleet: Fleet, names: Iterable[str]) -> Outcomes[None]:
         if fleet.inventory.image:
             fleet.logins.forget(name)
 
-    return fleet.each(names, remove_on)
+    return fleet.each_listed_first(names, remove_on)
 
 
 def as_sent(engine: Engine) -> survey.Engine:

@@ -104,4 +104,4 @@ def stop_nodes(fleet: Fleet, names: Iterable[str], emit: Emit, is_locked: bool =
         emit(Progress(name, "stopped, and nothing is left" if outcome["stopped"] else "nothing was running", True))
         return outcome["stopped"]
 
-    return fleet.each(names, stop)
+    return fleet.each_listed_first(names, stop)
