@@ -84,8 +84,8 @@ def test_two_versions_of_nccl(lab):
 def test_blocked_ports_are_named_by_the_check_and_explained_in_a_job(lab):
     lab.hosts[2].refuse("iifname enp65s0f0 tcp flags == syn tcp dport >= 32768")
     assert blame(lab.json("check-nccl", expect=1)) == {"bad-host": ["gpu03"]}
-    # With no files to fetch, only NCCL needs those ports. It waits for them for ever, and says nothing.
-    options = [*ONE_A_HOST, "--cwd", "/tmp", "--hang-timeout", "20"]
+    # With no files to fetch, only NCCL needs those ports. It says nothing for as long as it tries again.
+    options = [*ONE_A_HOST, "--cwd", "/tmp", "--hang-timeout", "20", "--env", "NCCL_SOCKET_RETRY_CNT=1000"]
     [finding] = lab.json("submit", *options, "--", "python", "-c", f"if 1:{ALL_REDUCE}", expect=124)["findings"]
     assert finding["hosts"] == ["gpu03"] and "dialling gpu03 at 10.78.0.3 from gpu01 was refused" in finding["message"]
 
