@@ -1,7 +1,10 @@
 """`image`, on rootless Podman: spreading an image, and what an unchanged `up` costs inside containers."""
 
 import contextlib
+import json
+import re
 import shutil
+import time
 
 from benchmarks.files import SLOW_MBIT
 from benchmarks.row import Row, timed
@@ -10,6 +13,7 @@ from tests.bed.engines import BORROWED, PODMAN, give_podman, make_image
 from tests.bed.site import Site
 
 MEGABYTES = 1024
+LOADED = re.compile(r"(?m)^debug +(\S+) \S+ images\.load\(.* answered after (\S+) s$")
 
 
 @contextlib.contextmanager
@@ -25,7 +29,10 @@ def eight_hosts_far_away():
 
 
 def spread_to(count):
-    """Times `up` until the hosts have the image, and starts no Ray."""
+    """Times `up` until the image has reached every host, and prints when their engines had unpacked it.
+
+    No Ray is started. Test hosts unpack on the same two cores, which real ones would do side by side.
+    """
 
     def run(site):
         for host in site.hosts:
@@ -33,10 +40,13 @@ def spread_to(count):
         names = [host.name for host in site.hosts[:count]]
         # The engine refuses this argument, which ends `up` there.
         inventory = site.inventory(hosts=names, gpus=0, image={"name": "train.tar", "args": "--stop-here"})
-        reports = []
-        seconds = timed(lambda: reports.append(site.json("up", inventory, expect=1)))
-        assert [(one["code"], one["hosts"]) for one in reports[0]["findings"][-1:]] == [("container-failed", names)]
-        return seconds
+        start = time.perf_counter()
+        done = site.cli("up", "--json", "--verbose", inventory, expect=1)
+        seconds, last = time.perf_counter() - start, json.loads(done.stdout)["findings"][-1]
+        loads = [(float(end), float(length)) for end, length in LOADED.findall(done.stderr)]
+        assert (last["code"], last["hosts"], len(loads)) == ("container-failed", names, count)
+        print(f"  unpacked on {count} after {seconds:.0f} s")
+        return seconds - (max(end for end, _ in loads) - max(end - length for end, length in loads))
 
     return run
 
