@@ -220,6 +220,8 @@ def test_a_file_with_no_ray_gets_one_and_is_replaced_when_it_changes(site, tmp_p
     assert ":/mine" in site.submit(own_path, "--env", "PYTHONPATH=/mine").stdout
     in_a_shell = "env -i HOME=$HOME PATH=/usr/bin sh -c '. ~/.raybootstrap/clusters/lab/env.sh; ray status'"
     assert site.cli("exec", "--", "sh", "-c", in_a_shell).stdout.count("Resources") >= 1
+    by_env = ["env", "-i", f"HOME={HOME}", "PATH=/usr/bin", "sh", "-c", f"{site.cli('env').stdout}\nray status"]
+    assert "Resources" in site.cli("exec", "--hosts=gpu01", "--", *by_env).stdout
 
     site.cli("up", "--no-check", site.inventory(gpus=0))
     assert (

@@ -10,7 +10,7 @@ from raybootstrap.core.names import CONTAINER_VARIABLE, entry_script
 from raybootstrap.onhost.facts import shell
 from raybootstrap.onhost.node import dashboard_relay, shell_setup
 from raybootstrap.onhost.rpc.session import Session, operation
-from raybootstrap.onhost.store import node_state
+from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.system import timeouts
 from raybootstrap.onhost.system.refusal import Refusal
 
@@ -69,4 +69,7 @@ def run(session: Session, *, argv: list[str], seconds: float, login: Login) -> C
 def shell_variables(session: Session) -> ShellVariables:
     """Returns what plain `ray status` and `ray.init()` need, and what a driver started by hand should have."""
     node = node_state.require(session)
-    return {"env": shell_setup.variables(node), "bin": str(Path(node["python"]).parent)}
+    env, variables = node_state.environment(node), shell_setup.variables(node)
+    if job_files.ray_bundles(env):
+        variables["PYTHONPATH"] = env["PYTHONPATH"]
+    return {"env": variables, "bin": shell_setup.program_path(node, env)}

@@ -43,13 +43,18 @@ def variables(node: NodeRecord) -> dict[str, str]:
     }
 
 
+def program_path(node: NodeRecord, env: dict[str, str]) -> str:
+    """Returns the folders of the Python that has Ray, and of a Ray that was laid over an image."""
+    bundles = job_files.ray_bundles(env)
+    return os.pathsep.join([os.path.dirname(node["python"]), *(f"{bundle}/packages/bin" for bundle in bundles)])
+
+
 def write(node: NodeRecord) -> None:
     folder, env = node["temp_dir"], node_state.environment(node)
     exported = {**variables(node), "RAY_API_SERVER_ADDRESS": dashboard_relay.url(node), SHELL_NODE_DIR_VARIABLE: folder}
     exported.update({name: env[name] for name in (FINGERPRINTS_VARIABLE, "no_proxy", "NO_PROXY") if name in env})
-    bundles = job_files.ray_bundles(env)
     searched = {
-        "PATH": os.pathsep.join([os.path.dirname(node["python"]), *(f"{bundle}/packages/bin" for bundle in bundles)]),
+        "PATH": program_path(node, env),
         "PYTHONPATH": daemons.python_path(env, folder),
         "LD_LIBRARY_PATH": env.get("LD_LIBRARY_PATH"),
     }
