@@ -21,7 +21,7 @@ HOSTS, RANKS, STEPS_A_FAULT = 4, 2, 60
 STEADY_SECONDS, PATIENCE_SECONDS = 8, 600
 # Words in their command lines.
 OWN_PROCESSES = (
-    *(" controller ", " supervisor", " service ", " keeper ", " jobs_entrypoint ", " nvml_sampler "),
+    *(" controller ", " supervisor", " helper ", " service ", " keeper ", " jobs_entrypoint ", " nvml_sampler "),
     *("raylet/raylet ", "gcs_server/gcs_server", "dashboard/dashboard.py", "ray::"),
 )
 

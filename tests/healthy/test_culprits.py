@@ -67,6 +67,7 @@ def test_a_pair_that_was_cut(lab, check):
     assert blame(check("--hosts", "gpu02,gpu03,gpu04")) == {"bad-link": ["gpu02", "gpu04"]}
 
 
+@pytest.mark.long
 def test_a_link_that_passes_a_greeting_and_stalls_a_collective(lab, check):
     lab.hosts[1].drop("ip saddr 10.78.0.3 ct bytes > 100000")
     report = check()

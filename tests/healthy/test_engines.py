@@ -37,6 +37,7 @@ def test_a_stock_torch_trainer_with_checkpoints(lab):
     assert len(list(lab.shared.glob("runs/*/checkpoint_*/model.pt"))) == 2
 
 
+@pytest.mark.long
 def test_accelerate_under_torch(lab):
     output = example(lab, "--launcher", "torch", *TWO, "--", "python", "examples/frameworks/with_accelerate.py")
     assert loss(output, "2 processes, loss") < 0.01
@@ -56,6 +57,7 @@ def test_torchrun_under_node_with_a_barrier_among_its_ranks(lab):
     assert len(lines) == 4 and len(set(lines)) == 1 and lines[0].endswith("gpu01 gpu01 gpu03 gpu03")
 
 
+@pytest.mark.long
 def test_the_ddp_example_resumes_after_a_rank_is_killed(lab):
     options = ["--launcher", "torch", "--max-restarts", "1", *TWO]
     job = lab.json("submit", "-d", *options, "--", "python", "examples/ddp/train.py", "--steps", "100000")["job"]

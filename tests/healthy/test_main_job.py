@@ -41,6 +41,7 @@ def test_without_gpus_nccl_is_not_claimed(lab):
     assert list(blame(report)) == ["no-gpus"] and not report["nccl_verified"]
 
 
+@pytest.mark.long
 def test_the_ddp_example_learns(lab):
     done = lab.cli("submit", "--launcher", "torch", "--", "python", "examples/ddp/train.py")
 

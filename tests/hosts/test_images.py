@@ -175,6 +175,7 @@ def test_a_host_that_gets_another_name_keeps_one_container(site):
     assert (containers_on(head), containers_on(worker)) == ([], [])
 
 
+@pytest.mark.long
 def test_a_container_that_loses_its_gpus_is_replaced_and_its_host_is_not_cordoned(site):
     head, worker = site.add_host(), site.add_host()
     for host in site.hosts:

@@ -48,6 +48,7 @@ def test_an_ecc_error_names_its_gpu_with_no_search(lab):
     assert lab.cordons() == {"gpu02": gpu["message"].partition("\n")[0]}
 
 
+@pytest.mark.long
 def test_a_host_that_fails_until_p2p_is_turned_off(lab):
     lab.hosts[2].change_gpus(faults={0: "p2p"})
     (host, _, setting), _ = failed_check(lab, "gpu03")

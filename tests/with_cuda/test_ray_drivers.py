@@ -136,6 +136,7 @@ def test_a_job_whose_command_needs_gpus_shows_them_and_can_be_stopped_while_it_w
     assert not lab.json("status")["jobs"]
 
 
+@pytest.mark.long
 def test_an_old_job_of_ours_does_not_hide_a_live_one_of_rays_with_its_name(lab):
     lab.submit("print('ours')", "--name", "ppo")
     in_a_login(lab.hosts[0], "ray job submit --no-wait --submission-id ppo -- sleep 600")
@@ -157,6 +158,7 @@ def test_a_driver_of_ours_shows_what_it_holds_and_waits_for(lab):
     lab.cli("stop", job)
 
 
+@pytest.mark.long
 def test_a_rank_that_uses_ray_is_not_a_job_of_its_own(lab):
     script = "import ray, time; ray.init(); print(ray.get(ray.remote(lambda: 'joi' + 'ned').remote())); time.sleep(600)"
     job = lab.detach(script, "--launcher", "node", "--nodes", "1")
@@ -166,6 +168,7 @@ def test_a_rank_that_uses_ray_is_not_a_job_of_its_own(lab):
     assert listed == [job]
 
 
+@pytest.mark.long
 def test_a_driver_in_a_shell_has_worker_groups_and_can_be_stopped(lab):
     lab.hosts[3].write("notebook.py", textwrap.dedent(HOLDS_GPUS))
     notebook = lab.hosts[3].start(["sh", "-c", f"{ENV_SH}; cd; exec python -u notebook.py"])
