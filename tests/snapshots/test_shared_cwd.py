@@ -116,7 +116,7 @@ def test_a_small_file_in_doubt_that_changes_before_the_restart_voids_no_snapshot
 
 def test_small_files_in_doubt_stay_as_they_are_unless_they_come_with_a_save(job):
     job.other_job = "eval-2"
-    theirs_in_doubt(job, "results.json", "old")
+    theirs_in_doubt(job, "eval/results.json", "old")
     job.train(10)
     for step in (10, 20):
         job.write("a", "eval.log", "0123456789\n", appends=True, by_other=True)
@@ -124,12 +124,12 @@ def test_small_files_in_doubt_stay_as_they_are_unless_they_come_with_a_save(job)
         job.write("b", "model.pt", str(step) * 50)
         job.write("a", "optimizer.pt", str(step) * 50)
         job.train(10)
-    theirs_in_doubt(job, "results.json", "new")
-    theirs_in_doubt(job, "scores.json", "1")
+    theirs_in_doubt(job, "eval/results.json", "new")
+    theirs_in_doubt(job, "eval/scores.json", "1")
     job.write("a", "meta.json", 30)
     job.train(0.3)
     first = job.restart("ac", lost="b")[0]
-    assert [first[name] for name in ("results.json", "scores.json", "meta.json")] == ["new", "1", "20"]
+    assert [first[name] for name in ("eval/results.json", "eval/scores.json", "meta.json")] == ["new", "1", "20"]
 
 
 def test_own_weights_in_doubt_beside_the_other_jobs_are_still_protected(job):
@@ -155,6 +155,54 @@ def test_what_the_other_job_makes_while_this_one_waits_stays(job, has_come_befor
     first, second = job.start("ac")
     assert first[name] == "5" and made_for_its_next_save.exists()
     assert both(20, "runs/mine/step-20").items() <= second.items()
+
+
+@pytest.mark.parametrize("is_before_the_failure", [True, False])
+def test_the_other_jobs_pointer_to_its_latest_save_is_its_own(job, is_before_the_failure):
+    job.other_job = "job-2"
+    for step in (10, 20):
+        shards(job, step, f"mine/step-{step}")
+        job.train(2)
+        job.write("a", f"theirs/global_step{step}/model_states.pt", "x" * 5000, by_other=True)
+        theirs_in_doubt(job, "theirs/latest", step)
+        job.train(20)
+    if not is_before_the_failure:
+        job.fail("b")
+    theirs_in_doubt(job, "theirs/latest", 30)
+    first, second = job.restart("ac", lost="b") if is_before_the_failure else job.start("ac")
+    assert first["theirs/latest"] == "30" and both(20, "mine/step-20").items() <= second.items()
+
+
+def test_its_link_its_notes_and_its_unlabelled_steps_go_back_with_its_save(job):
+    def begin_a_save(step):
+        job.write("a", "eval.log", "0123456789\n", appends=True, by_other=True)
+        job.write("a", "mine/meta.json", step)
+        job.idle(7)
+        job.write("a", f"mine/ckpt_{step}_rank0.pt", step)
+        (job.folder("a") / "mine/latest").unlink(missing_ok=True)
+        (job.folder("a") / "mine/latest").symlink_to(f"ckpt_{step}_rank0.pt")
+
+    job.other_job = "eval-2"
+    for step in (100, 200, 300):
+        begin_a_save(step)
+        job.write("b", f"mine/ckpt_{step}_rank1.pt", step)
+        job.train(40)
+    begin_a_save(400)
+    for files in job.restart("ac", lost="b"):
+        assert (files["mine/meta.json"], files["mine/latest"]) == ("300", "-> ckpt_300_rank0.pt")
+        assert "mine/ckpt_400_rank0.pt" not in files
+
+
+def test_weights_in_doubt_never_replace_the_other_jobs_on_another_host(job):
+    job.other_job = "job-2"
+    job.write("a", "theirs/ckpt.pt", 10, by_other=True)
+    job.write("a", "mine/model.pt", 10)
+    job.train(10)
+    job.write("b", "theirs/ckpt.pt", "newer", by_other=True)
+    job.train(10)
+    with pytest.raises(CannotResume):
+        job.restart("ab")
+    assert job.read("b")["theirs/ckpt.pt"] == "newer"
 
 
 @pytest.mark.parametrize("seed", range(12))

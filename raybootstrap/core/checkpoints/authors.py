@@ -4,6 +4,7 @@ Linux does not say who wrote a file. It does say who has one open, and how many 
 A file that stays in doubt is copied with the job's own. A restore leaves it alone, or fails if it would matter.
 """
 
+import posixpath
 import re
 from collections import defaultdict
 from typing import Collection, DefaultDict, Dict, Iterable, List, Literal, NamedTuple, Optional, Set, TypedDict
@@ -12,12 +13,14 @@ from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
-# `both` is weights that each side was seen to write.
-Author = Literal["own", "other", "both", "unsure"]
-# A small file in doubt is part of a save if it is written this close to the job's weights.
+# `both` is weights that each side was seen to write. `likely` is a small file in doubt that goes with the job's saves.
+Author = Literal["own", "other", "both", "likely", "unsure"]
+# A small file goes with a save if it lies beside the weights, or is written this close to them.
 SAME_SAVE_NS = 5 * 10**9
 # Only numbers that say what they are. Any other may be all that tells two runs apart.
 STEP = re.compile(r"(?:(?<=step)|(?<=steps)|(?<=epoch)|(?<=iter)|(?<=iteration))[-_=]?\d+|(?<==)\d+\.\d+")
+ROUND_STEP = re.compile(r"(?:(?<=ckpt)|(?<=checkpoint))[-_=]?\d+00(?!\d)")
+NUMBER = re.compile(r"\d+")
 
 
 class AuthorsRecord(TypedDict):
@@ -43,8 +46,9 @@ class Activity(NamedTuple):
 class Authors:
     def __init__(self, record: Optional[AuthorsRecord] = None) -> None:
         self.record = record or AuthorsRecord(other_job="", is_there=False, known={}, disowned=[], saved_ns=0)
-        # Who has been seen to write weights in each series of saves.
+        # Who has been seen to write weights in each series of saves, and in each folder that holds saves.
         self._series: DefaultDict[str, Set[Author]] = defaultdict(set)
+        self._folders: DefaultDict[str, Set[Author]] = defaultdict(set)
         self._learn_series()
 
     def see(self, other_job: Optional[str]) -> None:
@@ -63,7 +67,7 @@ class Authors:
     def disclaim(self, files: Iterable[str]) -> None:
         """Takes in files that were written while the job did not run. Its own stay its own."""
         for name in files:
-            if self.record["known"].get(name, "unsure") == "unsure":
+            if self.record["known"].get(name, "unsure") in ("unsure", "likely"):
                 self._set(name, "other")
 
     def note(self, old: Listing, now: Listing, own: Activity, others: Optional[Activity]) -> None:
@@ -85,15 +89,23 @@ class Authors:
         for name in gone:
             known.pop(name, None)
         for name, stamp in now.items() if self.record["other_job"] else ():
-            is_of_a_save = abs(stamp.mtime_ns - self.record["saved_ns"]) < SAME_SAVE_NS
-            if is_of_a_save and not names.is_state(name, stamp.size) and self.of(name, stamp) == "unsure":
-                known[name] = "own"
+            is_small = not names.is_state(name, stamp.size) and not names.is_log(name)
+            if is_small and self.of(name, stamp) == "unsure" and self._goes_with_a_save(name, stamp):
+                known[name] = "likely"
 
     def of(self, name: str, stamp: Stamp) -> Author:
         if not self.record["other_job"] or stamp.is_folder:
             return "own"
         author = self.record["known"].get(name, "unsure" if self.record["is_there"] else "own")
-        return self.of_series(name) if author == "unsure" else author
+        if author == "unsure" and stamp.target:
+            target = posixpath.normpath(posixpath.join(names.folder_name(name), stamp.target))
+            return self.of_series(f"{target}/" if names.step_folder(f"{target}/") else target)
+        return self.of_series(name) if author == "unsure" else "own" if author == "likely" else author
+
+    def others_weights(self) -> List[str]:
+        """Names those that no snapshot has taken from this host, and that none may therefore replace."""
+        theirs = (name for name, author in self.record["known"].items() if author == "other" and names.is_state(name))
+        return sorted(set(theirs).difference(self.record["disowned"]))
 
     def is_own(self, name: str) -> bool:
         """Whether the job was seen to write it."""
@@ -124,7 +136,13 @@ class Authors:
     def must_stay(self, name: str, stamp: Optional[Stamp]) -> bool:
         """Whether a restore must leave this name as it is, although the snapshot has a file for it."""
         is_in_doubt = stamp is not None and name in self.record["known"] and self.of(name, stamp) == "unsure"
-        return is_in_doubt or name in self.record["disowned"]
+        is_others = stamp is not None and self.record["known"].get(name) == "other"
+        return is_in_doubt or is_others or name in self.record["disowned"]
+
+    def _goes_with_a_save(self, name: str, stamp: Stamp) -> bool:
+        beside = self._folders.get(names.folder_name(name), set())
+        is_at_one_time = abs(stamp.mtime_ns - self.record["saved_ns"]) < SAME_SAVE_NS
+        return beside == {"own"} or (is_at_one_time and beside != {"other"})
 
     def _note_write(self, name: str, seen: Author, is_state: bool) -> None:
         known = self.record["known"].get(name, "unsure")
@@ -151,21 +169,28 @@ class Authors:
     def _add_to_series(self, name: str, author: Author) -> None:
         if author in ("own", "other") and names.is_state(name):
             self._series[series_of(name)].add(author)
+            self._folders[names.folder_name(names.step_folder(name) or name)].add(author)
 
 
 def series_of(name: str) -> str:
     """Returns what a file shares with those of later saves: its step's folder or else its name, without the step."""
     name = names.without_temporary_mark(name)
     folder = names.step_folder(name)
-    return f"{folder.rstrip('0123456789')}/" if folder else STEP.sub("#", name)
+    return f"{folder.rstrip('0123456789')}/" if folder else ROUND_STEP.sub("#", STEP.sub("#", name))
 
 
-def first_obstacle(doubtful: Dict[str, Optional[Stamp]], snapshot: Collection[SavedFile]) -> Optional[str]:
-    """Names weights in doubt that the job would load with the snapshot's files, and that are not as it has them."""
-    saved = {(file.name, file.size, file.mtime_ns) for file in snapshot} if doubtful else set()
-    series = {series_of(name) for name, _, _ in saved}
-    changed = (name for name, stamp in doubtful.items() if not stamp or (name, *stamp[:2]) not in saved)
-    return min((name for name in changed if not snapshot or series_of(name) in series), default=None)
+def first_obstacle(
+    doubtful: Dict[str, Optional[Stamp]], others: Collection[str], snapshot: Collection[SavedFile]
+) -> Optional[str]:
+    """Names weights that the job might load with the snapshot's files, which can't be made as it has them."""
+    if not doubtful and not others:
+        return None
+    saved = {(file.name, file.size, file.mtime_ns, file.mode, file.target) for file in snapshot}
+    # A script may take any number for the step.
+    shapes = {NUMBER.sub("#", series_of(file.name)) for file in snapshot}
+    changed = (name for name, stamp in doubtful.items() if not stamp or (name, *stamp) not in saved)
+    obstacles = [name for name in changed if not snapshot or NUMBER.sub("#", series_of(name)) in shapes]
+    return min([*obstacles, *{file.name for file in snapshot}.intersection(others)], default=None)
 
 
 def in_words(name: str, other_job: str) -> str:

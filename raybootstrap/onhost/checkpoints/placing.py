@@ -47,6 +47,7 @@ class Survey(TypedDict):
     # Another job that has run in its folder, and the weights that may be either's.
     other_job: str
     doubtful: dict[str, Stamp | None]
+    others_weights: list[str]
 
 
 class Placed(TypedDict):
@@ -80,6 +81,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         touched=touched,
         other_job=authors.record["other_job"],
         doubtful=doubtful,
+        others_weights=authors.others_weights(),
     )
 
 

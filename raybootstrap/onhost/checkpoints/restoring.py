@@ -117,7 +117,8 @@ class Restorer:
 
     def _refuse_if_in_doubt(self, manifest: Manifest | None) -> None:
         for survey in (self._surveys[host] for host in self._holders.ranks):
-            if name := authors.first_obstacle(survey["doubtful"], manifest.files if manifest else ()):
+            files = manifest.files if manifest else ()
+            if name := authors.first_obstacle(survey["doubtful"], survey["others_weights"], files):
                 raise CannotResume(authors.in_words(name, survey["other_job"]))
 
     def _note_left_behind(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import pickletools
+import re
 import zipfile
 from collections import deque
 from typing import IO, Any, Iterator
@@ -16,6 +18,9 @@ MOST_HEADER_BYTES, MOST_JSON_BYTES = 100 << 20, 1 << 20
 MOST_PICKLE_BYTES = 4 << 20
 # What torch puts in an archive as it closes it, whatever else that has.
 TORCHS_OWN = {"version", "byteorder", ".data/version", ".data/serialization_id"}
+# The bytes of one number, and the shape.
+NUMPY_HEADER = re.compile(rb"'descr': '.[biufc](\d+)', 'fortran_order': \w+, 'shape': \(([\d, ]*)\), \} *\n")
+MOST_NUMPY_HEADER_BYTES = 1024
 ZIP_MAGIC = b"PK\3\4"
 NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".npz", ".npy", ".pkl")
 
@@ -30,6 +35,10 @@ def is_whole(path: str) -> bool | None:
             return _has_all_tensors(file, int.from_bytes(start, "little"), size)
         if ZIP_MAGIC.startswith(start[:4]) and not path.endswith(".distcp"):
             return zipfile.is_zipfile(file) and not _lacks_what_torch_was_saving(file)
+        if path.endswith(".npy") and (header := NUMPY_HEADER.search(file.read(MOST_NUMPY_HEADER_BYTES))):
+            values = math.prod(map(int, re.findall(rb"\d+", header[2])))
+            # It may be followed by more arrays.
+            return None if size >= len(start) + header.end() + values * int(header[1]) else False
         if path.endswith(".json") and size <= MOST_JSON_BYTES:
             # Some programs write a line of JSON for each step to such a file, so one that does not parse is not torn.
             return _parses(start + file.read()) or None
@@ -55,7 +64,7 @@ def _storage_keys(pickled: bytes) -> Iterator[str]:
     for code, argument, _ in pickletools.genops(pickled):
         if code.name == "BINPERSID" and latest[3][0] == "TUPLE" and latest[0][0].endswith("UNICODE"):
             yield latest[0][1]
-        if not code.name.endswith(("PUT", "MEMOIZE")):
+        if not code.name.endswith(("PUT", "MEMOIZE", "FRAME")):
             latest.append((code.name, argument))
 
 
