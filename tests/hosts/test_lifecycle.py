@@ -44,6 +44,8 @@ def test_up_converges_and_down_ends_only_its_own(site):
     assert states(site, 1) == ["alive", "dead"]
     assert [host["action"] for host in site.json("up", "--no-check")["hosts"]] == ["keep", "restart"]
     assert states(site, 0) == ["alive", "alive"]
+    # Ray's head may be backing off from the old port.
+    assert "--node_manager_port=22010" in worker.sh("pgrep -af '/raylet/rayle[t] '")
 
     script = "import os, time; print(os.environ['http_proxy'], os.environ['no_proxy']); time.sleep(600)"
     job = site.detach(script, "--launcher", "node")

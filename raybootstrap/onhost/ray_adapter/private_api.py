@@ -41,6 +41,14 @@ def free_resources() -> dict[str, dict[str, float]]:
     return dict(available_resources_per_node())
 
 
+def raylet_ports(head: str, address: str, seconds: float) -> set[int]:
+    """Returns the port of every raylet that the head has known at this address, dead ones too."""
+    from ray._raylet import GcsClient
+
+    nodes = GcsClient(address=head).get_all_node_info(timeout=seconds).values()
+    return {node.node_manager_port for node in nodes if node.node_manager_address == address}
+
+
 def plugin_class() -> Any:
     from ray._private.runtime_env.plugin import RuntimeEnvPlugin
 

@@ -22,6 +22,9 @@ PATIENCE = (
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
     "RAY_NUM_REDIS_GET_RETRIES",
 )
+ASK_SECONDS = 20
+# Counted from the first of the cluster's ports. The daemons and the service have those below it.
+FIRST_SPARE_PORT = 10
 UNSUPPORTED_STATUS, NO_HEAD_STATUS = 96, 97
 
 
@@ -42,11 +45,38 @@ def main() -> None:
     private_api.wait_longer_for_the_raylet(START_SECONDS, _raylet_lives)
     if not node["is_head"]:
         _await_head(node)
+        planned = f"--node-manager-port={node['ports']['node_manager']}"
+        sys.argv = [f"--node-manager-port={_raylet_port(node)}" if word == planned else word for word in sys.argv]
     private_api.run_command_line()
 
 
 def _raylet_lives() -> bool:
     return any(process.name == "raylet" for process in processes.descendants([os.getpid()]))
+
+
+def _raylet_port(node: NodeRecord) -> int:
+    """Returns the planned port, or for a host that rejoins one that it has not had.
+
+    Ray's head keeps its connection to a lost raylet's port, and in the end tries that only every two minutes. It would
+    take a new raylet at the same port for dead within 20 s, again and again.
+    """
+    planned = node["ports"]["node_manager"]
+    try:
+        used = private_api.raylet_ports(node["head_address"], node["address"], ASK_SECONDS)
+    except Exception as error:
+        print(f"The head did not say which ports this host has had, so it takes the planned one: {error!r}")
+        return planned
+    spare = range(planned + FIRST_SPARE_PORT, node["ports"]["last_master"] + 1)
+    return next((port for port in spare if port not in used and _is_free(port)), planned) if used else planned
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as trial:
+        try:
+            trial.bind(("", port))
+        except OSError:
+            return False
+    return True
 
 
 def _await_head(node: NodeRecord) -> None:
