@@ -43,9 +43,8 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 def raylet_ports(head: str, address: str, seconds: float) -> set[int]:
     """Returns the port of every raylet that the head has known at this address, dead ones too."""
-    from ray._raylet import GcsClient
-
-    nodes = GcsClient(address=head).get_all_node_info(timeout=seconds).values()
+    client = importlib.import_module("ray._raylet").GcsClient(address=head)
+    nodes = client.get_all_node_info(timeout=seconds).values()
     return {node.node_manager_port for node in nodes if node.node_manager_address == address}
 
 
