@@ -14,7 +14,7 @@ SETTINGS = ServiceSettings("", "", {"notify": None})
 
 class Service(HostService):
     def _serve(self):
-        clock.process.answer = self._answer
+        clock.process.answer = lambda request, seconds: self._answer(None, request, seconds)
         clock.wait()
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import socket
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +12,14 @@ import pytest
 from raybootstrap.core.cluster.messages import StartHelper
 from raybootstrap.core.findings import Failure
 from raybootstrap.core.names import NODE_DIR_VARIABLE
+from raybootstrap.onhost.facts import network
+from raybootstrap.onhost.network import master_port
 from raybootstrap.onhost.node import helper
 from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.rpc import connection, server, service_calls
+from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system import code_cache, processes
+from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.transport import keys
 from tests.bed.machine import CHECKOUT
@@ -48,7 +53,7 @@ def host(tmp_path, monkeypatch):
         (tmp_path / "node.json").write_text(json.dumps(node))
 
         def talk(caller):
-            service_calls.answer_requests(lambda request, seconds: helper.start(node, request), caller)
+            service_calls.answer_requests(lambda request, seconds: helper.start(node, request, caller), caller)
 
         Task(lambda: connection.serve(listener, service_calls.key_of(node), talk))
         with HelperHosts(node, "job", {"a": "127.0.0.1"}) as hosts:
@@ -97,11 +102,31 @@ def test_a_helper_ends_with_its_caller_and_stays_ended(host):
         host.ask("pid")
 
 
-def test_a_caller_without_the_key_gets_nothing_and_ends_no_helper(host):
-    started = helper.start(host.node, StartHelper("job", 45))
-    address = "127.0.0.1", started.port
-    with pytest.raises(connection.WrongPeer):
-        connection.dial(address, connection.Key(keys.new_key(), started.purpose), 30)
-    with connection.dial(address, connection.Key.of_cluster(host.node["temp_dir"], started.purpose), 30) as caller:
-        caller.send_json({"number": 7, "request": {"module": "for_test", "function": "pid", "arguments": {}}})
-        assert caller.receive_json()["number"] == 7
+def test_a_helper_proves_its_caller_again_and_listens_nowhere(host):
+    stream = service_calls.ServiceClient.start_helper(host.node, "127.0.0.1", StartHelper("job", 45), 30)
+    with stream, pytest.raises(connection.WrongKey):
+        connection.Connection(stream, connection.Key(keys.new_key(), "helper"), False, 30)
+    opened = {os.readlink(path) for path in Path(f"/proc/{host.ask('pid')}/fd").iterdir()}
+    assert len([name for name in opened if name.startswith("socket:")]) == 1
+    assert not opened & network.listening_sockets().keys()
+
+
+def test_a_helper_that_cannot_start_fails_the_call_at_once(host, tmp_path):
+    (tmp_path / "code/__main__.py").write_text("raise SystemExit(1)")
+    with pytest.raises(Failure, match="can't reach it"):
+        host.ask("pid")
+
+
+def test_two_claims_never_get_one_port_and_a_claim_ends_with_its_holder(host):
+    with socket.create_server(("", 0)) as taken:
+        port = taken.getsockname()[1]
+        node = {**host.node, "ports": {"first_master": port, "last_master": port}}
+        with pytest.raises(Refusal, match="all in use"):
+            master_port.claim(node)
+    with master_port.claim(node).lock:
+        node_state.current()
+        with pytest.raises(Refusal, match="all in use"):
+            master_port.claim(node)
+    claim = master_port.claim(node)
+    with claim.lock:
+        assert claim.port == port

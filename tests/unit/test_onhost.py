@@ -95,7 +95,7 @@ def test_a_node_is_never_taken_for_dead_just_after_its_start(tmp_path, monkeypat
     python.chmod(0o755)
     record = node_record(temp_dir=str(tmp_path / "node"), python=str(python))
 
-    session.claims["lock"] = None
+    session.lock = "held"
     watched = {"gpus": [], "ports": [], "interface": "lo", "ignored": [], "notify": None}
     service = {"release": "1.0", "watched": watched, "pynvml": "", "key": ""}
     lifecycle.start(session, node=record, env={}, heads={}, unset=[], token="token", service=service)

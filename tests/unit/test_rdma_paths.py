@@ -20,6 +20,7 @@ from raybootstrap.model.rdma import RdmaPort
 from raybootstrap.onhost.facts import gpus, rdma
 from raybootstrap.onhost.rdma import operations
 from raybootstrap.onhost.rpc.hosts import Hosts
+from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.planning.plan import make_plan
@@ -254,7 +255,7 @@ def test_a_driver_that_hangs_or_crashes_takes_only_the_tester_with_it(trouble, s
     sources["raybootstrap/onhost/rdma/verbs.py"] += f"\nimport time\ndef Library():\n    {trouble}\n"
     before = {process.pid for process in processes.descendants([os.getpid()])}
     with pytest.raises(Refusal, match=said):
-        operations.TesterProcess(sys.executable, {}, sources).ask("open", ports={})
+        operations.open_ports(Session(sources, "lab", "a"), python=sys.executable, env={}, ports={})
     eventually(lambda: {process.pid for process in processes.descendants([os.getpid()])} <= before)
 
 

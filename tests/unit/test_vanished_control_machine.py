@@ -24,7 +24,7 @@ import pathlib, sys
 from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.trials import mailbox
 
-mailbox._folder = lambda session, job: pathlib.Path(sys.argv[1])
+mailbox._files = lambda session, job: mailbox.TrialFiles(pathlib.Path(sys.argv[1]))
 mailbox.LEASE_SECONDS, server.IDLE_TICK_SECONDS = {LEASE_SECONDS}, 0.1
 server.serve({{}})
 """
@@ -59,9 +59,9 @@ def test_ranks_lose_their_director_once_the_control_machine_is_silent(host, monk
     monkeypatch.setattr(check_connections, "KEEP_ALIVE_SECONDS", LEASE_SECONDS / 8)
     with check_connections.kept_alive(host, ["a"]):
         time.sleep(2 * LEASE_SECONDS)
-        assert trial_files.process_in(host.folder / "director")
+        assert trial_files.process_of(trial_files.TrialFiles(host.folder).director())
     host.process.wait(60)
-    assert not trial_files.process_in(host.folder / "director")
+    assert not trial_files.process_of(trial_files.TrialFiles(host.folder).director())
 
 
 def test_after_the_check_a_session_may_be_idle(host):

@@ -21,7 +21,8 @@ def test_ups_check_runs_on_the_torch_that_was_imported_while_ray_started(lab):
     job = lab.up_report["check"]["job"]
     for host in lab.hosts:
         (trials,) = host.root.glob(f"tmp/rb-*/jobs/{job}/trials")
-        assert json.loads((trials / "forker").read_text()) == json.loads((trials / "early").read_text())
+        director, forker = (json.loads((trials / name).read_text()) for name in ("director", "forker"))
+        assert director["early_forker"]["pid"] == forker["pid"]
     assert lab.cli("logs", job).stdout.count('"event": "done"') == 8
 
 

@@ -192,17 +192,11 @@ class FindTroubles(Request[List[HostTrouble]]):
 
 
 @dataclass(frozen=True)
-class HelperAddress:
-    port: int
-    # Tells the helper from a later listener at that port.
-    purpose: str
+class StartHelper(Request[None]):
+    """Starts a process that runs operations for the caller. It takes over the connection after the reply."""
 
-
-@dataclass(frozen=True)
-class StartHelper(Request[HelperAddress]):
-    """Starts a process that runs operations for the caller, with the job's code."""
-
-    job: str
+    # The job whose code it runs. With none, it runs the service's code, and can import Ray.
+    job: Optional[str]
     # It ends once the caller's host has been silent for this long.
     silence_seconds: float
 

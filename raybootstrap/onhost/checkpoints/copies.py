@@ -10,11 +10,10 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_o
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import disk_room
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
-from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import LEFT_BEHIND, is_unchanged
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.transfer import trees
-from raybootstrap.onhost.transfer.operations import ENDLESS_SECONDS
 
 Rows = Sequence[Sequence[Any]]
 

@@ -11,13 +11,12 @@ from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.onhost.checkpoints import disk_room, intake
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
-from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import is_unchanged
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.system.priority import give_way
 from raybootstrap.onhost.transfer import trees
 from raybootstrap.onhost.transfer.local_copy import copy_file
-from raybootstrap.onhost.transfer.operations import ENDLESS_SECONDS
 
 # `share` is for shared storage: a link where one can be made, and else nothing.
 Method = Literal["copy", "link", "share", "leave"]

@@ -20,13 +20,12 @@ from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.folder import OURS, Protected, ProtectedFolder, written_since
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
-from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import is_unchanged
 from raybootstrap.onhost.system.files import boot_id, make_private_dir
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.transfer import peers, room, trees
 from raybootstrap.onhost.transfer.local_copy import copy_file
-from raybootstrap.onhost.transfer.operations import ENDLESS_SECONDS
 
 SURVEY_SECONDS = 3600
 # A job that was last seen on a host may have written there for so much longer.

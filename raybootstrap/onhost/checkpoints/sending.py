@@ -11,12 +11,11 @@ from raybootstrap.onhost.checkpoints import disk_room, intake
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, path_of
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
-from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system.priority import give_way
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.transfer import peers, small_files, trees
-from raybootstrap.onhost.transfer.operations import ENDLESS_SECONDS
 from raybootstrap.onhost.transfer.receiver import Receiver
 from raybootstrap.onhost.transfer.wire import Sent, Wire
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import json
 from typing import Callable
 
 from raybootstrap.core.diagnosis.report import Diagnosis, log_text
-from raybootstrap.core.findings import Finding, RankFinding, info
+from raybootstrap.core.findings import Finding, RankFinding
 from raybootstrap.core.jobs.records import FailureRecord, JobSpec
 from raybootstrap.core.progress.tracker import Tracker
-from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.controller.ports import Log
-from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.system import timeouts
 
-DIAGNOSIS_SECONDS = 150
 HUNG_STATUS = 124
 
 
@@ -83,13 +79,3 @@ class HangWatchdog:
         summary = f"it made no progress for {self._spec.hang_seconds:g} s. {cause.message.rstrip('.')}"
         rank = cause.ranks[0] if isinstance(cause, RankFinding) and cause.ranks else None
         return FailureRecord(summary, "hang", cause.hosts[0] if len(cause.hosts) == 1 else None, rank, HUNG_STATUS)
-
-
-def diagnose_apart(node: NodeRecord, job: str) -> Diagnosis:
-    """Diagnoses the job in a process of its own, so that the controller comes to no harm."""
-    command = [node["python"], job_files.staged(node, job).code, "diagnose", job]
-    outcome = timeouts.run(command, node_state.environment(node), DIAGNOSIS_SECONDS)
-    if outcome["status"] == 0:
-        return Diagnosis.from_json(json.loads(outcome["stdout"].splitlines()[-1]))
-    why = outcome["stderr"].strip().rpartition("\n")[2] or "it took too long"
-    return Diagnosis([info("no-stacks", [], f"The diagnosis failed: {why}.")], [])

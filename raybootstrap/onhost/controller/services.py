@@ -15,17 +15,19 @@ from typing import Any, Callable, Collection, TypeVar
 from raybootstrap.core import debug
 from raybootstrap.core.cluster.messages import ApplyFence, Describe, Request
 from raybootstrap.core.diagnosis.report import Diagnosis
+from raybootstrap.core.findings import Failure, info
 from raybootstrap.core.jobs.placement import RayNode
 from raybootstrap.core.jobs.records import JobSpec, SlotRecord
 from raybootstrap.core.names import CHECK_PREFIX, SHELL_PREFIX
 from raybootstrap.core.nccl_test.verdict import Verdict
 from raybootstrap.core.records import NodeRecord
-from raybootstrap.onhost.controller import hang_watchdog, ports
+from raybootstrap.onhost.controller import ports
 from raybootstrap.onhost.controller.barrier_server import BarrierServer, key_of
 from raybootstrap.onhost.controller.executors import Executors, IsLost, LocalExecutors
 from raybootstrap.onhost.controller.host_monitor import HostMonitor
 from raybootstrap.onhost.controller.job_controller import JobController
 from raybootstrap.onhost.health.operations import FENCE_SECONDS
+from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.rpc.service_calls import ServiceClient
 from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.store.job_log import JobLog
@@ -64,7 +66,14 @@ class ControllerServices:
         return job_files.staged(self._node, self._job).subnets
 
     def diagnose(self) -> Diagnosis:
-        return hang_watchdog.diagnose_apart(self._node, self._job)
+        from raybootstrap.onhost.stacks import from_head
+
+        # In a helper, so that the controller comes to no harm.
+        with HelperHosts.on_this_host(self._node, self._job) as head:
+            try:
+                return Diagnosis.from_json(head.call(self.head_name, from_head.diagnose_job, name=self._job))
+            except Failure as failure:
+                return Diagnosis([info("no-stacks", [], f"The diagnosis failed. {failure.findings[0].message}")], [])
 
 
 class _Ray:

@@ -13,7 +13,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.placement import in_mask_order
 from raybootstrap.core.jobs.protocol import Bug, Closed, Event, Lost, Note, Order, Spawn
 from raybootstrap.core.names import LEASE_VARIABLE
-from raybootstrap.onhost.executor import orphans
+from raybootstrap.onhost.executor import orphans, supervisor_socket
 from raybootstrap.onhost.network import master_port
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.store import health_files, job_files, node_state
@@ -51,7 +51,7 @@ class HostExecutor:
 
         With a lease, the host's service kills the supervisor and all below it when that runs out.
         """
-        relay = os.path.join(self._node["temp_dir"], f"relay-{os.urandom(4).hex()}")
+        relay = supervisor_socket.new_path(self._node["temp_dir"])
         command, self._lease = code_cache.light_command("supervisor", relay), {LEASE_VARIABLE: lease} if lease else {}
         env = {**os.environ, **self._lease}
         launcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/", env=env)

@@ -8,12 +8,11 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import sys
 from pathlib import Path
 
-from raybootstrap.core.names import NODE_DIR_VARIABLE, RELAY_VARIABLE
-from raybootstrap.onhost.executor import passed_signals
+from raybootstrap.core.names import NODE_DIR_VARIABLE
+from raybootstrap.onhost.executor import passed_signals, supervisor_socket
 from raybootstrap.onhost.system import code_cache
 from raybootstrap.onhost.system.files import write_private
 
@@ -49,7 +48,7 @@ def run_mpiexec(hosts: str, subnets: str) -> None:
 
 def act_as_ssh(address: str, *command: str) -> None:
     index = os.environ[ADDRESSES_VARIABLE].split(",").index(address)
-    _tell_supervisor({"index": index, "command": " ".join(command)}).close()
+    supervisor_socket.tell_own({"index": index, "command": " ".join(command)}).close()
 
 
 def act_as_rank() -> None:
@@ -57,7 +56,7 @@ def act_as_rank() -> None:
     # Open MPI has undone this, and a scheduler's signal is for the real rank alone.
     for number in passed_signals.ignored_at_start([], "/", is_users=False):
         signal.signal(number, signal.SIG_IGN)
-    _tell_supervisor({"rank": int(os.environ["OMPI_COMM_WORLD_RANK"]), "env": dict(os.environ)}).recv(1)
+    supervisor_socket.tell_own({"rank": int(os.environ["OMPI_COMM_WORLD_RANK"]), "env": dict(os.environ)}).recv(1)
 
 
 def act_for_an_actor(lifeline: str) -> None:
@@ -67,13 +66,6 @@ def act_for_an_actor(lifeline: str) -> None:
         os.unlink(lifeline)
         fcntl.lockf(file, fcntl.LOCK_EX)
     os._exit(1)
-
-
-def _tell_supervisor(message: dict[str, object]) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect(os.environ[RELAY_VARIABLE])
-    connection.sendall(json.dumps(message).encode() + b"\n")
-    return connection
 
 
 def main() -> None:

@@ -1,4 +1,7 @@
-"""What a controller asks of the helper that is its job's executor on this host."""
+"""What a controller asks of the helper that is its job's executor on this host.
+
+The calls have no deadline, since one that was given up on would lose events, or be overtaken by the next.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,12 @@ import time
 from raybootstrap.core.jobs.placement import first_gpus
 from raybootstrap.core.jobs.protocol import Event, Order
 from raybootstrap.onhost.executor.host_executor import HostExecutor
-from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store import health_files, node_state
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 
-# The caller decides when a host is lost. A call that it gave up on would lose events, or be overtaken by the next.
-ENDLESS_SECONDS = 30 * 86400
 RAY_CHECK_SECONDS = 0.5
 RAY_HAS_ENDED = "Ray has ended there"
 

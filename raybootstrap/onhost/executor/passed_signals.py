@@ -6,15 +6,13 @@ process. The ranks then have it already, and all that has no handler must outliv
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import signal
-import socket
-from pathlib import Path
 from typing import Iterator, Sequence
 
 from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.executor import supervisor_socket
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import read_text
 from raybootstrap.onhost.system.processes import Process
@@ -32,10 +30,8 @@ SCRIPT_BYTES = 1 << 16
 
 def tell_supervisors(node_dir: str, number: int, arrived: float) -> None:
     """Asks each job's supervisor on this host to pass a signal on. `arrived` is a `time.monotonic()`."""
-    for relay in Path(node_dir).glob("relay-*"):
-        with socket.socket(socket.AF_UNIX) as connection, ignoring(OSError, because="no supervisor listens there"):
-            connection.connect(str(relay))
-            connection.sendall(json.dumps({"signal": number, "arrived": arrived}).encode() + b"\n")
+    for connection in supervisor_socket.tell_each(node_dir, {"signal": number, "arrived": arrived}):
+        connection.close()
 
 
 def receivers(ranks: Sequence[int], number: int) -> list[Process]:

@@ -33,7 +33,7 @@ from raybootstrap.core.jobs.protocol import (
     unhandled,
 )
 from raybootstrap.core.names import RELAY_VARIABLE, SHIELD_VARIABLE
-from raybootstrap.onhost.executor import passed_signals
+from raybootstrap.onhost.executor import passed_signals, supervisor_socket
 from raybootstrap.onhost.executor.line_reader import LineReader
 from raybootstrap.onhost.system import limits, processes
 
@@ -57,6 +57,8 @@ class ProcessSupervisor:
         self._selector = selectors.DefaultSelector()
         self._children: dict[int, Child] = {}
         self._prepared: dict[int | None, Spawn] = {}
+        # By job: the connection of a shell that waits for its user.
+        self._shells: dict[str, socket.socket] = {}
         self._orders = b""
         self._open, self._stopping, self._quiet = True, False, False
         self._relay = socket.create_server(relay_path, family=socket.AF_UNIX, backlog=1024)
@@ -154,7 +156,7 @@ class ProcessSupervisor:
             unhandled(order["do"])
 
     def _answer_relay(self) -> None:
-        """Serves the programs that mpiexec runs in place of ssh and of each rank, and a scheduler's helper."""
+        """Serves the programs that mpiexec runs in place of ssh and of each rank, a scheduler's helper, and a shell."""
         connection, _ = self._relay.accept()
         with connection.makefile("rb") as stream:
             message = json.loads(stream.readline() or "{}")
@@ -165,6 +167,11 @@ class ProcessSupervisor:
             self._emit([Launch(kind="launch", index=message["index"], command=message["command"])])
         elif "signal" in message:
             self._pass_on(message["signal"], message["arrived"])
+        elif "shell_of" in message:
+            self._shells[message["shell_of"]] = connection
+        elif shell := self._shells.pop(message.get("user_of"), None):
+            with shell, ignoring(OSError, because="the shell has ended, which its user then sees"):
+                supervisor_socket.send_descriptors(shell, [connection.fileno()])
 
     def _spawn(self, order: Spawn, relay: socket.socket | None = None) -> None:
         ignored = passed_signals.ignored_at_start(order["argv"], order["cwd"], order["role"]["is_users"])

@@ -5,12 +5,13 @@ from __future__ import annotations
 import threading
 from typing import Collection
 
+from raybootstrap.core.findings import Failure
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
+from raybootstrap.onhost.node.helper_hosts import HelperHosts
+from raybootstrap.onhost.ray_adapter import fence as ray_fence
 from raybootstrap.onhost.store import node_state
-from raybootstrap.onhost.system import code_cache, processes, timeouts
+from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.refusal import Refusal
-
-SECONDS = 120
 
 
 class Fence:
@@ -35,11 +36,13 @@ class Fence:
             if wanted == self._held or node_state.start_status(self._node) != 0:
                 return
             self._held = None
-            command = [self._node["python"], str(code_cache.own_folder()), "fence", *sorted(wanted)]
-            outcome = timeouts.run(command, node_state.environment(self._node), SECONDS, merged=True)
-            if outcome["status"] != 0:
-                said = outcome["stdout"].strip().rpartition("\n")[2] or f"it did not answer in {SECONDS} s"
-                raise Refusal(f"Ray was not told of the cordons: {said}", "The head goes on trying. See `status`.")
+            with HelperHosts.on_this_host(self._node, None) as head:
+                try:
+                    head.call(self._node["name"], ray_fence.hold, hosts=sorted(wanted))
+                except Failure as failure:
+                    said = failure.findings[0].message.rpartition("\n")[2]
+                    remedy = "The head goes on trying. See `status`."
+                    raise Refusal(f"Ray was not told of the cordons: {said}", remedy) from None
             self._held = wanted
 
     def _borrowed(self) -> set[str]:

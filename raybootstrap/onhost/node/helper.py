@@ -5,75 +5,62 @@ It is apart from the host's service, so that hashing a checkpoint or a mount tha
 
 from __future__ import annotations
 
-import errno
-import os
-import random
 import socket
 import subprocess
 import sys
-import threading
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from raybootstrap.core.cluster.messages import HelperAddress, StartHelper
+from raybootstrap.core.cluster.messages import StartHelper
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.records import NodeRecord
-from raybootstrap.onhost.rpc import connection, server
+from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.connection import Connection, Key
 from raybootstrap.onhost.rpc.frames import pack_json
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.system import code_cache
-from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 
-CALLER_SECONDS = 120
+# Python may start slowly from a busy file server.
+START_SECONDS = 100
 # Both ends have proved that they have the key, and a listing of a million files is one frame.
 MOST_FRAME_BYTES = (1 << 32) - 1
 
 
-def start(node: NodeRecord, request: StartHelper) -> HelperAddress:
-    """Starts a helper with the code that was staged for the job. It can be dialled at once."""
-    code, purpose = Path(job_files.staged(node, request.job).code), os.urandom(8).hex()
-    with _listen(node) as listener:
-        arguments = str(listener.fileno()), purpose, str(request.silence_seconds)
-        command = code_cache.light_command("helper", *arguments, code=code)
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd="/", pass_fds=[listener.fileno()])
-        Task(process.wait)
-        return HelperAddress(listener.getsockname()[1], purpose)
+def start(node: NodeRecord, request: StartHelper, caller: Connection) -> None:
+    """Starts a helper, which inherits the caller's socket."""
+    arguments = "helper", str(caller.fileno()), str(request.silence_seconds)
+    if request.job:
+        command = code_cache.light_command(*arguments, code=Path(job_files.staged(node, request.job).code))
+    else:
+        command = [node["python"], str(code_cache.own_folder()), *arguments]
+    Task(subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd="/", pass_fds=[caller.fileno()]).wait)
 
 
-def _listen(node: NodeRecord) -> socket.socket:
-    """Takes one of the ports of Ray's workers, which a firewall must let in anyway. Ray passes it over."""
-    ports = range(node["ports"]["first_worker"], node["ports"]["last_worker"] + 1)
-    for port in random.sample(ports, len(ports)):
-        try:
-            return socket.create_server((node["address"], port))
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-    raise Refusal(f"ports {ports[0]}-{ports[-1]} on {node['name']} are all in use", "Wait for other jobs to end.")
+def shake_hands(node: NodeRecord, stream: socket.socket, silence_seconds: float, *, is_helper: bool) -> Connection:
+    """Begins a new TLS session on the socket, since the service's can't pass to another process."""
+    try:
+        connection = Connection(stream, Key.of_cluster(node["temp_dir"], "helper"), is_helper, START_SECONDS)
+    except OSError:
+        stream.close()
+        raise
+    connection.settimeout(None)
+    connection.fail_after_silence(silence_seconds)
+    return connection
 
 
 def main() -> None:
-    descriptor, purpose, silence_seconds = sys.argv[1:]
-    node, listener = node_state.current(), socket.socket(fileno=int(descriptor))
-    session, has_caller = server.open_session({}, node["cluster"], node["name"]), threading.Event()
-
-    def talk(caller: Connection) -> None:
-        has_caller.set()
-        try:
-            caller.fail_after_silence(float(silence_seconds))
-            while True:
-                Task(partial(_answer, session, caller, caller.receive_json(MOST_FRAME_BYTES)))
-        finally:
-            server.end_process()
-
-    Task(partial(connection.serve, listener, Key.of_cluster(node["temp_dir"], purpose), talk))
-    if has_caller.wait(CALLER_SECONDS):
-        # `talk` ends the process.
-        threading.Event().wait()
+    node, stream = node_state.current(), socket.socket(fileno=int(sys.argv[1]))
+    stream.set_inheritable(False)
+    session = server.open_session({}, node["cluster"], node["name"])
+    try:
+        caller = shake_hands(node, stream, float(sys.argv[2]), is_helper=True)
+        while True:
+            Task(partial(_answer, session, caller, caller.receive_json(MOST_FRAME_BYTES)))
+    finally:
+        server.end_process()
 
 
 def _answer(session: Session, caller: Connection, call: dict[str, Any]) -> None:

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import queue
+import socket
 import threading
 import time
 from concurrent.futures import Future
 from typing import Mapping
 
-from raybootstrap.core.cluster.messages import HelperAddress, StartHelper
+from raybootstrap.core.cluster.messages import StartHelper
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.node import helper
-from raybootstrap.onhost.rpc.connection import Connection, Key, dial
+from raybootstrap.onhost.rpc.connection import Connection
 from raybootstrap.onhost.rpc.hosts import Hosts, in_background
 from raybootstrap.onhost.rpc.server import Reply, Request, problem_of
 from raybootstrap.onhost.rpc.service_calls import ServiceClient, Unanswered
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 
-# The host's service may be restarting, and Python may start slowly from a busy file server.
-SERVICE_SECONDS, START_SECONDS, RETRY_SECONDS = 20, 100, 0.25
+# The host's service may be restarting.
+SERVICE_SECONDS, RETRY_SECONDS = 20, 0.25
 # A connection outlasts any cut that the job does. TCP tries again only after as long as the cut has lasted, or 120 s.
 LONGEST_BACKOFF_SECONDS, MARGIN_SECONDS, LEAST_SILENCE_SECONDS = 120, 15, 45
 
@@ -31,12 +31,17 @@ LONGEST_BACKOFF_SECONDS, MARGIN_SECONDS, LEAST_SILENCE_SECONDS = 120, 15, 45
 class HelperHosts(Hosts):
     """A helper starts at the first call to its host, and again at the next call if it has ended."""
 
-    def __init__(self, node: NodeRecord, job: str, addresses: Mapping[str, str], lost_after: float = 0) -> None:
+    def __init__(self, node: NodeRecord, job: str | None, addresses: Mapping[str, str], lost_after: float = 0) -> None:
         """The hosts run the code that was staged for `job`, which outlasts a cut of `lost_after` seconds."""
         self._node = node
         silence = lost_after + min(lost_after, LONGEST_BACKOFF_SECONDS) + MARGIN_SECONDS
         self._start = StartHelper(job, max(LEAST_SILENCE_SECONDS, silence))
         self._links = {host: _Link(node, self._start, address) for host, address in addresses.items()}
+
+    @classmethod
+    def on_this_host(cls, node: NodeRecord, job: str | None) -> HelperHosts:
+        """For work that could hang or harm the caller's own process."""
+        return cls(node, job, {node["name"]: node["address"]})
 
     def add(self, host: str, address: str) -> None:
         """Gives the host a new helper, in place of any that it had."""
@@ -96,20 +101,19 @@ class _Link:
             self._latest.add_done_callback(_hang_up)
 
     def _connect(self) -> _Calls:
-        started = self._start_helper()
-        key = Key.of_cluster(self._node["temp_dir"], started.purpose)
-        return _Calls(dial((self._address, started.port), key, START_SECONDS), self._start.silence_seconds)
+        return _Calls(
+            helper.shake_hands(self._node, self._start_helper(), self._start.silence_seconds, is_helper=False)
+        )
 
-    def _start_helper(self) -> HelperAddress:
+    def _start_helper(self) -> socket.socket:
         deadline = time.monotonic() + SERVICE_SECONDS
-        with contextlib.closing(ServiceClient(self._node, self._address)) as service:
-            while True:
-                try:
-                    return service.call(self._start, SERVICE_SECONDS)
-                except Unanswered:
-                    if self._is_closed or time.monotonic() > deadline:
-                        raise
-                    time.sleep(RETRY_SECONDS)
+        while True:
+            try:
+                return ServiceClient.start_helper(self._node, self._address, self._start, SERVICE_SECONDS)
+            except Unanswered:
+                if self._is_closed or time.monotonic() > deadline:
+                    raise
+                time.sleep(RETRY_SECONDS)
 
 
 def _has_ended(start: Future[_Calls]) -> bool:
@@ -124,9 +128,7 @@ def _hang_up(start: Future[_Calls]) -> None:
 class _Calls:
     """The calls of several threads on one connection. Each has a number, since replies come in any order."""
 
-    def __init__(self, connection: Connection, silence_seconds: float) -> None:
-        connection.settimeout(None)
-        connection.fail_after_silence(silence_seconds)
+    def __init__(self, connection: Connection) -> None:
         self._connection, self._numbers = connection, itertools.count()
         self._waiting: dict[int, queue.SimpleQueue[Reply | None]] = {}
         self.is_open = True

@@ -44,7 +44,7 @@ def acquire(session: Session, *, holder: str, may_share: bool = False) -> Acquir
         if rival := next((other for other in holders if not may_share or other != holder), None):
             server.close()
             return Acquired(held_by=rival, node=None, used_ports=[])
-        session.claims["lock"] = server
+        session.lock = server
         threading.Thread(target=_keep, args=(session, server, holder), daemon=True).start()
     return Acquired(held_by=None, node=node_state.describe(session), used_ports=network.used_ports())
 
@@ -52,12 +52,12 @@ def acquire(session: Session, *, holder: str, may_share: bool = False) -> Acquir
 # It waits its turn behind other requests.
 @operation(300)
 def renew(session: Session) -> bool:
-    return "lock" in session.claims
+    return session.lock is not None
 
 
 @operation()
 def release(session: Session) -> None:
-    server = session.claims.pop("lock", None)
+    server, session.lock = session.lock, None
     if server:
         with server, ignoring(OSError, because="closing it frees the name too"):
             server.shutdown(socket.SHUT_RDWR)
@@ -104,7 +104,7 @@ def _holder(name: bytes) -> str | None:
 
 def _keep(session: Session, server: socket.socket, holder: str) -> None:
     server.settimeout(1)
-    while session.claims.get("lock") is server:
+    while session.lock is server:
         with ignoring(OSError, because="whoever asked only loses our name"), contextlib.suppress(socket.timeout):
             connection, _ = server.accept()
             with connection:

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import os
-import sys
-
-import ray
-from ray.util.placement_group import placement_group_table, remove_placement_group
-
-from raybootstrap.onhost.ray_adapter import private_api, reservation
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
 
 PREFIX = "cordon "
+SECONDS = 120
 
 
-def main() -> None:
-    node, hosts = node_state.current(), set(sys.argv[1:])
+@operation(SECONDS)
+def hold(session: Session, *, hosts: list[str]) -> None:
+    # The head's service imports this module, and has no Ray.
+    import ray
+    from ray.util.placement_group import placement_group_table, remove_placement_group
+
+    from raybootstrap.onhost.ray_adapter import private_api, reservation
+
+    node = node_state.current()
     # With this mark, `down` does not take it for a job.
     config = ray.job_config.JobConfig(metadata={"raybootstrap": "keeps work off cordoned hosts"})
     reservation.connect(node["head_address"], namespace="raybootstrap", job_config=config)
@@ -39,4 +41,3 @@ def main() -> None:
         if name not in ours
     ]
     reservation.settle(made)
-    os._exit(0)

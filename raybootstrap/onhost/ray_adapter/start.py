@@ -12,7 +12,7 @@ from raybootstrap.core.names import DAEMON_VARIABLE
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.ray_adapter import private_api
 from raybootstrap.onhost.store import node_state
-from raybootstrap.onhost.system import processes
+from raybootstrap.onhost.system import ports, processes
 
 # How long `up` waits for a host. None of Ray's own deadlines may pass first.
 START_SECONDS = 180
@@ -67,16 +67,7 @@ def _raylet_port(node: NodeRecord) -> int:
         print(f"The head did not say which ports this host has had, so it takes the planned one: {error!r}")
         return planned
     spare = range(planned + FIRST_SPARE_PORT, node["ports"]["last_master"] + 1)
-    return next((port for port in spare if port not in used and _is_free(port)), planned) if used else planned
-
-
-def _is_free(port: int) -> bool:
-    with socket.socket() as trial:
-        try:
-            trial.bind(("", port))
-        except OSError:
-            return False
-    return True
+    return next((port for port in spare if port not in used and ports.is_free(port)), planned) if used else planned
 
 
 def _await_head(node: NodeRecord) -> None:

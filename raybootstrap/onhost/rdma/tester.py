@@ -1,25 +1,45 @@
-"""The process that holds a host's queue pairs. It answers JSON lines, and ends with its input.
+"""Holds a host's queue pairs. Requests and answers are keyed by path.
 
-It is a process of its own because a driver may hang or crash in any call. Requests and answers are keyed by path.
+These operations run in a child agent, because a driver may hang or crash in any call.
 """
 
 from __future__ import annotations
 
-import json
-import os
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Callable, Mapping
+from typing import Callable, Dict
 
 from raybootstrap.core.rdma_test import LARGE_BYTES, SMALL_BYTES, Address, Answer, Fault, PortSettings, Step
 from raybootstrap.onhost.rdma.queue_pairs import Port, QueuePair
 from raybootstrap.onhost.rdma.verbs import Library, VerbsError
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.limits import raise_soft_limits
+from raybootstrap.onhost.system.refusal import Refusal
 
 LIFETIME_SECONDS = 300
-Answers = Mapping[str, Answer]
+Answers = Dict[str, Answer]
+
+
+@operation()
+def open_ports(session: Session, *, ports: dict[str, PortSettings]) -> Answers:
+    # Ends this process even if it hangs after its parent has gone.
+    signal.alarm(LIFETIME_SECONDS)
+    raise_soft_limits()
+    try:
+        return session.state(Tester).open(ports)
+    except (OSError, VerbsError) as error:
+        raise Refusal(str(error)) from None
+
+
+@operation()
+def advance(session: Session, *, connect: dict[str, Address], write: dict[str, Address]) -> Answers:
+    return session.state(Tester).advance(connect, write)
+
+
+@operation()
+def verify(session: Session, *, peers: dict[str, Address]) -> Answers:
+    return session.state(Tester).verify(peers)
 
 
 class Tester:
@@ -81,16 +101,3 @@ def _side_by_side(tasks: list[partial[Answers]]) -> Answers:
     with ThreadPoolExecutor(max(1, len(tasks))) as pool:
         futures = [pool.submit(task) for task in tasks]
     return {path: answer for future in futures for path, answer in future.result().items()}
-
-
-def main() -> None:
-    # Ends it even if it hangs after the agent has gone.
-    signal.alarm(LIFETIME_SECONDS)
-    raise_soft_limits()
-    # Providers may print.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    tester = Tester()
-    for line in sys.stdin:
-        method, arguments = json.loads(line)
-        print(json.dumps(getattr(tester, method)(**arguments)), file=replies, flush=True)

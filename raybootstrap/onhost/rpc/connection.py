@@ -172,6 +172,13 @@ class Connection:
     def receive_json(self, most_bytes: int = MOST_FRAME_BYTES) -> Any:
         return read_json(self.read, most_bytes)
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def detach(self) -> socket.socket:
+        """Gives up the TLS session, and returns the socket, still connected. Neither end may be sending."""
+        return socket.socket(fileno=self._socket.detach())
+
     def close(self) -> None:
         self._tls.hang_up()
 

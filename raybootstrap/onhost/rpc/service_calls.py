@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
 from typing import Any, Callable, ClassVar, TypeVar
 
 from raybootstrap.core import codec
-from raybootstrap.core.cluster.messages import REQUESTS, Request
+from raybootstrap.core.cluster.messages import REQUESTS, Request, StartHelper
 from raybootstrap.core.debug import note
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.rpc.connection import Connection, Key, dial
@@ -78,6 +79,13 @@ class ServiceClient:
         reply: R = codec.decode(request.reply_type(), answer["reply"])
         return reply
 
+    @classmethod
+    def start_helper(cls, node: NodeRecord, address: str, request: StartHelper, seconds: float) -> socket.socket:
+        """Returns a socket whose other end is a new helper. It raises as `call` does."""
+        with contextlib.closing(cls(node, address)) as client:
+            client.call(request, seconds)
+            return client._idle.pop().detach()
+
     def close(self) -> None:
         while connection := self._take_idle():
             connection.close()
@@ -136,3 +144,6 @@ def answer_requests(answer: Callable[[Request[Any], float], Any], connection: Co
         except Exception as error:
             outcome = {"problem": problem_of(error)}
         connection.send_json(outcome)
+        if message["kind"] == StartHelper.__name__ and "reply" in outcome:
+            connection.detach().close()
+            return

@@ -23,8 +23,8 @@ class Session:
         self.host = host
         # Kept here so that secrets in a user's shell never leave the host.
         self.login_env: dict[str, str] = {}
-        # Sockets that claim something for as long as the session lasts.
-        self.claims: dict[str, socket.socket] = {}
+        # The lock of `up` and `down`, while this session holds it.
+        self.lock: socket.socket | None = None
         # None while a request is being answered.
         self.idle_since: float | None = None
         # While this is set, the session ends once it has been idle for so many seconds.
@@ -52,6 +52,8 @@ class Timing(NamedTuple):
     is_long: bool
 
 
+# For an operation that ends by other means, like a transfer that stalls or a host that is lost.
+ENDLESS_SECONDS = 30 * 86400
 OPERATIONS: dict[Callable[..., Any], Timing] = {}
 
 

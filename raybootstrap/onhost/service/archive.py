@@ -21,7 +21,7 @@ class Archive:
         """`on_live_jobs` is told whether the host knows of any live job."""
         self._node, self._cluster, self._on_live_jobs = node, node["cluster"], on_live_jobs
         self._live: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock, self._log_cap = threading.Lock(), log_cap.LogCap(self._cluster)
 
     def load(self) -> None:
         live = [record.spec.id for record in record_store.live(self._cluster)]
@@ -59,7 +59,7 @@ class Archive:
         kept = record_store.write(self._cluster, JobRecord(spec, request.state, request.stop))
         if request.state.is_final:
             with ignoring(OSError, because="the next job to end does it"):
-                log_cap.enforce(self._cluster, request.job)
+                self._log_cap.count(request.job)
         return Stored(kept.state if kept.state.version > request.state.version else None, kept.stop)
 
     def _list(self, request: messages.ListArchive) -> dict[str, ArchivedJob] | None:

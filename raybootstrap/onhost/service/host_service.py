@@ -84,9 +84,11 @@ class HostService:
             caller.settimeout(None)
             dashboard_relay.serve_on_head(self._node, caller)
         else:
-            service_calls.answer_requests(self._answer, caller)
+            service_calls.answer_requests(partial(self._answer, caller), caller)
 
-    def _answer(self, request: Request[Any], seconds: float) -> Any:
+    def _answer(self, caller: connection.Connection, request: Request[Any], seconds: float) -> Any:
+        if isinstance(request, messages.StartHelper):
+            return helper.start(self._node, request, caller)
         return self._head.answer(request, seconds) if self._head else self._answer_as_host(request)
 
     def _answer_as_host(self, request: Request[Any]) -> Any:
@@ -96,8 +98,6 @@ class HostService:
             return self._leases.end_processes(request.job, self._ray.is_dead())
         if isinstance(request, (messages.SampleJob, messages.FindTroubles)):
             return self._job_samples.answer(request)
-        if isinstance(request, messages.StartHelper):
-            return helper.start(self._node, request)
         if isinstance(request, messages.StoreCordons):
             self._watcher.is_cordoned = self._node["name"] in cordons.reasons(cordons.newest(request.cordons))
         return self._archive.answer(request)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import fcntl
 import json
 import os
@@ -11,28 +10,24 @@ import socket
 import subprocess
 import sys
 import termios
-from pathlib import Path
 from typing import Mapping, Sequence, TypedDict
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.records import NodeRecord
+from raybootstrap.onhost.executor import supervisor_socket
 from raybootstrap.onhost.node import commands
-from raybootstrap.onhost.store import job_files, node_state
+from raybootstrap.onhost.store import job_files
 from raybootstrap.onhost.system.timeouts import Task
 
 # A job whose user has gone while it waited gives its GPUs back after this.
-ATTACH_SECONDS, HANG_UP_SECONDS = 30, 2
+ATTACH_SECONDS = 30
+ANSWER_SECONDS, HANG_UP_SECONDS = 5, 2
 
 
 class Order(TypedDict):
     # Empty for the login's own shell.
     argv: list[str]
     env: dict[str, str]
-
-
-def socket_path(node: NodeRecord, job: str) -> Path:
-    """Returns the path of a shell's socket. It is short, as a socket's must be."""
-    return Path(node["temp_dir"], job)
 
 
 def run(order: Order, env: Mapping[str, str], cwd: str, ends: Sequence[int], caller: socket.socket) -> None:
@@ -62,8 +57,20 @@ def run(order: Order, env: Mapping[str, str], cwd: str, ends: Sequence[int], cal
         caller.sendall(b"%d" % (128 - status if status < 0 else status))
 
 
+def find_waiting(node: NodeRecord, job: str) -> socket.socket | None:
+    """Returns a connection to the job's rank, or None until that is ready. Its supervisor passes the connection on."""
+    for connection in supervisor_socket.tell_each(node["temp_dir"], {"user_of": job}):
+        connection.settimeout(ANSWER_SECONDS)
+        with ignoring(OSError, because="that supervisor is another job's, and is busy or ending"):
+            if connection.recv(1):
+                connection.settimeout(None)
+                return connection
+        connection.close()
+    return None
+
+
 def hand_over(connection: socket.socket, order: Order, ends: Sequence[int]) -> None:
-    connection.sendmsg([b"!"], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", ends))])
+    supervisor_socket.send_descriptors(connection, ends)
     connection.sendall(json.dumps(order).encode() + b"\n")
 
 
@@ -86,17 +93,16 @@ def _hang_up_after(caller: socket.socket, process: subprocess.Popen[bytes]) -> N
 
 
 def main() -> None:
-    path, ends = socket_path(node_state.current(), job_files.current_job()), array.array("i")
-    with socket.create_server(str(path), family=socket.AF_UNIX) as server:
-        server.settimeout(ATTACH_SECONDS)
+    with supervisor_socket.tell_own({"shell_of": job_files.current_job()}) as supervisor:
+        supervisor.settimeout(ATTACH_SECONDS)
         try:
-            caller = server.accept()[0]
-        except socket.timeout:
+            [descriptor] = supervisor_socket.receive_descriptors(supervisor)
+        except (socket.timeout, ValueError):
             sys.exit("Nobody came for this shell.")
-        finally:
-            path.unlink()
-    ends.frombytes(caller.recvmsg(1, socket.CMSG_SPACE(3 * ends.itemsize))[1][0][2])
-    run(json.loads(caller.makefile("rb").readline()), os.environ, os.getcwd(), list(ends), caller)
+    caller = socket.socket(fileno=descriptor)
+    caller.sendall(b"!")
+    ends = supervisor_socket.receive_descriptors(caller)
+    run(json.loads(caller.makefile("rb").readline()), os.environ, os.getcwd(), ends, caller)
 
 
 if __name__ == "__main__":

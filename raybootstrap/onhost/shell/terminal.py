@@ -45,9 +45,7 @@ def start(session: Session, *, order: Order, size: list[int] | None, cwd: str | 
 @operation()
 def attach(session: Session, *, job: str, order: Order, size: list[int] | None) -> bool:
     """Has a job's rank start the program. It returns False while the rank is not ready."""
-    path, rank = program.socket_path(node_state.require(session), job), socket.socket(socket.AF_UNIX)
-    if rank.connect_ex(str(path)):
-        rank.close()
+    if not (rank := program.find_waiting(node_state.require(session), job)):
         return False
 
     def begin(ends: Sequence[int]) -> None:

@@ -1,24 +1,25 @@
-"""Diagnoses a job from its head, with helpers in place of SSH, and prints the result as JSON."""
+"""Diagnoses a job from its head, with helpers in place of SSH."""
 
 from __future__ import annotations
 
-import json
-import os
-import sys
+from typing import Any
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.jobs import job_status
 from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.ray_adapter import dashboard_api
-from raybootstrap.onhost.rpc.session import Session
+from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.stacks.diagnosis import diagnose
 from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system.refusal import Refusal
 
+SECONDS = 150
 
-def main() -> None:
-    node, name = node_state.current(), sys.argv[1]
-    session = Session({}, node["cluster"], node["name"])
+
+@operation(SECONDS)
+def diagnose_job(session: Session, *, name: str) -> dict[str, Any]:
+    """Returns a Diagnosis."""
+    node = node_state.current()
     job = job_status.current(session, name)
     wanted = set(job.spec.folders if job.spec.is_driver else job.state.hosts)
     if job.spec.is_driver:
@@ -30,6 +31,4 @@ def main() -> None:
         if member["name"] in wanted
     }
     with HelperHosts(node, name, {**addresses, node["name"]: node["address"]}) as hosts:
-        diagnosis = diagnose(hosts, name, job.spec.launcher, job.state.exited, node["name"], addresses)
-    print("\n" + json.dumps(diagnosis.as_json()), flush=True)
-    os._exit(0)
+        return diagnose(hosts, name, job.spec.launcher, job.state.exited, node["name"], addresses).as_json()

@@ -6,7 +6,6 @@ import threading
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.store import job_files, job_index, log_segments
-from raybootstrap.onhost.system.files import cluster_dir, read_text, write_private
 from raybootstrap.onhost.system.refusal import Refusal
 
 EVERY_BYTES = 64 << 20
@@ -14,16 +13,19 @@ EVERY_BYTES = 64 << 20
 _shrinking = threading.Lock()
 
 
-def enforce(cluster: str, ended: str) -> None:
-    """Counts the log of a job that has ended, and starts `shrink` after every EVERY_BYTES or on a full disk."""
-    counter, folder = cluster_dir(cluster) / "log-bytes.txt", job_files.job_dir(cluster, ended)
-    before = read_text(counter)
-    written = (int(before) if before.isdigit() else 0) + sum(log_segments.sizes(folder).values())
-    if written >= EVERY_BYTES or log_segments.is_disk_full(folder):
-        written = 0
-        # Compressing takes seconds, and the head is waiting for an answer.
-        threading.Thread(target=shrink, args=[cluster], daemon=True).start()
-    write_private(counter, str(written), sync=False)
+class LogCap:
+    def __init__(self, cluster: str) -> None:
+        # A service does not know what was written before it started, so its first job's end caps the logs.
+        self._cluster, self._written = cluster, EVERY_BYTES
+
+    def count(self, ended: str) -> None:
+        """Counts the log of a job that has ended, and starts `shrink` after every EVERY_BYTES or on a full disk."""
+        folder = job_files.job_dir(self._cluster, ended)
+        self._written += sum(log_segments.sizes(folder).values())
+        if self._written >= EVERY_BYTES or log_segments.is_disk_full(folder):
+            self._written = 0
+            # Compressing takes seconds, and the head is waiting for an answer.
+            threading.Thread(target=shrink, args=[self._cluster], daemon=True).start()
 
 
 def shrink(cluster: str) -> None:

@@ -19,11 +19,9 @@ PROGRAMS = {
     "supervisor": "executor.process_supervisor",
     "mpi_relay": "executor.mpi_relay",
     "loopback_store": "executor.loopback_store",
-    "diagnose": "stacks.from_head",
     "service": "service.host_service",
     "nvml_sampler": "health.nvml_sampler",
     "trial_forker": "trials.trial_forker",
-    "fence": "ray_adapter.fence",
 }
 # Lets `python FOLDER NAME` run one of our modules without touching PYTHONPATH.
 ENTRY = f"""import importlib, sys

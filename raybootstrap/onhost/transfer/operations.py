@@ -10,7 +10,7 @@ from typing import IO, Callable
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.server import problem_of
-from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.system.files import write_and_flush
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer import peers, trees
@@ -19,8 +19,6 @@ from raybootstrap.onhost.transfer.relay import Arrivals
 from raybootstrap.onhost.transfer.trees import Tree
 from raybootstrap.onhost.transfer.wire import STALL_SECONDS, Kind, Report, Wire
 
-# A transfer has no deadline but for a stall.
-ENDLESS_SECONDS = 30 * 86400
 F_SETPIPE_SZ, PIPE_BYTES = 1031, 1 << 20
 
 

@@ -6,10 +6,9 @@ import os
 import shutil
 import signal
 import time
-from pathlib import Path
 
 from raybootstrap.core.nccl_test.trial import RankOutput, rank_output
-from raybootstrap.core.records import NodeRecord, ProcessIdentity
+from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost import collective
 from raybootstrap.onhost.network import master_port
 from raybootstrap.onhost.node.lock import LEASE_SECONDS
@@ -17,11 +16,15 @@ from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.system import code_cache, processes
-from raybootstrap.onhost.system.files import read_record, read_text, write_record
+from raybootstrap.onhost.system.files import read_text
 from raybootstrap.onhost.system.refusal import Refusal
-from raybootstrap.onhost.trials.trial_files import Ending, TrialOrder, folder_of, process_in
+from raybootstrap.onhost.trials.trial_files import Director, TrialFiles, TrialOrder, process_of
 
 ANSWER_SECONDS = 20
+
+
+class _Claims:
+    latest: master_port.Claim | None = None
 
 
 @operation()
@@ -30,74 +33,77 @@ def take_charge(session: Session, *, job: str) -> None:
 
     Until `finish`, the session also ends if the control machine falls silent.
     """
-    _become_director(session, job)
+    files = _files(session, job)
+    early = files.early_forker()
+    if files.folder.exists() and not early:
+        shutil.rmtree(files.folder)
+    _direct(files, early.pid if early else None)
     server.end_when_idle(session, LEASE_SECONDS)
 
 
-def _become_director(session: Session, job: str) -> None:
-    folder = _folder(session, job)
-    if folder.exists() and not process_in(folder / "early"):
-        shutil.rmtree(folder)
-    write_record(folder / "director", processes.identity(os.getpid()), sync=False)
+def _direct(files: TrialFiles, early_forker: int | None, status: int | None = None) -> None:
+    early = processes.identity(early_forker) if early_forker else None
+    files.write("director", Director(process=processes.identity(os.getpid()), early_forker=early, status=status))
 
 
 @operation()
 def import_early(session: Session, *, job: str, seconds: float) -> None:
     """Has torch imported for a test that is yet to be submitted, with no variables of its own."""
-    _become_director(session, job)
-    node, folder = _node(session), _folder(session, job)
+    node, files = _node(session), _files(session, job)
+    _direct(files, None)
     # These are read as torch is loaded. The ranks' own come with each trial.
     env = {"OMP_NUM_THREADS": "1", **job_files.job_defaults(job), **node_state.environment(node)}
-    command = [node["python"], str(code_cache.install(session.sources)), "trial_forker", str(folder), str(seconds)]
-    pid = processes.start_detached(command, env, folder / "early.log")
-    write_record(folder / "early", processes.identity(pid), sync=False)
+    code = code_cache.install(session.sources)
+    command = [node["python"], str(code), "trial_forker", str(files.folder), str(seconds)]
+    _direct(files, processes.start_detached(command, env, files.folder / "early.log"))
 
 
 @operation(ANSWER_SECONDS)
 def meeting_place(session: Session, *, job: str, name: str, is_local: bool) -> str:
     """Returns where the ranks of one trial find each other."""
     if is_local:
-        return f"file://{_folder(session, job)}/{name}.store"
+        return f"file://{_files(session, job).folder}/{name}.store"
     node = _node(session)
     claim = master_port.claim(node)
-    session.claims["port"] = claim.lock
+    session.state(_Claims).latest = claim
     return f"tcp://{node['address']}:{claim.port}"
 
 
 @operation(ANSWER_SECONDS)
 def begin(session: Session, *, job: str, orders: list[TrialOrder]) -> None:
     for order in orders:
-        write_record(_folder(session, job) / f"{order['local']}.order", order, sync=False)
+        _files(session, job).write(f"{order['local']}.order", order)
 
 
 @operation(ANSWER_SECONDS)
 def follow(session: Session, *, job: str, number: int | None, ranks: list[int], seconds: float) -> list[RankOutput]:
     """Returns early once all have ended. With no `number`, a rank has ended when it has imported torch."""
-    folder, deadline = _folder(session, job), time.monotonic() + seconds
-    ends = [folder / (f"{local}.ready" if number is None else f"{number}-{local}.status") for local in ranks]
-    while not all(path.exists() for path in ends) and time.monotonic() < deadline:
+    files, deadline = _files(session, job), time.monotonic() + seconds
+    while any(_status(files, number, local) is None for local in ranks) and time.monotonic() < deadline:
         time.sleep(0.03)
-    return [_read_output(folder, f"{number}-{local}", local, end) for local, end in zip(ranks, ends)]
+    return [_read_output(files, number, local) for local in ranks]
 
 
 @operation(ANSWER_SECONDS)
 def abort(session: Session, *, job: str, ranks: list[int]) -> None:
-    folder = _folder(session, job)
+    files = _files(session, job)
     for local in ranks:
-        for process in _of_the_trial(folder, local):
+        for process in _of_the_trial(files, local):
             processes.send(process, signal.SIGKILL)
 
 
 @operation(ANSWER_SECONDS)
 def finish(session: Session, *, job: str, status: int) -> None:
     session.idle_limit = None
-    write_record(_folder(session, job) / "end", Ending(status=status), sync=False)
+    files = _files(session, job)
+    early = files.early_forker()
+    _direct(files, early.pid if early else None, status)
 
 
 @operation(ANSWER_SECONDS)
 def dismiss(session: Session, *, job: str) -> None:
     """Ends what `import_early` began, even in the middle of the import."""
-    if early := process_in(_folder(session, job) / "early"):
+    if early := _files(session, job).early_forker():
         processes.send(early, signal.SIGKILL)
 
 
@@ -107,24 +113,33 @@ def _node(session: Session) -> NodeRecord:
     raise Refusal("Ray was stopped there during the test", "Run `raybootstrap up`.", "host-lost")
 
 
-def _folder(session: Session, job: str) -> Path:
-    return folder_of(_node(session), job)
+def _files(session: Session, job: str) -> TrialFiles:
+    return TrialFiles.of_job(_node(session), job)
 
 
-def _of_the_trial(folder: Path, local: int) -> list[processes.Process]:
-    trial = process_in(folder / f"{local}.trial")
+def _of_the_trial(files: TrialFiles, local: int) -> list[processes.Process]:
+    trial = process_of(files.trial(local))
     return [trial, *processes.descendants([trial.pid])] if trial else []
 
 
-def _read_output(folder: Path, stem: str, local: int, end: Path) -> RankOutput:
-    ending, identity = read_record(end, Ending), read_record(folder / f"{local}.rank", ProcessIdentity)
-    lines = read_text(folder / f"{stem}.out").splitlines()[-2000:]
-    nccl_log = read_text(folder / f"{stem}.nccl")
-    output = rank_output(lines, collective.nccl_news(nccl_log), ending["status"] if ending else None)
+def _status(files: TrialFiles, number: int | None, local: int) -> int | None:
+    if number is None:
+        rank = files.rank(local)
+        return 0 if rank and rank["is_ready"] else None
+    trial = files.trial(local)
+    return trial["status"] if trial and trial["number"] == number else None
+
+
+def _read_output(files: TrialFiles, number: int | None, local: int) -> RankOutput:
+    # The status is read first, so that the output of a trial that has ended is whole.
+    status, record = _status(files, number, local), files.rank(local)
+    lines = read_text(files.folder / f"{number}-{local}.out").splitlines()[-2000:]
+    nccl_log = read_text(files.folder / f"{number}-{local}.nccl")
+    output = rank_output(lines, collective.nccl_news(nccl_log), status)
     output["connections"] = collective.count_connections(nccl_log)
-    rank = processes.recognise(identity)
-    output["is_gone"] = bool(identity) and not rank
-    if rank and not ending:
-        family = [rank, *filter(None, [process_in(folder / "forker")]), *_of_the_trial(folder, local)]
+    rank = process_of(record)
+    output["is_gone"] = bool(record) and not rank
+    if rank and status is None:
+        family = [rank, *filter(None, [processes.recognise(files.forker())]), *_of_the_trial(files, local)]
         output["stopped_pid"] = next((process.pid for process in family if processes.is_stopped(process)), None)
     return output
