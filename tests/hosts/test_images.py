@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
+import pexpect
 import pytest
 
 from tests.bed import steps
@@ -20,7 +22,7 @@ from tests.bed.engines import (
     start_registry,
 )
 from tests.bed.machine import CHECKOUT, HOME, PYTHON_BIN, UID
-from tests.bed.site import OF_THE_MACHINES_SPEED, SMALL_RAY, blame, eventually
+from tests.bed.site import CONTROL_ENV, OF_THE_MACHINES_SPEED, SMALL_RAY, blame, eventually
 
 WHERE = """
     import json, os, pathlib
@@ -71,7 +73,14 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     again = site.json("up", "--no-check", inventory)
     assert [host["action"] for host in again["hosts"]] == ["keep", "restart"]
     assert again["image_id"] == report["image_id"]
-    steps.await_attempt(site, job, 0, 2)
+    second, _ = steps.await_attempt(site, job, 0, 2)
+
+    site.reboot(worker)
+    give_podman(worker)
+    supervise = site.start_cli("supervise", inventory)
+    assert steps.await_attempt(site, job, second, 2)[1] == ["gpu01", "gpu02"] and len(containers_on(worker)) == 1
+    site.control.sh("pkill -INT -f 'raybootstra[p] supervise'")
+    assert "Taking back gpu02" in supervise.communicate()[1]
 
     refused = site.json("up", "--no-check", site.inventory(image=image(args=["--env=A=b"])), expect=1)
     assert "jobs-running" in blame(refused)
@@ -90,10 +99,12 @@ def test_an_image_reaches_all_hosts_from_a_registry_or_a_file_once_each_has_room
     for host in site.hosts:
         give_podman(host)
 
-    def up(name):
+    def stopping_inventory(name):
         # The engine refuses this argument, which ends `up` once the hosts have the image.
-        inventory = site.inventory(gpus=0, image={"name": name, "args": "--stop-here"})
-        return blame(site.json("up", inventory, expect=1))
+        return site.inventory(gpus=0, image={"name": name, "args": "--stop-here"})
+
+    def up(name):
+        return blame(site.json("up", stopping_inventory(name), expect=1))
 
     pulled = f"{start_registry(head)}/train"
     make_image(head, pulled, "pulled", megabytes=12)
@@ -108,8 +119,16 @@ def test_an_image_reaches_all_hosts_from_a_registry_or_a_file_once_each_has_room
     assert up("train.tar") == {"no-room": ["gpu03"]} and images_on(worker) == both - first
 
     cramped.sh(f"mount -o remount,size=200m {store}")
-    for name in (pulled, "train.tar"):
-        assert up(name) == {"container-failed": ["gpu01", "gpu02", "gpu03"]}
+    head.slow_link(head.fast_nic, 20)
+    words = site.control.command(
+        ["raybootstrap", "up", stopping_inventory(pulled)], env=CONTROL_ENV | {"TERM": "xterm"}
+    )
+    shown = pexpect.spawn(words[0], words[1:], encoding="utf-8", timeout=240, dimensions=(40, 120)).read()
+    amounts = re.findall(r"Sending the image to the other hosts .*?━.*? ([\d.]+) MiB of ([\d.]+) MiB", shown)
+    # The two hosts get it side by side, so a bar that waited for whole hosts would never show less than half.
+    assert any(float(done) < float(total) / 2 for done, total in amounts) and "container-failed" in shown
+    head.slow_link(head.fast_nic, 10_000)
+    assert up("train.tar") == {"container-failed": ["gpu01", "gpu02", "gpu03"]}
     assert [images_on(host) for host in site.hosts] == [both] * 3 and not list(worker.home.rglob("image.tar"))
 
 

@@ -85,11 +85,10 @@ def test_two_versions_of_nccl(lab):
 def test_blocked_ports_are_named_by_the_check_and_explained_in_a_job(lab):
     lab.hosts[2].refuse("iifname enp65s0f0 tcp flags == syn tcp dport >= 32768")
     assert blame(lab.json("check-nccl", expect=1)) == {"bad-host": ["gpu03"]}
-    # With no files to fetch, only NCCL needs those ports. By default it would try for a minute.
-    options = [*ONE_A_HOST, "--cwd", "/tmp", "--env", "NCCL_SOCKET_RETRY_CNT=5"]
-    [finding] = lab.json("submit", *options, "--", "python", "-c", f"if 1:{ALL_REDUCE}", expect=1)["findings"]
-    assert "can't connect to a peer" in finding["message"] and "connect to 10.78.0.3" in finding["message"]
-    assert "ports to open" in finding["remedy"]
+    # With no files to fetch, only NCCL needs those ports. It says nothing for as long as it tries again.
+    options = [*ONE_A_HOST, "--cwd", "/tmp", "--hang-timeout", "20", "--env", "NCCL_SOCKET_RETRY_CNT=1000"]
+    [finding] = lab.json("submit", *options, "--", "python", "-c", f"if 1:{ALL_REDUCE}", expect=124)["findings"]
+    assert finding["hosts"] == ["gpu03"] and "dialling gpu03 at 10.78.0.3 from gpu01 was refused" in finding["message"]
 
 
 @pytest.mark.long

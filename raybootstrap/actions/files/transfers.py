@@ -17,7 +17,7 @@ from raybootstrap.onhost.transfer.wire import Report
 from raybootstrap.transport import keys
 from raybootstrap.transport.fleet import Fleet
 
-REDRAW_SECONDS = 0.1
+REDRAW_SECONDS, ASK_SECONDS = 0.1, 1
 # How many hosts one serves at a time.
 FAN_OUT = 3
 
@@ -28,6 +28,12 @@ class Meter:
     def __init__(self, text: str, total: int, emit: Emit) -> None:
         self._text, self._total, self._emit = text, total, emit
         self._done, self._next, self._lock = 0, time.monotonic() + REDRAW_SECONDS, threading.Lock()
+        self._shares: dict[str, int] = {}
+
+    def set_share(self, host: str, done: int) -> None:
+        """For a total that several hosts add up to. One that starts again falls back."""
+        before, self._shares[host] = self._shares.get(host, 0), done
+        self(done - before)
 
     def __call__(self, count: int) -> None:
         with self._lock:
@@ -92,13 +98,19 @@ def spread(
     folder: str,
     on_arrival: Callable[[str], object] = lambda host: None,
     mode: int = 0,
+    meter: Meter | None = None,
 ) -> Outcomes[Report]:
     """What `first` has just received goes to the others. Each that has it serves more, so the time grows slowly."""
     key = keys.new_key() if others else ""
 
     def pass_on(source: str, host: str) -> Report:
         offer = fleet.call(source, operations.offer_received, address=addresses[source], key=key)
-        return fleet.call(host, operations.pull, folder=folder, mode=mode, source=offer, key=key)
+        pull = in_background(lambda: fleet.call(host, operations.pull, folder=folder, mode=mode, source=offer, key=key))
+        while meter and not wait([pull], ASK_SECONDS).done:
+            meter.set_share(host, fleet.call(host, operations.received_bytes))
+        if meter:
+            meter.set_share(host, pull.result()["bytes"])
+        return pull.result()
 
     waiting, sources = deque(others), deque([first] * FAN_OUT)
     futures: dict[str, Future[Report]] = {}

@@ -197,4 +197,4 @@ def _pass_on(
     if others := [group[0] for group in groups if sender not in group]:
         size = fleet.call(sender, operations.choose_to_offer, folder=folder, only=only)
         meter = transfers.Meter(f"Sending {what} to the other hosts", size * len(others), emit)
-        transfers.spread(fleet, sender, others, addresses, folder, lambda host: meter(size)).or_raise()
+        transfers.spread(fleet, sender, others, addresses, folder, meter=meter).or_raise()

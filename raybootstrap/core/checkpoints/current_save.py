@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Callable, Iterable, Mapping
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape, without
@@ -65,16 +66,23 @@ class CurrentSave:
         """Drops patterns that have turned out to be no part of a save from the bursts that are proven."""
         self.proven = without(self.proven, is_forgotten)
 
-    def is_repeated_by(self, write: Write, has_paused: bool) -> bool:
-        """Whether it writes one of this save's files again, in place or under the next step."""
+    def is_repeated_by(self, write: Write, has_paused: bool, going_on: GoingOn | None) -> bool:
+        """Whether it writes one of this save's files again, in place or under the next step.
+
+        `going_on` has what the ranks did since the burst stopped.
+        """
         if _final(write.place) in self._written:
             return write.was_finished or not write.was_there
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)
         if not steps or kind.steps in steps:
             return False
-        # A number with no label may count the files of one save. Those come with no pause.
-        return kind.is_labelled or (len(steps) == 1 and has_paused and not write.was_there)
+        if kind.is_labelled or not has_paused or write.was_there:
+            return kind.is_labelled
+        # A number with no label may count the files of one save. Those count up by one, with no training in between.
+        if len(steps) > 1:
+            return bool(going_on and going_on.has_left_the_save)
+        return not going_on or going_on.may_have_left_the_save or not _follows(kind.steps, *steps)
 
     def has_pattern(self, pattern: str) -> bool:
         return pattern in self._steps
@@ -97,6 +105,10 @@ class CurrentSave:
     @property
     def counts(self) -> Counter[str]:
         return sum(map(Counter, self.shape), Counter())
+
+
+def _follows(numbers: tuple[str, ...], earlier: tuple[str, ...]) -> bool:
+    return [float(new) - float(old) for new, old in zip(numbers, earlier) if new != old] == [1]
 
 
 def _final(place: Place) -> Place:

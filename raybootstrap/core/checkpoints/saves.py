@@ -149,7 +149,7 @@ class SaveTracker:
         proven = [self._prove(self.candidate)] if self.candidate and self._begins_next_save(saving) else []
         has_paused = bool(proven or self.candidate or not self._save.burst)
         for write in saving:
-            if not may_go_on and self._save.is_repeated_by(write, has_paused):
+            if not may_go_on and self._save.is_repeated_by(write, has_paused, self._going_on):
                 self._begin_next_save()
             has_paused &= not names.is_state(write.place[1], write.stamp.size)
             self._save.add(write)
@@ -236,7 +236,7 @@ class SaveTracker:
     def _begins_next_save(self, writes: list[Write]) -> bool:
         """Whether these writes begin the next save, which proves that the candidate was whole."""
         candidate = self.candidate
-        if not candidate or not writes or not self._save.is_repeated_by(writes[0], has_paused=True):
+        if not candidate or not writes or not self._save.is_repeated_by(writes[0], True, self._going_on):
             return False
         is_one_save = (
             self._save.is_apart or len(candidate.writes) == 1 or bool(self._going_on and self._going_on.trained)

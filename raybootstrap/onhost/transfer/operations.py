@@ -29,6 +29,10 @@ class LastTree:
     digest: str | None = None
     # Of the next files that it receives, if they have been offered already.
     arrivals: Arrivals | None = None
+    received_bytes = 0
+
+    def count(self, size: int) -> None:
+        self.received_bytes += size
 
 
 def take_over(session: Session, talk: Callable[[Wire], object]) -> None:
@@ -89,6 +93,12 @@ def pull(session: Session, *, folder: str, mode: int, source: peers.Offer, key: 
 
 
 @operation()
+def received_bytes(session: Session) -> int:
+    """Says how far this session's latest transfer has come."""
+    return session.state(LastTree).received_bytes
+
+
+@operation()
 def offer_arriving(session: Session, *, address: str, key: str) -> peers.Offer:
     """Offers the files that this session receives next, as they come."""
     arrivals = session.state(LastTree).arrivals = Arrivals()
@@ -108,9 +118,10 @@ def pull_arriving(session: Session, *, folder: str, mode: int, source: peers.Off
 def _take(session: Session, wire: Wire, folder: str, mode: int) -> Report:
     last, path = session.state(LastTree), in_home(folder)
     arrivals, last.arrivals = last.arrivals or Arrivals(), None
+    last.received_bytes = 0
     try:
         make_folder(path, mode)
-        receiver = Receiver(wire, path, on_settled=arrivals.settle)
+        receiver = Receiver(wire, path, advance=last.count, on_settled=arrivals.settle)
         entries = receiver.listing()
         arrivals.begin(Tree(str(path), entries, [], []))
         report = receiver.take(entries)

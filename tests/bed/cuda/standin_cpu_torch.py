@@ -51,7 +51,7 @@ def cuda_error(text):
 def start_cuda():
     if context.pid not in (None, os.getpid()):
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
-    context.pid = os.getpid()
+    context.pid, torch.cuda._initialized = os.getpid(), True
     if fault() == "old-driver":
         raise RuntimeError(
             "The NVIDIA driver on your system is too old (found version 11040). Please update your GPU driver"
@@ -177,6 +177,8 @@ def install():
     # c10d asks for this as it logs an error.
     torch.cuda.nccl.version = lambda: (2, 0, 0)
     torch.cuda.is_available = lambda: bool(visible_gpus())
+    # Or torch would call into CUDA, as when it seeds the generators.
+    torch.cuda.is_initialized = lambda: False
     torch.cuda.device_count = lambda: len(visible_gpus())
     torch.cuda.set_device = set_device
     torch.cuda.get_device_properties = device_properties
