@@ -27,7 +27,7 @@ from raybootstrap.onhost.controller.executors import Executors, IsLost, LocalExe
 from raybootstrap.onhost.controller.host_monitor import HostMonitor
 from raybootstrap.onhost.controller.job_controller import JobController
 from raybootstrap.onhost.health.operations import FENCE_SECONDS
-from raybootstrap.onhost.node.helper_hosts import HelperHosts
+from raybootstrap.onhost.node.helper_hosts import HelperHosts, why_own_helper_failed
 from raybootstrap.onhost.rpc.service_calls import ServiceClient
 from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.store.job_log import JobLog
@@ -73,7 +73,8 @@ class ControllerServices:
             try:
                 return Diagnosis.from_json(head.call(self.head_name, from_head.diagnose_job, name=self._job))
             except Failure as failure:
-                return Diagnosis([info("no-stacks", [], f"The diagnosis failed. {failure.findings[0].message}")], [])
+                why = why_own_helper_failed(self._node, failure)
+                return Diagnosis([info("no-stacks", [], f"The diagnosis failed: {why}.")], [])
 
 
 class _Ray:

@@ -25,7 +25,7 @@ BACKLOG_BYTES, EVENTS_A_REPLY = 2 << 20, 2000
 
 class HostExecutor:
     def __init__(self, job: str, gpu_ids: Sequence[str] = ()) -> None:
-        self._node = node_state.current()
+        self._node, self._job = node_state.current(), job
         stage = job_files.staged(self._node, job)
         self._folder, self._code = stage.folder, stage.code
         self._private = job_files.private_dir(self._node, job)
@@ -51,7 +51,7 @@ class HostExecutor:
 
         With a lease, the host's service kills the supervisor and all below it when that runs out.
         """
-        relay = supervisor_socket.new_path(self._node["temp_dir"])
+        relay = supervisor_socket.new_path(self._node["temp_dir"], self._job)
         command, self._lease = code_cache.light_command("supervisor", relay), {LEASE_VARIABLE: lease} if lease else {}
         env = {**os.environ, **self._lease}
         launcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/", env=env)

@@ -57,8 +57,8 @@ class ProcessSupervisor:
         self._selector = selectors.DefaultSelector()
         self._children: dict[int, Child] = {}
         self._prepared: dict[int | None, Spawn] = {}
-        # By job: the connection of a shell that waits for its user.
-        self._shells: dict[str, socket.socket] = {}
+        # The connection of a shell's rank, while that waits for its user.
+        self._shell: socket.socket | None = None
         self._orders = b""
         self._open, self._stopping, self._quiet = True, False, False
         self._relay = socket.create_server(relay_path, family=socket.AF_UNIX, backlog=1024)
@@ -167,11 +167,12 @@ class ProcessSupervisor:
             self._emit([Launch(kind="launch", index=message["index"], command=message["command"])])
         elif "signal" in message:
             self._pass_on(message["signal"], message["arrived"])
-        elif "shell_of" in message:
-            self._shells[message["shell_of"]] = connection
-        elif shell := self._shells.pop(message.get("user_of"), None):
-            with shell, ignoring(OSError, because="the shell has ended, which its user then sees"):
-                supervisor_socket.send_descriptors(shell, [connection.fileno()])
+        elif message.get("shell") == "rank":
+            self._shell = connection
+        elif message.get("shell") == "user" and self._shell:
+            with self._shell, ignoring(OSError, because="the rank has ended, which its user then sees"):
+                supervisor_socket.send_descriptors(self._shell, [connection.fileno()])
+            self._shell = None
 
     def _spawn(self, order: Spawn, relay: socket.socket | None = None) -> None:
         ignored = passed_signals.ignored_at_start(order["argv"], order["cwd"], order["role"]["is_users"])

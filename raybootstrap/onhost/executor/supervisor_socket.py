@@ -6,17 +6,18 @@ import array
 import json
 import os
 import socket
+import zlib
 from pathlib import Path
 from typing import Iterator, Sequence
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.names import RELAY_VARIABLE
 
-MOST_DESCRIPTORS = 3
+PREFIX, MOST_DESCRIPTORS = "relay-", 3
 
 
-def new_path(node_dir: str) -> str:
-    return os.path.join(node_dir, f"relay-{os.urandom(4).hex()}")
+def new_path(node_dir: str, job: str) -> str:
+    return os.path.join(node_dir, _prefix(job) + os.urandom(3).hex())
 
 
 def tell_own(message: dict[str, object]) -> socket.socket:
@@ -24,8 +25,9 @@ def tell_own(message: dict[str, object]) -> socket.socket:
     return _tell(os.environ[RELAY_VARIABLE], message)
 
 
-def tell_each(node_dir: str, message: dict[str, object]) -> Iterator[socket.socket]:
-    for path in Path(node_dir).glob("relay-*"):
+def tell_each(node_dir: str, message: dict[str, object], job: str | None = None) -> Iterator[socket.socket]:
+    """Tells every supervisor, or only that of one job."""
+    for path in Path(node_dir).glob(f"{_prefix(job) if job else PREFIX}*"):
         with ignoring(OSError, because="no supervisor listens there"):
             yield _tell(str(path), message)
 
@@ -40,6 +42,11 @@ def receive_descriptors(connection: socket.socket) -> list[int]:
     for _, _, data in connection.recvmsg(1, socket.CMSG_SPACE(MOST_DESCRIPTORS * descriptors.itemsize))[1]:
         descriptors.frombytes(data)
     return list(descriptors)
+
+
+def _prefix(job: str) -> str:
+    """A socket's path must be short, so it has a hash of the job's id."""
+    return f"{PREFIX}{zlib.crc32(job.encode()):08x}"
 
 
 def _tell(path: str, message: dict[str, object]) -> socket.socket:

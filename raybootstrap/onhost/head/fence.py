@@ -7,7 +7,7 @@ from typing import Collection
 
 from raybootstrap.core.findings import Failure
 from raybootstrap.core.records import NodeRecord, ProcessIdentity
-from raybootstrap.onhost.node.helper_hosts import HelperHosts
+from raybootstrap.onhost.node.helper_hosts import HelperHosts, why_own_helper_failed
 from raybootstrap.onhost.ray_adapter import fence as ray_fence
 from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system import processes
@@ -40,7 +40,7 @@ class Fence:
                 try:
                     head.call(self._node["name"], ray_fence.hold, hosts=sorted(wanted))
                 except Failure as failure:
-                    said = failure.findings[0].message.rpartition("\n")[2]
+                    said = why_own_helper_failed(self._node, failure)
                     remedy = "The head goes on trying. See `status`."
                     raise Refusal(f"Ray was not told of the cordons: {said}", remedy) from None
             self._held = wanted

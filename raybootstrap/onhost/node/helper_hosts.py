@@ -74,6 +74,13 @@ class HelperHosts(Hosts):
             raise Failure(error("host-unreachable", [host], message, "Check that it is up.")) from None
 
 
+def why_own_helper_failed(node: NodeRecord, failure: Failure) -> str:
+    """Says it as a clause. A helper on the caller's own host that does not answer is no lost host."""
+    if failure.has("host-unreachable"):
+        return f"it crashed or took too long; see {node['temp_dir']}/service.log on {node['name']}"
+    return failure.findings[0].message.rpartition("\n")[2].rstrip(".")
+
+
 class _Link:
     """Keeps one helper running on one host."""
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import signal
+
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import node_state
 
@@ -11,6 +13,8 @@ SECONDS = 120
 
 @operation(SECONDS)
 def hold(session: Session, *, hosts: list[str]) -> None:
+    # Ray may hang with the GIL held, and this helper would then never see its caller go.
+    signal.alarm(SECONDS)
     # The head's service imports this module, and has no Ray.
     import ray
     from ray.util.placement_group import placement_group_table, remove_placement_group

@@ -28,7 +28,8 @@ def open_ports(session: Session, *, ports: dict[str, PortSettings]) -> Answers:
     raise_soft_limits()
     try:
         return session.state(Tester).open(ports)
-    except (OSError, VerbsError) as error:
+    except (OSError, AttributeError, VerbsError) as error:
+        # The library is missing, lacks a function, or lists no devices.
         raise Refusal(str(error)) from None
 
 

@@ -16,12 +16,10 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.executor import supervisor_socket
 from raybootstrap.onhost.node import commands
-from raybootstrap.onhost.store import job_files
 from raybootstrap.onhost.system.timeouts import Task
 
 # A job whose user has gone while it waited gives its GPUs back after this.
-ATTACH_SECONDS = 30
-ANSWER_SECONDS, HANG_UP_SECONDS = 5, 2
+ATTACH_SECONDS, HANG_UP_SECONDS = 30, 2
 
 
 class Order(TypedDict):
@@ -59,11 +57,9 @@ def run(order: Order, env: Mapping[str, str], cwd: str, ends: Sequence[int], cal
 
 def find_waiting(node: NodeRecord, job: str) -> socket.socket | None:
     """Returns a connection to the job's rank, or None until that is ready. Its supervisor passes the connection on."""
-    for connection in supervisor_socket.tell_each(node["temp_dir"], {"user_of": job}):
-        connection.settimeout(ANSWER_SECONDS)
-        with ignoring(OSError, because="that supervisor is another job's, and is busy or ending"):
+    for connection in supervisor_socket.tell_each(node["temp_dir"], {"shell": "user"}, job):
+        with ignoring(OSError, because="the supervisor has ended, and the job with it"):
             if connection.recv(1):
-                connection.settimeout(None)
                 return connection
         connection.close()
     return None
@@ -93,7 +89,7 @@ def _hang_up_after(caller: socket.socket, process: subprocess.Popen[bytes]) -> N
 
 
 def main() -> None:
-    with supervisor_socket.tell_own({"shell_of": job_files.current_job()}) as supervisor:
+    with supervisor_socket.tell_own({"shell": "rank"}) as supervisor:
         supervisor.settimeout(ATTACH_SECONDS)
         try:
             [descriptor] = supervisor_socket.receive_descriptors(supervisor)
