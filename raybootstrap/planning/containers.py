@@ -115,8 +115,8 @@ class ContainerPlanner:
             host=host,
             engine=engine,
             has_gpus=bool(self.gpus_of(name)),
-            # The engines read these characters as separators.
-            folders=tuple(path for path in folders if not re.search("[:,]", path)),
+            # The engines read these characters as separators. Images keep their Python and MPI in /opt.
+            folders=tuple(path for path in folders if not re.search("[:,]", path) and path != "/opt"),
         )
         return ENGINES[engine.kind](wanted)
 

@@ -1,5 +1,6 @@
 """Each container engine's command lines, as a pure function of a host's facts."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -7,12 +8,13 @@ from typing import NamedTuple
 from raybootstrap.core.names import CONTAINER_VARIABLE
 from raybootstrap.model.containers import Commands, ContainerHost, Engine, Image
 from raybootstrap.model.inventory_file import EngineKind
-from raybootstrap.model.variables import shown
+from raybootstrap.model.variables import HIDDEN, shown
 
 # The container's first process. A shell also reaps orphans, which `sleep` alone would not.
 STAY = "while :; do sleep 3600; done"
 # PyTorch's images ask for a stack of this size.
 STACK_BYTES = 64 << 20
+SHM_SIZE = re.compile(r"(?<!\S)--shm-size[= ]\w+")
 
 
 class Wanted(NamedTuple):
@@ -30,8 +32,10 @@ class Wanted(NamedTuple):
     def mounts(self) -> list[str]:
         """Each as SOURCE:TARGET[:ro]. Of two for one target, the user's own wins."""
         home = self.host.home
-        by_target = {path: f"{path}:{path}" for path in (home, *self.folders)}
-        by_target |= {path: f"{path}:{path}:ro" for path in self.host.files if not path.startswith(f"{home}/")}
+        # Images keep code in /root, which root's own home would hide.
+        of_home = f"{home}/.raybootstrap" if home == "/root" else home
+        by_target = {path: f"{path}:{path}" for path in (of_home, *self.folders)}
+        by_target |= {path: f"{path}:{path}:ro" for path in self.host.files if not path.startswith(f"{of_home}/")}
         for mount in self.image.mounts:
             source, *rest = (home + part[1:] if part.startswith("~") else part for part in mount.split(":"))
             target, *mode = rest or [source]
@@ -42,7 +46,7 @@ class Wanted(NamedTuple):
     def variables(self) -> list[str]:
         """The home's own Python packages are kept out of the image's. No secret goes into a command line."""
         own = {"HOME": self.host.home, "USER": self.host.user, "PYTHONNOUSERSITE": "1", CONTAINER_VARIABLE: "1"}
-        site = {name: value for name, value in self.host.settings.items() if shown(name, value) == value}
+        site = {name: value for name, value in self.host.settings.items() if shown(name, value) != HIDDEN}
         return [f"{name}={value}" for name, value in (site | own).items()]
 
 
@@ -67,7 +71,11 @@ def podman(wanted: Wanted) -> Commands:
     options += ["--user", user or f"{wanted.host.uid}:{wanted.host.gid}"]
     options += ["--group-add", "keep-groups"] if engine.is_rootless and engine.has_crun else []
     options += ["--device", "nvidia.com/gpu=all"] if wanted.has_gpus else []
-    return _run_detached(wanted, options, is_as_the_login)
+    # Frameworks' guides have `--shm-size`, which Podman refuses beside the host's IPC, and Docker passes over.
+    args = tuple(shlex.split(SHM_SIZE.sub("", shlex.join(wanted.image.args))))
+    return _run_detached(
+        wanted._replace(image=wanted.image.model_copy(update={"args": args})), options, is_as_the_login
+    )
 
 
 def apptainer(wanted: Wanted) -> Commands:

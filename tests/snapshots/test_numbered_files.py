@@ -42,15 +42,50 @@ def test_pieces_of_one_call_that_saves_are_one_save(job, gathers):
     assert job.restart("cb", lost="a") == [pieces("w{}.pt", 1)] * 2
 
 
-@pytest.mark.parametrize(("seconds", "trains"), [(0.5, True), (1, True), (1, False), (4, True)])
-def test_epochs_that_count_up_by_one_are_saves_of_their_own(job, seconds, trains):
-    # These two come between two samples, and so look like pieces.
-    job.write("a", "model_2.pt", 2)
-    job.idle(seconds * (not trains), runs=True)
-    job.write("a", "model_3.pt", 3)
-    for epoch in range(4, 14):
-        job.idle(seconds, trains=trains, runs=True)
+@pytest.mark.parametrize(("order", "gathers"), [([5, 4, 3, 2], False), ([8, 16, 24], False), ([0, 1, 2, 3, 4], True)])
+@pytest.mark.parametrize("cut", [0, 2])
+def test_pieces_that_are_written_over_are_one_save_in_any_order_and_after_a_restart(job, order, gathers, cut):
+    def save(number, count=None):
+        job.train(10, step=0.5)
+        for piece in order[:count]:
+            job.write("a", f"w_{piece}.pt", number)
+            job.idle(0.5, runs=True, trains=gathers)
+
+    for first in (1, 3):
+        save(first), save(first + 1), save("cut", cut)
+        assert job.restart("ab") == [{f"w_{piece}.pt": str(first + 1) for piece in order}] * 2
+
+
+def test_slots_that_are_saved_in_turn_are_each_safe_at_once(job):
+    for save in range(7):
+        job.write("a", f"ckpt_{2 + save % 3}.pt", save)
+        job.train(10, step=0.5)
+        assert job.safe.name == f"ckpt_{2 + save % 3}.pt"
+
+
+def test_a_save_whose_step_and_pieces_have_no_label_is_not_whole_with_too_few(job):
+    for step, count in ((100, 4), (200, 4), (300, 4), (400, 2)):
+        job.train(10, step=0.5)
+        for piece in range(2, 2 + count):
+            job.write("a", f"ckpt_{step}_{piece}.pt", step)
+    job.train(5, step=0.5)
+    assert set(job.restart("ab")[1].values()) == {"300"}
+
+
+@pytest.mark.parametrize("is_saving", [False, True], ids=["in main", "in train_and_save"])
+@pytest.mark.parametrize("trains", [False, True])
+def test_epochs_that_count_up_by_one_are_saves_of_their_own(job, trains, is_saving):
+    job.is_saving = is_saving
+    job.train(0.05)
+    for epoch in range(2, 8):
         job.write("a", f"model_{epoch}.pt", epoch)
-    job.idle(seconds, trains=trains, runs=True)
-    _, given = job.restart("cb", lost="a")
-    assert 0 < len(given) <= 2 and max(map(int, given.values())) >= 11
+        job.idle(8, trains=trains, runs=True, step=0.5)
+    assert job.restart("cb", lost="a")[1] == {"model_7.pt": "7"}
+
+
+def test_two_saves_between_two_samples_do_not_make_pieces_of_all_later_ones(job):
+    job.write("a", "model_2.pt", 2)
+    for epoch in range(3, 12):
+        job.write("a", f"model_{epoch}.pt", epoch)
+        job.train(1)
+    assert job.restart("cb", lost="a")[1]["model_10.pt"] == "10"

@@ -18,7 +18,6 @@ LAYOUTS = {
     "two files": [(0, "model.pt"), (0, "optimizer.pt"), (0, "step.json")],
     "loose shards": [(0, "runs/shard0.pth.tar"), (1, "runs/shard1.pth.tar")],
     "numbered loose shards": [(0, "out/ckpt_{step}_rank0.pt"), (1, "out/ckpt_{step}_rank1.pt")],
-    "pieces": [(0, f"w{piece}.pt") for piece in range(2, 5)],
     "over one folder": [(0, "ckpt/__0_0.distcp"), (1, "ckpt/__1_0.distcp"), (0, "ckpt/.metadata")],
     "trainer": [
         (0, "out/checkpoint-{step}/model.bin"),

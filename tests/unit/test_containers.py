@@ -1,5 +1,6 @@
 """`image`: which hosts get a container, and each engine's command line."""
 
+import itertools
 import shlex
 import threading
 
@@ -11,9 +12,12 @@ from raybootstrap.core.cluster.head import Head, Now
 from raybootstrap.core.cluster.liveness import Liveness
 from raybootstrap.core.health import cordons
 from raybootstrap.model.containers import ContainerHost, Engine, Image, OwnContainer
+from raybootstrap.model.facts import Folder
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import GpuReport
+from raybootstrap.onhost.containers import images
 from raybootstrap.onhost.rpc import server
+from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.transfer import trees
 from raybootstrap.planning import containers
 from tests.unit.clusters import blamed, eight_gpus, facts, plan_of
@@ -146,3 +150,37 @@ def test_another_threads_requests_do_not_break_an_upload(tmp_path):
         finally:
             done.set()
             renewing.join()
+
+
+def test_no_mount_hides_what_images_keep_in_root_or_opt():
+    share = Folder(path="/opt", filesystem="nfs4", source="server:/opt", writable=False)
+    host = bare(1, DOCKER, user="root", uid=0, home="/root", files=("/root/.nccl.conf",))
+    words = shlex.split(
+        plan_of([host.model_copy(update={"folders": (share,)})], image=IMAGE).plan.containers["gpu01"].command
+    )
+    mounts = [mount.split(":")[1] for flag, mount in itertools.pairwise(words) if flag == "--volume"]
+    assert mounts == ["/root/.raybootstrap", "/tmp", "/root/.nccl.conf"]
+
+
+@pytest.mark.parametrize("args", [("--shm-size", "10g"), ("--shm-size=10g",)])
+def test_podman_is_not_given_a_size_for_the_hosts_shared_memory(args):
+    image = IMAGE.model_copy(update={"args": (*args, "--label", "a b")})
+    command = plan_of([bare(1, PODMAN)], image=image).plan.containers["gpu01"].command
+    assert "10g" not in command and "--label 'a b' --entrypoint" in command
+
+
+@pytest.mark.parametrize(
+    ("name", "on_the_hub"),
+    [
+        ("vllm/vllm-openai:v1.0", True),
+        ("python:3.11", True),
+        ("nvcr.io/a/b", False),
+        ("localhost/a", False),
+        ("r:5000/a", False),
+    ],
+)
+def test_a_name_with_no_registry_is_pulled_from_dockers_hub(tmp_path, name, on_the_hub):
+    (engine := tmp_path / "podman").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/calls; echo id 1')
+    engine.chmod(0o755)
+    images.pull(Session({}, "lab", "a"), engine={"kind": "podman", "path": str(engine)}, source="x", name=name)
+    assert (tmp_path / "calls").read_text().startswith(f"pull --quiet {'docker.io/' * on_the_hub}{name}\n")

@@ -131,7 +131,9 @@ def test_what_a_host_shows_is_told_only_where_it_bears_on_the_failure():
     ("line", "expected"),
     [
         ("step 120 loss 0.31", {"step": 120}),
-        ("{'loss': 0.3, 'global_step': 40, 'epoch': 0.02}", {"step": 40}),
+        ("{'loss': 0.3, 'global_step': 40, 'epoch': 0.02}", {"step": 40, "microepoch": 20_000}),
+        ("\x1b[31mstep: 10  \x1b[32mloss: 2.1", {"step": 10}),
+        ("epoch 001: loss=2.1, num_updates=300, num_epochs=9", {"epoch": 1, "updates": 300}),
         ("Epoch 3:  20%|##  | 200/1000 [00:04<00:16]", {"epoch": 3, "of 1000": 200}),
         ("iteration      500/  10000 | consumed samples", {"iter": 500}),
         ("Loading checkpoint shards: 3/4 [00:04<00:01], step_time=0.25, timestep 9", {}),

@@ -34,6 +34,15 @@ STUCK = {
     "a side process prints": """
         subprocess.Popen(["sh", "-c", "while echo alive; do sleep 1; done"]); ready(); queue.Queue().get()
     """,
+    "a side thread prints through tee": """
+        open("t.py", "w").write(open(sys.argv[0]).read().partition('open("t.py"')[0] + (
+            "beside(lambda: print(time.time(), flush=True)); ready(); queue.Queue().get()"))
+        os.execvp("sh", ["sh", "-c", f"{sys.executable} t.py | tee log"])
+    """,
+    "it polls in MPI": """
+        import types; request = types.SimpleNamespace(Test=os.sched_yield); ready()
+        while not request.Test(): pass
+    """,
     "it polls for a file": "ready()\nwhile not os.path.exists('never'): time.sleep(0.2)",
     "it holds the GIL": "import ctypes; ready(); ctypes.PyDLL(None).sleep(600)",
     "it spins in MPI's barrier": """
@@ -220,3 +229,15 @@ def test_a_full_disk_and_a_mount_that_hangs_are_found(monkeypatch):
         ("disk", "The disk of /home is full: 0 MiB of 3,906 MiB are free."),
         ("other-mount", "The mount /data does not answer."),
     ]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_stuck"), [("2026-01-01 10:00:{:02},123 retrying", True), ("scored {} of 99", False)]
+)
+def test_a_line_that_differs_only_in_its_time_is_the_same_line_again(line, is_stuck):
+    ranks = [ProcessSample(1, 0, "g", 10, asleep=10), ProcessSample(2, 1, "g", 10, waiting=10)]
+    tracker = Tracker(0)
+    for number in range(10):
+        tracker.note_output([line.format(number)])
+        tracker.observe({"a": HostSample(10, ranks, has_written=True)}, 10, 10 * number, is_partial=False)
+    assert bool(tracker.stalled_for) == is_stuck

@@ -14,6 +14,7 @@ from raybootstrap.core.jobs import causes, recovery, root_cause
 from raybootstrap.core.jobs.printed_errors import Ending
 from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord, HostTrouble
 from raybootstrap.core.nccl_test.verdict import Verdict
+from raybootstrap.core.progress.samples import HostSample
 from raybootstrap.core.progress.tracker import Tracker
 from raybootstrap.core.records import LastHead
 from raybootstrap.onhost.system import notify
@@ -119,6 +120,9 @@ def test_errors_that_take_turns_or_never_repeat_end_a_job_that_gets_no_further()
         (bug(DAY, collectives=9000), bug(DAY, collectives=5000), True),
         (bug(DAY, reached={"epoch": 0}), bug(DAY / 2, reached={"epoch": 0}), True),
         (bug(DAY, saved="settings"), bug(DAY / 2, saved="settings"), True),
+        (bug(DAY), bug(DAY), True),
+        (bug(DAY, collectives=9000), bug(DAY, collectives=9100), True),
+        (bug(900), bug(910), False),
         (bug(DAY, saved="x"), bug(200, saved="x"), False),
         (bug(DAY, collectives=9000), bug(DAY / 2, collectives=9010), False),
         (bug(DAY, reached={"step": 500}), bug(900, reached={"step": 500}), False),
@@ -131,6 +135,9 @@ def test_errors_that_take_turns_or_never_repeat_end_a_job_that_gets_no_further()
         "saves that we can't see",
         "one long epoch",
         "only its settings are in its folder",
+        "a token that expires each day",
+        "a leak",
+        "the same quarter of an hour",
         "a bug after the last save",
         "the same number of collectives",
         "the same step",
@@ -269,3 +276,37 @@ def test_what_supervise_does(seen, first):
 def test_a_fixed_head_is_waited_for_and_a_host_that_keeps_failing_is_backed_off_from():
     assert not ups(dict.fromkeys("bcd", ORPHAN), head_may_move=False)
     assert len(ups({**HEALTHY, "c": replace(WORKER, is_running=False)}, seconds=7200)) < 14
+
+
+def test_a_warm_up_is_not_taken_for_how_far_a_long_attempt_got():
+    tracker = Tracker(0)
+    tracker.note_output(["warm-up step 1", "warm-up step 2"])
+    assert tracker.reached == {"step": 2}
+    tracker.observe({"a": HostSample(DAY, is_busy=True)}, DAY, DAY, is_partial=False)
+    tracker.note_output(["epoch 1", "epoch 2"])
+    assert tracker.reached == {"epoch": 2}
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "[rank3]: ConnectionResetError: [Errno 104] Connection reset by peer",
+        "botocore.exceptions.ResponseStreamingError: ('Connection broken', 'Connection reset by peer')",
+    ],
+)
+def test_a_rank_whose_own_connection_breaks_is_no_victim(error):
+    failure = root_cause.of_process("b", "rank", 3, 1, [error])
+    assert root_cause.culprit([failure]) == failure and causes.of_error(failure).cause == "program"
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        "WARNING skipping 17.jpg: [Errno 5] Input/output error",
+        "UserWarning: could not write cache: [Errno 30] Read-only file system",
+        "[W101 socket.cpp:464] [c10d] The server socket has failed to bind (errno: 98 - Address already in use).",
+    ],
+)
+def test_a_warning_that_the_program_got_over_does_not_explain_its_error(warning):
+    failure = root_cause.of_process("b", "rank", 1, 1, [warning, "KeyError: 'labels'"])
+    assert causes.of_error(failure).evidence == "KeyError: 'labels'" and causes.suspect_of(failure) is None

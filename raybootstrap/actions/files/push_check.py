@@ -94,7 +94,7 @@ def _require_mounted(fleet: Fleet, hosts: Iterable[str], folder: str) -> None:
     answers = fleet.call_each(hosts, record.ends_with_the_container, path=folder).values
     if unmounted := [host for host, ends in answers.items() if ends]:
         message = f"Nothing was sent. {folder} is not mounted in its container, and would be lost with it."
-        remedy = "Push to your home, or add the folder to `image.mounts` and run `raybootstrap up`."
+        remedy = "Push to a folder that is mounted, or add this one to `image.mounts` and run `raybootstrap up`."
         raise Failure(error("not-mounted", unmounted, message, remedy))
 
 

@@ -74,16 +74,22 @@ class Authors:
         """Takes in what has changed between two samples. `others` is None if the job was alone meanwhile."""
         changed = {name: stamp for name, stamp in now.items() if old.get(name) != stamp and not stamp.is_folder}
         gone, known = old.keys() - now.keys(), self.record["known"]
-        has_lost_a_draft = any(map(names.is_temporary, gone))
+        open_files = {*own.open_files, *(others.open_files if others else ())}
+        drafts = {name: known.get(name, "unsure") for name in gone if names.is_temporary(name) or name in open_files}
         renamed = {old[name]: known[name] for name in gone if name in known}
         for name, stamp in changed.items():
             is_state = names.is_state(name, stamp.size)
             # Counts say nothing of a file that has only grown, or of one that was begun under another name.
-            size = stamp.size if (name not in old or is_state) and not has_lost_a_draft else 0
+            size = stamp.size if (name not in old or is_state) and not drafts else 0
+            author = renamed.get(stamp) or (None if name in open_files else _author_of_draft(name, drafts))
             if others:
-                self._note_write(name, renamed.get(stamp) or _seen(name, size, own, others), is_state)
-            else:
+                self._note_write(name, author or _seen(name, size, own, others), is_state)
+            elif author == "own" or name in own.open_files or own.most_bytes >= size:
                 self._set(name, "own")
+            else:
+                # Another job's restore puts files in place while that job has no process here.
+                is_in_theirs = self._folders.get(_saves_folder(name)) == {"other"}
+                self._note_write(name, "other" if is_in_theirs else "unsure", is_state)
             if is_state and self.of(name, stamp) != "other":
                 self.record["saved_ns"] = max(self.record["saved_ns"], stamp.mtime_ns)
         for name in gone:
@@ -169,7 +175,7 @@ class Authors:
     def _add_to_series(self, name: str, author: Author) -> None:
         if author in ("own", "other") and names.is_state(name):
             self._series[series_of(name)].add(author)
-            self._folders[names.folder_name(names.step_folder(name) or name)].add(author)
+            self._folders[_saves_folder(name)].add(author)
 
 
 def series_of(name: str) -> str:
@@ -196,6 +202,20 @@ def first_obstacle(
 def in_words(name: str, other_job: str) -> str:
     doubt = f"{other_job} has run in the same folder, and {name} may be either job's"
     return f"{doubt}. Name where this one saves with --checkpoints"
+
+
+def _saves_folder(name: str) -> str:
+    return names.folder_name(names.step_folder(name) or name)
+
+
+def _author_of_draft(name: str, drafts: Dict[str, Author]) -> Optional[Author]:
+    """Returns who wrote the draft that has become this file. `drafts` are those that have just gone."""
+    named = [author for draft, author in drafts.items() if names.without_temporary_mark(draft) == name]
+    folder = names.folder_name(name)
+    unnamed = [draft for draft in drafts if names.folder_name(draft) == folder and not names.is_state(draft)]
+    beside = [author for draft, author in drafts.items() if draft in unnamed or draft.startswith(name)]
+    authors = set(named or beside)
+    return authors.pop() if authors in ({"own"}, {"other"}) else None
 
 
 def _seen(name: str, size: int, own: Activity, others: Activity) -> Author:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Callable, Collection, Iterable, Iterator
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.kinds import may_be_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Stamp
 from raybootstrap.core.checkpoints.snapshots import SavedFile, file_id
@@ -82,8 +83,11 @@ def superseded(files: Collection[SavedFile], kind_of: Callable[[str], Kind]) -> 
     # A script may write an old save again, to slim it, so the order of the writes alone does not tell.
     highest: dict[str, list[float]] = {}
     units: dict[str, list[SavedFile]] = {}
+    unlabelled: dict[str, list[SavedFile]] = {}
     for file in files:
         pattern = kind_of(file.name).pattern
+        if "#" in names.base_name(pattern) and not kind_of(file.name).is_labelled:
+            unlabelled.setdefault(pattern, []).append(file)
         newest[pattern] = max(newest.get(pattern, 0), file.save)
         highest[pattern] = max(highest.get(pattern, []), _steps(kind_of(file.name)))
         parts = file.name.split("/")
@@ -91,12 +95,13 @@ def superseded(files: Collection[SavedFile], kind_of: Callable[[str], Kind]) -> 
             if "#" in part:
                 units.setdefault("/".join(parts[:depth]), []).append(file)
     older: set[str] = set()
+    in_doubt = {pattern for pattern, found in unlabelled.items() if may_be_pieces(found)}
     for unit in units.values():
         largest = max(unit, key=lambda file: (names.is_state(file.name, file.size), file.size, file.save))
         pattern = kind_of(largest.name).pattern
         alike = [file for file in unit if kind_of(file.name).pattern == pattern]
         is_highest = any(_steps(kind_of(file.name)) == highest[pattern] for file in alike)
-        if not is_highest and newest[pattern] > max(file.save for file in alike):
+        if not is_highest and pattern not in in_doubt and newest[pattern] > max(file.save for file in alike):
             older.update(file.id for file in unit)
     return older
 

@@ -7,6 +7,7 @@ from typing import Callable, Iterable, Mapping
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.going_on import GoingOn
+from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape, without
@@ -79,10 +80,18 @@ class CurrentSave:
             return False
         if kind.is_labelled or not has_paused or write.was_there:
             return kind.is_labelled
-        # A number with no label may count the files of one save. Those count up by one, with no training in between.
-        if len(steps) > 1:
-            return bool(going_on and going_on.has_left_the_save)
-        return not going_on or going_on.may_have_left_the_save or not _follows(kind.steps, *steps)
+        # A number with no label may count the files of one save. Those come with no pause, or from one call that saves.
+        if going_on and going_on.is_saving and self._was_written_after(write.at - PIECE_SECONDS):
+            return False
+        if len(steps) == 1:
+            return True
+        if going_on:
+            return bool(going_on.trained)
+        # In `ckpt_200_0.pt`, the number that all files of the proven save had in common is its step.
+        return any(set(column) != {new} for new, column in zip(kind.steps, zip(*steps)) if len(set(column)) == 1)
+
+    def _was_written_after(self, time: float) -> bool:
+        return any(write.at > time for write in self.burst.values())
 
     def has_pattern(self, pattern: str) -> bool:
         return pattern in self._steps
@@ -105,10 +114,6 @@ class CurrentSave:
     @property
     def counts(self) -> Counter[str]:
         return sum(map(Counter, self.shape), Counter())
-
-
-def _follows(numbers: tuple[str, ...], earlier: tuple[str, ...]) -> bool:
-    return [float(new) - float(old) for new, old in zip(numbers, earlier) if new != old] == [1]
 
 
 def _final(place: Place) -> Place:

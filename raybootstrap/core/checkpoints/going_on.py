@@ -26,18 +26,8 @@ class GoingOn:
         # How many samples have shown that the ranks trained, and how many only that they ran.
         self.trained = self.ran = 0
         self.is_saving = False
-        # Whether the ranks have trained outside any function that saves.
-        self.has_left_the_save = False
         self._last_trained: Signs | None = None
         self._last_ran: Signs | None = None
-
-    @property
-    def may_have_left_the_save(self) -> bool:
-        """Also true for a script that never shows that it trains, unless it is seen to be saving."""
-        signs = self._last_trained or Signs()
-        is_talkative = any(count >= TALKATIVE_LINES for count in signs.printed.values())
-        gives_signs = is_talkative or signs.barriers or any(_collectives(signs).values())
-        return self.has_left_the_save or not (gives_signs or self.is_saving)
 
     def observe(self, signs: Signs) -> None:
         was_saving, self.is_saving = self.is_saving, any(process.is_saving for process in signs.processes)
@@ -49,7 +39,6 @@ class GoingOn:
             self.trained, self._last_trained = 0, signs
         if self._has_trained(self._last_trained, signs):
             self.trained, self._last_trained = self.trained + 1, signs
-            self.has_left_the_save |= not self.is_saving
         if self._has_risen(_work(self._last_ran), _work(signs)):
             self.ran, self._last_ran = self.ran + 1, signs
 

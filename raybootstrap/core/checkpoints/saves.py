@@ -6,7 +6,6 @@ once. A candidate is proven when the ranks have gone on, or when the job begins 
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 from typing import Callable, Collection, Iterable, Mapping, Sequence
@@ -19,7 +18,7 @@ from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Doubt, Habits
 from raybootstrap.core.checkpoints.judging import Judge
-from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.kinds import Kinds
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.side_files import SideFiles
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
@@ -27,7 +26,6 @@ from raybootstrap.core.checkpoints.weights import Weights
 
 # Of saves of one file that follow each other with no pause, one is taken this often.
 LONE_FILE_SECONDS = 1
-CACHED_KINDS = 1 << 12
 
 
 class SaveTracker:
@@ -44,7 +42,8 @@ class SaveTracker:
         """`listings` has what each host holds as the attempt begins, in the order of the ranks."""
         self._samples = {host: Sample(listing) for host, listing in listings.items()}
         self._sampled_at: float | None = None
-        self._kind_of = functools.lru_cache(CACHED_KINDS)(functools.partial(_kind_of, ranks))
+        self._kinds = Kinds(ranks)
+        self._kind_of = self._kinds.of
         self._needs_every_rank = not is_driver
         self.contents, self._side = Contents(restored), SideFiles()
         self._habits = Habits(habits, may_end_early=standing == "first")
@@ -143,6 +142,7 @@ class SaveTracker:
             self._weights.note_moved(host, self._samples[host].listing[name])
         self._samples, self._sampled_at = {**self._samples, **samples}, now
         self._side.observe(now, samples)
+        self._look_for_pieces(writes)
         self._look_for_streams(now, writes)
         saving = self._without_side_files(now, writes)
         may_go_on = self._may_go_on_after(saving)
@@ -175,6 +175,16 @@ class SaveTracker:
             is_forgotten = names.is_state
         self._habits.forget(is_forgotten)
         self._save.forget(is_forgotten)
+
+    def _look_for_pieces(self, writes: list[Write]) -> None:
+        for pattern, pieces in self._kinds.pieces_rewritten_by(writes, self.contents).items():
+            were_told_apart = len({file.save for file in pieces}) > 1
+            if were_told_apart or not self._habits.knows(pattern):
+                self._kinds.count_as_pieces(pattern)
+            if were_told_apart:
+                # Each piece was taken for a save, so the habits are wrong, and the next save begins now.
+                self._habits.forget({pattern, pattern.replace("#", "*")}.__contains__)
+                self._save = CurrentSave(self._kind_of, self._save.burst.values())
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:
         others = [write for write in writes if not streams.item_of(write.place[1])]
@@ -330,7 +340,3 @@ class SaveTracker:
 
     def _pattern(self, name: str) -> str:
         return self._kind_of(name).pattern
-
-
-def _kind_of(ranks: int, name: str) -> Kind:
-    return names.kind_of(names.without_temporary_mark(name), ranks)

@@ -5,6 +5,7 @@ They only explain a failure, and say whether to test its host. None of them ends
 
 from __future__ import annotations
 
+import re
 from typing import Iterable
 
 from raybootstrap.core.nccl import messages
@@ -13,6 +14,8 @@ from raybootstrap.core.nccl.meanings import MEANINGS, Meaning
 FAILED_WRITE = r"PytorchStreamWriter failed writing|unexpected pos \d+ vs \d+|basic_ios::clear: iostream error"
 NO_ROOM = r"No space left on device|Disk quota exceeded|Not enough free disk space"
 BROKEN_MOUNT = r"Stale file handle|Input/output error|Transport endpoint is not connected|Read-only file system"
+# Not NCCL's own `WARN`, which says why it then fails.
+WARNING = re.compile(r"\bWARNING\b|Warning: |\[W\d* [^\]]*socket\.cpp")
 FREE_ROOM = "Free some space there, or keep fewer checkpoints. `raybootstrap clean` shows what old jobs take."
 ENLARGE_SHM = "Run: sudo mount -o remount,size=50% /dev/shm (for a container: --shm-size=16g)"
 
@@ -137,4 +140,8 @@ ACTOR_DIED = Meaning(
 
 
 def explain(lines: Iterable[str]) -> messages.Sign | None:
+    lines = list(lines)
+    if messages.last_error(lines):
+        # The program went on after a warning, and what ended it was the error.
+        lines = [line for line in lines if not WARNING.search(line) or messages.ERROR_LINE.search(line)]
     return messages.explain(lines, (*TRAINING_MEANINGS, *MEANINGS, ACTOR_DIED))

@@ -26,6 +26,10 @@ LOST_A_PEER = re.compile(
     r"|remote process exited|ncclRemoteError|failed to recv, got 0 bytes",
     re.IGNORECASE,
 )
+# A rank's own connection, as to S3 or to a data loader, breaks in the same words. torch raises none of these.
+OWN_CONNECTION = re.compile(
+    r"^(\[rank\d+\]: ?)?(ConnectionResetError|BrokenPipeError|(botocore|urllib3|requests|aiohttp|httpx|http)\.[\w.]+): "
+)
 WAITED_FOR_A_PEER = re.compile(
     r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send)|BarrierTimeout: "
     r"|wait timeout after \d+ms, keys|Timed out after \d+ seconds waiting for clients"
@@ -65,7 +69,7 @@ def blames_a_peer(lines: Sequence[str]) -> bool:
 def _last_error_has(pattern: re.Pattern[str], lines: Sequence[str]) -> bool:
     for line in reversed(lines):
         if pattern.search(line):
-            return True
+            return not OWN_CONNECTION.match(line)
         if ERROR_LINE.search(line):
             return False
     return False

@@ -14,8 +14,8 @@ GPU_WAITS = re.compile(r"\.(synchronize|cuda|to|numpy)\(")
 # A tensor has `gather` and `scatter` too, so those count only with a capital, or on what is named as a communicator.
 MPI_CALL = re.compile(
     r"(?i:\.(barrier|all_?(reduce|gather|to_?all)\w*|bcast|(send)?recv|wait(all|any|some)))\("
-    r"|\.(Gatherv?|Scatterv?|Reduce\w*|Send|Ssend|Probe|Wait|Finalize)\("
-    r"|(?i:comm|world|req)\w*\.(gather|scatter|reduce|s?send|probe|wait)\("
+    r"|\.(Gatherv?|Scatterv?|Reduce\w*|Send|Ssend|Probe|Iprobe|Wait|Test(all|any|some)?|Finalize)\("
+    r"|(?i:comm|world|req)\w*\.(gather|scatter|reduce|s?send|i?probe|wait|test)\("
 )
 # A thread in one of these has handed its work to other threads or processes.
 HANDED_OVER = re.compile(
@@ -64,6 +64,8 @@ def is_waiting(stack: Sequence[Frame], is_running: bool, uses_gpu: bool) -> bool
         return False
     top = stack[0]
     if RAY_WAITS.match(top.file) or is_in_our_barrier(stack) or (top.is_users and MPI_CALL.search(top.text)):
+        return True
+    if "sched_yield(" in top.text:
         return True
     # On a processor, backward both computes and waits, and only the thread's state tells which.
     if is_running and not uses_gpu:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 from collections import deque
 from typing import Mapping, Sequence
@@ -16,6 +17,9 @@ REMEMBERED_LINES, REMEMBERED_PLACES, MOST_COUNTERS = 1000, 1000, 16
 LINES_READ = 8
 # A count may have risen this long before the look that saw it.
 LOOK_SECONDS = 2
+# A number that last rose in this first share of a long attempt counted a warm-up, and not the training.
+WARM_UP_SHARE, LONG_SECONDS = 0.1, 300
+CLOCK = re.compile(r"\d\d:\d\d:\d\d([.,]\d+)?|\d{4}[-/]\d\d[-/]\d\d|\b1\d{9}\.\d+")
 
 
 class Tracker:
@@ -32,9 +36,10 @@ class Tracker:
         self.hosts_used: set[str] = set()
         # The most that one rank has run.
         self.collectives = 0
-        # The last value of each counter that it has printed, and those that have risen.
+        # The last value of each counter that it has printed, and after how many sampled seconds each last rose.
         self._counters: dict[str, int] = {}
-        self._risen: set[str] = set()
+        self._rose_after: dict[str, float] = {}
+        self._sampled_for = 0.0
         self._highest: dict[str, int] = {}
         self._has_counted_on = False
         self._rates: deque[tuple[float, float]] = deque(maxlen=RATE_SAMPLES)
@@ -54,7 +59,9 @@ class Tracker:
     @property
     def reached(self) -> dict[str, int]:
         """How far it has counted. A number that never rose, or a full bar, is the same wherever an attempt ends."""
-        risen = {name: count for name, count in self._counters.items() if name in self._risen}
+        worked = self._sampled_for - self.stalled_for
+        warm_up = WARM_UP_SHARE * worked if worked > LONG_SECONDS else 0
+        risen = {name: self._counters[name] for name, after in self._rose_after.items() if after >= warm_up}
         return {name: count for name, count in risen.items() if not counters.is_full_bar(name, count)}
 
     def note_output(self, lines: Sequence[str]) -> None:
@@ -62,13 +69,14 @@ class Tracker:
         self._has_printed = True
         self._has_new_lines |= not lines
         for line in lines[-LINES_READ:]:
-            self._has_new_lines |= hash(line) not in self._lines
-            self._lines[hash(line)] = None
+            said = hash(CLOCK.sub("", line))
+            self._has_new_lines |= said not in self._lines
+            self._lines[said] = None
             if len(self._lines) > REMEMBERED_LINES:
                 del self._lines[next(iter(self._lines))]
             for name, count in counters.read(line).items():
                 if count > self._counters.get(name, count):
-                    self._risen.add(name)
+                    self._rose_after[name] = self._sampled_for
                 # Two ranks that are stuck at different steps may go on saying so in turn.
                 self._has_counted_on |= count > self._highest.get(name, count)
                 if name in self._counters or len(self._counters) < MOST_COUNTERS:
@@ -79,6 +87,7 @@ class Tracker:
         processes = [process for sample in samples.values() for process in sample.processes]
         agos = [sample.collectives_ago for sample in samples.values() if sample.collectives_ago is not None]
         self._count(processes, seconds)
+        self._sampled_for += seconds
         self.hosts_used.update(host for host, sample in samples.items() if sample.processes)
         is_at_work = any(sample.is_busy for sample in samples.values()) or self._has_written(samples, is_partial)
         is_at_work, self._has_counted_on = is_at_work or self._has_counted_on, False

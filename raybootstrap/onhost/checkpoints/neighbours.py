@@ -44,14 +44,14 @@ class Neighbours:
         self._readings.append((own, theirs))
         self._listing, has_changed = listing, listing != old
         authors.see(min(other_jobs, default=None))
-        if has_changed and has_company:
+        if has_changed and authors.record["other_job"]:
             opened = self._names(processes.open_for_writing()), self._names(processes.open_for_writing(other_jobs))
             ours = Activity(opened[0] | self._opened[0], _rise(own_before, own))
             others = Activity(opened[1] | self._opened[1], _rise(theirs_before, theirs))
             self._opened = opened
-            authors.note(old, listing, ours, others)
+            authors.note(old, listing, ours, others if has_company else None)
         elif has_changed:
-            authors.note(old, listing, Activity((), 0), None)
+            authors.note(old, listing, Activity((), math.inf), None)
         if authors.record["other_job"] and (has_changed or was_there != bool(other_jobs)):
             with ignoring(OSError, because="a restore then goes by the older record, and stops if it is in doubt"):
                 self._folder.store_authors(authors)

@@ -19,6 +19,8 @@ from raybootstrap.onhost.transfer import room, trees
 SECONDS = 6 * 3600
 ARCHIVE, SIF = "image.tar", "image.sif"
 LOADED = re.compile(r"(?m)^Loaded image(?: ID|\(s\))?: *([^\s,]+)")
+# Docker takes any other name to be on its hub. Podman, as Debian sets it up, refuses such a name.
+HAS_REGISTRY = re.compile(r"(localhost|[^/]*[.:][^/]*)/")
 PULL_REMEDY = "Check the name, and that the head reaches the registry and is logged in to it. Or give `image` a file."
 
 
@@ -54,6 +56,7 @@ def pull(session: Session, *, engine: Engine, source: str, name: str) -> Found:
     if engine["kind"] == "apptainer":
         _build_sif(session, engine, source, name if "://" in name else f"docker://{name}", PULL_REMEDY)
     else:
+        name = name if HAS_REGISTRY.match(name) else f"docker.io/{name}"
         _run(session, engine, ["pull", "--quiet", name], PULL_REMEDY)
     return _require(session, engine, source, name)
 

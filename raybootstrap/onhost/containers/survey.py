@@ -64,7 +64,7 @@ def gather(session: Session, *, log_in: bool, mounts: list[str], kinds: list[Kin
     engines = [_engine(kind, path, env) for path, kind in programs.items() if kind in kinds]
     settings = {name: value for name, value in shell.relevant(env).items() if SITE_SETTING.fullmatch(name)}
     texts = [*shell.nccl_files(env).values(), *(f"{name}={value}" for name, value in settings.items())]
-    files = ["/etc/nccl.conf", *FILE_SETTING.findall("\n".join(texts))]
+    files = ["/etc/nccl.conf", os.path.expanduser("~/.nccl.conf"), *FILE_SETTING.findall("\n".join(texts))]
     devices = sorted([*glob.glob("/dev/infiniband/uverbs*"), *glob.glob("/dev/infiniband/rdma_cm")])
     cdi_files = [file for folder in ("/etc/cdi", "/var/run/cdi") for file in glob.glob(f"{folder}/*")]
     gpu_report = answers.wait(gpus.SECONDS + SECONDS)

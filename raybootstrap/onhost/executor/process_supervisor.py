@@ -38,8 +38,6 @@ from raybootstrap.onhost.executor.line_reader import LineReader
 from raybootstrap.onhost.system import limits, processes
 
 LEFTOVER_SECONDS = 1
-# Behind a pipe, these end when their input does. Ended sooner, they would break the pipe of a rank that is saving.
-FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "ts")
 
 
 class Child:
@@ -210,10 +208,11 @@ class ProcessSupervisor:
         if self._spares_grandchildren:
             return
         group = [process for process in processes.descendants([os.getpid()]) if process.group == leader]
-        if not any(map(_is_filter, group)):
+        # A filter ends when its input does. Ended sooner, it would break the pipe of a rank that is saving.
+        if not any(map(processes.is_filter, group)):
             _terminate(leader, whole_group=True)
             return
-        for process in (process for process in group if not _is_filter(process)):
+        for process in (process for process in group if not processes.is_filter(process)):
             _terminate(process.pid, whole_group=False)
 
     @property
@@ -225,7 +224,7 @@ class ProcessSupervisor:
         """Signals each process once its parent has ended, so that it keeps its own children for a checkpoint."""
         for process in left if self._spares_grandchildren else ():
             is_orphan = process.parent == os.getpid() and process.pid not in self._children
-            if is_orphan and process.pid not in self._terminated_orphans and not _is_filter(process):
+            if is_orphan and process.pid not in self._terminated_orphans and not processes.is_filter(process):
                 self._terminated_orphans.add(process.pid)
                 _terminate(process.pid, whole_group=False)
 
@@ -268,12 +267,6 @@ def _prepare_child(ignored: Sequence[int]) -> None:
     processes.die_with_parent()
     for number in ignored:
         signal.signal(number, signal.SIG_IGN)
-
-
-def _is_filter(process: processes.Process) -> bool:
-    with ignoring(OSError, because="it has ended"):
-        return process.name in FILTERS and os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:")
-    return False
 
 
 def _terminate(pid: int, whole_group: bool) -> None:

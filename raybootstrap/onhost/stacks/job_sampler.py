@@ -69,6 +69,7 @@ class JobSampler:
         self._watches = {
             process.pid: self._watches.get(process.pid) or ProcessWatch(process, self._listed_as, self._node["name"])
             for process in self._pids.refresh()
+            if not processes.is_filter(process)
         }
         return list(self._watches.values())
 

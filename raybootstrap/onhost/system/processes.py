@@ -19,6 +19,7 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 # Prints the pid, and gives the new process stderr for its output.
 SPAWN = """import os, sys
 print(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)]))"""
+FILTERS = ("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "ts")
 
 
 class Process(NamedTuple):
@@ -93,6 +94,13 @@ def recognise(known: ProcessIdentity | None) -> Process | None:
 
 def title(process: Process) -> str:
     return read_text(f"/proc/{process.pid}/cmdline").replace("\0", " ").strip()
+
+
+def is_filter(process: Process) -> bool:
+    """Whether it only passes on what another process prints, as `tee` does behind a pipe."""
+    with ignoring(OSError, because="it has ended"):
+        return process.name in FILTERS and os.readlink(f"/proc/{process.pid}/fd/0").startswith("pipe:")
+    return False
 
 
 def work_done(pid: int) -> list[str]:

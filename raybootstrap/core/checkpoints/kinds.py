@@ -1,0 +1,64 @@
+"""The kind of each of a job's files: what its name suggests, corrected by how the job writes it."""
+
+from __future__ import annotations
+
+import functools
+from typing import Iterable
+
+from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.samples import Write
+from raybootstrap.core.checkpoints.snapshots import SavedFile
+
+CACHED_KINDS = 1 << 12
+# The time between two saves is at least so many times the longest pause between the pieces of one.
+PAUSE_FACTOR = 3
+# Until they are rewritten, only so many numbered files, each this soon after the last, may be pieces of one save.
+MOST_PIECES, PIECE_SECONDS = 64, 3
+
+
+class Kinds:
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
+        self._of_pieces: set[str] = set()
+        self.of = functools.lru_cache(CACHED_KINDS)(self._of)
+
+    def count_as_pieces(self, pattern: str) -> None:
+        self._of_pieces.add(pattern)
+        self.of.cache_clear()
+
+    def pieces_rewritten_by(self, writes: Iterable[Write], files: Iterable[SavedFile]) -> dict[str, list[SavedFile]]:
+        """Finds numbered files that were written close together, and of which one is now being written over.
+
+        It maps each pattern to its files. Slots that are saved in turn are rewritten too, but at an even pace.
+        """
+        again: dict[tuple[str, str], int] = {}
+        for write in (write for write in writes if write.was_finished):
+            kind = self.of(write.place[1])
+            if kind.steps and not kind.is_labelled:
+                again.setdefault((write.place[0], kind.pattern), write.stamp.mtime_ns)
+        alike: dict[tuple[str, str], list[SavedFile]] = {key: [] for key in again}
+        for file in files if again else ():
+            alike.get((file.writer, self.of(file.name).pattern), []).append(file)
+        return {key[1]: found for key, found in alike.items() if _came_together(found, again[key])}
+
+    def _of(self, name: str) -> Kind:
+        kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
+        return Kind(kind.pattern.replace("#", "*"), (), False) if kind.pattern in self._of_pieces else kind
+
+
+def may_be_pieces(files: list[SavedFile]) -> bool:
+    """Takes all the files of one pattern whose number has no label."""
+    return 1 < len(files) <= MOST_PIECES and _longest_pause_ns(files) < PIECE_SECONDS * 1e9
+
+
+def _came_together(files: list[SavedFile], rewritten_ns: int) -> bool:
+    if len(files) < 2:
+        return False
+    return rewritten_ns - max(file.mtime_ns for file in files) > PAUSE_FACTOR * _longest_pause_ns(files)
+
+
+def _longest_pause_ns(files: list[SavedFile]) -> int:
+    times = sorted(file.mtime_ns for file in files)
+    return max(later - earlier for earlier, later in zip(times, times[1:]))
