@@ -10,7 +10,8 @@ from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
-CACHED_KINDS = 1 << 12
+# Each sample goes through all of a save's files, so a cache that is smaller than the save would never be hit.
+CACHED_NAMES, SHARED_KINDS = 1 << 18, 1 << 10
 # The time between two saves is at least so many times the longest pause between the pieces of one.
 PAUSE_FACTOR = 3
 # Until they are rewritten, only so many numbered files, each this soon after the last, may be pieces of one save.
@@ -22,7 +23,7 @@ class Kinds:
         self._ranks = ranks
         # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
         self._of_pieces: set[str] = set()
-        self.of = functools.lru_cache(CACHED_KINDS)(self._of)
+        self.of = functools.lru_cache(CACHED_NAMES)(self._of)
 
     def count_as_pieces(self, pattern: str) -> None:
         self._of_pieces.add(pattern)
@@ -45,7 +46,13 @@ class Kinds:
 
     def _of(self, name: str) -> Kind:
         kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
-        return Kind(kind.pattern.replace("#", "*"), (), False) if kind.pattern in self._of_pieces else kind
+        return _shared(Kind(kind.pattern.replace("#", "*"), (), False) if kind.pattern in self._of_pieces else kind)
+
+
+@functools.lru_cache(SHARED_KINDS)
+def _shared(kind: Kind) -> Kind:
+    """Returns one object for all equal kinds, which saves memory for each file."""
+    return kind
 
 
 def may_be_pieces(files: list[SavedFile]) -> bool:

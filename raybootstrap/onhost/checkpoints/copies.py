@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from typing import Any, Sequence
 
@@ -28,7 +29,11 @@ def held(
 ) -> list[str]:
     """Lists the ids of the files that this host can supply. With `originals`, the job's own files count too."""
     folder, found = ProtectedFolder(session, protected), []
+    copied, has_folder = set(list_dir(folder.store.copies)), functools.lru_cache(None)(os.path.isdir)
     for file in files_of(files):
+        # Most hosts have none of a snapshot's files, which is quicker to see for a whole folder.
+        if file.id not in copied and not has_folder(os.path.dirname(folder.path(file.name))):
+            continue
         # Without a hash, nothing shows whether an original has outlasted a power cut.
         if folder.store.copy_of(file) if has_rebooted and not file.sha256 else path_of(folder, file, originals):
             found.append(file.id)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import time
 import traceback
@@ -255,6 +256,8 @@ class Checkpoints:
         self._hosts = self._holders = self._guard = None
         self._paused, self._closed, self._watching = threading.Event(), threading.Event(), threading.Lock()
         self._printed, self._warnings = Counter(), []
+        # The last attempt's lists of files refer to each other, and would still be held during the restore.
+        gc.collect()
 
 
 def _hosts_of(state: JobState) -> list[str]:
