@@ -89,3 +89,22 @@ def test_two_saves_between_two_samples_do_not_make_pieces_of_all_later_ones(job)
         job.write("a", f"model_{epoch}.pt", epoch)
         job.train(1)
     assert job.restart("cb", lost="a")[1]["model_10.pt"] == "10"
+
+
+@pytest.mark.parametrize(("seconds", "again", "trains_on"), [(10, 4, True), (1, 4, True), (1, 2, False)])
+def test_an_epoch_that_is_saved_again_after_a_restart_makes_no_pieces_of_the_rest(job, seconds, again, trains_on):
+    def save(epochs):
+        for epoch in epochs:
+            job.write("a", f"model_{epoch}.pt", epoch)
+            job.write("a", f"optim_{epoch}.pt", epoch)
+            job.train(seconds, step=seconds / 10)
+
+    save(range(2, 5))
+    job.fail()
+    job.now += 600
+    job.start("ab")
+    save(range(again, 8))
+    job.write("a", "model_8.pt", 8)
+    job.idle(4, trains=trains_on, step=0.5)
+    files = job.restart("ab")[0]
+    assert "model_8.pt" not in files and files["model_7.pt"] == files["optim_7.pt"] == "7"

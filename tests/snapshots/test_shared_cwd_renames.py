@@ -60,3 +60,15 @@ def test_what_the_other_jobs_restore_puts_in_place_is_not_claimed(job):
     shards(job, 10, "mine/step-10")
     job.train(10)
     assert job.restart("ac", lost="b")[1] == both(10, "mine/step-10")
+
+
+def test_a_hard_link_to_its_own_save_is_its_own_after_the_other_job_has_left(job):
+    job.other_job = "job-2"
+    job.train(1)
+    job.other_job = None
+    job.train(2)
+    job.write("a", "step_100.pt", "x" * 100)
+    job.idle(2)
+    os.link(job.folder("a") / "step_100.pt", job.folder("a") / "last.pt")
+    job.train(10)
+    assert not job.guard.warnings and job.restart("ab")[1]["last.pt"] == "x" * 100

@@ -310,3 +310,14 @@ def test_a_rank_whose_own_connection_breaks_is_no_victim(error):
 def test_a_warning_that_the_program_got_over_does_not_explain_its_error(warning):
     failure = root_cause.of_process("b", "rank", 1, 1, [warning, "KeyError: 'labels'"])
     assert causes.of_error(failure).evidence == "KeyError: 'labels'" and causes.suspect_of(failure) is None
+
+
+def test_long_attempts_that_show_no_progress_are_not_tried_for_ever():
+    assert step(*[bug(7200)] * 9).goes_on and not step(*[bug(7200)] * 10).goes_on
+    assert not step(*[bug(7200, reached={"epoch": 9})] * 2).goes_on
+
+
+def test_torchs_warning_that_cuda_did_not_start_explains_the_error_after_it():
+    warning = "UserWarning: CUDA initialization: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet"
+    lines = [f"{warning} initialized", "ValueError: ProcessGroupNCCL is only supported with GPUs, no GPUs found!"]
+    assert causes.suspect_of(root_cause.of_process("b", "rank", 1, 1, lines)) == "b"

@@ -77,6 +77,8 @@ class Authors:
         open_files = {*own.open_files, *(others.open_files if others else ())}
         drafts = {name: known.get(name, "unsure") for name in gone if names.is_temporary(name) or name in open_files}
         renamed = {old[name]: known[name] for name in gone if name in known}
+        # A hard link takes no bytes to write, and has its file's stamp.
+        own_stamps = {stamp for name, stamp in old.items() if known.get(name) == "own"}
         for name, stamp in changed.items():
             is_state = names.is_state(name, stamp.size)
             # Counts say nothing of a file that has only grown, or of one that was begun under another name.
@@ -84,7 +86,7 @@ class Authors:
             author = renamed.get(stamp) or (None if name in open_files else _author_of_draft(name, drafts))
             if others:
                 self._note_write(name, author or _seen(name, size, own, others), is_state)
-            elif author == "own" or name in own.open_files or own.most_bytes >= size:
+            elif author == "own" or stamp in own_stamps or name in own.open_files or own.most_bytes >= size:
                 self._set(name, "own")
             else:
                 # Another job's restore puts files in place while that job has no process here.

@@ -19,7 +19,7 @@ class Contents:
             self._files.setdefault(file.name, {}).setdefault(file.writer, file)
         # Where a file lies on its host, by id, if that is not its name.
         self.sources: dict[str, str] = {}
-        self.last_save = self._last_restored = max((file.save for file in self), default=0)
+        self.last_save = self.last_restored = max((file.save for file in self), default=0)
 
     def __iter__(self) -> Iterator[SavedFile]:
         return (file for versions in self._files.values() for file in versions.values())
@@ -39,7 +39,7 @@ class Contents:
     def delete(self, host: str, name: str) -> None:
         """Drops the host's own file of that name. If it wrote none, drops the restored ones, whoever wrote them."""
         versions = self._files.get(name, {})
-        given = [writer for writer, file in versions.items() if file.save <= self._last_restored]
+        given = [writer for writer, file in versions.items() if file.save <= self.last_restored]
         for writer in [host] if host in versions else given:
             del versions[writer]
         if not versions:

@@ -34,19 +34,19 @@ class Kinds:
 
         It maps each pattern to its files. Slots that are saved in turn are rewritten too, but at an even pace.
         """
-        again: dict[tuple[str, str], int] = {}
-        for write in (write for write in writes if write.was_finished):
+        again: dict[tuple[str, str], Write] = {}
+        for write in sorted((write for write in writes if write.was_finished), key=lambda write: write.at):
             kind = self.of(write.place[1])
             if kind.steps and not kind.is_labelled:
-                again.setdefault((write.place[0], kind.pattern), write.stamp.mtime_ns)
+                again.setdefault((write.place[0], kind.pattern), write)
         alike: dict[tuple[str, str], list[SavedFile]] = {key: [] for key in again}
         for file in files if again else ():
             alike.get((file.writer, self.of(file.name).pattern), []).append(file)
-        return {key[1]: found for key, found in alike.items() if _came_together(found, again[key])}
+        return {key[1]: found for key, found in alike.items() if _are_pieces(found, again[key])}
 
     def _of(self, name: str) -> Kind:
         kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
-        return _shared(Kind(kind.pattern.replace("#", "*"), (), False) if kind.pattern in self._of_pieces else kind)
+        return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 
 
 @functools.lru_cache(SHARED_KINDS)
@@ -55,15 +55,21 @@ def _shared(kind: Kind) -> Kind:
     return kind
 
 
+def as_pieces(pattern: str) -> str:
+    return pattern.replace("#", "*")
+
+
 def may_be_pieces(files: list[SavedFile]) -> bool:
     """Takes all the files of one pattern whose number has no label."""
     return 1 < len(files) <= MOST_PIECES and _longest_pause_ns(files) < PIECE_SECONDS * 1e9
 
 
-def _came_together(files: list[SavedFile], rewritten_ns: int) -> bool:
-    if len(files) < 2:
+def _are_pieces(files: list[SavedFile], rewrite: Write) -> bool:
+    if len(files) < 2 or (pause := _longest_pause_ns(files)) >= PIECE_SECONDS * 1e9:
         return False
-    return rewritten_ns - max(file.mtime_ns for file in files) > PAUSE_FACTOR * _longest_pause_ns(files)
+    # A script that saves its last epoch again begins with the newest.
+    newest = max(files, key=lambda file: file.mtime_ns)
+    return newest.name != rewrite.place[1] and rewrite.stamp.mtime_ns - newest.mtime_ns > PAUSE_FACTOR * pause
 
 
 def _longest_pause_ns(files: list[SavedFile]) -> int:

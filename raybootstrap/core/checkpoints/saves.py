@@ -18,7 +18,7 @@ from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Doubt, Habits
 from raybootstrap.core.checkpoints.judging import Judge
-from raybootstrap.core.checkpoints.kinds import Kinds
+from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.side_files import SideFiles
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
@@ -178,12 +178,15 @@ class SaveTracker:
 
     def _look_for_pieces(self, writes: list[Write]) -> None:
         for pattern, pieces in self._kinds.pieces_rewritten_by(writes, self.contents).items():
-            were_told_apart = len({file.save for file in pieces}) > 1
-            if were_told_apart or not self._habits.knows(pattern):
+            saves = {file.save for file in pieces}
+            # The time between two attempts says nothing of the script's pace.
+            were_told_apart = len(saves) > 1 and min(saves) > self.contents.last_restored
+            was_found_before = self._habits.knows(as_pieces(pattern)) and not self._habits.knows(pattern)
+            if were_told_apart or was_found_before:
                 self._kinds.count_as_pieces(pattern)
             if were_told_apart:
                 # Each piece was taken for a save, so the habits are wrong, and the next save begins now.
-                self._habits.forget({pattern, pattern.replace("#", "*")}.__contains__)
+                self._habits.forget({pattern, as_pieces(pattern)}.__contains__)
                 self._save = CurrentSave(self._kind_of, self._save.burst.values())
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:

@@ -14,8 +14,8 @@ from raybootstrap.core.nccl.meanings import MEANINGS, Meaning
 FAILED_WRITE = r"PytorchStreamWriter failed writing|unexpected pos \d+ vs \d+|basic_ios::clear: iostream error"
 NO_ROOM = r"No space left on device|Disk quota exceeded|Not enough free disk space"
 BROKEN_MOUNT = r"Stale file handle|Input/output error|Transport endpoint is not connected|Read-only file system"
-# Not NCCL's own `WARN`, which says why it then fails.
-WARNING = re.compile(r"\bWARNING\b|Warning: |\[W\d* [^\]]*socket\.cpp")
+# Not NCCL's `WARN`, nor torch's warning that CUDA did not start: those say why it then fails.
+WARNING = re.compile(r"\bWARNING\b|Warning: (?!CUDA initialization)|\[W\d* [^\]]*socket\.cpp")
 FREE_ROOM = "Free some space there, or keep fewer checkpoints. `raybootstrap clean` shows what old jobs take."
 ENLARGE_SHM = "Run: sudo mount -o remount,size=50% /dev/shm (for a container: --shm-size=16g)"
 

@@ -13,6 +13,8 @@ SHORT_SECONDS = 300
 SAME_COLLECTIVES, SAME_TIME = 0.05, 0.1
 # Longer attempts ended at the same place only if their collectives differ by less than so many seconds' worth.
 LONG_SECONDS, SAME_PLACE_SECONDS = 3600, 120
+# Or if so many in a row are alike.
+MOST_ALIKE = 10
 ERROR_CHARACTERS = 200
 # What differs each time that one error comes: ranks, addresses, sizes, ids and temporary names.
 VARYING = re.compile(r"\btmp\w+|\w*\d[\w.]*")
@@ -56,10 +58,10 @@ def _got_further(attempts: Sequence[AttemptRecord], hang_seconds: float) -> bool
     if last.saved and all(last.saved != attempt.saved for attempt in earlier):
         # A script that saves and never loads makes new saves on each way to the same bug.
         return not (did_the_same and last.reached and last.reached == before.reached)
-    if is_short(last, hang_seconds) or (did_the_same and not _may_be_by_chance(before, last, hang_seconds)):
+    if is_short(last, hang_seconds) or (did_the_same and not _may_be_by_chance(attempts, hang_seconds)):
         return False
     # It may have saved where we can't see. An epoch may last for many saves, so only an equal step is the same place.
-    return not (last.reached.keys() - {"epoch", "epochs"} and last.reached == before.reached)
+    return not (last.reached.keys() - {"epoch", "epochs", "microepoch"} and last.reached == before.reached)
 
 
 def _did_the_same_work(one: AttemptRecord, other: AttemptRecord, hang_seconds: float) -> bool:
@@ -72,11 +74,15 @@ def _did_the_same_work(one: AttemptRecord, other: AttemptRecord, hang_seconds: f
     return abs(seconds - _seconds_worked(other, hang_seconds)) < SAME_TIME * seconds
 
 
-def _may_be_by_chance(one: AttemptRecord, other: AttemptRecord, hang_seconds: float) -> bool:
+def _may_be_by_chance(attempts: Sequence[AttemptRecord], hang_seconds: float) -> bool:
     """A leak or a token that expires ends long attempts after much the same work, wherever the training stands."""
-    seconds = _seconds_worked(one, hang_seconds)
-    if seconds <= LONG_SECONDS:
+    *_, one, other = attempts
+    seconds, latest = _seconds_worked(one, hang_seconds), attempts[-MOST_ALIKE:]
+    are_many = len(latest) == MOST_ALIKE and all(_did_the_same_work(each, other, hang_seconds) for each in latest)
+    if seconds <= LONG_SECONDS or are_many:
         return False
+    if not (one.collectives and other.collectives):
+        return not (one.reached and one.reached == other.reached)
     return abs(one.collectives - other.collectives) >= one.collectives * SAME_PLACE_SECONDS / seconds
 
 

@@ -19,7 +19,8 @@ LINES_READ = 8
 LOOK_SECONDS = 2
 # A number that last rose in this first share of a long attempt counted a warm-up, and not the training.
 WARM_UP_SHARE, LONG_SECONDS = 0.1, 300
-CLOCK = re.compile(r"\d\d:\d\d:\d\d([.,]\d+)?|\d{4}[-/]\d\d[-/]\d\d|\b1\d{9}\.\d+")
+# The time that logging puts before a line.
+CLOCK = re.compile(r"\d\d:\d\d:\d\d([.,]\d+)?|\b1\d{9}\.\d+")
 
 
 class Tracker:
@@ -69,7 +70,7 @@ class Tracker:
         self._has_printed = True
         self._has_new_lines |= not lines
         for line in lines[-LINES_READ:]:
-            said = hash(CLOCK.sub("", line))
+            said = hash(CLOCK.sub("", line, count=1))
             self._has_new_lines |= said not in self._lines
             self._lines[said] = None
             if len(self._lines) > REMEMBERED_LINES:
