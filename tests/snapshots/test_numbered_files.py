@@ -91,8 +91,8 @@ def test_two_saves_between_two_samples_do_not_make_pieces_of_all_later_ones(job)
     assert job.restart("cb", lost="a")[1]["model_10.pt"] == "10"
 
 
-@pytest.mark.parametrize(("seconds", "again", "trains_on"), [(10, 4, True), (1, 4, True), (1, 2, False)])
-def test_an_epoch_that_is_saved_again_after_a_restart_makes_no_pieces_of_the_rest(job, seconds, again, trains_on):
+@pytest.mark.parametrize(("seconds", "again"), [(10, 4), (1, 4), (1, 2), (10, 2)])
+def test_an_epoch_that_is_saved_again_after_a_restart_makes_no_pieces_of_the_rest(job, seconds, again):
     def save(epochs):
         for epoch in epochs:
             job.write("a", f"model_{epoch}.pt", epoch)
@@ -105,6 +105,19 @@ def test_an_epoch_that_is_saved_again_after_a_restart_makes_no_pieces_of_the_res
     job.start("ab")
     save(range(again, 8))
     job.write("a", "model_8.pt", 8)
-    job.idle(4, trains=trains_on, step=0.5)
+    job.train(4, step=0.5)
     files = job.restart("ab")[0]
     assert "model_8.pt" not in files and files["model_7.pt"] == files["optim_7.pt"] == "7"
+
+
+@pytest.mark.parametrize("saves", [4, 5, 6])
+def test_a_slot_of_two_files_that_is_cut_between_them_is_put_back(job, saves):
+    for save in range(saves + 1):
+        job.write("a", f"model_{2 + save % 3}.pt", save)
+        if save < saves:
+            job.write("a", f"optim_{2 + save % 3}.pt", save)
+            job.train(10, step=0.5)
+    job.idle(1)
+    files = job.restart("ab")[0]
+    assert all(files[f"model_{slot}.pt"] == files[f"optim_{slot}.pt"] for slot in (2, 3, 4))
+    assert max(map(int, files.values())) == saves - 1

@@ -78,8 +78,11 @@ class CurrentSave:
         steps = self._steps.get(kind.pattern)
         if not steps or kind.steps in steps:
             return False
-        if kind.is_labelled or not has_paused or write.was_there:
+        if kind.is_labelled or not has_paused:
             return kind.is_labelled
+        if write.was_there:
+            # A slot, or an earlier run's epoch, if one such file has just proved to be a save by itself.
+            return len(steps) == 1 and any(kind.pattern in burst for burst in self.proven)
         # A number with no label may count the files of one save. Those come with no pause, or from one call that saves.
         if going_on and going_on.is_saving and self._was_written_after(write.at - PIECE_SECONDS):
             return False
