@@ -16,6 +16,7 @@ from raybootstrap.core.debug import SECRET_IN_URL
 from raybootstrap.core.findings import Failure, bad_usage, error
 from raybootstrap.model.inventory_file import RuntimeSettings
 from raybootstrap.onhost.system.files import state_root
+from raybootstrap.onhost.transfer.trees import digest_of_ends
 
 UV = "uv>=0.5"
 SECONDS = 3600
@@ -54,8 +55,13 @@ def spec_of(runtime: RuntimeSettings) -> str:
     """Changes with anything that could change what is installed."""
     if runtime.wheelhouse and not wheels(runtime):
         raise bad_usage(f"There are no wheels in {runtime.wheelhouse}.", "Fill it: raybootstrap wheelhouse FILE")
-    asked = [sorted(runtime.packages), runtime.python, [wheel.name for wheel in wheels(runtime)]]
+    asked = [sorted(runtime.packages), runtime.python, [_identity(wheel) for wheel in wheels(runtime)]]
     return hashlib.sha256(json.dumps(asked).encode()).hexdigest()[:12]
+
+
+def _identity(wheel: Path) -> str:
+    """Tells a wheel from one that was built again under its name. A zip file ends with its members' checksums."""
+    return f"{wheel.name} {digest_of_ends(wheel)}"
 
 
 def uv_wheel(platform: Platform) -> Path:

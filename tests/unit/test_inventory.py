@@ -1,9 +1,12 @@
+import zipfile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from raybootstrap.core import host_ranges
 from raybootstrap.core.findings import UsageFailure
+from raybootstrap.sources import wheelhouse
 
 FULL = """\
 name: big
@@ -179,3 +182,14 @@ def test_a_remedy_stays_whole_whatever_full_stops_it_holds(load, text, problem, 
         load(text)
     [finding] = caught.value.findings
     assert finding.message.endswith(problem) and finding.remedy == remedy
+
+
+def test_a_wheel_that_is_built_again_under_its_name_is_another_runtime(load, tmp_path):
+    (wheel := tmp_path / "wheels/mine-1.0-py3-none-any.whl").parent.mkdir()
+
+    def spec(code):
+        with zipfile.ZipFile(wheel, "w") as archive:
+            archive.writestr(zipfile.ZipInfo("mine.py"), code)
+        return wheelhouse.spec_of(load("hosts: [a]\nruntime: {wheelhouse: wheels}").runtime)
+
+    assert spec("x = 1") == spec("x = 1") != spec("x = 2")

@@ -113,7 +113,7 @@ def digest(path: str | Path, beat: Beat = lambda: None) -> str:
 
 
 def digest_of_ends(path: str | Path) -> str:
-    """Tells two images apart without reading gigabytes: each format has its parts' digests or an id at one end."""
+    """Tells two images or wheels apart without reading them whole: each format has digests or an id at one end."""
     with open(path, "rb") as file:
         size, start = os.fstat(file.fileno()).st_size, file.read(END_BYTES)
         file.seek(max(0, size - END_BYTES))
