@@ -229,7 +229,9 @@ def run(options: argparse.Namespace, group: dict[str, Any]) -> None:
     largest = sweep(tester, options)
     enter("shutdown", options.collective_timeout)
     tester.largest(0)
-    tester.dist.destroy_process_group()
+    # In torch 2.4, gloo's group waits for its threads with the GIL held, and often deadlocks. Our exit closes it.
+    if tester.on_gpu:
+        tester.dist.destroy_process_group()
     report("done", backend=options.backend, world_size=tester.size, bytes=largest)
 
 

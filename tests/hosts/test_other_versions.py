@@ -25,7 +25,7 @@ def test_the_main_job(site, python, torch, ray, hosts):
         site.add_host(sees=[place]).write(".bashrc", f"PATH={place}/bin:$PATH\n")
 
     up = site.json("up", site.inventory(gpus=0, ignore="ray-without-token"))
-    assert up["check"]["passed"] and set(blame(up)) <= {"ray-without-token"}
+    assert up["check"]["passed"] and not blame(up)
 
     check = site.json("check-nccl", "--max-bytes", str(1 << 20))
     assert check["passed"] and (check["backend"], check["world_size"]) == ("gloo", hosts)

@@ -50,7 +50,8 @@ def test_the_main_job_on_a_runtime_with_the_oldest_ray(site, wheels):
     assert runtimes() == [[], []]
 
     report = site.json("up", inventory)
-    assert report["check"]["passed"] and blame(report) == {"ray-without-token": ["gpu01", "gpu02"]}
+    assert report["check"]["passed"] and not blame(report)
+    assert "ray-without-token" in {finding["code"] for finding in report["findings"]}
     assert {(host["python"], host["versions"]["ray"]) for host in report["hosts"]} == {
         (report["hosts"][0]["python"], OLDEST_RAY)
     }
