@@ -214,8 +214,11 @@ def _author_of_draft(name: str, drafts: Dict[str, Author]) -> Optional[Author]:
     """Returns who wrote the draft that has become this file. `drafts` are those that have just gone."""
     named = [author for draft, author in drafts.items() if names.without_temporary_mark(draft) == name]
     folder = names.folder_name(name)
-    unnamed = [draft for draft in drafts if names.folder_name(draft) == folder and not names.is_state(draft)]
-    beside = [author for draft, author in drafts.items() if draft in unnamed or draft.startswith(name)]
+    beside = (
+        author
+        for draft, author in drafts.items()
+        if draft.startswith(name) or (names.folder_name(draft) == folder and not names.is_state(draft))
+    )
     authors = set(named or beside)
     return authors.pop() if authors in ({"own"}, {"other"}) else None
 
