@@ -8,6 +8,8 @@ from raybootstrap.model.containers import OwnContainer
 from raybootstrap.model.facts import HostFacts
 from raybootstrap.model.inventory import Host
 
+CUDA_DRIVER = "libcuda.so.1"
+
 
 def container_lasts(host: Host, facts: HostFacts) -> Iterator[Finding]:
     if facts.container and facts.container.is_fleeting:
@@ -30,10 +32,21 @@ def _against_its_host(host: Host, facts: HostFacts, own: OwnContainer) -> Iterat
         remedy = "Check NVIDIA's container toolkit there. After a driver's upgrade, write its CDI file again."
         yield error("container-lacks", [host.name], f"Its container has {count} of the host's {own.gpus} GPUs.", remedy)
     for name in own.missing:
-        is_device = name.startswith("/dev/")
-        remedy = "Check `image.args`." if is_device else "Add rdma-core to the image: apt-get install ibverbs-providers"
-        message = f"Its container lacks the host's {name}, so NCCL would fall back to TCP."
-        yield error("container-lacks", [host.name], message, remedy)
+        # With `gpus: 0`, the container is given neither the GPUs nor their driver.
+        if name == CUDA_DRIVER and not own.gpus:
+            continue
+        effect, remedy = _of_lacking(name)
+        yield error("container-lacks", [host.name], f"Its container lacks the host's {name}, so {effect}.", remedy)
+
+
+def _of_lacking(name: str) -> tuple[str, str]:
+    """Returns what follows from the lack of a device or a library, and the remedy."""
+    if name == CUDA_DRIVER:
+        remedy = "Check NVIDIA's container toolkit there, and that NVIDIA_DRIVER_CAPABILITIES includes `compute`."
+        return "CUDA can't start", remedy
+    if name.startswith("/dev/"):
+        return "NCCL would fall back to TCP", "Check `image.args`."
+    return "NCCL would fall back to TCP", "Add rdma-core to the image: apt-get install ibverbs-providers"
 
 
 def networks(cluster: ClusterFacts, is_cut_off: bool) -> Iterator[Finding]:

@@ -216,7 +216,8 @@ def efa_has_its_plugin(cluster: ClusterFacts) -> Iterator[Finding]:
         is_users = "NCCL_NET_PLUGIN" in cluster.settings[name] or "LD_LIBRARY_PATH" in cluster.hosts[name].env
         if fabric.kind == "EFA" and not is_users and not any(file.startswith("libnccl-net") for file in files):
             message = "It has EFA, but not the aws-ofi-nccl plugin, so NCCL would fall back to TCP."
-            yield error("efa-plugin-missing", [name], message, f"Run AWS's EFA installer there. {OR_TCP}")
+            where = "in the image" if cluster.facts[name].own_container else "there"
+            yield error("efa-plugin-missing", [name], message, f"Run AWS's EFA installer {where}. {OR_TCP}")
 
 
 def _selects_nothing(cluster: ClusterFacts, name: str) -> bool:

@@ -145,7 +145,7 @@ NOT_IGNORABLE: dict[str, Section] = {
         "outputs-from-copies": ("A host is away, so its files came from a snapshot.", "None."),
         "outputs-unconfirmed": ("Files may be from a save that was cut short.", "Check that they are whole."),
         "outputs-kept": ("`clean` kept a job for its outputs.", "Fetch them, or pass `--outputs`."),
-        "no-room": ("A `push` or `fetch` does not fit on the disk.", "Free some space."),
+        "no-room": ("A `push`, a `fetch` or an image does not fit on the disk.", "Free some space."),
         "not-mounted": ("A `push` would be lost with the container.", "Add the folder to `image.mounts`."),
         "push-mixes-versions": ("The hosts have newer files, or other shards.", "Push to a new folder."),
     },

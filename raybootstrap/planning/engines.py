@@ -14,6 +14,9 @@ from raybootstrap.model.variables import HIDDEN, shown
 STAY = "while :; do sleep 3600; done"
 # PyTorch's images ask for a stack of this size.
 STACK_BYTES = 64 << 20
+# Apptainer passes its caller's variables in, and these would put the host's software before the image's.
+# Its --cleanenv would also drop what Slurm and the user's batch script have set.
+HOSTS_SOFTWARE = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "LD_PRELOAD")
 SHM_SIZE = re.compile(r"(?<!\S)--shm-size[= ]\w+")
 
 
@@ -83,11 +86,12 @@ def apptainer(wanted: Wanted) -> Commands:
     options = ["--nv"] * wanted.has_gpus + _each("--bind", wanted.mounts)
     is_running = shlex.join([program, "exec", instance, "true"])
     stop = shlex.join([program, "instance", "stop", "--force", wanted.name])
+    enter = ["env", *_each("-u", HOSTS_SOFTWARE), program, "exec", "--pwd", wanted.host.home, instance]
     return Commands(
         start=shlex.join([program, "instance", "start", *options, *wanted.image.args, wanted.reference, wanted.name]),
         is_running=is_running,
         # Its own --env splits a value at commas.
-        enter=shlex.join([program, "exec", "--pwd", wanted.host.home, instance, "env", *wanted.variables]),
+        enter=shlex.join([*enter, "env", *wanted.variables]),
         # Stopping one that is not there fails too.
         remove=f"{stop} || ! {is_running} 2>/dev/null",
     )

@@ -118,6 +118,10 @@ def test_an_image_reaches_all_hosts_from_a_registry_or_a_file_once_each_has_room
     shutil.move(head.home / "made.tar", site.control.home / "train.tar")
     assert up("train.tar") == {"no-room": ["gpu03"]} and images_on(worker) == both - first
 
+    shutil.copy(site.control.home / "train.tar", cramped.home / "on-the-head.tar")
+    on_the_head = site.inventory(gpus=0, hosts=["gpu03"], image=f"{HOME}/on-the-head.tar")
+    assert blame(site.json("up", on_the_head, expect=1)) == {"no-room": ["gpu03"]}
+
     cramped.sh(f"mount -o remount,size=200m {store}")
     head.slow_link(head.fast_nic, 20)
     words = site.control.command(
@@ -147,6 +151,8 @@ def test_what_keeps_a_container_from_starting_is_named(site):
     alone = {"hosts": ["gpu01"], "gpus": 0}
     report = site.json("up", site.inventory(image="localhost:1/train", **alone), expect=1)
     assert blame(report) == {"image-failed": ["gpu01"]} and "connection refused" in report["findings"][-1]["message"]
+    report = site.json("up", site.inventory(image="/no/such.tar", **alone), expect=1)
+    assert blame(report) == {"image-failed": ["gpu01"]} and "No such file" in report["findings"][-1]["message"]
     report = site.json("plan", site.inventory(image={"name": "x", "mounts": "/data"}, **alone), expect=1)
     assert blame(report) == {"mount-missing": ["gpu01"]}
 
@@ -258,7 +264,10 @@ def test_apptainer(site):
     head.sh(f"{PODMAN} save -o train.tar localhost/train", root=False)
     for host in site.hosts:
         host.add_to_login(f"PATH=$PATH:{give_apptainer(host)}; export NCCL_IB_TC=1,2")
+        host.write("own/of_the_host.py", "")
+        host.write(".bashrc", f"export PYTHONPATH={HOME}/own\n")
     site.cli("up", "--no-check", site.inventory(image=image(f"{HOME}/train.tar", engine="apptainer"), gpus=0))
     assert versions(site) == [["first", UID, "1,2"]] * 2
+    assert "No module named 'of_the_host'" in site.submit("import of_the_host", "--launcher=node", expect=1).stdout
     site.cli("down")
     eventually(lambda: [line for line in site.processes() if "catatonit -P" not in line] == [])

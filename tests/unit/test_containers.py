@@ -15,9 +15,10 @@ from raybootstrap.model.containers import ContainerHost, Engine, Image, OwnConta
 from raybootstrap.model.facts import Folder
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import GpuReport
-from raybootstrap.onhost.containers import images
+from raybootstrap.onhost.containers import images, survey
 from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.session import Session
+from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.transfer import trees
 from raybootstrap.planning import containers
 from tests.unit.clusters import blamed, eight_gpus, facts, plan_of
@@ -117,10 +118,43 @@ def test_which_hosts_need_a_new_container(second, why):
     assert containers.reasons_to_start(inventory, hosts) == ({"gpu02": why} if why else {})
 
 
-@pytest.mark.parametrize("lack", [{"gpus": 8}, {"missing": ("libibverbs.so.1",)}, {"missing": ("/dev/gdrdrv",)}])
-def test_what_a_container_lacks_is_named(lack):
+@pytest.mark.parametrize(
+    ("lack", "remedy"),
+    [
+        ({"gpus": 8}, "CDI file"),
+        ({"gpus": 8, "missing": ("libcuda.so.1",)}, "NVIDIA_DRIVER_CAPABILITIES"),
+        ({"missing": ("libmlx5.so.1",)}, "ibverbs-providers"),
+        ({"missing": ("/dev/gdrdrv",)}, "image.args"),
+    ],
+)
+def test_what_a_container_lacks_is_named(lack, remedy):
     lacking = inside(2, **lack).model_copy(update={"gpu_report": GpuReport()})
-    assert blamed(plan_of([inside(1), lacking], image=IMAGE)) == {"container-lacks": ["gpu02"]}
+    result = plan_of([inside(1), lacking], image=IMAGE)
+    assert blamed(result) == {"container-lacks": ["gpu02"]}
+    assert any(remedy in finding.remedy for finding in result.findings)
+
+
+def test_a_container_that_is_given_no_gpus_needs_no_cuda():
+    assert blamed(plan_of([inside(1, missing=("libcuda.so.1",))], image=IMAGE)) == {}
+
+
+@pytest.mark.parametrize(
+    ("devices", "driver", "libraries"),
+    [
+        ([], "mlx5_core", []),
+        (["nvidiactl"], "mlx5_core", ["libcuda.so.1"]),
+        (["infiniband/uverbs0"], "mlx5_core", ["libibverbs.so.1", "libmlx5.so.1"]),
+        (["infiniband/uverbs0", "nvidiactl"], "efa", ["libcuda.so.1", "libibverbs.so.1", "libefa.so.1"]),
+        (["infiniband/uverbs0"], "bnxt_en", ["libibverbs.so.1"]),
+    ],
+)
+def test_a_container_needs_only_the_libraries_of_its_hosts_hardware(tmp_path, devices, driver, libraries):
+    for folder in ("dev/infiniband", "sys/class/infiniband/rdmap1s0/device", f"drivers/{driver}"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "sys/class/infiniband/rdmap1s0/device/driver").symlink_to(tmp_path / "drivers" / driver)
+    for device in devices:
+        (tmp_path / "dev" / device).touch()
+    assert survey.libraries_for_the_hardware(str(tmp_path)) == libraries
 
 
 @pytest.mark.parametrize("lacks_its_gpus", [False, True])
@@ -184,3 +218,15 @@ def test_a_name_with_no_registry_is_pulled_from_dockers_hub(tmp_path, name, on_t
     engine.chmod(0o755)
     images.pull(Session({}, "lab", "a"), engine={"kind": "podman", "path": str(engine)}, source="x", name=name)
     assert (tmp_path / "calls").read_text().startswith(f"pull --quiet {'docker.io/' * on_the_hub}{name}\n")
+
+
+@pytest.mark.parametrize(
+    ("said", "remedy"),
+    [("writing blob: write /var/tmp/1: no space left on device", "Free some space"), ("denied", "Check the name")],
+)
+def test_a_failed_pull_has_the_remedy_for_its_cause(tmp_path, said, remedy):
+    (engine := tmp_path / "podman").write_text(f"#!/bin/sh\necho 'Error: {said}' >&2; exit 125")
+    engine.chmod(0o755)
+    with pytest.raises(Refusal, match=said) as refused:
+        images.pull(Session({}, "lab", "a"), engine={"kind": "podman", "path": str(engine)}, source="x", name="a")
+    assert refused.value.remedy.startswith(remedy)

@@ -22,8 +22,6 @@ from raybootstrap.sources.overlay import Overlay
 from raybootstrap.sources.wheelhouse import Platform
 from raybootstrap.transport.fleet import Fleet
 
-ROOM_REMEDY = "Free some space there, as with `docker image prune`."
-
 
 class ImageSpreader:
     def __init__(self, fleet: Fleet, planned: PlanResult, emit: Emit) -> None:
@@ -68,7 +66,9 @@ class ImageSpreader:
             return self._upload(Path(image.name))
         if found := self._find(head, image.name):
             return found
-        self._emit(Note(f"{'Loading' if image.name.startswith('/') else 'Pulling'} {image.name} on {head}."))
+        if is_a_file := image.name.startswith("/"):
+            self._require_room({head: True}, self._bare.call(head, images.measure_file, path=image.name))
+        self._emit(Note(f"{'Loading' if is_a_file else 'Pulling'} {image.name} on {head}."))
         return self._bare.call(head, images.pull, engine=self._engines[head], source=self._source, name=image.name)
 
     def _upload(self, file: Path) -> Found:
@@ -133,7 +133,7 @@ class ImageSpreader:
                 (engine["store"], size * loads[name], room["store"]),
             ):
                 if free is not None and free < needed:
-                    yield transfers.no_room([name], place, needed, free, ROOM_REMEDY)
+                    yield transfers.no_room([name], place, needed, free, images.ROOM_REMEDY)
 
         return self._bare.each(loads, lambda name: list(shortages(name)))
 

@@ -22,6 +22,8 @@ LOADED = re.compile(r"(?m)^Loaded image(?: ID|\(s\))?: *([^\s,]+)")
 # Docker takes any other name to be on its hub. Podman, as Debian sets it up, refuses such a name.
 HAS_REGISTRY = re.compile(r"(localhost|[^/]*[.:][^/]*)/")
 PULL_REMEDY = "Check the name, and that the head reaches the registry and is logged in to it. Or give `image` a file."
+ROOM_REMEDY = "Free some space there, as with `docker image prune`."
+DISK_IS_FULL = re.compile(r"(?i)no space left on device|disk quota exceeded")
 
 
 class Found(TypedDict):
@@ -97,6 +99,15 @@ def measure_room(session: Session, *, engine: Engine) -> Room:
     return found
 
 
+@operation()
+def measure_file(session: Session, *, path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError as problem:
+        remedy = "Put the image's file on your machine, or at that path on the head."
+        raise Refusal(f"{path} can't be read: {problem.strerror}", remedy, "image-failed") from problem
+
+
 @operation(300)
 def delete_archive(session: Session, *, source: str) -> None:
     for name in (ARCHIVE, "image.part"):
@@ -134,6 +145,8 @@ def _run(session: Session, engine: Engine, words: list[str], remedy: str) -> str
     if outcome["status"] != 0:
         said = "\n  ".join(outcome["stderr"].strip().splitlines()[-4:]) or "it took too long"
         verb = next(word for word in words if not word.startswith("-"))
+        # An image's size is not known before it is pulled.
+        remedy = ROOM_REMEDY if DISK_IS_FULL.search(outcome["stderr"]) else remedy
         raise Refusal(f"`{engine['kind']} {verb}` failed:\n  {said}", remedy, "image-failed")
     return outcome["stdout"]
 

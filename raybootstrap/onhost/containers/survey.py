@@ -22,6 +22,8 @@ PROGRAMS = ("docker", "podman", "apptainer")
 SITE_SETTING = re.compile(r"(NCCL|FI)_\w+|CUDA_VISIBLE_DEVICES")
 FILE_SETTING = re.compile(r"(?m)^NCCL_(?:TOPO|GRAPH|CONF)_FILE=(/.*)$")
 TOOLKIT = ("nvidia-container-runtime-hook", "nvidia-container-toolkit")
+# libibverbs sees a device only with the library for its kernel driver.
+RDMA_PROVIDERS = {"mlx5_core": "libmlx5.so.1", "efa": "libefa.so.1"}
 Kind = Literal["docker", "podman", "apptainer"]
 
 
@@ -80,11 +82,21 @@ def gather(session: Session, *, log_in: bool, mounts: list[str], kinds: list[Kin
         has_toolkit=any(which(name, env) for name in TOOLKIT),
         has_cdi=any("nvidia.com/gpu" in read_text(file) for file in cdi_files),
         devices=[*devices, *glob.glob("/dev/gdrdrv")],
-        libraries=["libibverbs.so.1"] if devices and can_load("libibverbs.so.1") else [],
+        libraries=[library for library in libraries_for_the_hardware() if can_load(library)],
         settings=settings,
         files=[path for path in dict.fromkeys(files) if os.path.isfile(path)],
         absent_mounts=[path for path in mounts if not os.path.exists(os.path.expanduser(path))],
     )
+
+
+def libraries_for_the_hardware(root: str = "") -> list[str]:
+    """Lists the libraries that a container needs in order to use this host's GPUs and RDMA devices."""
+    libraries = ["libcuda.so.1"] if os.path.exists(f"{root}/dev/nvidiactl") else []
+    if glob.glob(f"{root}/dev/infiniband/uverbs*"):
+        links = glob.glob(f"{root}/sys/class/infiniband/*/device/driver")
+        drivers = {os.path.basename(os.path.realpath(link)) for link in links}
+        libraries += ["libibverbs.so.1", *(library for name, library in RDMA_PROVIDERS.items() if name in drivers)]
+    return libraries
 
 
 def _kind(path: str, env: dict[str, str]) -> Kind:
