@@ -26,6 +26,7 @@ SHIELD_VARIABLE = "RAYBOOTSTRAP_OUTLIVE_SIGTERM"
 CPUS_VARIABLE = "RAYBOOTSTRAP_CPUS"
 # Set inside a container that `image` has started.
 CONTAINER_VARIABLE = "RAYBOOTSTRAP_CONTAINER"
+CUDA_DRIVER = "libcuda.so.1"
 
 
 def entry_script(cluster: str, host: str) -> str:

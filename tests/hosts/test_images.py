@@ -120,7 +120,8 @@ def test_an_image_reaches_all_hosts_from_a_registry_or_a_file_once_each_has_room
 
     shutil.copy(site.control.home / "train.tar", cramped.home / "on-the-head.tar")
     on_the_head = site.inventory(gpus=0, hosts=["gpu03"], image=f"{HOME}/on-the-head.tar")
-    assert blame(site.json("up", on_the_head, expect=1)) == {"no-room": ["gpu03"]}
+    report = site.json("up", on_the_head, expect=1)
+    assert blame(report) == {"no-room": ["gpu03"]} and store in report["findings"][-1]["message"]
 
     cramped.sh(f"mount -o remount,size=200m {store}")
     head.slow_link(head.fast_nic, 20)

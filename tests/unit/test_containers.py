@@ -15,7 +15,7 @@ from raybootstrap.model.containers import ContainerHost, Engine, Image, OwnConta
 from raybootstrap.model.facts import Folder
 from raybootstrap.model.inventory import Host, Inventory
 from raybootstrap.model.nvidia_smi import GpuReport
-from raybootstrap.onhost.containers import images, survey
+from raybootstrap.onhost.containers import images, record, survey
 from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.system.refusal import Refusal
@@ -118,24 +118,46 @@ def test_which_hosts_need_a_new_container(second, why):
     assert containers.reasons_to_start(inventory, hosts) == ({"gpu02": why} if why else {})
 
 
+def with_gpus(number, **more):
+    return inside(number, gpus=8, **more).model_copy(update={"gpu_report": eight_gpus()})
+
+
+def test_a_container_with_fewer_gpus_than_its_host_is_named():
+    lacking = inside(2, gpus=8).model_copy(update={"gpu_report": GpuReport()})
+    assert blamed(plan_of([inside(1), lacking], image=IMAGE)) == {"container-lacks": ["gpu02"]}
+
+
 @pytest.mark.parametrize(
-    ("lack", "remedy"),
+    ("name", "remedy"),
     [
-        ({"gpus": 8}, "CDI file"),
-        ({"gpus": 8, "missing": ("libcuda.so.1",)}, "NVIDIA_DRIVER_CAPABILITIES"),
-        ({"missing": ("libmlx5.so.1",)}, "ibverbs-providers"),
-        ({"missing": ("/dev/gdrdrv",)}, "image.args"),
+        ("libcuda.so.1", "NVIDIA_DRIVER_CAPABILITIES"),
+        ("libmlx5.so.1", "ibverbs-providers"),
+        ("/dev/gdrdrv", "image.args"),
     ],
 )
-def test_what_a_container_lacks_is_named(lack, remedy):
-    lacking = inside(2, **lack).model_copy(update={"gpu_report": GpuReport()})
-    result = plan_of([inside(1), lacking], image=IMAGE)
+def test_what_a_container_lacks_is_named(name, remedy):
+    result = plan_of([with_gpus(1), with_gpus(2, missing=(name,))], image=IMAGE)
     assert blamed(result) == {"container-lacks": ["gpu02"]}
     assert any(remedy in finding.remedy for finding in result.findings)
 
 
+@pytest.mark.parametrize(
+    ("count", "env"),
+    [(1, {}), (2, {"NCCL_NET": "Socket"}), (2, {"NCCL_IB_DISABLE": "1"}), (2, {"LD_LIBRARY_PATH": "/x"})],
+)
+def test_a_container_is_not_blamed_for_an_rdma_library_that_it_may_not_need(count, env):
+    hosts = [with_gpus(number + 1, missing=("libmlx5.so.1",)) for number in range(count)]
+    assert blamed(plan_of(hosts, image=IMAGE, host_keys={"env": env})) == {}
+
+
 def test_a_container_that_is_given_no_gpus_needs_no_cuda():
     assert blamed(plan_of([inside(1, missing=("libcuda.so.1",))], image=IMAGE)) == {}
+
+
+def test_a_library_that_setup_brings_is_not_missing(tmp_path):
+    (tmp_path / "libbrought.so.1").touch()
+    kept = {"devices": [], "libraries": ["libbrought.so.1", "libc.so.6", "libabsent.so.1"]}
+    assert record.missing_of(kept, {"LD_LIBRARY_PATH": f"/nowhere:{tmp_path}"}) == ["libabsent.so.1"]
 
 
 @pytest.mark.parametrize(

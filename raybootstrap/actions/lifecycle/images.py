@@ -67,7 +67,8 @@ class ImageSpreader:
         if found := self._find(head, image.name):
             return found
         if is_a_file := image.name.startswith("/"):
-            self._require_room({head: True}, self._bare.call(head, images.measure_file, path=image.name))
+            size = self._bare.call(head, images.measure_file, path=image.name)
+            self._require_room({head: True}, size, is_loaded_in_place=self._planner.kind != "apptainer")
         self._emit(Note(f"{'Loading' if is_a_file else 'Pulling'} {image.name} on {head}."))
         return self._bare.call(head, images.pull, engine=self._engines[head], source=self._source, name=image.name)
 
@@ -116,18 +117,23 @@ class ImageSpreader:
         self._emit(Progress(host, "has the image", True))
         return found
 
-    def _require_room(self, loads: Mapping[str, bool], size: int) -> None:
-        if findings := [found[0] for found in self._shortages(loads, size).or_raise().values() if found]:
+    def _require_room(self, loads: Mapping[str, bool], size: int, is_loaded_in_place: bool = False) -> None:
+        shortages = self._shortages(loads, size, is_loaded_in_place).or_raise()
+        if findings := [found[0] for found in shortages.values() if found]:
             raise Failure(*findings)
 
-    def _shortages(self, loads: Mapping[str, bool], size: int) -> Outcomes[list[Finding]]:
+    def _shortages(
+        self, loads: Mapping[str, bool], size: int, is_loaded_in_place: bool = False
+    ) -> Outcomes[list[Finding]]:
         """`loads` says of each host whether the image goes into its engine's store, beside the file in its home."""
 
         def shortages(name: str) -> Iterator[Finding]:
             engine = self._engines[name]
             room = self._bare.call(name, images.measure_room, engine=engine)
             has_the_file = not loads[name] and (engine["kind"] == "apptainer" or bool(self._image.digest))
-            in_home = 0 if has_the_file else size * (2 if loads[name] and room["is_one_disk"] else 1)
+            in_home = (
+                0 if has_the_file or is_loaded_in_place else size * (2 if loads[name] and room["is_one_disk"] else 1)
+            )
             for place, needed, free in (
                 ("~", in_home, room["home"]),
                 (engine["store"], size * loads[name], room["store"]),

@@ -15,7 +15,7 @@ STATE = re.compile(
 SAVE_WORD = re.compile(
     r"ckpt|checkpoint|snapshot|model|weights|params|optim|state|shard|policy|agent|last|latest|best|distcp|safetensors"
 )
-NEVER_STATE = (".yaml", ".yml", ".toml", ".py", ".md", ".png", ".jpg", ".svg", ".pdf", ".html")
+NEVER_STATE = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".py", ".md", ".png", ".jpg", ".svg", ".pdf", ".html")
 LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
     r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from raybootstrap.core.jobs.log_lines import COLOUR
+
 SEARCHED_CHARACTERS = 300
 # A longer name, such as max_iter or save_step, is most often a setting.
 COUNTER = re.compile(
@@ -12,7 +14,6 @@ COUNTER = re.compile(
 )
 # Hugging Face's Trainer prints only this where it has no bar.
 PART_OF_AN_EPOCH = re.compile(r"'epoch': '?(\d{1,6}\.\d{1,18})")
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # tqdm's count. Short bars are those of loading a model, which say nothing of the training.
 BAR = re.compile(r"\b(\d{1,12})/(\d{3,12}) \[")
 

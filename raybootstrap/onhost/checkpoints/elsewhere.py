@@ -8,19 +8,19 @@ import re
 import time
 from typing import Iterator
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.checkpoints.folder import NEVER_SAVED, Protected
+from raybootstrap.onhost.checkpoints.folder import Protected
 from raybootstrap.onhost.checkpoints.sampling import sampler_of
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import list_dir
 
 MOST_FILES_A_FOLDER = 2000
-# Caches, memory, Ray's own files, and what SageMaker uploads by itself.
-NO_CHECKPOINTS = re.compile(
-    r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|cache|triton|torchinductor|/session_\d|\(deleted\)$"
-)
+# Memory, compiled kernels, Ray's own files, and what SageMaker uploads by itself.
+NO_CHECKPOINTS = re.compile(r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|triton|torchinductor|/session_\d|\(deleted\)$")
+# A cache counts only where it is said to hold checkpoints, and they are not a hub's downloads.
+CHECKPOINTS_IN_A_CACHE = re.compile(r"cache(?!.*/hub/|.*/models--).*(ckpt|checkpoint)")
 REMOTE_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|wekafs|panfs|fuse\.|virtiofs|9p")
 
 
@@ -37,7 +37,8 @@ def find(session: Session, *, protected: Protected, mentioned: list[str], since_
     seen = [path for place in local for path in itertools.islice(_walk(place), MOST_FILES_A_FOLDER)]
     found = {}
     for path in {*map(os.path.realpath, seen), *list(sampler.written_elsewhere)}:
-        is_candidate = not f"{path}/".startswith(f"{top}/") and not NO_CHECKPOINTS.search(path)
+        is_protected = f"{path}/".startswith(f"{top}/") and not folder.is_hidden(path[len(top) + 1 :])
+        is_candidate = not is_protected and may_be_a_checkpoint(path)
         with ignoring(OSError, because="it has been deleted"):
             if is_candidate and os.path.isfile(path) and (status := os.stat(path)).st_mtime > since:
                 is_large = status.st_size >= names.LARGE_BYTES and not names.is_log(path)
@@ -53,10 +54,15 @@ def sees(session: Session, *, files: dict[str, int]) -> list[str]:
     return [path for path, inode in files.items() if os.path.isfile(path) and os.stat(path).st_ino == inode]
 
 
+def may_be_a_checkpoint(path: str) -> bool:
+    is_cached = "cache" in path and (scope.is_tools_own(path) or not CHECKPOINTS_IN_A_CACHE.search(path))
+    return not is_cached and not NO_CHECKPOINTS.search(path)
+
+
 def _walk(place: str) -> Iterator[str]:
     yield place
     for parent, folders, files in os.walk(place):
-        folders[:] = [name for name in folders if name not in NEVER_SAVED]
+        folders[:] = [name for name in folders if not scope.is_tools_own(f"{parent}/{name}")]
         yield parent
         yield from (os.path.join(parent, name) for name in files)
 

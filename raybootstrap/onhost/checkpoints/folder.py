@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypedDict
 from urllib.parse import quote
 
+from raybootstrap.core.checkpoints import scope
 from raybootstrap.core.checkpoints.authors import Authors, AuthorsRecord
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp
@@ -24,10 +25,6 @@ from raybootstrap.onhost.system.refusal import Refusal
 # All that raybootstrap itself puts there begins so.
 OURS = ".raybootstrap"
 JOB_FOLDER = re.compile(r"/\.raybootstrap/clusters/[^/]+/jobs/[^/]+/work/?$")
-NEVER_SAVED = ("__pycache__", ".git", ".cache", "node_modules")
-# In a folder of the user's own, these are what the user edits while the job runs.
-SOURCE_ENDINGS = (".py", ".sh", ".ipynb", ".md", ".toml", ".c", ".cc", ".cpp", ".cu", ".h", ".swp", "~")
-SETTINGS_ENDINGS = (".yaml", ".yml", ".cfg", ".ini")
 # A folder of the user's own with more files than this holds data, which would take too long to watch.
 MOST_BORROWED_FILES, TOO_MANY_FILES = 200_000, "checkpoints-local"
 
@@ -87,8 +84,7 @@ class ProtectedFolder:
             folder = waiting.pop()
             for entry in _entries(self.path(folder), is_top=folder == self.top):
                 name = entry.name if folder == "." else f"{folder}/{entry.name}"
-                is_users_own = self._is_borrowed and name.startswith(".")
-                if entry.name.startswith(OURS) or entry.name in NEVER_SAVED or is_users_own:
+                if entry.name.startswith(OURS) or scope.is_tools_own(name) or self.is_hidden(name):
                     continue
                 try:
                     status = entry.stat(follow_symlinks=False)
@@ -101,6 +97,14 @@ class ProtectedFolder:
                     # It was deleted meanwhile.
                     continue
         return listing
+
+    def written(self, before: Listing, now: Listing) -> Listing:
+        """Lists what has changed between two scans, and may be the job's."""
+        changed = written_since(before, now)
+        return scope.without_users_settings(changed) if self._is_borrowed else changed
+
+    def is_hidden(self, name: str) -> bool:
+        return self._is_borrowed and scope.is_users_hidden(name)
 
     def stamp(self, name: str) -> Stamp | None:
         path = self.path(name)
@@ -129,7 +133,7 @@ class ProtectedFolder:
         write_private(self._authors_path, json.dumps({**authors.record, "format": FORMAT}))
 
     def _is_source(self, name: str) -> bool:
-        return self._is_borrowed and name.endswith((*SOURCE_ENDINGS, *SETTINGS_ENDINGS))
+        return self._is_borrowed and scope.is_users_source(name)
 
 
 def stamp_of(path: str, status: os.stat_result) -> Stamp:

@@ -13,7 +13,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
 from raybootstrap.onhost.checkpoints import placing
 from raybootstrap.onhost.checkpoints.clearing import Clearing
-from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, is_same, written_since
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, is_same
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import job_files, node_state
@@ -89,7 +89,7 @@ def clear_earlier(
 ) -> None:
     """Sets aside what earlier attempts left. Actors may already run here, so what has changed since stays."""
     folder, before, old = ProtectedFolder(session, protected), listing_of(ownership["before"]), listing_of(earlier)
-    written = written_since(before, folder.scan())
+    written = folder.written(before, folder.scan())
     changed = [name for name, stamp in written.items() if name not in old or not is_same(old[name], stamp)]
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
     clearing.clear(written, {*staying, *changed})

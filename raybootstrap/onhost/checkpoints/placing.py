@@ -67,7 +67,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
         ownership["before"].update(others)
         if protected["is_borrowed"]:
-            written = written_since(listing_of(ownership["before"]), now)
+            written = folder.written(listing_of(ownership["before"]), now)
             authors = _settle_authors(folder, JobProcesses(protected["job"], session.host), written, others)
             doubtful = authors.doubtful_weights(written) if authors.record["other_job"] else {}
             touched = [name for name in touched if not authors.record["other_job"] or authors.is_own(name)]
@@ -133,7 +133,7 @@ def put_in_place(session: Session, *, protected: Protected, files: Rows, others:
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
     staying = {file.name for file in files_of(others) if _is_in_place(folder, file, False)}
     staying.update(file.name for file in wanted)
-    clearing.clear(written_since(before, now), staying)
+    clearing.clear(folder.written(before, now), staying)
     given = {name: stamp for name, stamp in clearing.given.items() if name in staying}
     for file in (file for file in wanted if not clearing.authors.must_stay(file.name, now.get(file.name))):
         gathered = f"{draft}/{file.id}"
@@ -168,7 +168,7 @@ def begin(
         left=None,
     )
     folder.store_ownership(record)
-    return dict(folder.authors().without_others(written_since(listing_of(before), folder.scan())))
+    return dict(folder.authors().without_others(folder.written(listing_of(before), folder.scan())))
 
 
 @operation(SURVEY_SECONDS, is_long=True)

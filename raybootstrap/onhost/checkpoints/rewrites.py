@@ -10,10 +10,9 @@ import threading
 from collections import Counter
 from typing import Iterable, Iterator
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
-from raybootstrap.onhost.checkpoints.folder import NEVER_SAVED
 
 IN_CLOSE_WRITE, IN_MOVED_TO, IN_CREATE, IN_IGNORED, IN_ISDIR = 0x8, 0x80, 0x100, 0x8000, 0x40000000
 EVENT = struct.Struct("iIII")
@@ -78,7 +77,7 @@ class Rewrites:
             self._counts[path] += not is_counted
 
     def _add_new_folder(self, folder: str) -> None:
-        if os.path.basename(folder) in NEVER_SAVED or not self._watch(folder):
+        if scope.is_tools_own(folder) or not self._watch(folder):
             return
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):

@@ -11,7 +11,7 @@ from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, listing_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
-from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, written_since
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.neighbours import Neighbours
 from raybootstrap.onhost.checkpoints.rewrites import Rewrites
@@ -54,7 +54,7 @@ class Sampler:
         self.processes = JobProcesses(protected["job"], session.host)
         self._neighbours = None
         if protected["is_borrowed"]:
-            written = written_since(self._before, self.folder.scan())
+            written = self.folder.written(self._before, self.folder.scan())
             self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
         # Files outside the protected folder that the job has been seen to write.
         self.written_elsewhere: set[str] = set()
@@ -73,7 +73,7 @@ class Sampler:
         start, old = time.thread_time(), self._listing
         # Before the scan, so that no write is counted before it is seen.
         times_written = self.rewrites.take()
-        began, listing = time.monotonic(), written_since(self._before, self.folder.scan())
+        began, listing = time.monotonic(), self.folder.written(self._before, self.folder.scan())
         seconds = time.monotonic() - began
         self.processes.refresh()
         rewritten = {self.folder.name_of(path): times for path, times in times_written.items()}

@@ -57,7 +57,8 @@ def record_path(session: Session) -> Path:
 def describe(session: Session) -> OwnContainer | None:
     with ignoring(DamagedRecord, because="`up` then starts a new container, in place of any with its label"):
         if record := read_record(record_path(session), ContainerRecord):
-            return {**record, "is_inside": is_inside(), "missing": _missing(record) if is_inside() else []}
+            missing = missing_of(record, session.login_env) if is_inside() else []
+            return {**record, "is_inside": is_inside(), "missing": missing}
     return None
 
 
@@ -74,6 +75,12 @@ def can_load(library: str) -> bool:
     return False
 
 
-def _missing(record: ContainerRecord) -> list[str]:
+def missing_of(record: ContainerRecord, env: dict[str, str]) -> list[str]:
+    """`env` is the jobs' own, in which `setup` may have named more folders than our loader knows."""
+    folders = [folder for folder in env.get("LD_LIBRARY_PATH", "").split(":") if folder]
+
+    def is_there(library: str) -> bool:
+        return any(os.path.exists(f"{folder}/{library}") for folder in folders) or can_load(library)
+
     devices = [path for path in record["devices"] if not os.path.exists(path)]
-    return [*devices, *(library for library in record["libraries"] if not can_load(library))]
+    return [*devices, *(library for library in record["libraries"] if not is_there(library))]

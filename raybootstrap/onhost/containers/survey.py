@@ -10,6 +10,7 @@ import re
 from typing import Any, Literal, TypedDict
 
 from raybootstrap.core.gpu.report import GpuAnswers
+from raybootstrap.core.names import CUDA_DRIVER
 from raybootstrap.onhost.containers.record import can_load
 from raybootstrap.onhost.facts import gpus, shell
 from raybootstrap.onhost.facts.pythons import which
@@ -91,7 +92,7 @@ def gather(session: Session, *, log_in: bool, mounts: list[str], kinds: list[Kin
 
 def libraries_for_the_hardware(root: str = "") -> list[str]:
     """Lists the libraries that a container needs in order to use this host's GPUs and RDMA devices."""
-    libraries = ["libcuda.so.1"] if os.path.exists(f"{root}/dev/nvidiactl") else []
+    libraries = [CUDA_DRIVER] if os.path.exists(f"{root}/dev/nvidiactl") else []
     if glob.glob(f"{root}/dev/infiniband/uverbs*"):
         links = glob.glob(f"{root}/sys/class/infiniband/*/device/driver")
         drivers = {os.path.basename(os.path.realpath(link)) for link in links}

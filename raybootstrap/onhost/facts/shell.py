@@ -7,6 +7,7 @@ import re
 import shlex
 from typing import TypedDict
 
+from raybootstrap.core.names import CONTAINER_VARIABLE
 from raybootstrap.core.records import CommandOutcome
 from raybootstrap.onhost.system import timeouts
 from raybootstrap.onhost.system.files import read_text
@@ -45,7 +46,8 @@ def capture(setup: str | None, log_in: bool) -> tuple[dict[str, str], ShellFacts
     shell = env.get("SHELL") or "/bin/sh"
     # conda and Lmod define shell functions, so setup runs inside the login shell where it can.
     in_login_shell = bool(setup) and log_in and os.path.basename(shell) in ("bash", "zsh")
-    outcome, reads_profile = None, True
+    # In the container of `image`, the home's profile would put the host's software before the image's.
+    outcome, reads_profile = None, CONTAINER_VARIABLE not in env
     lines = {SETUP_VARIABLE: f"{setup}\n:"}
     if in_login_shell:
         outcome = _log_in(shell, _setup_script(f'"$PATH":{_quoted_path(env)}'), {**env, **lines}, SETUP_SECONDS)

@@ -9,6 +9,7 @@ from typing import TypedDict
 
 from raybootstrap.core import ray_start
 from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs.log_lines import COLOUR
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.facts import network
 from raybootstrap.onhost.rpc.session import Session, operation
@@ -16,7 +17,6 @@ from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import list_visible, read_text, write_private
 
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 TROUBLE = re.compile(r"error|fail|exception|refused|in use|denied|unavailable| [CEF] \d+ \d+\]", re.IGNORECASE)
 LOGS = ("*.err", "dashboard*.log", "gcs_server.out", "raylet.out")
 KEPT_LINES, MOST_QUOTED = 200, 10
