@@ -37,7 +37,10 @@ def start_gently(argv: list[str]) -> Program:
     for attempt in range(1, TRIES + 1):
         with STARTING:
             program = Program(argv)
-            has_ended = select.select([program.socket], [], [], START_SECONDS)[0] and not _peek(program.socket)
+            # `select` fails beyond 1,024 descriptors, which some hundreds of hosts take.
+            poller = select.poll()
+            poller.register(program.socket, select.POLLIN)
+            has_ended = poller.poll(START_SECONDS * 1000) and not _peek(program.socket)
         if attempt == TRIES or not has_ended:
             break
         if not THROTTLED.search(said := program.complaints()) or OTHER_REASON.search(said):

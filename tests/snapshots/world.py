@@ -20,6 +20,7 @@ from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.hosts import Hosts, Outcomes
 from raybootstrap.onhost.store import job_files, node_state, snapshot_store
 from raybootstrap.onhost.system import files
+from raybootstrap.onhost.transfer import peers
 from raybootstrap.transport import keys
 from tests.bed.records import job_spec
 
@@ -81,6 +82,8 @@ class World(Hosts):
         # No time passes between a test's writes, so `_let_hosts_notice` does what this thread would.
         patch.setattr(rewrites.Rewrites, "_start", lambda counter, descriptor: self._counters.append(counter))
         patch.setattr(os, "statvfs", self._statvfs)
+        # Or these tests leave over 1,024 ports open, which breaks `select` in the tests after them.
+        patch.setattr(peers, "OPEN_SECONDS", 10)
         patch.setattr(restoring, "RETRY_SECONDS", 0)
         patch.setattr(intake, "sync", lambda folder, names: None)
         for module in (intake, files):
