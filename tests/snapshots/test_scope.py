@@ -29,7 +29,7 @@ def save(job, files, steps=(100, 200, 300, 400)):
     [
         ("out/meta.yaml", "out/model.pt"),
         ("out/meta.toml", "out/actor/model.pt"),
-        ("meta.yaml", "model.pt"),
+        ("out/given.yaml", "out/model.pt"),
         ("state.yaml", "out/model.pt"),
     ],
 )
@@ -60,30 +60,71 @@ def test_settings_from_the_start_of_a_run_hold_back_no_later_save(in_cwd):
     }
 
 
-def test_what_the_user_edits_meanwhile_is_left_alone(in_cwd):
-    edited = ["configs/base.yaml", "configs/model/new.yaml", "next.yaml", "train.py", ".env"]
+def test_settings_stay_part_of_a_save_that_deletes_its_old_weights_first(in_cwd):
+    for step in range(100, 900, 100):
+        in_cwd.write("a", "out/meta.yaml", step)
+        in_cwd.idle(1)
+        (in_cwd.folder("a") / "out/model.pt").unlink(missing_ok=True)
+        in_cwd.idle(1)
+        save(in_cwd, ["out/model.pt"], steps=[step])
+    assert in_cwd.restart("cb", lost="a")[0] == {"out/meta.yaml": "800", "out/model.pt": "800"}
+
+
+def test_settings_of_a_host_without_weights_go_back_too(in_cwd):
+    for step in (100, 200):
+        in_cwd.write("b", "out/rank1.yaml", step)
+        save(in_cwd, ["out/model.pt"], steps=[step])
+    in_cwd.write("b", "out/rank1.yaml", 300)
+    in_cwd.write("a", "out/model.pt", "3", closes=False)
+    in_cwd.idle(0.1)
+    assert in_cwd.restart("ab")[1] == {"out/rank1.yaml": "200", "out/model.pt": "200"}
+
+
+def test_settings_that_the_user_edits_between_attempts_stay_and_cost_no_snapshot(in_cwd):
+    in_cwd.write("a", "out/config.yaml", "as the job wrote it")
+    save(in_cwd, ["out/model.pt", "out/optim.pt"])
+    in_cwd.write("a", "out/model.pt", 500)
+    in_cwd.idle(0.1)
+    in_cwd.fail()
+    in_cwd.now += 600
+    in_cwd.write("a", "out/config.yaml", "edited")
+    files = in_cwd.start("ab")[0]
+    assert [files[f"out/{name}"] for name in ("config.yaml", "model.pt", "optim.pt")] == ["edited", "400", "400"]
+
+
+@pytest.mark.parametrize("weights", ["out/model.pt", "model.pt"])
+def test_what_the_user_edits_meanwhile_is_left_alone(in_cwd, weights):
+    edited = ["configs/base.yaml", "configs/callbacks/checkpoint.yaml", "next.yaml", "train.py", ".env"]
     for text in ("first", "second"):
-        save(in_cwd, ["out/model.pt"])
+        save(in_cwd, [weights])
         for name in edited:
             in_cwd.write("a", name, text)
     on_a, on_b = in_cwd.restart("ab")
-    assert on_a == {"out/model.pt": "400", "out/given.yaml": "as it was", **dict.fromkeys(edited, "second")}
-    assert on_b == {"out/model.pt": "400"}
+    assert on_a == {weights: "400", "out/given.yaml": "as it was", **dict.fromkeys(edited, "second")}
+    assert on_b == {weights: "400"}
 
 
 @pytest.mark.parametrize(("name", "cwd"), [(".cache/run/ckpt.pt", None), (".checkpoints/ckpt.pt", "/project")])
 def test_a_save_in_a_hidden_folder_is_protected(make_world, name, cwd):
     job = make_world(cwd=cwd)
     job.start("ab")
-    job.write("a", ".cache/huggingface/hub/model.safetensors", "downloaded")
+    for cached in ("huggingface/model.ckpt", "clip/ViT-B-32.pt", "streaming/shard.1.mds", "tokens.bin"):
+        job.write("a", f".cache/{cached}", "downloaded")
     save(job, [name])
     assert job.restart("cb", lost="a") == [{name: "400"}] * 2
 
 
+def test_all_of_a_cache_that_is_named_with_checkpoints_is_protected(make_world):
+    job = make_world(checkpoints=".cache/run")
+    job.start("ab")
+    save(job, [".cache/run/model.pt"])
+    assert job.restart("cb", lost="a") == [{".cache/run/model.pt": "400"}] * 2
+
+
 def test_weights_in_a_hidden_folder_that_is_not_watched_are_found_for_the_warning(in_cwd, monkeypatch):
     # The test's own folder may lie in /dev/shm.
-    monkeypatch.setattr(elsewhere, "NO_CHECKPOINTS", re.compile("^/proc/"))
-    for name in (".runs/ckpt.pt", "out/model.pt"):
+    monkeypatch.setattr(elsewhere, "NO_CHECKPOINTS", re.compile(elsewhere.NO_CHECKPOINTS.pattern.replace("dev|", "")))
+    for name in (".runs/ckpt.pt", "out/model.pt", ".venv/lib/site-packages/_virtualenv.pth"):
         in_cwd.write("a", name, 1)
     found = in_cwd.call("a", elsewhere.find, protected=protected_by(in_cwd.spec), mentioned=[], since_seconds=1e10)
     assert list(found) == [str(in_cwd.folder("a") / ".runs/ckpt.pt")]

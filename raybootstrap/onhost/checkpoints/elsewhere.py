@@ -17,8 +17,10 @@ from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import list_dir
 
 MOST_FILES_A_FOLDER = 2000
-# Memory, compiled kernels, Ray's own files, and what SageMaker uploads by itself.
-NO_CHECKPOINTS = re.compile(r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|triton|torchinductor|/session_\d|\(deleted\)$")
+# Memory, packages, compiled kernels, Ray's own files, and what SageMaker uploads by itself.
+NO_CHECKPOINTS = re.compile(
+    r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|/site-packages/|triton|torchinductor|/session_\d|\(deleted\)$"
+)
 # A cache counts only where it is said to hold checkpoints, and they are not a hub's downloads.
 CHECKPOINTS_IN_A_CACHE = re.compile(r"cache(?!.*/hub/|.*/models--).*(ckpt|checkpoint)")
 REMOTE_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|wekafs|panfs|fuse\.|virtiofs|9p")
@@ -37,11 +39,12 @@ def find(session: Session, *, protected: Protected, mentioned: list[str], since_
     seen = [path for place in local for path in itertools.islice(_walk(place), MOST_FILES_A_FOLDER)]
     found = {}
     for path in {*map(os.path.realpath, seen), *list(sampler.written_elsewhere)}:
-        is_protected = f"{path}/".startswith(f"{top}/") and not folder.is_hidden(path[len(top) + 1 :])
-        is_candidate = not is_protected and may_be_a_checkpoint(path)
+        is_inside = f"{path}/".startswith(f"{top}/")
+        is_candidate = not (is_inside and folder.is_watched(path[len(top) + 1 :])) and may_be_a_checkpoint(path)
         with ignoring(OSError, because="it has been deleted"):
             if is_candidate and os.path.isfile(path) and (status := os.stat(path)).st_mtime > since:
-                is_large = status.st_size >= names.LARGE_BYTES and not names.is_log(path)
+                # In a hidden folder, a large file is more likely an editor's or an installer's.
+                is_large = status.st_size >= names.LARGE_BYTES and not names.is_log(path) and not is_inside
                 if (is_large or names.WEIGHTS_SUFFIX.search(path)) and not _is_remote(path):
                     found[path] = status.st_ino
     sampler.written_elsewhere = set(found)
@@ -55,14 +58,14 @@ def sees(session: Session, *, files: dict[str, int]) -> list[str]:
 
 
 def may_be_a_checkpoint(path: str) -> bool:
-    is_cached = "cache" in path and (scope.is_tools_own(path) or not CHECKPOINTS_IN_A_CACHE.search(path))
+    is_cached = "cache" in path and (scope.is_tools_own(path, False) or not CHECKPOINTS_IN_A_CACHE.search(path))
     return not is_cached and not NO_CHECKPOINTS.search(path)
 
 
 def _walk(place: str) -> Iterator[str]:
     yield place
     for parent, folders, files in os.walk(place):
-        folders[:] = [name for name in folders if not scope.is_tools_own(f"{parent}/{name}")]
+        folders[:] = [name for name in folders if not scope.is_tools_own(f"{parent}/{name}", True)]
         yield parent
         yield from (os.path.join(parent, name) for name in files)
 

@@ -84,7 +84,7 @@ class ProtectedFolder:
             folder = waiting.pop()
             for entry in _entries(self.path(folder), is_top=folder == self.top):
                 name = entry.name if folder == "." else f"{folder}/{entry.name}"
-                if entry.name.startswith(OURS) or scope.is_tools_own(name) or self.is_hidden(name):
+                if entry.name.startswith(OURS) or self._is_passed_over(name, entry.is_dir(follow_symlinks=False)):
                     continue
                 try:
                     status = entry.stat(follow_symlinks=False)
@@ -101,10 +101,12 @@ class ProtectedFolder:
     def written(self, before: Listing, now: Listing) -> Listing:
         """Lists what has changed between two scans, and may be the job's."""
         changed = written_since(before, now)
-        return scope.without_users_settings(changed) if self._is_borrowed else changed
+        return scope.without_users_settings(changed, before) if self._is_borrowed else changed
 
-    def is_hidden(self, name: str) -> bool:
-        return self._is_borrowed and scope.is_users_hidden(name)
+    def is_watched(self, name: str) -> bool:
+        """Whether a scan reaches the file of this name, which is from the protected folder."""
+        folders = (str(parent) for parent in Path(name).parents if parent.name)
+        return not self._is_passed_over(name, False) and not any(self._is_passed_over(path, True) for path in folders)
 
     def stamp(self, name: str) -> Stamp | None:
         path = self.path(name)
@@ -131,6 +133,11 @@ class ProtectedFolder:
 
     def store_authors(self, authors: Authors) -> None:
         write_private(self._authors_path, json.dumps({**authors.record, "format": FORMAT}))
+
+    def _is_passed_over(self, name: str, is_folder: bool) -> bool:
+        # What the user has named with --checkpoints is protected wherever it lies.
+        below_top = name if self.top == "." else name.replace(f"{self.top}/", "", 1)
+        return scope.is_tools_own(below_top, is_folder) or (self._is_borrowed and scope.is_users_hidden(name))
 
     def _is_source(self, name: str) -> bool:
         return self._is_borrowed and scope.is_users_source(name)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import authors, resuming
+from raybootstrap.core.checkpoints import authors, resuming, scope
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, listing_of
@@ -78,7 +78,7 @@ class Restorer:
 
         `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
-        manifests = self._manifests()
+        manifests = self._without_edited_settings(self._manifests())
         if changed := self._changed_by_others(manifests):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
@@ -140,6 +140,13 @@ class Restorer:
                 if manifest := snapshot_store.from_text(text):
                     found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
+
+    def _without_edited_settings(self, manifests: list[Manifest]) -> list[Manifest]:
+        """Leaves in place the settings in a `--cwd` that the user has edited since. That is no new checkpoint."""
+        edited = {name for survey in self._surveys.values() for name in survey["touched"] if scope.is_settings(name)}
+        if not edited or not self._protected["is_borrowed"]:
+            return manifests
+        return [replace(found, files=[file for file in found.files if file.name not in edited]) for found in manifests]
 
     def _changed_by_others(self, manifests: Sequence[Manifest]) -> str | None:
         """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""

@@ -77,7 +77,7 @@ class Rewrites:
             self._counts[path] += not is_counted
 
     def _add_new_folder(self, folder: str) -> None:
-        if scope.is_tools_own(folder) or not self._watch(folder):
+        if os.path.basename(folder) in (*scope.TOOLS_FOLDERS, ".cache") or not self._watch(folder):
             return
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
