@@ -140,3 +140,13 @@ def test_a_deleted_cache_does_not_make_it_forget_which_files_belong_together(job
     job.write("a", "model.pt", 3)
     job.train(10, step=1)
     assert job.restart("ab")[0].items() >= {"model.pt": "2", "optimizer.pt": "2"}.items()
+
+
+def test_a_job_whose_only_finished_save_was_never_proven_does_not_start_from_nothing(job):
+    for step in (100, 200):
+        job.write("a", "out/model.pt", step)
+        for number in range(step, step + 80):
+            job.write("a", f"data/shard.{number:05}.mds", "downloaded")
+            job.train(0.25)
+    with pytest.raises(CannotResume, match="none of its saves could be proven whole"):
+        job.restart("cb", lost="a")

@@ -168,8 +168,10 @@ class Guard:
             self.has_missed_saves = False
             return ""
         seconds, saves = now - self._unsafe_since[0], tracker.contents.last_save - self._unsafe_since[1]
-        misses_saves = tracker.missed_saves >= BEHIND_SAVES and seconds > BEHIND_SECONDS
-        self.has_missed_saves = misses_saves and (self.has_missed_saves or tracker.has_unproven_weights)
+        # One missed save is too few for a warning, and enough that a restart must not pass over it in silence.
+        has_missed_one = tracker.missed_saves > 0 and seconds > BEHIND_SECONDS
+        self.has_missed_saves = has_missed_one and (self.has_missed_saves or tracker.has_unproven_weights)
+        misses_saves = has_missed_one and tracker.missed_saves >= BEHIND_SAVES
         if self._holders.is_alone or self._holders.is_on_shared_storage:
             if not misses_saves or self._behind:
                 return self._behind if misses_saves else ""
