@@ -22,6 +22,9 @@ PATIENCE = (
     "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT",
     "RAY_NUM_REDIS_GET_RETRIES",
 )
+# TCP backs off on a link that flaps, and with Ray's own 10 s it would end a node that our heartbeats find alive.
+# A node whose port is closed still fails each of its five checks at once.
+HEALTH_CHECK_SECONDS = 30
 ASK_SECONDS = 20
 # Counted from the first of the cluster's ports. The daemons and the service have those below it.
 FIRST_SPARE_PORT = 10
@@ -38,6 +41,7 @@ def main() -> None:
         os.environ.setdefault(name, "0")
     for name in PATIENCE:
         os.environ.setdefault(name, str(START_SECONDS))
+    os.environ.setdefault("RAY_health_check_timeout_ms", str(HEALTH_CHECK_SECONDS * 1000))
     if lacking := private_api.missing():
         print(f"Ray {sys.modules['ray'].__version__} lacks {', '.join(lacking)}")
         sys.exit(UNSUPPORTED_STATUS)
