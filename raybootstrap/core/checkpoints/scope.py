@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 from raybootstrap.core.checkpoints import names
@@ -49,21 +50,17 @@ def without_users_settings(written: Listing, before: Listing) -> Listing:
     """
     if not (settings := [name for name, stamp in written.items() if is_settings(name) and not stamp.is_folder]):
         return written
-    files = (item for listing in (before, written) for item in listing.items() if not item[1].is_folder)
-    is_any_old = any(name in before for name in settings)
-    with_weights = (
-        {_top_folder(name) for name, stamp in files if names.is_state(name, stamp.size)} if is_any_old else ()
-    )
+
+    @functools.lru_cache(None)
+    def has_weights(folder: str) -> bool:
+        inside = (item for listing in (written, before) for item in listing.items() if item[0].startswith(f"{folder}/"))
+        return any(not stamp.is_folder and names.is_state(name, stamp.size) for name, stamp in inside)
 
     def is_of_a_save(name: str) -> bool:
         if SETTINGS_FOLDER.search(name):
             return bool(names.step_folder(name))
-        is_in_its_output = "/" in name and (name not in before or _top_folder(name) in with_weights)
+        is_in_its_output = "/" in name and (name not in before or has_weights(name.partition("/")[0]))
         return is_in_its_output or bool(NOTE_OF_A_SAVE.match(names.base_name(name)))
 
     users = {name for name in settings if not is_of_a_save(name)}
     return {name: stamp for name, stamp in written.items() if name not in users}
-
-
-def _top_folder(name: str) -> str:
-    return names.folder_name(name).partition("/")[0]

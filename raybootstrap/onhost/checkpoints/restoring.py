@@ -78,8 +78,9 @@ class Restorer:
 
         `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
-        manifests = self._without_edited_settings(self._manifests())
-        if changed := self._changed_by_others(manifests):
+        touched = {name for survey in self._surveys.values() for name in survey["touched"]}
+        manifests = self._without_edited_settings(self._manifests(), touched)
+        if changed := self._changed_by_others(manifests, touched):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
             self._surveys = {
@@ -141,16 +142,15 @@ class Restorer:
                     found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
 
-    def _without_edited_settings(self, manifests: list[Manifest]) -> list[Manifest]:
+    def _without_edited_settings(self, manifests: list[Manifest], touched: set[str]) -> list[Manifest]:
         """Leaves in place the settings in a `--cwd` that the user has edited since. That is no new checkpoint."""
-        edited = {name for survey in self._surveys.values() for name in survey["touched"] if scope.is_settings(name)}
+        edited = set(filter(scope.is_settings, touched))
         if not edited or not self._protected["is_borrowed"]:
             return manifests
         return [replace(found, files=[file for file in found.files if file.name not in edited]) for found in manifests]
 
-    def _changed_by_others(self, manifests: Sequence[Manifest]) -> str | None:
+    def _changed_by_others(self, manifests: Sequence[Manifest], touched: set[str]) -> str | None:
         """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
-        touched = {name for survey in self._surveys.values() for name in survey["touched"]}
         return next((file.name for manifest in manifests[:1] for file in manifest.needed if file.name in touched), None)
 
     def _ask_what_is_held(self, manifests: Sequence[Manifest]) -> None:
