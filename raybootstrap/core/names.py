@@ -18,6 +18,8 @@ JOB_VARIABLE = "RAYBOOTSTRAP_JOB"
 RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"
 # The terms on which a process of a job that may restart runs. `core.cluster.lease` has them.
 LEASE_VARIABLE = "RAYBOOTSTRAP_LEASE"
+# Tells a job's Pythons where to note the files that they write in a `--cwd`.
+CLAIMS_VARIABLE = "RAYBOOTSTRAP_CLAIMS"
 # Marks a process that needs what Ray's daemons need. It is not passed on.
 DAEMON_VARIABLE = "RAYBOOTSTRAP_AS_RAY_DAEMON"
 # Set under a scheduler that sends SIGTERM to every process of a job. Ours outlive it, to give ranks time.

@@ -87,6 +87,40 @@ def test_the_trainer_and_loose_shards_outlive_a_power_cut_in_the_middle_of_a_sav
     assert "work/ckpt.pt" in warnings[typo][0] and not warnings[shared]
 
 
+# Rank 0 alone saves. Its first attempt is cut between the two files of its fourth save.
+IN_A_CWD = """
+import os, pathlib, time
+note, weights = pathlib.Path("meta.yaml"), pathlib.Path(".runs/model.pt")
+if note.exists():
+    print("found", note.read_text(), weights.read_text(), pathlib.Path("config.yaml").read_text())
+    raise SystemExit
+for step in range(1, 5):
+    if os.environ["NODE_RANK"] == "0":
+        note.write_text(str(step))
+        if step == 4:
+            os._exit(1)
+        weights.parent.mkdir(exist_ok=True)
+        weights.write_text(str(step))
+    for _ in range(20):
+        print("step", step)
+        time.sleep(0.25)
+"""
+
+
+def test_in_a_cwd_the_jobs_settings_go_back_and_the_users_stay(site):
+    hosts = [site.add_host() for _ in range(2)]
+    site.cli("up", "--no-check", site.inventory())
+    for host in hosts:
+        host.write("project/train.py", IN_A_CWD)
+        host.write("project/config.yaml", "as-it-was")
+    options = ["-d", "--launcher=node", "--max-restarts=1", "--cwd=project"]
+    job = site.json("submit", *options, "--", "python", "train.py")["job"]
+    site.await_log(job, "step 2")
+    hosts[0].write("project/config.yaml", "edited")
+    lines = [line["text"] for line in site.json("logs", "-f", job)["lines"]]
+    assert sorted(line for line in lines if line.startswith("found")) == ["found 3 3 as-it-was", "found 3 3 edited"]
+
+
 @pytest.mark.long
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("moment", ["before", "during", "after"])

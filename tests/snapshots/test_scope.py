@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from raybootstrap.onhost.checkpoints import elsewhere
+from raybootstrap.onhost.checkpoints import elsewhere, folder
 from raybootstrap.onhost.checkpoints.folder import protected_by
 
 
@@ -17,10 +17,10 @@ def in_cwd(make_world):
     return world
 
 
-def save(job, files, steps=(100, 200, 300, 400)):
+def save(job, files, steps=(100, 200, 300, 400), **how):
     for step in steps:
         for name in files:
-            job.write("a", name.format(step), step)
+            job.write("a", name.format(step), step, **how)
         job.train(120, step=1)
 
 
@@ -31,6 +31,11 @@ def save(job, files, steps=(100, 200, 300, 400)):
         ("out/meta.toml", "out/actor/model.pt"),
         ("out/given.yaml", "out/model.pt"),
         ("state.yaml", "out/model.pt"),
+        ("meta.yaml", "model.pt"),
+        ("configs/base.yaml", "out/model.pt"),
+        ("schedule.py", "model.pt"),
+        (".step", "model.pt"),
+        (".runs/1/step.json", ".runs/1/net.npz"),
     ],
 )
 @pytest.mark.parametrize("cuts_weights", [False, True])
@@ -44,10 +49,18 @@ def test_settings_in_a_save_go_back_with_its_weights(in_cwd, note, weights, cuts
         assert (files[note], files[weights]) == ("400", "400")
 
 
-@pytest.mark.parametrize("note", ["save/CKPT+{}/CKPT.yaml", "checkpoint-{}/modeling.py"])
-def test_a_spare_gets_all_of_a_saves_folder(in_cwd, note):
-    save(in_cwd, [note.rpartition("/")[0] + "/model.ckpt", note])
+@pytest.mark.parametrize("note", ["save/CKPT+{}/CKPT.yaml", "checkpoint-{}/modeling.py", ".out/{}/meta"])
+@pytest.mark.parametrize("is_claimed", [False, True])
+def test_a_spare_gets_all_of_a_saves_folder(in_cwd, note, is_claimed):
+    save(in_cwd, [note.rpartition("/")[0] + "/model.ckpt", note], is_claimed=is_claimed)
     assert in_cwd.restart("cb", lost="a")[0][note.format(400)] == "400"
+
+
+def test_settings_that_a_spare_was_given_go_back_there_too(in_cwd):
+    save(in_cwd, ["meta.yaml", "model.pt"])
+    in_cwd.restart("cb", lost="a")
+    in_cwd.train(120, step=1)
+    assert in_cwd.restart("db", lost="c") == [{"meta.yaml": "400", "model.pt": "400"}] * 2
 
 
 def test_settings_from_the_start_of_a_run_hold_back_no_later_save(in_cwd):
@@ -87,7 +100,7 @@ def test_settings_that_the_user_edits_between_attempts_stay_and_cost_no_snapshot
     in_cwd.idle(0.1)
     in_cwd.fail()
     in_cwd.now += 600
-    in_cwd.write("a", "out/config.yaml", "edited")
+    in_cwd.write("a", "out/config.yaml", "edited", is_claimed=False)
     files = in_cwd.start("ab")[0]
     assert [files[f"out/{name}"] for name in ("config.yaml", "model.pt", "optim.pt")] == ["edited", "400", "400"]
 
@@ -95,23 +108,49 @@ def test_settings_that_the_user_edits_between_attempts_stay_and_cost_no_snapshot
 @pytest.mark.parametrize("weights", ["out/model.pt", "model.pt"])
 def test_what_the_user_edits_meanwhile_is_left_alone(in_cwd, weights):
     edited = ["configs/base.yaml", "configs/callbacks/checkpoint.yaml", "next.yaml", "train.py", ".env"]
+    edited += ["experiments/new.yaml", ".idea/workspace.xml", ".cache/editor/state.json", ".local/state/history"]
     for text in ("first", "second"):
         save(in_cwd, [weights])
         for name in edited:
-            in_cwd.write("a", name, text)
+            in_cwd.write("a", name, text, is_claimed=False)
     on_a, on_b = in_cwd.restart("ab")
     assert on_a == {weights: "400", "out/given.yaml": "as it was", **dict.fromkeys(edited, "second")}
     assert on_b == {weights: "400"}
 
 
-@pytest.mark.parametrize(("name", "cwd"), [(".cache/run/ckpt.pt", None), (".checkpoints/ckpt.pt", "/project")])
+@pytest.mark.parametrize("name", [".cache/run/model.pt", ".cache/a/b/net.pt", ".checkpoints/ckpt.pt", ".runs/model.pt"])
+@pytest.mark.parametrize("cwd", [None, "/project"])
 def test_a_save_in_a_hidden_folder_is_protected(make_world, name, cwd):
     job = make_world(cwd=cwd)
     job.start("ab")
-    for cached in ("huggingface/model.ckpt", "clip/ViT-B-32.pt", "streaming/shard.1.mds", "tokens.bin"):
-        job.write("a", f".cache/{cached}", "downloaded")
-    save(job, [name])
+    for of_a_tool in (".cache/huggingface/model.ckpt", ".cache/streaming/shard.1.mds", ".netrc", ".ssh/known_hosts"):
+        job.write("a", of_a_tool, "downloaded")
+    save(job, [name], is_claimed=False)
     assert job.restart("cb", lost="a") == [{name: "400"}] * 2
+
+
+@pytest.mark.parametrize("data", [".cache/streaming/shard.{}.mds", "data/shard.{}.mds", ".cache/clip/feature_{}.pt"])
+@pytest.mark.parametrize("cwd", [None, "/project"])
+def test_data_that_never_stops_coming_holds_up_no_snapshot(make_world, data, cwd):
+    job = make_world(cwd=cwd)
+    job.start("ab")
+    for step in range(1, 211):
+        job.write("a", data.format(step), "data")
+        if step % 50 == 0:
+            job.write("a", "out/model.pt", step)
+        job.train(1, step=0.5)
+    assert [files["out/model.pt"] for files in job.restart("cb", lost="a")] == ["200"] * 2
+
+
+def test_quick_saves_in_a_cache_are_not_taken_for_data(make_world):
+    job = make_world()
+    job.start("ab")
+    for step in range(10, 20):
+        job.write("a", f".cache/run/net_{step}.pt", step)
+        job.write("a", ".cache/run/optim.pt", step)
+        job.train(5, step=0.5)
+    for files in job.restart("cb", lost="a"):
+        assert (files[".cache/run/net_19.pt"], files[".cache/run/optim.pt"]) == ("19", "19")
 
 
 def test_all_of_a_cache_that_is_named_with_checkpoints_is_protected(make_world):
@@ -121,10 +160,38 @@ def test_all_of_a_cache_that_is_named_with_checkpoints_is_protected(make_world):
     assert job.restart("cb", lost="a") == [{".cache/run/model.pt": "400"}] * 2
 
 
-def test_weights_in_a_hidden_folder_that_is_not_watched_are_found_for_the_warning(in_cwd, monkeypatch):
+@pytest.fixture
+def find_elsewhere(monkeypatch):
     # The test's own folder may lie in /dev/shm.
     monkeypatch.setattr(elsewhere, "NO_CHECKPOINTS", re.compile(elsewhere.NO_CHECKPOINTS.pattern.replace("dev|", "")))
-    for name in (".runs/ckpt.pt", "out/model.pt", ".venv/lib/site-packages/_virtualenv.pth"):
-        in_cwd.write("a", name, 1)
-    found = in_cwd.call("a", elsewhere.find, protected=protected_by(in_cwd.spec), mentioned=[], since_seconds=1e10)
-    assert list(found) == [str(in_cwd.folder("a") / ".runs/ckpt.pt")]
+
+    def find(job, *mentioned):
+        return list(
+            job.call("a", elsewhere.find, protected=protected_by(job.spec), mentioned=mentioned, since_seconds=1e10)
+        )
+
+    return find
+
+
+def test_weights_in_a_hidden_folder_too_full_to_watch_are_found_for_the_warning(
+    make_world, monkeypatch, find_elsewhere
+):
+    monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 2)
+    job = make_world(cwd="/project")
+    for name in (".runs/1.txt", ".runs/2.txt", ".runs/3.txt", ".few/1.txt"):
+        job.write("a", name, "from before")
+    job.start("ab")
+    for name in (".runs/ckpt.pt", ".few/model.pt", "out/model.pt", ".venv/lib/site-packages/_virtualenv.pth"):
+        job.write("a", name, 1)
+    assert find_elsewhere(job) == [str(job.folder("a") / ".runs/ckpt.pt")]
+
+
+@pytest.mark.parametrize("names", [("model.pt", "model.pt"), ("model_step100.pt", "model_step200.pt")])
+def test_weights_in_an_outer_cache_count_once_they_are_saved_again(job, find_elsewhere, names):
+    outside = job.job_dir("a") / ".cache/run"
+    for piece in (1, 2):
+        job.write("a", f"../.cache/run/model-0000{piece}-of-00002.safetensors", "downloaded")
+    job.write("a", f"../.cache/run/{names[0]}", 1)
+    assert find_elsewhere(job, str(outside)) == []
+    job.write("a", f"../.cache/run/{names[1]}", 2)
+    assert find_elsewhere(job, str(outside)) == [str(outside / names[1])]

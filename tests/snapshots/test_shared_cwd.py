@@ -29,7 +29,7 @@ def save(job, step, where="runs/mine"):
 
 def test_what_the_user_edits_is_not_copied(job):
     save(job, 10)
-    job.write("a", "train.py", "edited")
+    job.write("a", "train.py", "edited", is_claimed=False)
     job.train(10)
     assert "train.py" not in job.restart("ab")[1]
 

@@ -19,6 +19,7 @@ from raybootstrap.onhost.checkpoints.restoring import Restorer
 from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.hosts import Hosts, Outcomes
 from raybootstrap.onhost.store import job_files, node_state, snapshot_store
+from raybootstrap.onhost.store.claims import Claims
 from raybootstrap.onhost.system import files
 from raybootstrap.onhost.transfer import peers
 from raybootstrap.transport import keys
@@ -183,7 +184,10 @@ class World(Hosts):
         for record in (self.job_dir(host) / "snapshots/hosts").glob(f"{host}.json"):
             record.write_text(json.dumps({**json.loads(record.read_text()), "boot_id": "earlier"}))
 
-    def write(self, host, name, text, closes=True, appends=False, by_other=False):
+    def write(self, host, name, text, closes=True, appends=False, by_other=False, is_claimed=True):
+        """Only a Python of the job claims what it writes: not the user, another job, or compiled code."""
+        if is_claimed and not by_other and self.guard and self.spec.borrows_its_folder:
+            Claims(snapshot_store.SnapshotStore("all" if self.shared else host, "job"), host).add([name])
         (self.others_files.add if by_other else self.others_files.discard)(name)
         self.bytes_written[host, by_other] += len(str(text))
         path = self.folder(host) / name

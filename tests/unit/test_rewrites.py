@@ -13,7 +13,7 @@ def save(path):
 
 
 def test_writes_are_counted_in_a_folder_that_is_made_with_the_first(tmp_path):
-    rewrites, counts = Rewrites(), collections.Counter()
+    rewrites, counts = Rewrites(lambda path: False), collections.Counter()
     rewrites.watch([str(tmp_path)])
     (folder := tmp_path / "runs/1").mkdir(parents=True)
     for name in ("shard0.pt", "shard1.pt", "notes.txt", "shard0.pt", "draft"):

@@ -17,8 +17,7 @@ def test_a_folder_is_not_the_systems_because_its_name_begins_alike(folder):
         ("/home/me/.cache/torch/hub/checkpoints/resnet50.pth", False),
         ("/scratch/torch_cache/hub/checkpoints/resnet50.pth", False),
         ("/home/me/.cache/huggingface/download/model.ckpt", False),
-        ("/scratch/cache/tokens.pt", False),
     ],
 )
-def test_a_cache_counts_only_for_the_jobs_own_checkpoints(path, may_be):
+def test_a_hubs_downloads_are_no_checkpoints(path, may_be):
     assert may_be_a_checkpoint(path) == may_be

@@ -22,7 +22,6 @@ from raybootstrap.model.facts import Folder, Nic
 from raybootstrap.model.jobs import Job, JobRequest
 from raybootstrap.model.plan import Member
 from raybootstrap.model.results import JobResult
-from raybootstrap.onhost.checkpoints.folder import protected_by
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.jobs import artifacts, job_inputs, staging, submission
 from raybootstrap.onhost.rpc.hosts import Outcomes
@@ -122,7 +121,7 @@ def launch(
     findings += [
         finding for member in members for finding in _environment_warnings(request, member, staged, len(members))
     ]
-    if request.may_restart and protected_by(spec)["is_borrowed"] and placement.nodes > 1:
+    if request.may_restart and spec.borrows_its_folder and placement.nodes > 1:
         findings += _note_if_cwd_is_local(fleet, [member.name for member in members if member.name in eligible])
     if is_driver and (
         dead := [member.name for member in usable if member.name not in {*cluster.alive, *cluster.cordons}]

@@ -191,12 +191,14 @@ class SaveTracker:
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:
         others = [write for write in writes if not streams.item_of(write.place[1])]
-        is_saving = any(not streams.item_of(name) for name in self._weights.unproven_names) or any(
-            names.is_state(write.place[1], write.stamp.size)
-            or (write.was_finished and not self._side.is_log(write.place, self._pattern(write.place[1])))
+        saving = [name for name in self._weights.unproven_names if not streams.item_of(name)]
+        saving += (
+            write.place[1]
             for write in others
+            if names.is_state(write.place[1], write.stamp.size)
+            or (write.was_finished and not self._side.is_log(write.place, self._pattern(write.place[1])))
         )
-        if self._side.streams.observe(now, (write.place[1] for write in writes if not write.was_there), is_saving):
+        if self._side.streams.observe(now, (write.place[1] for write in writes if not write.was_there), saving):
             patterns = {self._pattern(file.name) for file in self.contents if self._side.streams.has(file.name)}
             self._weights.forget(patterns)
             self._habits.forget(patterns.__contains__)

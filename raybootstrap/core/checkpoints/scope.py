@@ -2,65 +2,77 @@
 
 from __future__ import annotations
 
-import functools
 import re
+from typing import Container, Iterator
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.samples import Listing
 
-TOOLS_FOLDERS = ("__pycache__", ".git", "node_modules", ".ipynb_checkpoints")
+TOOLS_ENTRIES = frozenset(
+    (
+        *("__pycache__", "site-packages", "node_modules", ".git", ".ipynb_checkpoints", ".triton", ".nv"),
+        *(".mypy_cache", ".ruff_cache", ".pytest_cache", ".conda", ".npm", ".vscode-server", ".cursor-server"),
+        # Logins, which a library may refresh. They must stay on their host.
+        *(".ssh", ".aws", ".azure", ".kube", ".netrc", ".git-credentials"),
+    )
+)
 # Downloads and compiled kernels, some of which are named as checkpoints.
 TOOLS_CACHE = re.compile(
     r"(^|/)\.cache/(huggingface|torch|torch_extensions|triton|vllm|flashinfer|pip|uv|wandb|matplotlib)(/|$)"
+    r"|(^|/)\.config/(gcloud|wandb|gh)(/|$)"
 )
+# Many programs each keep a folder in these.
+COMMON_FOLDERS = (".cache", ".config", ".local", ".local/share", ".local/state")
 SOURCE_ENDINGS = (".py", ".sh", ".ipynb", ".md", ".c", ".cc", ".cpp", ".cu", ".h", ".swp", "~")
 SETTINGS_ENDINGS = (".yaml", ".yml", ".toml", ".cfg", ".ini")
-NOTE_OF_A_SAVE = re.compile(r"(?i)(train(er|ing)?_)?(state|ckpt|checkpoint|progress|latest|last)\.")
-SETTINGS_FOLDER = re.compile(r"(?i)(^|/)(conf|configs?|cfgs?|recipes|settings)/")
+EDITED_ENDINGS = SOURCE_ENDINGS + SETTINGS_ENDINGS
+NOTE_OF_A_SAVE = re.compile(r"(?i)(train(er|ing)?_)?(state|ckpt|checkpoint|progress|latest|last)\.\w+")
 
 
-def is_tools_own(name: str, is_folder: bool) -> bool:
-    """In `.cache`, only what is named as a checkpoint is the job's. That is looked for one folder down too."""
-    if names.base_name(name) in TOOLS_FOLDERS:
+def is_tools_own(name: str) -> bool:
+    if names.base_name(name) in TOOLS_ENTRIES:
         return True
-    if not (cached := f"/{name}".partition("/.cache/")[2]):
-        return False
-    may_be_a_save = "ckpt" in cached or "checkpoint" in cached or (is_folder and "/" not in cached)
-    return not may_be_a_save or bool(TOOLS_CACHE.search(name))
+    return ".c" in name and bool(TOOLS_CACHE.search(name) or (names.is_cached(name) and names.DATASET.search(name)))
 
 
-def is_users_hidden(name: str) -> bool:
-    """Whether it is or lies in a hidden entry of a `--cwd`. In a home, those hold far too many files to watch."""
-    return name.startswith(".") and not names.is_named_as_save(name.partition("/")[0])
+def is_a_programs_folder(name: str) -> bool:
+    """Whether a folder of a `--cwd` is the hidden one of a single program. In a home, some hold very many files."""
+    is_at_the_top = "/" not in name or names.folder_name(name) in COMMON_FOLDERS
+    return name.startswith(".") and is_at_the_top and name not in COMMON_FOLDERS and not names.is_named_as_save(name)
 
 
-def is_users_source(name: str) -> bool:
-    return name.endswith(SOURCE_ENDINGS) and not names.step_folder(name)
+def may_be_edited(name: str) -> bool:
+    """Whether a change to it in a `--cwd` may well be the user's, or that of their editor or shell."""
+    return name.startswith(".") or name.endswith(EDITED_ENDINGS)
 
 
-def is_settings(name: str) -> bool:
-    return name.endswith(SETTINGS_ENDINGS)
+def without_edits(changed: Listing, claims: Container[str]) -> Listing:
+    """Takes what has changed in a `--cwd`. `claims` are the files that the job's Pythons have said they write.
 
-
-def without_users_settings(written: Listing, before: Listing) -> Listing:
-    """Takes what has changed in a `--cwd`, and what was there before the job.
-
-    Settings are the job's if they are named as a save's, or lie in a subfolder and are new or near weights. The
-    answer for a new file does not depend on the weights, which may be on another host, or deleted for the next save.
+    Compiled code says nothing, so a file also counts as the job's where only a save would put it.
     """
-    if not (settings := [name for name, stamp in written.items() if is_settings(name) and not stamp.is_folder]):
-        return written
-
-    @functools.lru_cache(None)
-    def has_weights(folder: str) -> bool:
-        inside = (item for listing in (written, before) for item in listing.items() if item[0].startswith(f"{folder}/"))
-        return any(not stamp.is_folder and names.is_state(name, stamp.size) for name, stamp in inside)
+    doubtful = [name for name in changed if may_be_edited(name) and name not in claims]
+    if not doubtful:
+        return changed
+    with_weights = {names.folder_name(name) for name in changed if names.WEIGHTS_SUFFIX.search(name)}
+    with_claims = {names.folder_name(name) for name in changed if name.startswith(".") and name in claims}
+    hidden_outputs = (with_weights | with_claims).difference(COMMON_FOLDERS)
 
     def is_of_a_save(name: str) -> bool:
-        if SETTINGS_FOLDER.search(name):
-            return bool(names.step_folder(name))
-        is_in_its_output = "/" in name and (name not in before or has_weights(name.partition("/")[0]))
-        return is_in_its_output or bool(NOTE_OF_A_SAVE.match(names.base_name(name)))
+        if names.step_folder(f"{name}/") or names.WEIGHTS_SUFFIX.search(name):
+            return True
+        if name.startswith("."):
+            return names.is_named_as_save(name.partition("/")[0]) or not hidden_outputs.isdisjoint(_and_parents(name))
+        if not name.endswith(SETTINGS_ENDINGS):
+            return changed[name].is_folder
+        folder = names.folder_name(name)
+        return folder in with_weights if folder else bool(NOTE_OF_A_SAVE.fullmatch(name))
 
-    users = {name for name in settings if not is_of_a_save(name)}
-    return {name: stamp for name, stamp in written.items() if name not in users}
+    edits = {name for name in doubtful if not is_of_a_save(name)}
+    return {name: stamp for name, stamp in changed.items() if name not in edits}
+
+
+def _and_parents(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = names.folder_name(name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from dataclasses import dataclass
-from typing import Iterable, NamedTuple
+from typing import Collection, Iterable, NamedTuple
 
 from raybootstrap.core.checkpoints import names
 
@@ -30,6 +30,8 @@ class Item(NamedTuple):
     stream: tuple[str, str]
     # Its path, up to the end of what is random in it. Files that share a run's hash are thus one item, and no stream.
     name: str
+    # Whether only its place in `.cache` says so.
+    is_cached: bool = False
 
 
 @functools.lru_cache(CACHED_NAMES)
@@ -46,12 +48,19 @@ def item_of(name: str) -> Item | None:
     if OUTPUT_FILE.match(base) or (OUTPUT_FOLDER.fullmatch(names.base_name(folder)) and not _is_like_a_model(base)):
         return Item((folder, suffix), path)
     item = _random_item(folder, base, suffix)
+    if not item and _is_like_cached_data(path):
+        return Item((re.sub(r"\d+", "", folder), suffix), path, is_cached=True)
     if is_media:
         return Item((folder, suffix), path) if RANDOM.search(base) or not item else item
     # Orbax names the pieces of a save by hashes, with no suffix.
     if not item or not suffix or names.step_folder(name):
         return None
     return None if SAVE_FOLDER.search(names.base_name(names.folder_name(item.name))) else item
+
+
+def _is_like_cached_data(path: str) -> bool:
+    is_numbered = bool(re.search(r"\d", names.base_name(path))) and not names.kind_of(path, 1).is_labelled
+    return names.is_cached(path) and is_numbered and not SAVE_FOLDER.search(path)
 
 
 def _is_like_a_model(base: str) -> bool:
@@ -79,22 +88,28 @@ class _Flow:
 class Streams:
     def __init__(self) -> None:
         self._flows: dict[tuple[str, str], _Flow] = {}
+        self._cached: set[tuple[str, str]] = set()
         self._beside_a_save: set[tuple[str, str]] = set()
 
-    def observe(self, now: float, new_files: Iterable[str], is_saving: bool) -> bool:
+    def observe(self, now: float, new_files: Iterable[str], saving: Collection[str]) -> bool:
         """Takes one sample's new files, and returns whether it has found a stream.
 
-        `is_saving`: the job saves under other names. Until it does, these files may be its only work.
+        `saving` has the other names under which the job saves. Until there are any, these files may be its only work.
         """
         arrived: dict[tuple[str, str], set[str]] = {}
         for item in filter(None, map(item_of, new_files)):
             arrived.setdefault(item.stream, set()).add(item.name)
+            if item.is_cached:
+                self._cached.add(item.stream)
         self._flows = {stream: flow for stream, flow in self._flows.items() if now - flow.at <= GAP_SECONDS}
         for stream, items in arrived.items():
             flow = self._flows.setdefault(stream, _Flow(now, 0, set()))
             if items - flow.latest:
                 flow.at, flow.arrivals, flow.latest = now, flow.arrivals + 1, items
-        found = {stream for stream, flow in self._flows.items() if is_saving and flow.arrivals >= ARRIVALS}
+        found = {stream for stream, flow in self._flows.items() if saving and flow.arrivals >= ARRIVALS}
+        # A job that saves in `.cache`, or has no other weights, may number its saves in the same way.
+        if found & self._cached and (any(map(names.is_cached, saving)) or not any(map(names.is_state, saving))):
+            found -= self._cached
         is_news = not found <= self._beside_a_save
         self._beside_a_save |= found
         return is_news

@@ -3,6 +3,7 @@
 A stored key is never renamed, and a new one has a default. The annotations are evaluated, on Python 3.8 too.
 """
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Dict, List, Literal, Optional, Tuple, TypedDict
 
@@ -19,6 +20,7 @@ LOST_AFTER_SECONDS, LOST_WITHOUT_RECOVERY_SECONDS = 20, 60
 HANG_SECONDS = 1800
 # `jobs` shows the live ones, and so many of the latest.
 RECENT = 20
+JOB_FOLDER = re.compile(r"/\.raybootstrap/clusters/[^/]+/jobs/[^/]+/work/?$")
 Cause = Literal["program", "hardware", "hang", "unknown"]
 FailureKind = Literal[
     # One of the job's processes exited, or a signal killed it.
@@ -90,6 +92,11 @@ class JobOptions:
     @property
     def has_snapshots(self) -> bool:
         return self.may_restart or self.checkpoints is not None
+
+    @property
+    def borrows_its_folder(self) -> bool:
+        """Whether its snapshots cover a folder of the user's. `resubmit --in-place` names an earlier job's."""
+        return bool(self.cwd and not self.checkpoints and not JOB_FOLDER.search(self.cwd))
 
     @property
     def hang_seconds(self) -> float:

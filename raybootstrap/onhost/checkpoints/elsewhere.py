@@ -6,14 +6,16 @@ import itertools
 import os
 import re
 import time
-from typing import Iterator
+from typing import Iterable, Iterator
 
 from raybootstrap.core.checkpoints import names, scope
+from raybootstrap.core.checkpoints.authors import series_of
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.checkpoints.folder import Protected
-from raybootstrap.onhost.checkpoints.sampling import sampler_of
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.sampling import Sampler, sampler_of
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.store.claims import Claims
 from raybootstrap.onhost.system.files import list_dir
 
 MOST_FILES_A_FOLDER = 2000
@@ -21,34 +23,39 @@ MOST_FILES_A_FOLDER = 2000
 NO_CHECKPOINTS = re.compile(
     r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|/site-packages/|triton|torchinductor|/session_\d|\(deleted\)$"
 )
-# A cache counts only where it is said to hold checkpoints, and they are not a hub's downloads.
-CHECKPOINTS_IN_A_CACHE = re.compile(r"cache(?!.*/hub/|.*/models--).*(ckpt|checkpoint)")
+HUBS_DOWNLOAD = re.compile(r"cache.*/(hub/|models--)")
+# Any other file in a cache may be a download, until it is saved again.
+CHECKPOINTS_IN_A_CACHE = re.compile(r"cache.*(ckpt|checkpoint)")
 REMOTE_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|wekafs|panfs|fuse\.|virtiofs|9p")
+
+
+class _CachedWeights:
+    def __init__(self) -> None:
+        self._first_written: dict[str, int] = {}
+
+    def is_saved_again(self, path: str, mtime_ns: int) -> bool:
+        """Whether the file has been written over, or follows one that differs only in its step."""
+        if not names.WEIGHTS_SUFFIX.search(path) or not names.is_named_as_save(names.base_name(path).split(".")[0]):
+            return False
+        return self._first_written.setdefault(series_of(path), mtime_ns) != mtime_ns
 
 
 @operation(120, is_long=True)
 def find(session: Session, *, protected: Protected, mentioned: list[str], since_seconds: float) -> dict[str, int]:
     """Maps each such file to its inode. `mentioned` has the job's arguments, which may name where it saves."""
-    sampler = sampler_of(session, protected)
-    folder = sampler.folder
-    top, since = os.path.realpath(folder.path(folder.top)), time.time() - since_seconds
-    places = {folder.base, *(folder.path(word.rpartition("=")[2]) for word in mentioned if "/" in word)}
-    # A link in the job's folder often leads to where it saves.
-    places.update(filter(os.path.islink, map(folder.path, list_dir(folder.base))))
-    local = [place for place in places if not _is_remote(place)]
-    seen = [path for place in local for path in itertools.islice(_walk(place), MOST_FILES_A_FOLDER)]
-    found = {}
-    for path in {*map(os.path.realpath, seen), *list(sampler.written_elsewhere)}:
-        is_inside = f"{path}/".startswith(f"{top}/")
-        is_candidate = not (is_inside and folder.is_watched(path[len(top) + 1 :])) and may_be_a_checkpoint(path)
-        with ignoring(OSError, because="it has been deleted"):
-            if is_candidate and os.path.isfile(path) and (status := os.stat(path)).st_mtime > since:
-                # In a hidden folder, a large file is more likely an editor's or an installer's.
-                is_large = status.st_size >= names.LARGE_BYTES and not names.is_log(path) and not is_inside
-                if (is_large or names.WEIGHTS_SUFFIX.search(path)) and not _is_remote(path):
-                    found[path] = status.st_ino
-    sampler.written_elsewhere = set(found)
-    return found
+    sampler, cached = sampler_of(session, protected), session.state(_CachedWeights)
+    # Only its claims say where the job writes in a folder that is too large to search.
+    claimed = map(sampler.folder.path, Claims(sampler.folder.store, session.host).read())
+    paths = {*map(os.path.realpath, [*_search(sampler.folder, mentioned), *claimed]), *list(sampler.written_elsewhere)}
+    weights = dict(_unwatched_weights(sampler, paths, since=time.time() - since_seconds))
+    sampler.written_elsewhere, open_files = set(weights), sampler.processes.open_for_writing()
+
+    def is_a_save(path: str) -> bool:
+        if "cache" not in path or CHECKPOINTS_IN_A_CACHE.search(path):
+            return True
+        return path not in open_files and cached.is_saved_again(path, weights[path].st_mtime_ns)
+
+    return {path: status.st_ino for path, status in weights.items() if is_a_save(path)}
 
 
 @operation()
@@ -58,14 +65,35 @@ def sees(session: Session, *, files: dict[str, int]) -> list[str]:
 
 
 def may_be_a_checkpoint(path: str) -> bool:
-    is_cached = "cache" in path and (scope.is_tools_own(path, False) or not CHECKPOINTS_IN_A_CACHE.search(path))
-    return not is_cached and not NO_CHECKPOINTS.search(path)
+    return not (scope.is_tools_own(path) or HUBS_DOWNLOAD.search(path) or NO_CHECKPOINTS.search(path))
+
+
+def _search(folder: ProtectedFolder, mentioned: list[str]) -> list[str]:
+    places = {folder.base, *(folder.path(word.rpartition("=")[2]) for word in mentioned if "/" in word)}
+    # A link in the job's folder often leads to where it saves.
+    places.update(filter(os.path.islink, map(folder.path, list_dir(folder.base))))
+    local = [place for place in places if not _is_remote(place)]
+    return [path for place in local for path in itertools.islice(_walk(place), MOST_FILES_A_FOLDER)]
+
+
+def _unwatched_weights(sampler: Sampler, paths: Iterable[str], since: float) -> Iterator[tuple[str, os.stat_result]]:
+    top = os.path.realpath(sampler.folder.path(sampler.folder.top))
+    for path in filter(may_be_a_checkpoint, paths):
+        is_inside = f"{path}/".startswith(f"{top}/")
+        if is_inside and sampler.watches(path[len(top) + 1 :]):
+            continue
+        with ignoring(OSError, because="it has been deleted"):
+            if os.path.isfile(path) and (status := os.stat(path)).st_mtime > since:
+                # In a hidden folder, a large file is more likely an editor's or an installer's.
+                is_large = status.st_size >= names.LARGE_BYTES and not names.is_log(path) and not is_inside
+                if (is_large or names.WEIGHTS_SUFFIX.search(path)) and not _is_remote(path):
+                    yield path, status
 
 
 def _walk(place: str) -> Iterator[str]:
     yield place
     for parent, folders, files in os.walk(place):
-        folders[:] = [name for name in folders if not scope.is_tools_own(f"{parent}/{name}", True)]
+        folders[:] = [name for name in folders if not scope.is_tools_own(f"{parent}/{name}")]
         yield parent
         yield from (os.path.join(parent, name) for name in files)
 

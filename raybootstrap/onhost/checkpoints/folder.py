@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
-import re
 import stat
 from pathlib import Path
-from typing import TypedDict
+from typing import Iterator, TypedDict
 from urllib.parse import quote
 
-from raybootstrap.core.checkpoints import scope
+from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import Authors, AuthorsRecord
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp
@@ -18,15 +18,18 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.records import JobSpec
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.store import job_files, node_state
+from raybootstrap.onhost.store.claims import Claims
 from raybootstrap.onhost.store.snapshot_store import SnapshotStore
 from raybootstrap.onhost.system.files import FORMAT, list_dir, read_record, write_private
 from raybootstrap.onhost.system.refusal import Refusal
 
 # All that raybootstrap itself puts there begins so.
 OURS = ".raybootstrap"
-JOB_FOLDER = re.compile(r"/\.raybootstrap/clusters/[^/]+/jobs/[^/]+/work/?$")
 # A folder of the user's own with more files than this holds data, which would take too long to watch.
 MOST_BORROWED_FILES, TOO_MANY_FILES = 200_000, "checkpoints-local"
+# A program's hidden folder that has more as the job begins is not watched. In a listing it has a stamp of its own.
+MOST_HIDDEN_FILES, CROWDED = 2000, Stamp(FOLDER_SIZE, mtime_ns=-1)
+ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
 class Protected(TypedDict):
@@ -40,10 +43,8 @@ class Protected(TypedDict):
 
 
 def protected_by(spec: JobSpec) -> Protected:
-    # `resubmit --in-place` names the folder that was made for an earlier job.
-    is_borrowed = bool(spec.cwd and not spec.checkpoints and not JOB_FOLDER.search(spec.cwd))
     return Protected(
-        job=spec.id, owner=spec.continues or spec.id, path=spec.checkpoints or ".", is_borrowed=is_borrowed
+        job=spec.id, owner=spec.continues or spec.id, path=spec.checkpoints or ".", is_borrowed=spec.borrows_its_folder
     )
 
 
@@ -54,6 +55,7 @@ class ProtectedFolder:
         self.store = SnapshotStore(session.cluster, protected["owner"])
         self.record_path = self.store.folder / "hosts" / f"{quote(session.host, safe='')}.json"
         self._authors_path = self.store.folder / "authors" / self.record_path.name
+        self.claims = Claims(self.store, session.host)
 
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.base, os.path.expanduser(name) if name[:2] == "~/" else name))
@@ -61,9 +63,10 @@ class ProtectedFolder:
     def name_of(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.top, os.path.relpath(path, self.path(self.top))))
 
-    def folders(self) -> list[str]:
-        """Lists the paths of the folders in which the job may write."""
-        return [str(self.nearest_folder), *(self.path(name) for name, stamp in self.scan().items() if stamp.is_folder)]
+    def folders(self, listing: Listing) -> list[str]:
+        """Lists the paths of the folders in which the job may write. Hidden ones are last, as the least likely."""
+        watched = [name for name, stamp in listing.items() if stamp.is_folder and stamp != CROWDED]
+        return [str(self.nearest_folder), *map(self.path, sorted(watched, key=lambda name: name.startswith(".")))]
 
     @property
     def nearest_folder(self) -> Path:
@@ -71,8 +74,11 @@ class ProtectedFolder:
         top = Path(self.path(self.top))
         return next(path for path in (top, *top.parents) if path.is_dir())
 
-    def scan(self) -> Listing:
-        """Lists the protected files and folders. It follows no link but the one that the user named."""
+    def scan(self, before: Listing | None = None) -> Listing:
+        """Lists the protected files and folders. It follows no link but the one that the user named.
+
+        `before` is the scan from before the job, if there is one yet.
+        """
         listing: Listing = {}
         waiting = [self.top]
         if os.path.isfile(top := self.path(self.top)):
@@ -84,14 +90,16 @@ class ProtectedFolder:
             folder = waiting.pop()
             for entry in _entries(self.path(folder), is_top=folder == self.top):
                 name = entry.name if folder == "." else f"{folder}/{entry.name}"
-                if entry.name.startswith(OURS) or self._is_passed_over(name, entry.is_dir(follow_symlinks=False)):
+                if self.is_tools_own(name):
                     continue
                 try:
                     status = entry.stat(follow_symlinks=False)
-                    if stat.S_ISDIR(status.st_mode):
+                    if stat.S_ISDIR(status.st_mode) and self._is_crowded(name, before):
+                        listing[name] = CROWDED
+                    elif stat.S_ISDIR(status.st_mode):
                         listing[name] = Stamp(FOLDER_SIZE)
                         waiting.append(name)
-                    elif (entry.is_symlink() or stat.S_ISREG(status.st_mode)) and not self._is_source(name):
+                    elif entry.is_symlink() or stat.S_ISREG(status.st_mode):
                         listing[name] = stamp_of(entry.path, status)
                 except FileNotFoundError:
                     # It was deleted meanwhile.
@@ -101,12 +109,12 @@ class ProtectedFolder:
     def written(self, before: Listing, now: Listing) -> Listing:
         """Lists what has changed between two scans, and may be the job's."""
         changed = written_since(before, now)
-        return scope.without_users_settings(changed, before) if self._is_borrowed else changed
+        return scope.without_edits(changed, self.claims.read()) if self._is_borrowed else changed
 
-    def is_watched(self, name: str) -> bool:
-        """Whether a scan reaches the file of this name, which is from the protected folder."""
-        folders = (str(parent) for parent in Path(name).parents if parent.name)
-        return not self._is_passed_over(name, False) and not any(self._is_passed_over(path, True) for path in folders)
+    def is_tools_own(self, name: str) -> bool:
+        # What the user has named with --checkpoints is protected wherever it lies.
+        below_top = name if self.top == "." else name.replace(f"{self.top}/", "", 1)
+        return names.base_name(name).startswith(OURS) or scope.is_tools_own(below_top)
 
     def stamp(self, name: str) -> Stamp | None:
         path = self.path(name)
@@ -134,13 +142,12 @@ class ProtectedFolder:
     def store_authors(self, authors: Authors) -> None:
         write_private(self._authors_path, json.dumps({**authors.record, "format": FORMAT}))
 
-    def _is_passed_over(self, name: str, is_folder: bool) -> bool:
-        # What the user has named with --checkpoints is protected wherever it lies.
-        below_top = name if self.top == "." else name.replace(f"{self.top}/", "", 1)
-        return scope.is_tools_own(below_top, is_folder) or (self._is_borrowed and scope.is_users_hidden(name))
-
-    def _is_source(self, name: str) -> bool:
-        return self._is_borrowed and scope.is_users_source(name)
+    def _is_crowded(self, name: str, before: Listing | None) -> bool:
+        if not self._is_borrowed or not scope.is_a_programs_folder(name):
+            return False
+        if before is not None:
+            return before.get(name) == CROWDED
+        return any(itertools.islice(_all_below(self.path(name)), MOST_HIDDEN_FILES, None))
 
 
 def stamp_of(path: str, status: os.stat_result) -> Stamp:
@@ -162,6 +169,13 @@ def is_same(first: Stamp, second: Stamp) -> bool:
     return (first.size, first.mtime_ns, first.target) == (second.size, second.mtime_ns, second.target)
 
 
+def _all_below(folder: str) -> Iterator[str]:
+    for entry in _entries(folder, is_top=False):
+        yield entry.path
+        if entry.is_dir(follow_symlinks=False):
+            yield from _all_below(entry.path)
+
+
 def _entries(folder: str, is_top: bool) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
@@ -173,5 +187,5 @@ def _entries(folder: str, is_top: bool) -> list[os.DirEntry[str]]:
             raise
         # The job has this login too, so it writes nothing there.
         return []
-    is_virtual_environment = not is_top and any(entry.name == "pyvenv.cfg" for entry in entries)
+    is_virtual_environment = not is_top and any(entry.name in ENVIRONMENT_MARKS for entry in entries)
     return [] if is_virtual_environment else entries

@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from typing import Callable, Sequence
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.saves import SaveTracker
+from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
 from raybootstrap.onhost.checkpoints import disk_room, elsewhere, joining, sampling
 from raybootstrap.onhost.checkpoints.committing import Committer
@@ -111,7 +112,7 @@ class Guard:
         A file counts once it has been seen twice, since one that is staged for an upload soon goes.
         """
         now, holders, current = self._clock(), self._holders, self.ledger.current
-        if current and any(names.is_state(file.name, file.size) for file in current.needed):
+        if current and any(map(_is_work, current.needed)):
             self._elsewhere = ""
             return
         pause = max(SEARCH_SECONDS[0], min(SEARCH_SECONDS[1], SEARCH_SHARE * (now - self._started)))
@@ -181,3 +182,8 @@ class Guard:
             return self._behind
         why = tracker.why_unproven if is_copied else self.copier.trouble or "it saves faster than they are made"
         return f"its copies have fallen behind, so the loss of a host would set it back: {self.last_trouble or why}"
+
+
+def _is_work(file: SavedFile) -> bool:
+    """Whether it looks like the job's weights, and not like a sample or a download."""
+    return names.is_state(file.name, file.size) and not streams.item_of(file.name)

@@ -89,7 +89,7 @@ def clear_earlier(
 ) -> None:
     """Sets aside what earlier attempts left. Actors may already run here, so what has changed since stays."""
     folder, before, old = ProtectedFolder(session, protected), listing_of(ownership["before"]), listing_of(earlier)
-    written = folder.written(before, folder.scan())
+    written = folder.written(before, folder.scan(before))
     changed = [name for name, stamp in written.items() if name not in old or not is_same(old[name], stamp)]
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
     clearing.clear(written, {*staying, *changed})

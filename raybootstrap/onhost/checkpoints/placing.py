@@ -62,7 +62,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
     folder = ProtectedFolder(session, protected)
     ownership, touched, authors, doubtful = folder.ownership(), [], Authors(), {}
     if ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"]):
-        now = folder.scan()
+        now = folder.scan(listing_of(ownership["before"]))
         others = _written_by_others(folder, ownership, now)
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
         ownership["before"].update(others)
@@ -128,8 +128,8 @@ def gather_from(session: Session, *, protected: Protected, files: Rows, source: 
 def put_in_place(session: Session, *, protected: Protected, files: Rows, others: Rows, ownership: Ownership) -> Placed:
     """Makes the folder equal to `files`, this host's share of the snapshot. Any of `others` that is here may stay."""
     folder, wanted = ProtectedFolder(session, protected), files_of(files)
-    now, draft = folder.scan(), _draft(folder)
     before = listing_of(ownership["before"])
+    now, draft = folder.scan(before), _draft(folder)
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
     staying = {file.name for file in files_of(others) if _is_in_place(folder, file, False)}
     staying.update(file.name for file in wanted)
@@ -168,7 +168,10 @@ def begin(
         left=None,
     )
     folder.store_ownership(record)
-    return dict(folder.authors().without_others(folder.written(listing_of(before), folder.scan())))
+    if protected["is_borrowed"]:
+        folder.claims.add(given)
+    earlier = listing_of(before)
+    return folder.authors().without_others(folder.written(earlier, folder.scan(earlier)))
 
 
 @operation(SURVEY_SECONDS, is_long=True)

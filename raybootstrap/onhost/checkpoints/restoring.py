@@ -143,8 +143,8 @@ class Restorer:
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
 
     def _without_edited_settings(self, manifests: list[Manifest], touched: set[str]) -> list[Manifest]:
-        """Leaves in place the settings in a `--cwd` that the user has edited since. That is no new checkpoint."""
-        edited = set(filter(scope.is_settings, touched))
+        """Leaves in place the settings and source in a `--cwd` that the user has edited. That is no new checkpoint."""
+        edited = {name for name in touched if name.endswith(scope.EDITED_ENDINGS)}
         if not edited or not self._protected["is_borrowed"]:
             return manifests
         return [replace(found, files=[file for file in found.files if file.name not in edited]) for found in manifests]

@@ -8,9 +8,9 @@ import select
 import struct
 import threading
 from collections import Counter
-from typing import Iterable, Iterator
+from typing import Callable, Iterable, Iterator
 
-from raybootstrap.core.checkpoints import names, scope
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
 
@@ -24,8 +24,8 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 class Rewrites:
     """Uses inotify, which sees only this host's writes. A folder that it can't watch is only sampled."""
 
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
+    def __init__(self, is_left_out: Callable[[str], bool]) -> None:
+        self._is_left_out, self._lock = is_left_out, threading.Lock()
         self._folders: dict[int, str] = {}
         self._counts: Counter[str] = Counter()
         # Files that were whole before their folder was watched, with their times. An event may yet come for that write.
@@ -77,7 +77,7 @@ class Rewrites:
             self._counts[path] += not is_counted
 
     def _add_new_folder(self, folder: str) -> None:
-        if os.path.basename(folder) in (*scope.TOOLS_FOLDERS, ".cache") or not self._watch(folder):
+        if self._is_left_out(folder) or not self._watch(folder):
             return
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):

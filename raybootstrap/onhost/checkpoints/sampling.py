@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import time
+from pathlib import Path
 from typing import Any, Collection, TypedDict
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, listing_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
-from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.folder import CROWDED, Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.neighbours import Neighbours
 from raybootstrap.onhost.checkpoints.rewrites import Rewrites
@@ -35,6 +37,8 @@ class Report(TypedDict):
     torn: list[str]
     whole: list[str]
     times_written: dict[str, int]
+    # Those after the ones that the caller knows of.
+    claims: list[str]
     processes: list[ProcessSigns]
     # Of the disk that has the copies.
     free_bytes: int
@@ -52,9 +56,9 @@ class Sampler:
             raise Refusal(f"the record {self.folder.record_path} has been deleted", "Leave that folder to the job.")
         self._before = listing_of(ownership["before"])
         self.processes = JobProcesses(protected["job"], session.host)
-        self._neighbours = None
+        self._neighbours, listing = None, self.folder.scan(self._before)
         if protected["is_borrowed"]:
-            written = self.folder.written(self._before, self.folder.scan())
+            written = self.folder.written(self._before, listing)
             self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
         # Files outside the protected folder that the job has been seen to write.
         self.written_elsewhere: set[str] = set()
@@ -66,14 +70,19 @@ class Sampler:
         # For each small file: its size and last bytes at its last change, and how often in a row it has only grown.
         self._tails: dict[str, tuple[int, bytes, int]] = {}
         self._next_touch = 0.0
-        self.rewrites = Rewrites()
-        self.rewrites.watch(self.folder.folders())
+        self.rewrites = Rewrites(lambda path: self.folder.is_tools_own(self.folder.name_of(path)))
+        self.rewrites.watch(self.folder.folders(listing))
 
-    def report(self, since: str, wants_signs: bool) -> Report:
+    def watches(self, name: str) -> bool:
+        """Whether a scan reaches the file of this name, which is from the protected folder."""
+        parts = (str(part) for part in (Path(name), *Path(name).parents) if part.name)
+        return not any(scope.is_tools_own(part) or self._before.get(part) == CROWDED for part in parts)
+
+    def report(self, since: str, wants_signs: bool, known_claims: int) -> Report:
         start, old = time.thread_time(), self._listing
         # Before the scan, so that no write is counted before it is seen.
         times_written = self.rewrites.take()
-        began, listing = time.monotonic(), self.folder.written(self._before, self.folder.scan())
+        began, listing = time.monotonic(), self.folder.written(self._before, self.folder.scan(self._before))
         seconds = time.monotonic() - began
         self.processes.refresh()
         rewritten = {self.folder.name_of(path): times for path, times in times_written.items()}
@@ -104,6 +113,7 @@ class Sampler:
             torn=sorted(self._torn),
             whole=self._latest_whole,
             times_written=rewritten,
+            claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._neighbours else [],
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,
             disk_bytes=disk.total,
@@ -114,8 +124,9 @@ class Sampler:
     def _being_written(self, listing: Listing, changed: Listing) -> set[str]:
         top, found = os.path.realpath(self.folder.path(self.folder.top)), set()
         for path in self.processes.open_for_writing():
-            if f"{path}/".startswith(f"{top}/"):
-                found.add(os.path.normpath(self.folder.top + path[len(top) :]))
+            name = os.path.normpath(self.folder.top + path[len(top) :])
+            if f"{path}/".startswith(f"{top}/") and name in listing:
+                found.add(name)
             elif not names.is_log(path):
                 self.written_elsewhere.add(path)
         # One that was closed between the scan and now was listed before its end.
@@ -162,8 +173,14 @@ def sampler_of(session: Session, protected: Protected) -> Sampler:
 
 
 @operation(300)
-def sample(session: Session, *, protected: Protected, since: str, wants_signs: bool) -> Report:
-    return sampler_of(session, protected).report(since, wants_signs)
+def sample(
+    session: Session, *, protected: Protected, since: str, wants_signs: bool, known_claims: int, claims: list[str]
+) -> Report:
+    """`claims` are from other hosts that share the folder."""
+    sampler = sampler_of(session, protected)
+    if claims:
+        sampler.folder.claims.add(claims)
+    return sampler.report(since, wants_signs, known_claims)
 
 
 @operation(300)
@@ -171,4 +188,4 @@ def note_end(session: Session, *, protected: Protected) -> None:
     """Records the files as the job has left them. Whatever changes after this is not the job's doing."""
     folder = ProtectedFolder(session, protected)
     if ownership := folder.ownership():
-        folder.store_ownership({**ownership, "left": dict(folder.scan())})
+        folder.store_ownership({**ownership, "left": folder.scan(listing_of(ownership["before"]))})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from typing import Callable, Mapping, Sequence
 
 from raybootstrap.core.checkpoints.candidates import Candidate
@@ -34,6 +34,7 @@ class Watcher:
         self._holders, self.tracker, self._signs, self._clock = holders, tracker, signs, clock
         self._needs_every_host = needs_every_host
         self._listings, self._states = dict(listings), dict.fromkeys(listings, "")
+        self._claims: defaultdict[str, set[str]] = defaultdict(set)
         self._started = clock()
         self.pause = EARLY_PAUSE
         self._costs: deque[float] = deque(maxlen=3)
@@ -60,8 +61,17 @@ class Watcher:
         hosts = [host for host in holders.ranks if self._needs_every_host or host in answering]
 
         def ask(host: str) -> Report:
+            # Hosts that share the folder must agree on which files are the job's.
+            known = self._claims[host]
+            others = (self._claims[member] for member in holders.group_of(host) if member != host)
             return holders.hosts.call(
-                host, sampling.sample, protected=holders.protected, since=self._states[host], wants_signs=wants_signs
+                host,
+                sampling.sample,
+                protected=holders.protected,
+                since=self._states[host],
+                wants_signs=wants_signs,
+                known_claims=len(known),
+                claims=list({name for claims in others for name in claims - known}),
             )
 
         self.reports = holders.hosts.each(hosts, ask).or_raise()
@@ -74,6 +84,7 @@ class Watcher:
         return {writer: merged(group) for writer, group in groups.items() if group}, processes
 
     def _apply(self, host: str, report: Report) -> Sample:
+        self._claims[host].update(report["claims"])
         has_gap = report["is_everything"] and bool(self._states[host])
         if report["state"] != self._states[host]:
             listing = {} if report["is_everything"] else dict(self._listings[host])

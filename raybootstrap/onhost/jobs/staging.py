@@ -9,12 +9,14 @@ from typing import TypedDict
 
 from raybootstrap.core.cluster.lease import Lease
 from raybootstrap.core.jobs.records import JobSpec, Restaging, Staged
-from raybootstrap.core.names import JOB_VARIABLE, LEASE_VARIABLE
+from raybootstrap.core.names import CLAIMS_VARIABLE, JOB_VARIABLE, LEASE_VARIABLE
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.facts import network, shell
 from raybootstrap.onhost.jobs import job_inputs, job_status
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import job_files, node_state, record_store
+from raybootstrap.onhost.store.claims import Claims
+from raybootstrap.onhost.store.snapshot_store import SnapshotStore
 from raybootstrap.onhost.system import code_cache
 from raybootstrap.onhost.system.files import make_folder_once, write_private, write_record
 from raybootstrap.onhost.system.refusal import Refusal
@@ -38,6 +40,8 @@ class Recipe(TypedDict):
     # Whether it may be resumed under another head, and so must be whole after a power cut.
     recovers: bool
     lease: str | None
+    # Under `--cwd`: the job whose snapshots need to know which files its Pythons write.
+    claims_for: str | None
 
 
 class StageResult(TypedDict):
@@ -67,9 +71,16 @@ def stage(session: Session, *, recipe: Recipe) -> StageResult:
         python_path.append(str(job_files.packages_dir(recipe["packages"])))
         # For `clean`, which goes by when they were last used.
         os.utime(python_path[-1])
+    env = {name: value for name, value in recipe["env"].items() if name != CLAIMS_VARIABLE}
+    if recipe["claims_for"]:
+        claims = Claims(SnapshotStore(session.cluster, recipe["claims_for"]), session.host)
+        env[CLAIMS_VARIABLE] = claims.for_the_hook(str(folder))
+        if recipe["is_driver"]:
+            # On a host that joins, an actor may start before the snapshots have taken that host in.
+            claims.add(())
     record = Staged(
         folder=str(folder),
-        env=recipe["env"],
+        env=env,
         code=code,
         python_path=python_path + [str(folder)] * recipe["is_driver"],
         packages=recipe["packages"],
@@ -113,6 +124,7 @@ def recipe_of(spec: JobSpec, env: dict[str, str], subnets: dict[str, str], sourc
         sources=sources,
         recovers=spec.recover,
         lease=str(lease) if lease else None,
+        claims_for=(spec.continues or spec.id) if spec.has_snapshots and spec.borrows_its_folder else None,
     )
 
 

@@ -177,12 +177,12 @@ def _rank() -> "dict[str, str]":
     return {}
 
 
-def _run_signal_shield() -> None:
+def _run_our_module(package: str, module_name: str) -> None:
     """Runs it by its path, which leaves the job free to import any copy of raybootstrap."""
     from importlib.machinery import SourceFileLoader
 
-    name = "raybootstrap_signal_shield"
-    path = os.path.join(os.path.dirname(__file__), "raybootstrap/onhost/executor/signal_shield.py")
+    name = f"raybootstrap_{module_name}"
+    path = os.path.join(os.path.dirname(__file__), f"raybootstrap/onhost/{package}/{module_name}.py")
     module = sys.modules[name] = type(sys)(name)
     SourceFileLoader(name, path).exec_module(module)
 
@@ -254,7 +254,9 @@ if __name__ == "sitecustomize":
         _signals = __import__("_signal")
         _signals.pthread_sigmask(_signals.SIG_UNBLOCK, [_signals.SIGTERM, _signals.SIGINT])
     if "RAYBOOTSTRAP_IGNORE_SIGNALS" in os.environ and "RAYBOOTSTRAP_JOB" in os.environ and sys.version_info >= (3, 8):
-        _run_signal_shield()
+        _run_our_module("executor", "signal_shield")
+    if "RAYBOOTSTRAP_CLAIMS" in os.environ and sys.version_info >= (3, 8):
+        _run_our_module("checkpoints", "write_hook")
     try:
         if not os.environ.get(OFF_VARIABLE) and any(name in os.environ for name in OF_A_JOB):
             _listen()
