@@ -1,11 +1,13 @@
 """Saves of many small files, which move in batches and by a quicker way than large ones."""
 
+import json
 import os
 from collections import Counter
 
 import pytest
 
 from raybootstrap.onhost.checkpoints import holders, intake, placing
+from raybootstrap.onhost.store import snapshot_store
 from raybootstrap.onhost.transfer import receiver, small_files
 from raybootstrap.onhost.transfer.wire import BLOCK_BYTES
 from tests.snapshots.test_troubles import just_before
@@ -19,13 +21,14 @@ def save(job):
     job.train(10)
 
 
-def test_no_call_names_more_files_than_a_batch_but_the_one_that_puts_them_in_place(job, monkeypatch):
+def test_no_call_has_more_files_than_a_batch(job, monkeypatch):
     monkeypatch.setattr(holders, "FILES_A_CALL", 3)
     monkeypatch.setattr(small_files, "FILES_A_BATCH", 2)
+    monkeypatch.setattr(snapshot_store, "FILES_A_LINE", 3)
     call, most = job.call, Counter()
 
     def count(host, operation, **arguments):
-        files = arguments.get("files", ())
+        files = json.loads(arguments["line"])["files"] if "line" in arguments else arguments.get("files", ())
         named = sum(map(len, files.values())) if isinstance(files, dict) else len(files)
         most[operation.__name__] = max(most[operation.__name__], named)
         return call(host, operation, **arguments)
@@ -33,7 +36,17 @@ def test_no_call_names_more_files_than_a_batch_but_the_one_that_puts_them_in_pla
     job.call = count
     save(job)
     assert job.restart("bc", lost="a") == [FILES] * 2
-    assert {name for name, named in most.items() if named > 3} == {"put_in_place"}
+    assert max(most.values()) == most["put_in_place"] == most["add_manifest"] == 3
+
+
+def test_a_manifest_that_lacks_its_last_line_is_read_from_another_host(job, monkeypatch):
+    monkeypatch.setattr(snapshot_store, "FILES_A_LINE", 3)
+    save(job)
+    job.fail(lost="a")
+    job.reboot("a")
+    for path in job.job_dir("a").glob("snapshots/manifests/*"):
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:2]))
+    assert job.start("ac") == [FILES] * 2
 
 
 def test_only_large_files_need_a_draft_and_all_keep_their_mode_and_time(job, monkeypatch):

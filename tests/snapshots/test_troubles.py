@@ -47,7 +47,9 @@ def test_a_slow_tidying_does_not_delete_what_was_saved_at_a_stop(job):
     assert both(20, "step-20").items() <= job.start("ab")[0].items()
 
 
-@pytest.mark.parametrize("operation", [placing.gather_own, placing.put_in_place, placing.begin, sending.offer])
+@pytest.mark.parametrize(
+    "operation", [placing.gather_own, placing.clear, placing.put_in_place, placing.begin, sending.offer]
+)
 def test_a_host_that_is_lost_in_a_restore_costs_no_save(job, operation):
     for step in (1, 2):
         shards(job, step)

@@ -12,7 +12,15 @@ from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.samples import ProcessSigns
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord
-from raybootstrap.onhost.checkpoints import committing, folder, intake, placing, restoring, rewrites, sampling
+from raybootstrap.onhost.checkpoints import (
+    committing,
+    folder,
+    gathering,
+    intake,
+    placing,
+    rewrites,
+    sampling,
+)
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import Restorer
@@ -85,7 +93,7 @@ class World(Hosts):
         patch.setattr(os, "statvfs", self._statvfs)
         # Or these tests leave over 1,024 ports open, which breaks `select` in the tests after them.
         patch.setattr(peers, "OPEN_SECONDS", 10)
-        patch.setattr(restoring, "RETRY_SECONDS", 0)
+        patch.setattr(gathering, "RETRY_SECONDS", 0)
         patch.setattr(intake, "sync", lambda folder, names: None)
         for module in (intake, files):
             patch.setattr(module, "sync_to_disk", lambda path: None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Callable, Collection, Iterable, Iterator
 
 from raybootstrap.core.checkpoints import names
@@ -13,45 +14,42 @@ from raybootstrap.core.checkpoints.snapshots import SavedFile, file_id
 
 class Contents:
     def __init__(self, restored: Iterable[SavedFile]) -> None:
-        # By name, and then by writer: hosts may each have their own file of one name.
-        self._files: dict[str, dict[str, SavedFile]] = {}
+        # By writer, and then by name: hosts may each have their own file of one name.
+        self._files: defaultdict[str, dict[str, SavedFile]] = defaultdict(dict)
         for file in restored:
-            self._files.setdefault(file.name, {}).setdefault(file.writer, file)
+            self._files[file.writer].setdefault(file.name, file)
         # Where a file lies on its host, by id, if that is not its name.
         self.sources: dict[str, str] = {}
         self.last_save = self.last_restored = max((file.save for file in self), default=0)
 
     def __iter__(self) -> Iterator[SavedFile]:
-        return (file for versions in self._files.values() for file in versions.values())
+        return (file for files in self._files.values() for file in files.values())
 
     def write(self, host: str, name: str, stamp: Stamp, was_there: bool) -> None:
         if was_there:
             self.delete(host, name)
         identity = file_id(host, name + stamp.target, stamp.size, stamp.mtime_ns)
-        self._files.setdefault(name, {})[host] = SavedFile(name, *stamp, host, identity, self.last_save + 1)
+        self._files[host][name] = SavedFile(name, *stamp, host, identity, self.last_save + 1)
 
     def rename(self, host: str, name: str, new_name: str) -> None:
-        if file := self._files.get(name, {}).get(host):
-            self.delete(host, name)
-            self._files.setdefault(new_name, {})[host] = file._replace(name=new_name)
+        if file := self._files[host].pop(name, None):
+            self._files[host][new_name] = file._replace(name=new_name)
             self.sources[file.id] = name
 
     def delete(self, host: str, name: str) -> None:
         """Drops the host's own file of that name. If it wrote none, drops the restored ones, whoever wrote them."""
-        versions = self._files.get(name, {})
-        given = [writer for writer, file in versions.items() if file.save <= self.last_restored]
-        for writer in [host] if host in versions else given:
-            del versions[writer]
-        if not versions:
-            self._files.pop(name, None)
+        if self._files[host].pop(name, None):
+            return
+        for files in self._files.values():
+            if name in files and files[name].save <= self.last_restored:
+                del files[name]
 
     def delete_folders(self, folders: Collection[str], spared: Collection[Place]) -> None:
         """Drops every host's files in these folders, since often only rank 0 deletes an old checkpoint."""
         prefixes = tuple(f"{folder}/" for folder in folders)
-        for name in [name for name in self._files if name.startswith(prefixes)]:
-            self._files[name] = {host: file for host, file in self._files[name].items() if (host, name) in spared}
-            if not self._files[name]:
-                del self._files[name]
+        for host, files in self._files.items():
+            for name in [name for name in files if name.startswith(prefixes) and (host, name) not in spared]:
+                del files[name]
 
 
 def final_names(files: Collection[Place]) -> dict[Place, str]:

@@ -33,8 +33,9 @@ class CurrentSave:
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
 
     def count_writes(self, host: str, times_written: Mapping[str, int]) -> None:
-        places = ((host, name) for name in times_written)
-        self._times_written.update({place: times_written[place[1]] for place in places if place in self.burst})
+        for name, times in times_written.items():
+            if write := self.burst.get((host, name)):
+                self._times_written[write.place] += times
 
     def note_gap(self) -> None:
         """Writes went uncounted, so the burst may hold files of two saves."""
@@ -120,4 +121,5 @@ class CurrentSave:
 
 
 def _final(place: Place) -> Place:
-    return place[0], names.without_temporary_mark(place[1])
+    name = names.without_temporary_mark(place[1])
+    return place if name == place[1] else (place[0], name)

@@ -120,10 +120,15 @@ def heirs(before: Sequence[str], now: Sequence[str], keeps_names: bool) -> dict[
 
 
 def share_of(host: str, files: Sequence[SavedFile]) -> list[SavedFile]:
-    """Every host gets the newest save, and its own older ones and logs. Of two files of one name it gets its own."""
+    """Every host gets the newest save, and its own older ones and logs.
+
+    Of two files of one name it gets its own, or else the later.
+    """
     chosen: dict[str, SavedFile] = {}
     for file in files:
-        if file.writer == host or (file.role == "save" and file.name not in chosen):
+        other = chosen.get(file.name)
+        is_better = not other or (other.writer != host and other.save < file.save)
+        if file.writer == host or (file.role == "save" and is_better):
             chosen[file.name] = file
     return list(chosen.values())
 

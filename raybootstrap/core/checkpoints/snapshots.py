@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import sys
 from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Dict, List, Literal, NamedTuple
 
@@ -74,10 +75,28 @@ class Manifest:
     def from_json(cls, value: dict[str, Any]) -> Manifest:
         try:
             manifest = cls(tuple(value["order"]), value["saved"], value["hosts"], [], value["habits"])
-            files = [SavedFile(*row[: len(SavedFile._fields)]) for row in value["files"]]
+            files = [_file_of(*row) for row in value["files"]]
             return replace(manifest, files=files, standing=value.get("standing", "whole"))
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None
+
+
+def _file_of(
+    name: str,
+    size: int,
+    mtime_ns: int,
+    mode: int,
+    target: str,
+    writer: str,
+    identity: str,
+    save: int,
+    role: Any,
+    sha256: str,
+    *_: object,
+) -> SavedFile:
+    """All files share the few words that they have in common. A later release may have added to the row."""
+    shared_role: Any = sys.intern(role)
+    return SavedFile(name, size, mtime_ns, mode, target, sys.intern(writer), identity, save, shared_role, sha256)
 
 
 def without(shape: Shape, is_left_out: Callable[[str], bool]) -> Shape:

@@ -13,7 +13,6 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger, batches
-from raybootstrap.onhost.store import snapshot_store
 
 # Files that are not weights make a snapshot at most once in this share of the attempt's time, up to a limit.
 SMALL_FILES_SHARE, SMALL_FILES_SECONDS = 0.05, 60
@@ -153,7 +152,9 @@ class Committer:
             )
             for file in (file for file in batch if file.id in frozen):
                 size, mtime_ns, sha256 = frozen[file.id]
-                kept.append(file._replace(size=size, mtime_ns=mtime_ns, sha256=sha256))
+                # Only a log may have changed. Any other keeps its own numbers, which then take memory only once.
+                changes = {"size": size, "mtime_ns": mtime_ns} if file.role == "log" else {}
+                kept.append(file._replace(sha256=sha256, **changes))
         return kept
 
     def _methods(self, files: Sequence[SavedFile], leaves: bool) -> dict[str, Method]:
@@ -188,13 +189,7 @@ class Committer:
 
     def _publish(self, manifest: Manifest) -> None:
         holders, ledger = self._holders, self._ledger
-        told = holders.hosts.call_each(
-            holders.answering,
-            copies.add_manifest,
-            protected=holders.protected,
-            snapshot=manifest.id,
-            text=snapshot_store.to_text(manifest),
-        )
+        told = holders.hosts.each(holders.answering, lambda host: holders.send_manifest(host, manifest))
         if not told.values:
             told.or_raise()
         counts = ledger.count_holders(manifest.files)

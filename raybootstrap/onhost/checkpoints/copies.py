@@ -7,6 +7,7 @@ import functools
 import os
 from typing import Any, Sequence
 
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import disk_room
@@ -24,19 +25,25 @@ def files_of(rows: Rows) -> list[SavedFile]:
 
 
 @operation(300, is_long=True)
-def held(
-    session: Session, *, protected: Protected, files: Rows, originals: bool = False, has_rebooted: bool = False
-) -> list[str]:
-    """Lists the ids of the files that this host can supply. With `originals`, the job's own files count too."""
-    folder, found = ProtectedFolder(session, protected), []
-    copied, has_folder = set(list_dir(folder.store.copies)), functools.lru_cache(None)(os.path.isdir)
+def held(session: Session, *, protected: Protected, files: Rows) -> list[str]:
+    """Lists the ids of the files of which this host has a copy, or the original of one that was left where it lay."""
+    folder = ProtectedFolder(session, protected)
+    return [file.id for file in files_of(files) if path_of(folder, file, originals=False)]
+
+
+@operation(300, is_long=True)
+def can_supply(session: Session, *, protected: Protected, files: Rows, has_rebooted: bool) -> dict[str, list[str]]:
+    """Lists the ids of the files that this host has as `copies`, and of the others that it has as `originals`."""
+    folder = ProtectedFolder(session, protected)
+    found: dict[str, list[str]] = {"copies": [], "originals": []}
+    # Most hosts have none of a snapshot's files, which is quicker to see for a whole folder.
+    has_copies, has_folder = folder.store.copies.is_dir(), functools.lru_cache(None)(folder.has_folder)
     for file in files_of(files):
-        # Most hosts have none of a snapshot's files, which is quicker to see for a whole folder.
-        if file.id not in copied and not has_folder(os.path.dirname(folder.path(file.name))):
-            continue
+        if has_copies and folder.store.copy_of(file):
+            found["copies"].append(file.id)
         # Without a hash, nothing shows whether an original has outlasted a power cut.
-        if folder.store.copy_of(file) if has_rebooted and not file.sha256 else path_of(folder, file, originals):
-            found.append(file.id)
+        elif (file.sha256 or not has_rebooted) and has_folder(names.folder_name(file.name)):
+            found["originals"] += [file.id] * is_unchanged(real_path(folder, file.name), file)
     return found
 
 
@@ -48,8 +55,15 @@ def verify(session: Session, *, protected: Protected, files: Rows) -> list[str]:
 
 
 @operation(300, is_long=True)
-def add_manifest(session: Session, *, protected: Protected, snapshot: str, text: str) -> None:
-    ProtectedFolder(session, protected).store.add_manifest_text(snapshot, text)
+def add_manifest(
+    session: Session, *, protected: Protected, snapshot: str, line: str, draft: str, is_last: bool
+) -> None:
+    ProtectedFolder(session, protected).store.add_manifest_line(snapshot, line, draft, is_last)
+
+
+@operation(300, is_long=True)
+def read_manifest(session: Session, *, protected: Protected, snapshot: str, offset: int) -> str:
+    return ProtectedFolder(session, protected).store.manifest_line(snapshot, offset)
 
 
 @operation(300, is_long=True)

@@ -6,10 +6,9 @@ from typing import Callable, Sequence
 
 from raybootstrap.core.checkpoints import resuming
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
-from raybootstrap.onhost.checkpoints import copies, sending
+from raybootstrap.onhost.checkpoints import sending
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger, batches
-from raybootstrap.onhost.store import snapshot_store
 
 # A host that could not take copies is passed over for this long.
 REST_SECONDS, RETRY_SECONDS = 5, 1
@@ -97,8 +96,7 @@ class Copier:
     def _send(self, sender: str, taker: str, files: list[SavedFile]) -> None:
         hosts, protected, ledger = self._holders.hosts, self._holders.protected, self._ledger
         if (current := ledger.current) and taker not in ledger.told:
-            text = snapshot_store.to_text(current)
-            hosts.call(taker, copies.add_manifest, protected=protected, snapshot=current.id, text=text)
+            self._holders.send_manifest(taker, current)
         due_bytes = sum(file.size for file in files)
         for batch in batches(files):
             source = hosts.call(sender, sending.offer, protected=protected, files=batch, gives_way=True)

@@ -60,6 +60,9 @@ class ProtectedFolder:
     def path(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.base, os.path.expanduser(name) if name[:2] == "~/" else name))
 
+    def has_folder(self, name: str) -> bool:
+        return os.path.isdir(self.path(f"{name}/" if name else "."))
+
     def name_of(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.top, os.path.relpath(path, self.path(self.top))))
 

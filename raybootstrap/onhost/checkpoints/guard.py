@@ -58,9 +58,13 @@ class Guard:
         self.committer = Committer(holders, self.ledger, order, ranks, clock)
         self.copier = Copier(holders, self.ledger, say, clock)
         self.committer.sources = tracker.contents.sources
-        self.ledger.refresh(
-            list({f.id: f for found in restored.whole for f in found.files}.values()), holders.answering
-        )
+        for host, ids in restored.copies.items():
+            self.ledger.note_held(host, ids)
+        # The restore may have moved a file that was left where it lay, or found a copy spoiled.
+        known = set().union(*restored.copies.values())
+        files = (file for found in restored.whole for file in found.files)
+        unknown = {file.id: file for file in files if not file.sha256 or file.id not in known}
+        self.ledger.refresh(list(unknown.values()), holders.answering)
         self.committer.freeze_restored()
         self._started = self._searched_at = self._room_checked_at = clock()
         self._found_elsewhere: set[tuple[str, str]] = set()

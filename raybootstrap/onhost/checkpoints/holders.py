@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import Counter
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from raybootstrap.core.jobs.records import SafeSnapshot
 from raybootstrap.onhost.checkpoints import copies
 from raybootstrap.onhost.checkpoints.folder import Protected
 from raybootstrap.onhost.rpc.hosts import Hosts
+from raybootstrap.onhost.store import snapshot_store
 
 KEPT_SNAPSHOTS = 2
 # No call names more files than this, which bounds the memory that it takes at both ends.
@@ -56,6 +58,30 @@ class Holders:
             # The files' own ids are kept, since the answer's would take as much memory again.
             selected.update(file.id for file in batch if file.id in answer)
         return selected
+
+    def send_manifest(self, host: str, manifest: Manifest) -> None:
+        draft = os.urandom(8).hex()
+        for line, is_last in snapshot_store.to_lines(manifest):
+            self.hosts.call(
+                host,
+                copies.add_manifest,
+                protected=self.protected,
+                snapshot=manifest.id,
+                line=line,
+                draft=draft,
+                is_last=is_last,
+            )
+
+    def read_manifest(self, host: str, snapshot: str) -> Manifest | None:
+        def lines() -> Iterator[str]:
+            offset = 0
+            while line := self.hosts.call(
+                host, copies.read_manifest, protected=self.protected, snapshot=snapshot, offset=offset
+            ):
+                offset += len(line)
+                yield line
+
+        return snapshot_store.from_lines(lines())
 
     def group_of(self, host: str) -> list[str]:
         return next((group for group in self.groups if host in group), [host])

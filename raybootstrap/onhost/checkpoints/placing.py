@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import shutil
@@ -84,18 +85,23 @@ def survey(session: Session, *, protected: Protected) -> Survey:
     )
 
 
-@operation(300, is_long=True)
-def read_manifest(session: Session, *, protected: Protected, snapshot: str) -> str:
-    return ProtectedFolder(session, protected).store.manifest_text(snapshot)
+@operation(ENDLESS_SECONDS, is_long=True)
+def in_place(session: Session, *, protected: Protected, files: Rows) -> list[str]:
+    folder = ProtectedFolder(session, protected)
+    return [file.id for file in files_of(files) if _is_in_place(folder, file, False)]
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
 def lacking(session: Session, *, protected: Protected, files: Rows, has_rebooted: bool) -> list[str]:
     """Returns the ids of those that are neither in place nor gathered. A link needs no gathering."""
     folder = ProtectedFolder(session, protected)
-    draft = str(_draft(folder))
-    due = (file for file in files_of(files) if not file.target and not _is_in_place(folder, file, has_rebooted))
-    return [file.id for file in due if not _has_arrived(f"{draft}/{file.id}", file)]
+    draft, has_folder = _draft(folder), functools.lru_cache(None)(folder.has_folder)
+
+    def is_here(file: SavedFile) -> bool:
+        return has_folder(names.folder_name(file.name)) and _is_in_place(folder, file, has_rebooted)
+
+    due, has_draft = (file for file in files_of(files) if not file.target and not is_here(file)), draft.is_dir()
+    return [file.id for file in due if not (has_draft and _has_arrived(f"{draft}/{file.id}", file))]
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
@@ -125,25 +131,43 @@ def gather_from(session: Session, *, protected: Protected, files: Rows, source: 
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
-def put_in_place(session: Session, *, protected: Protected, files: Rows, others: Rows, ownership: Ownership) -> Placed:
-    """Makes the folder equal to `files`, this host's share of the snapshot. Any of `others` that is here may stay."""
-    folder, wanted = ProtectedFolder(session, protected), files_of(files)
-    before = listing_of(ownership["before"])
-    now, draft = folder.scan(before), _draft(folder)
+def clear(session: Session, *, protected: Protected, staying: list[str], ownership: Ownership) -> Placed:
+    """Takes the job's files out of the folder, but for those of these names. Nothing is given yet."""
+    folder, before = ProtectedFolder(session, protected), listing_of(ownership["before"])
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
-    staying = {file.name for file in files_of(others) if _is_in_place(folder, file, False)}
-    staying.update(file.name for file in wanted)
-    clearing.clear(folder.written(before, now), staying)
-    given = {name: stamp for name, stamp in clearing.given.items() if name in staying}
-    for file in (file for file in wanted if not clearing.authors.must_stay(file.name, now.get(file.name))):
-        gathered = f"{draft}/{file.id}"
-        is_ready = not _is_in_place(folder, file, False) if file.target else _has_size(gathered, file.size)
-        if is_ready:
-            clearing.make_way(file.name)
-            _place(gathered, file, folder.path(file.name))
-            given[file.name] = folder.stamp(file.name) or Stamp(0)
-    trees.remove(draft)
-    return Placed(set_aside=clearing.set_aside, set_aside_in=str(clearing.aside), ruined=clearing.ruined, given=given)
+    clearing.clear(folder.written(before, folder.scan(before)), set(staying))
+    return Placed(set_aside=clearing.set_aside, set_aside_in=str(clearing.aside), ruined=clearing.ruined, given={})
+
+
+@operation(ENDLESS_SECONDS, is_long=True)
+def put_in_place(
+    session: Session,
+    *,
+    protected: Protected,
+    files: Rows,
+    before: dict[str, Any],
+    given: dict[str, Any],
+    set_aside_in: str,
+    is_last: bool,
+) -> Placed:
+    """Puts some of this host's share of the snapshot in the cleared folder. The listings need only have their names."""
+    folder = ProtectedFolder(session, protected)
+    draft, placed = _draft(folder), {}
+    clearing = Clearing(session, protected, folder, listing_of(before), listing_of(given))
+    clearing.aside = Path(set_aside_in)
+    for file in files_of(files):
+        gathered, stamp = f"{draft}/{file.id}", folder.stamp(file.name)
+        if clearing.authors.must_stay(file.name, stamp):
+            continue
+        status = None if file.target else _status_if_whole(gathered, file.size)
+        if status or (file.target and not _is_in_place(folder, file, False)):
+            if stamp:
+                clearing.make_way(file.name)
+            _place(gathered, status, file, folder.path(file.name))
+            placed[file.name] = folder.stamp(file.name) or Stamp(0)
+    if is_last:
+        trees.remove(draft)
+    return Placed(set_aside=clearing.set_aside, set_aside_in=set_aside_in, ruined=[], given=placed)
 
 
 @operation(SURVEY_SECONDS, is_long=True)
@@ -261,21 +285,24 @@ def _copy_from_store(folder: ProtectedFolder, file: SavedFile, target: str) -> b
     return True
 
 
-def _has_size(path: str, size: int) -> bool:
-    """Whether the file is there at this size. A helper that was killed may have left a part of it."""
+def _status_if_whole(path: str, size: int) -> os.stat_result | None:
+    """Returns None unless the file is there at this size. A helper that was killed may have left a part of it."""
     try:
-        return os.lstat(path).st_size == size
+        status = os.lstat(path)
     except FileNotFoundError:
-        return False
+        return None
+    return status if status.st_size == size else None
 
 
-def _place(gathered: str, file: SavedFile, path: str) -> None:
-    if file.target:
+def _place(gathered: str, status: os.stat_result | None, file: SavedFile, path: str) -> None:
+    """A link has nothing gathered, and so no status."""
+    if not status:
         make_private_dir(Path(path).parent)
         os.symlink(file.target, path)
         return
-    with ignoring(PermissionError, because="this file system has modes of its own"):
-        os.chmod(gathered, file.mode)
+    if status.st_mode & 0o777 != file.mode:
+        with ignoring(PermissionError, because="this file system has modes of its own"):
+            os.chmod(gathered, file.mode)
     try:
         os.rename(gathered, path)
     except OSError:

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
 from functools import partial
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import authors, resuming, scope
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
-from raybootstrap.core.checkpoints.samples import Listing, listing_of
+from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
-from raybootstrap.onhost.checkpoints import copies, placing, sending
+from raybootstrap.onhost.checkpoints import copies, placing
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
+from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
 from raybootstrap.onhost.checkpoints.making_room import RoomMaker
 from raybootstrap.onhost.checkpoints.placing import Placed, Survey
-from raybootstrap.onhost.store import snapshot_store
 from raybootstrap.onhost.transfer import sharing
 
-TRIES, RETRY_SECONDS = 4, 1
 NAMES_SHOWN = 3
 
 
@@ -36,10 +34,6 @@ class CannotResume(Exception):
     """The job has saved, and would start from nothing or from a mixture."""
 
 
-class _Damaged(Exception):
-    """A copy turned out not to be what was saved, so the choice of snapshot must be made again."""
-
-
 class Restored(NamedTuple):
     # Its files are by the hosts that have taken their writers' ranks.
     manifest: Manifest | None
@@ -49,6 +43,8 @@ class Restored(NamedTuple):
     # Why it is not the newest save, if it is not.
     setback: str
     has_set_aside: bool
+    # By host: the ids of its copies.
+    copies: dict[str, set[str]]
 
 
 class Restorer:
@@ -67,9 +63,9 @@ class Restorer:
         holders.groups = [*groups, *([host] for host in self._surveys if not any(host in group for group in groups))]
         # Whether an earlier attempt may have left anything to restore or to set aside.
         self.has_history = any(survey["snapshots"] or survey["ownership"] for survey in self._surveys.values())
-        self._held: dict[str, set[str]] = {}
-        # By host: how much it last had to gather.
-        self._due_bytes: dict[str, int] = {}
+        self._gatherer = Gatherer(
+            holders, {host: survey["has_rebooted"] for host, survey in self._surveys.items()}, say
+        )
 
     def restore(
         self, order: Sequence[int], recorded: SafeSnapshot | None, attempts: Sequence[AttemptRecord], is_driver: bool
@@ -87,11 +83,11 @@ class Restorer:
                 host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()
             }
             manifests, recorded = [], None
-        self._ask_what_is_held(manifests)
+        self._gatherer.ask_what_is_held(manifests)
         # Each round that does not end it leaves out a copy, which was damaged or has made room.
         while True:
             available = {file.id for manifest in manifests for file in manifest.files if file.target}.union(
-                *self._held.values()
+                *self._gatherer.held.values()
             )
             choice = resuming.choose(manifests, available, self._surveys, recorded, attempts)
             if choice.waits_for:
@@ -101,11 +97,11 @@ class Restorer:
             self._refuse_if_in_doubt(choice.manifest)
             manifest = self._as_inherited(choice, available, is_driver)
             try:
-                gathered = self._hosts.each(self._holders.writers, partial(self._gather, manifest=manifest))
-            except _Damaged:
+                gathered = self._hosts.each(self._holders.writers, partial(self._gatherer.gather, manifest=manifest))
+            except Damaged:
                 continue
             if manifest and self._make_room(gathered.failures, manifests, manifest):
-                self._ask_what_is_held(manifests)
+                self._gatherer.ask_what_is_held(manifests)
                 continue
             gathered.or_raise()
             placed = self._hosts.each(self._holders.writers, partial(self._place, manifest=manifest)).or_raise()
@@ -114,7 +110,8 @@ class Restorer:
                 self._note_left_behind(order, attempts[-1], choice.manifest, available)
             whole = [found for found in manifests if all(file.id in available for file in found.needed)]
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
-            return Restored(manifest, whole[::-1], self._begin(order, placed), choice.why, has_set_aside)
+            listings = self._begin(order, placed, manifest.files if manifest else [])
+            return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
 
     def _refuse_if_in_doubt(self, manifest: Manifest | None) -> None:
         for survey in (self._surveys[host] for host in self._holders.ranks):
@@ -137,8 +134,7 @@ class Restorer:
         known: dict[SavedFile, SavedFile] = {}
         for host, survey in self._surveys.items():
             for snapshot in (snapshot for snapshot in survey["snapshots"] if snapshot not in found):
-                text = self._hosts.call(host, placing.read_manifest, protected=self._protected, snapshot=snapshot)
-                if manifest := snapshot_store.from_text(text):
+                if manifest := self._holders.read_manifest(host, snapshot):
                     found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
 
@@ -153,15 +149,6 @@ class Restorer:
         """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
         return next((file.name for manifest in manifests[:1] for file in manifest.needed if file.name in touched), None)
 
-    def _ask_what_is_held(self, manifests: Sequence[Manifest]) -> None:
-        files = list({file.id: file for manifest in manifests[::-1] for file in manifest.files}.values())
-
-        def ask(host: str) -> set[str]:
-            has_rebooted = self._surveys[host]["has_rebooted"]
-            return self._holders.select(host, copies.held, files, originals=True, has_rebooted=has_rebooted)
-
-        self._held = self._hosts.each(self._surveys if files else (), ask).or_raise()
-
     def _as_inherited(self, choice: Choice, available: set[str], is_driver: bool) -> Manifest | None:
         if not (manifest := choice.manifest):
             return None
@@ -171,16 +158,6 @@ class Restorer:
         files = [_by_writer(file, writers[file.writer]) for file in manifest.files if file.id in available]
         return replace(manifest, hosts=holders.ranks, files=files)
 
-    def _gather(self, host: str, manifest: Manifest | None) -> None:
-        share = resuming.share_of(host, manifest.files) if manifest else []
-        if needed := [file for file in share if file.role == "save"]:
-            self._fetch(host, needed)
-        if rest := [file for file in share if file.role != "save"]:
-            try:
-                self._fetch(host, rest)
-            except (Failure, _Damaged) as problem:
-                self._say(f"{host} goes without some logs or older checkpoints: {problem}")
-
     def _make_room(self, failures: dict[str, Failure], manifests: Sequence[Manifest], chosen: Manifest) -> bool:
         """Drops copies on the hosts that had no room. Returns whether any went."""
         if not failures or any(failure.findings[0].code != NO_ROOM for failure in failures.values()):
@@ -188,58 +165,35 @@ class Restorer:
         stores = {host: survey["store"] for host, survey in self._surveys.items()}
         maker, has_dropped = RoomMaker(self._holders, stores, manifests, chosen), False
         for host in failures:
-            if count := maker.make_room(host, self._due_bytes[host]):
+            if count := maker.make_room(host, self._gatherer.due_bytes[host]):
                 self._say(f"{host} dropped {count:,} of its copies, to make room for the job's snapshot")
                 has_dropped = True
         return has_dropped
 
-    def _fetch(self, host: str, files: list[SavedFile]) -> None:
-        """Gathers files on a host from all holders at once. What one of them can't supply is asked of another."""
-        has_rebooted = self._surveys[host]["has_rebooted"]
-        due = self._holders.select(host, placing.lacking, files, has_rebooted=has_rebooted)
-        if not due:
-            return
-        self._due_bytes[host] = sum(file.size for file in files if file.id in due)
-        self._hosts.call(host, placing.make_draft, protected=self._protected, size=self._due_bytes[host])
-        own = [file for file in files if file.id in due and file.id in self._held[host]]
-        due -= self._holders.select(host, placing.gather_own, own)
-        self._held[host] -= due
-        failed: dict[str, Failure] = {}
-        tries = 0
-        while lacking := [file for file in files if file.id in due]:
-            if lost := [file for file in lacking if not any(file.id in ids for ids in self._held.values())]:
-                raise _Damaged(f"no whole copy of {lost[0].name} is left")
-            others = {holder: ids for holder, ids in self._held.items() if holder not in failed}
-            plan = resuming.spread(lacking, others) or resuming.spread(lacking, self._held)
-            outcomes = self._hosts.each(plan, partial(self._pull, host, plan, due))
-            failed, tries = {**failed, **outcomes.failures}, tries + bool(outcomes.failures)
-            if tries >= TRIES:
-                raise Failure(*outcomes.findings)
-            time.sleep(RETRY_SECONDS * bool(outcomes.failures))
-
-    def _pull(self, host: str, plan: dict[str, list[SavedFile]], due: set[str], sender: str) -> None:
-        """Fetches the sender's part of the plan, and takes each file that has arrived out of `due`."""
-        for files in batches(plan[sender]):
-            # An offer stays open only for a while, so each is made just before it is used.
-            source = self._hosts.call(sender, sending.offer, protected=self._protected, files=files, gives_way=False)
-            spoiled = self._hosts.call(host, placing.gather_from, protected=self._protected, files=files, source=source)
-            due.difference_update({file.id for file in files}.difference(spoiled))
-            if spoiled:
-                self._held[sender].difference_update(spoiled)
-                self._hosts.call(sender, copies.discard, protected=self._protected, ids=spoiled)
-
     def _place(self, host: str, manifest: Manifest | None) -> Placed:
         files = manifest.files if manifest else []
-        share = resuming.share_of(host, files)
+        share, ownership = resuming.share_of(host, files), self._ownership(host)
+        # Other hosts' older saves and logs may stay, if they are here.
         others = [file for file in files if file.role != "save" and file.writer != host]
-        return self._hosts.call(
-            host,
-            placing.put_in_place,
-            protected=self._protected,
-            files=share,
-            others=others,
-            ownership=self._ownership(host),
-        )
+        here = self._holders.select(host, placing.in_place, others)
+        staying = [file.name for file in [*share, *(file for file in others if file.id in here)]]
+        outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
+        outcome["given"] = _only(ownership["given"], staying)
+        parts = list(batches(share)) or [[]]
+        for part in parts:
+            placed = self._hosts.call(
+                host,
+                placing.put_in_place,
+                protected=self._protected,
+                files=part,
+                before=_only(ownership["before"], (file.name for file in part)),
+                given=_only(ownership["given"], (file.name for file in part)),
+                set_aside_in=outcome["set_aside_in"],
+                is_last=part is parts[-1],
+            )
+            outcome["set_aside"] += placed["set_aside"]
+            outcome["given"].update(_as_listing(placed["given"], part))
+        return outcome
 
     def _ownership(self, host: str) -> Ownership:
         known = [record for member in self._holders.group_of(host) if (record := self._surveys[member]["ownership"])]
@@ -260,12 +214,12 @@ class Restorer:
                     f"a save that was cut short has written over {ruined[0]} on {host}, from before the job"
                 )
 
-    def _begin(self, order: Sequence[int], placed: dict[str, Placed]) -> dict[str, Listing]:
+    def _begin(self, order: Sequence[int], placed: dict[str, Placed], files: list[SavedFile]) -> dict[str, Listing]:
         writer_of = {host: writer for writer in placed for host in self._holders.group_of(writer)}
 
-        def ask(host: str) -> dict[str, Any]:
+        def ask(host: str) -> Listing:
             writer = writer_of[host]
-            return self._hosts.call(
+            rows = self._hosts.call(
                 host,
                 placing.begin,
                 protected=self._protected,
@@ -274,8 +228,23 @@ class Restorer:
                 given=placed[writer]["given"],
                 is_shared=len(self._holders.group_of(writer)) > 1,
             )
+            return _as_listing(rows, files)
 
-        return {host: listing_of(rows) for host, rows in self._hosts.each(writer_of, ask).or_raise().items()}
+        return self._hosts.each(writer_of, ask).or_raise()
+
+
+def _only(rows: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: rows[name] for name in names if name in rows}
+
+
+def _as_listing(rows: dict[str, Any], files: Iterable[SavedFile]) -> Listing:
+    """Uses up `rows`. What they have in common with the files takes memory only once."""
+    listing = {}
+    for file in files:
+        if rows.get(file.name) == list(file[1:5]):
+            listing[file.name] = Stamp(*file[1:5])
+            del rows[file.name]
+    return {**listing, **listing_of(rows)}
 
 
 def _by_writer(file: SavedFile, writer: str) -> SavedFile:

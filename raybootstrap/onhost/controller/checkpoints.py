@@ -163,9 +163,10 @@ class Checkpoints:
         guard = Guard(
             holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
         )
+        resumption = _resumption(restored, is_restart=bool(earlier), say=self._say)
         if not closed.is_set():
             self._start(guard, holders)
-        return _resumption(restored, is_restart=bool(earlier), say=self._say)
+        return resumption
 
     def _start(self, guard: Guard, holders: Holders) -> None:
         self._guard, paused, closed = guard, self._paused, self._closed

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
+from typing import Iterable, Iterator
 
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.store import job_files
-from raybootstrap.onhost.system.files import FORMAT, list_dir, write_private
+from raybootstrap.onhost.system.files import FORMAT, list_dir, make_private_dir, sync_to_disk, write_private
 
 SECOND_NS = 10**9
+FILES_A_LINE = 5000
 # It outlasts the snapshots, so that `fetch` knows whether a host that was lost has anything to add.
 LEFT_BEHIND = "left-behind"
 
@@ -34,12 +37,24 @@ class SnapshotStore:
     def add_manifest(self, manifest: Manifest) -> None:
         _write(self._manifest_path(manifest.id), manifest)
 
-    def manifest_text(self, snapshot: str) -> str:
-        """Returns it unparsed, as it travels between hosts. It is empty if there is none."""
-        return _read_text(self._manifest_path(snapshot))
+    def manifest_line(self, snapshot: str, offset: int) -> str:
+        """Returns one line unparsed, as it travels between hosts. It is empty if there is none."""
+        return next(_lines(self._manifest_path(snapshot), offset), "")
 
-    def add_manifest_text(self, snapshot: str, text: str) -> None:
-        write_private(self._manifest_path(snapshot), text)
+    def add_manifest_line(self, snapshot: str, line: str, draft_name: str, is_last: bool) -> None:
+        """Collects a manifest's lines in a draft. With the last, the manifest takes its place."""
+        draft, path = make_private_dir(self.folder / "incoming") / draft_name, self._manifest_path(snapshot)
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "w", encoding="ascii") as file:
+                file.write(line)
+            if is_last:
+                sync_to_disk(draft)
+                make_private_dir(path.parent)
+                draft.replace(path)
+                sync_to_disk(path.parent)
+        except OSError:
+            draft.unlink(missing_ok=True)
+            raise
 
     def left_behind(self) -> list[Manifest]:
         """Lists, for each attempt that another went on from, the files that no host got of it. The newest is first."""
@@ -66,31 +81,41 @@ class SnapshotStore:
         return self.folder / "manifests" / f"{snapshot}.json"
 
 
-def to_text(manifest: Manifest) -> str:
-    return json.dumps({**manifest.to_json(), "format": FORMAT}, separators=(",", ":"))
+def to_lines(manifest: Manifest) -> Iterator[tuple[str, bool]]:
+    """Yields each line, and whether it is the last. Each is the manifest with some of its files, to bound its size."""
+    starts = range(0, max(1, len(manifest.files)), FILES_A_LINE)
+    for number, start in enumerate(starts, 1):
+        part = replace(manifest, files=manifest.files[start : start + FILES_A_LINE])
+        record = {**part.to_json(), "format": FORMAT, "lines": len(starts)}
+        yield json.dumps(record, separators=(",", ":")) + "\n", number == len(starts)
 
 
-def from_text(text: str) -> Manifest | None:
-    """Returns None for one that is missing, damaged, or of a later release."""
+def from_lines(lines: Iterable[str]) -> Manifest | None:
+    """Returns None for one that is missing, damaged, or of a later release. It reads no line too many."""
+    files: list[SavedFile] = []
     with ignoring(ValueError, RecursionError, because="other hosts have the manifest too"):
-        record = json.loads(text) if text else None
-        if isinstance(record, dict) and record.get("format") == FORMAT:
-            return Manifest.from_json(record)
+        for number, record in enumerate(map(json.loads, lines), 1):
+            if not isinstance(record, dict) or record.get("format") != FORMAT:
+                return None
+            part = Manifest.from_json(record)
+            files += part.files
+            if number == record.get("lines", 1):
+                return replace(part, files=files)
     return None
 
 
-def _read_text(path: Path) -> str:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, UnicodeDecodeError):
-        return path.read_text("ascii")
-    return ""
+def _lines(path: Path, offset: int = 0) -> Iterator[str]:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, UnicodeDecodeError), open(path, "rb") as file:
+        file.seek(offset)
+        yield from (line.decode("ascii") for line in file)
 
 
 def _read(path: Path) -> Manifest | None:
-    return from_text(_read_text(path))
+    return from_lines(_lines(path))
 
 
 def _write(path: Path, manifest: Manifest) -> None:
-    write_private(path, to_text(manifest))
+    write_private(path, "".join(line for line, _ in to_lines(manifest)))
 
 
 def is_unchanged(path: str, file: SavedFile) -> bool:
