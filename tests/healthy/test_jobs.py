@@ -20,6 +20,16 @@ def test_arguments_and_status_are_the_jobs_own(lab):
     assert (newest["state"], newest["exit_status"], newest["command"][2:]) == ("failed", 7, AWKWARD)
 
 
+def test_a_job_that_succeeds_waits_for_what_it_left_at_work_and_not_for_what_idles(lab):
+    writer = "for part in 1 2 3 4 5 6 7 8; do head -c 1000000 /dev/zero; sleep 0.4; done > late.bin"
+    script = f"sleep 600 &\n({writer}; wc -c < late.bin) &\n"
+    done = lab.cli(
+        "submit", "--launcher=node", "--nodes=1", "--", "bash", "job.sh", cwd=lab.project({"job.sh": script})
+    )
+    said = done.stdout + done.stderr
+    assert "8000000" in said and "ending what the job has left running: sleep\n" in said, said
+
+
 def test_a_missing_command_and_a_missing_folder(lab):
     done = lab.cli("submit", "--cwd", "/opt/shared", "--", "no-such-program", expect=127)
     assert "no-such-program: No such file or directory" in done.stderr

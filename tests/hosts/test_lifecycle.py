@@ -68,6 +68,36 @@ def test_up_converges_and_down_ends_only_its_own(site):
     assert blame(site.json("submit", "--", "true", expect=1)) == {"cluster-down": ["gpu01"]}
 
 
+SHOW_VARIABLES = """
+import os, ray
+show = lambda: [os.environ.get(name) for name in ("DATA", "GONE")]
+pins = [{f"node:10.78.0.{number}": 0.01} for number in (1, 2)]
+print("seen", [show(), *ray.get([ray.remote(resources=pin)(show).remote() for pin in pins])])
+"""
+
+
+def test_a_second_up_notices_a_changed_login_a_host_that_runs_no_task_and_a_hung_agent(site):
+    head, worker = site.add_host(), site.add_host()
+    for host in site.hosts:
+        host.write("site.sh", "export DATA=old GONE=old")
+    site.cli("up", "--no-check", site.inventory(setup=". ~/site.sh"))
+    assert "the login has changed" not in site.cli("up", "--no-check").stderr
+    for host in site.hosts:
+        host.write("site.sh", "export DATA=new")
+    assert "On gpu[01-02] the login has changed DATA, GONE." in site.cli("up", "--no-check").stderr
+    done = site.cli("submit", "--", "python", "job.py", cwd=site.project({"job.py": SHOW_VARIABLES}))
+    assert f"seen {[['new', None]] * 3}" in done.stdout
+
+    # As a cleaner of /tmp would.
+    worker.sh("rm /tmp/rb-*/ray/session_latest/sockets/*")
+    report = site.json("up", expect=1)
+    assert blame(report) == {"collective-failed": ["gpu02"]}
+    assert "Ray ran no task there" in report["findings"][0]["message"]
+
+    head.sh("pkill -STOP -f 'ray::DashboardAgen[t]|dashboard/agen[t].py'")
+    assert blame(site.json("up", "--no-check", expect=1)) == {"ray-rejects-jobs": ["gpu01"]}
+
+
 def test_a_host_whose_ray_fails_is_explained_and_the_rest_undone(site):
     site.add_host(), site.add_host()
     entries = ["gpu01", {"host": "gpu02", "env": {"RAY_START_HOOK": "no_such_hook.start"}}]

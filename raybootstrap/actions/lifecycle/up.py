@@ -5,7 +5,7 @@ from collections.abc import Callable
 from raybootstrap.actions.checks import check, cordon
 from raybootstrap.actions.checks.early_import import EarlyImport
 from raybootstrap.actions.jobs import job_control
-from raybootstrap.actions.lifecycle import containers, images, resume, runtime, services
+from raybootstrap.actions.lifecycle import containers, images, login_variables, resume, runtime, services
 from raybootstrap.actions.lifecycle.down import confirm_other_inventory
 from raybootstrap.actions.lifecycle.plan import plan
 from raybootstrap.actions.lifecycle.start import RayStarter
@@ -20,6 +20,7 @@ from raybootstrap.model.facts import Node
 from raybootstrap.model.plan import Plan
 from raybootstrap.model.results import PlanResult, UpResult
 from raybootstrap.onhost.node.lock import Acquired
+from raybootstrap.onhost.ray_adapter import dashboard_api
 from raybootstrap.planning import changes
 from raybootstrap.transport.fleet import Fleet
 
@@ -87,9 +88,11 @@ class _Converge:
             self._wait_for_older_jobs,
             self._stop_jobs_or_refuse,
             self._renew_services,
+            self._refresh_variables,
             self._start_ray,
             self._spread_cordons,
             self._resume_jobs,
+            self._check_kept_head,
         ]
         while True:
             self._make_plan()
@@ -230,6 +233,16 @@ class _Converge:
     def _renew_services(self) -> None:
         due = services.due_for_renewal(self.planned, self._fleet.inventory)
         self._findings += services.renew(self._fleet, self.planned, due)
+
+    def _refresh_variables(self) -> None:
+        login_variables.refresh(self._fleet, self.planned, self._lock, self._emit)
+
+    def _check_kept_head(self) -> None:
+        """Offering it a job, as a new head gets, would cost seconds at every `up`."""
+        if self._kept_head and (why := self._fleet.ask_head(dashboard_api.agent_silence)):
+            message = f"Ray accepts no job, since its agent there does not answer: {why}."
+            remedy = "Run `raybootstrap down`, and then `up`."
+            raise Failure(error("ray-rejects-jobs", [self._plan.head.name], message, remedy))
 
     def _start_ray(self) -> None:
         starter = RayStarter(self._fleet, self.planned, self._voters, self._emit, self._early.begin)

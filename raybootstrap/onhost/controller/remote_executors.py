@@ -16,6 +16,7 @@ from raybootstrap.core.findings import Failure
 from raybootstrap.core.jobs import root_cause
 from raybootstrap.core.jobs.protocol import Bug, Event, Lost, Order
 from raybootstrap.core.jobs.records import LOST_WITHOUT_RECOVERY_SECONDS, FailureRecord, SlotRecord
+from raybootstrap.core.names import CHECK_PREFIX
 from raybootstrap.onhost.controller.executors import IsLost, NotReady
 from raybootstrap.onhost.executor import operations
 from raybootstrap.onhost.node.helper_hosts import HelperHosts
@@ -25,7 +26,7 @@ from raybootstrap.onhost.store import node_state
 from raybootstrap.onhost.store.health_files import HealthView
 
 T = TypeVar("T")
-POLL_SECONDS, HEALTH_SECONDS, START_SECONDS = 5, 15, 120
+POLL_SECONDS, HEALTH_SECONDS, TASK_SECONDS, START_SECONDS = 5, 15, 100, 120
 LOST_CODES = ("host-unreachable", "host-lost")
 
 
@@ -111,7 +112,10 @@ class RemoteExecutors:
     def _start(self, job: str, index: int, slot: SlotRecord, takes_gpus: bool) -> list[str]:
         host, count = slot["host"], slot["gpus"] * takes_gpus
         has_all = host in self._nodes and count == self._nodes[host].gpus
-        given = self._reservation.gpu_ids(index, count, START_SECONDS) if count and not has_all else None
+        given = self._reservation.gpu_ids(index, count, TASK_SECONDS) if count and not has_all else None
+        if given is None and job.startswith(CHECK_PREFIX):
+            # Our ranks need no worker of Ray's, but a check must show that a driver's tasks would run here too.
+            self._reservation.gpu_ids(index, count, TASK_SECONDS)
         return self._hosts.call(host, operations.start, job=job, gpus=count, gpu_ids=given)
 
     def _in_turn(self, host: str, call: Callable[[], T]) -> Future[T]:

@@ -34,6 +34,7 @@ from raybootstrap.core.jobs.protocol import (
 )
 from raybootstrap.core.names import RELAY_VARIABLE, SHIELD_VARIABLE
 from raybootstrap.onhost.executor import passed_signals, supervisor_socket
+from raybootstrap.onhost.executor.leftovers import Leftovers
 from raybootstrap.onhost.executor.line_reader import LineReader
 from raybootstrap.onhost.system import limits, processes
 
@@ -57,6 +58,8 @@ class ProcessSupervisor:
         self._prepared: dict[int | None, Spawn] = {}
         # The connection of a shell's rank, while that waits for its user.
         self._shell: socket.socket | None = None
+        # The last rank to succeed, while what the ranks have left running may still be at work.
+        self._lingering: tuple[Child, Leftovers] | None = None
         self._orders = b""
         self._open, self._stopping, self._quiet = True, False, False
         self._relay = socket.create_server(relay_path, family=socket.AF_UNIX, backlog=1024)
@@ -79,7 +82,7 @@ class ProcessSupervisor:
     def run(self) -> None:
         try:
             while self._open:
-                self._step(0.1 if self._stopping and not self._quiet else None)
+                self._step(0.1 if self._lingering or (self._stopping and not self._quiet) else None)
             self._stopping = True
             below = partial(processes.descendants, [os.getpid()])
             for process in below():
@@ -105,6 +108,8 @@ class ProcessSupervisor:
             self._has_told = True
             self._emit([Terminated(kind="terminated")])
         self._reap()
+        if self._lingering:
+            self._linger(*self._lingering)
         if self._stopping and not self._quiet:
             groups = {pid for pid, child in self._children.items() if child.role["is_users"]}
             left = [process for process in processes.descendants([os.getpid()]) if process.group in groups]
@@ -239,6 +244,34 @@ class ProcessSupervisor:
         status = processes.exit_status(wait_status)
         child.running, child.process.returncode = False, status
         self._forward(child, to_the_end=True)
+        is_last = not any(other.running and other.role["is_users"] for other in self._children.values())
+        has_succeeded = not status and child.role["is_users"] and not self._stopping
+        if has_succeeded and is_last and not self._lingering and (left := self._left_running()):
+            self._lingering = child, Leftovers(left)
+        else:
+            self._announce_exit(child)
+
+    def _left_running(self) -> list[processes.Process]:
+        table, running = processes.all_processes(), [pid for pid, child in self._children.items() if child.running]
+        in_use = {*running, *(process.pid for process in processes.descendants(running, table))}
+        return [process for process in processes.descendants([os.getpid()], table) if process.pid not in in_use]
+
+    def _linger(self, child: Child, leftovers: Leftovers) -> None:
+        """Holds back the last rank's exit, which would end the job, while a compressor or an upload is at work."""
+        left, said = self._left_running(), leftovers.at_work
+        if not self._stopping and leftovers.are_worth_waiting_for(left):
+            if leftovers.at_work and not said:
+                text = f"waiting for what the job has left at work: {', '.join(leftovers.at_work)}"
+                self._emit([Note(kind="note", text=text)])
+            return
+        if left and not self._stopping:
+            text = f"ending what the job has left running: {', '.join(sorted({process.name for process in left}))}"
+            self._emit([Note(kind="note", text=text)])
+        self._lingering = None
+        self._announce_exit(child)
+
+    def _announce_exit(self, child: Child) -> None:
+        status = child.process.returncode
         killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
         out_of_memory = killed and limits.oom_kills() > child.oom_kills
         self._emit([Exit(kind="exit", role=child.role, status=status, out_of_memory=out_of_memory)])

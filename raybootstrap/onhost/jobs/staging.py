@@ -13,6 +13,7 @@ from raybootstrap.core.names import CLAIMS_VARIABLE, JOB_VARIABLE, LEASE_VARIABL
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.facts import network, shell
 from raybootstrap.onhost.jobs import job_inputs, job_status
+from raybootstrap.onhost.ray_adapter import daemons
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import job_files, node_state, record_store
 from raybootstrap.onhost.store.claims import Claims
@@ -142,8 +143,13 @@ def _worker_script(node: NodeRecord, job: str, stage: Staged, lease: str | None)
     own = {**current, **variables}.get("BASH_ENV")
     lines = [f"BASH_ENV={quote(own)}" if own else "unset BASH_ENV"]
     lines += [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage.folder)}']
+    refreshed = {name: value for name, value in refreshed.items() if name.isidentifier()}
     for name, value in {**refreshed, **variables, JOB_VARIABLE: job}.items():
         lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')
+    # The login may have dropped one since Ray started.
+    dropped = inherited.keys() - {*current, *variables, *daemons.raylet_environment({}, node["temp_dir"]), "TMPDIR"}
+    for name in filter(str.isidentifier, sorted(dropped)):
+        lines.append(f'[ "${{{name}-}}" != {quote(inherited[name])} ] || unset {name}')
     if lease:
         lines.append(f"export {LEASE_VARIABLE}={quote(lease)}")
     *ahead, folder = map(quote, stage.python_path)

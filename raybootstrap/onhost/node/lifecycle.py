@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from raybootstrap.core.cluster.messages import ReloadMembers
-from raybootstrap.core.copied_variables import with_fingerprints
+from raybootstrap.core.copied_variables import FINGERPRINTS_VARIABLE, with_fingerprints
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.health.records import ServiceSettings, Watched
 from raybootstrap.core.names import HOST_VARIABLE, KEY_FILE, NODE_DIR_VARIABLE
@@ -63,10 +63,8 @@ def start(
     _record(session, node)
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder.mkdir(mode=0o700)
-    inherited = {name: value for name, value in session.login_env.items() if name not in unset}
-    marker = {NODE_DIR_VARIABLE: str(folder)}
     write_private(folder / "token", token)
-    whole = {**inherited, **env, **marker, HOST_VARIABLE: session.host}
+    whole = _variables(session, node, env, unset)
     raylet = daemons.raylet_environment(whole, str(folder))
     write_record(folder / "env.json", NodeEnvironment(env=with_fingerprints(whole), raylet=raylet, heads=heads))
     write_record(folder / "node.json", node)
@@ -92,6 +90,19 @@ def renew_service(session: Session, *, service: ServiceOrder) -> None:
     deadline = time.monotonic() + STOP_SECONDS
     while not health_files.is_served(node) and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def _variables(session: Session, node: NodeRecord, planned: dict[str, str], unset: list[str]) -> dict[str, str]:
+    inherited = {name: value for name, value in session.login_env.items() if name not in unset}
+    return {**inherited, **planned, NODE_DIR_VARIABLE: str(Path(node["temp_dir"])), HOST_VARIABLE: session.host}
+
+
+def _store_variables(node: NodeRecord, old: NodeEnvironment, whole: dict[str, str]) -> None:
+    """Changes the variables of jobs that start from now on. Ray's own processes keep those that they began with."""
+    new = NodeEnvironment(env=with_fingerprints(whole), raylet=old["raylet"] or old["env"], heads=old["heads"])
+    write_record(Path(node["temp_dir"], "env.json"), new)
+    if new != old:
+        shell_setup.write(node)
 
 
 def _record(session: Session, node: NodeRecord) -> None:
@@ -176,17 +187,28 @@ def refresh(
     lock.require(session)
     node = node_state.require(session)
     old = node_state.stored_environment(node)
-    new = NodeEnvironment(
-        env=with_fingerprints({**old["env"], **env}), raylet=old["raylet"] or old["env"], heads=old["heads"]
-    )
-    write_record(Path(node["temp_dir"], "env.json"), new)
-    if new != old:
-        shell_setup.write(node)
+    _store_variables(node, old, {**old["env"], **env})
     node["members"], node["roster"], node["voters"] = members, roster, voters
     _record(session, node)
     with ignoring(Unanswered, because="a service that starts reads the record"):
         if node["is_head"] and node_state.service_settings(node):
             ServiceClient.call_head(node, ReloadMembers())
+
+
+@operation()
+def refresh_variables(session: Session, *, env: dict[str, str], unset: list[str], stores: bool) -> list[str]:
+    """Names the variables that this session's login gives otherwise than the node's did, apart from those in `env`."""
+    node = node_state.require(session)
+    old = node_state.stored_environment(node)
+    # What follows from the list of hosts changes only together with that.
+    planned = {name: value if name == "PATH" else old["env"].get(name, value) for name, value in env.items()}
+    # A connection that was opened anew has had no login.
+    new = _variables(session, node, planned, unset) if session.login_env else old["env"]
+    compared = {*new, *old["env"]} - {FINGERPRINTS_VARIABLE}
+    if stores:
+        lock.require(session)
+        _store_variables(node, old, new)
+    return sorted(name for name in compared if new.get(name) != old["env"].get(name))
 
 
 @operation()

@@ -119,6 +119,21 @@ def offer_job(session: Session) -> str | None:
             time.sleep(0.1)
 
 
+@operation(2 * SECONDS)
+def agent_silence(session: Session) -> str | None:
+    """Returns None if the head's agent answers, which starts every job of Ray's, and else why not."""
+    node = node_state.require(session)
+    connection = http.client.HTTPConnection(node["address"], node["ports"]["agent_http"], SECONDS)
+    try:
+        connection.request("GET", "/")
+        connection.getresponse()
+    except (OSError, http.client.HTTPException) as error:
+        return str(error)
+    finally:
+        connection.close()
+    return None
+
+
 @operation()
 def troubles(session: Session, *, job: str) -> Troubles:
     node = node_state.require(session)

@@ -48,6 +48,9 @@ class Reservation:
         task = ray.remote(lambda: ray.get_gpu_ids()).options(name="Raybootstrap", **self.actor_options(index, count))
         try:
             return [str(gpu) for gpu in ray.get(task.remote(), timeout=seconds)]
+        except ray.exceptions.GetTimeoutError:
+            advice = "Check that its ports for Ray's workers are open, and then run `raybootstrap down` and `up`"
+            raise RayFailed(f"Ray ran no task there within {seconds:.0f} s. {advice}") from None
         except ray.exceptions.RayError as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
             raise RayFailed(f"Ray says: {' '.join(lines[-2:])[:500].rstrip('.')}") from None
