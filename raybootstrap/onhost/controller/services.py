@@ -139,6 +139,7 @@ def _print(text: str) -> None:
 def main() -> None:
     # Importing Ray makes many objects and no garbage.
     gc.set_threshold(100_000)
+    processes.keep_large_blocks_off_the_heap()
     limits.raise_soft_limits()
     debug.listen(_print)
     node, job, term = node_state.current(), sys.argv[1], int(sys.argv[2])

@@ -16,6 +16,7 @@ from raybootstrap.core.records import ProcessIdentity
 from raybootstrap.onhost.system.files import list_dir, list_visible, read_text
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+M_MMAP_THRESHOLD = -3
 # Prints the pid, and gives the new process stderr for its output.
 SPAWN = """import os, sys
 print(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)]))"""
@@ -44,6 +45,12 @@ def give_back_free_memory() -> None:
     """Returns free heap memory to the system. Compiling our sources leaves megabytes in the heap."""
     with ignoring(AttributeError, because="only glibc has this"):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def keep_large_blocks_off_the_heap() -> None:
+    """Has each given back as it is freed. glibc would else keep them, in a heap of its own for each thread."""
+    with ignoring(AttributeError, because="only glibc has this"):
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 19)
 
 
 def start_detached(argv: list[str], env: dict[str, str], log: Path) -> int:
