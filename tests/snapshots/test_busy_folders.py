@@ -146,7 +146,7 @@ def test_a_job_whose_only_finished_save_was_never_proven_does_not_start_from_not
     for step in (100, 200):
         job.write("a", "out/model.pt", step)
         for number in range(step, step + 80):
-            job.write("a", f"data/shard.{number:05}.tar", "downloaded")
+            job.write("a", f"data/chunk{number:05}.bin", "downloaded")
             job.train(0.25)
     with pytest.raises(CannotResume, match="none of its saves could be proven whole"):
         job.restart("cb", lost="a")

@@ -5,6 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from raybootstrap.core.checkpoints import resuming
+from raybootstrap.core.checkpoints.contents import Contents
+from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.jobs.records import JobRecord, JobState
 from raybootstrap.model.jobs import Job
 from raybootstrap.onhost.checkpoints import joining
@@ -80,3 +83,8 @@ def test_the_jobs_record_names_it(make_world):
     spec = make_world(hosts="ab").spec
     view = job_store.as_view(JobRecord(spec, JobState("running", joined={"c": "/work"})))
     assert list(Job.model_validate(view).folders) == ["a", "b", "c"]
+
+
+def test_a_host_that_inherits_two_files_of_one_name_gets_the_later():
+    files = [SavedFile("last.ckpt", 1, save, 0o644, "", "a", f"id{save}", save) for save in (2, 5, 3)]
+    assert resuming.share_of("a", files) == resuming.share_of("b", files) == list(Contents(files)) == [files[1]]

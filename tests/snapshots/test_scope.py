@@ -109,6 +109,7 @@ def test_settings_that_the_user_edits_between_attempts_stay_and_cost_no_snapshot
 def test_what_the_user_edits_meanwhile_is_left_alone(in_cwd, weights):
     edited = ["configs/base.yaml", "configs/callbacks/checkpoint.yaml", "next.yaml", "train.py", ".env"]
     edited += ["experiments/new.yaml", ".idea/workspace.xml", ".cache/editor/state.json", ".local/state/history"]
+    edited += [".model.py.swp", ".optim.py.swo", ".#model.py"]
     for text in ("first", "second"):
         save(in_cwd, [weights])
         for name in edited:
@@ -123,22 +124,22 @@ def test_what_the_user_edits_meanwhile_is_left_alone(in_cwd, weights):
 def test_a_save_in_a_hidden_folder_is_protected(make_world, name, cwd):
     job = make_world(cwd=cwd)
     job.start("ab")
-    for of_a_tool in (".cache/huggingface/model.ckpt", ".cache/streaming/shard.1.mds", ".netrc", ".ssh/known_hosts"):
+    for of_a_tool in (".cache/huggingface/model.ckpt", ".netrc", ".ssh/known_hosts"):
         job.write("a", of_a_tool, "downloaded")
     save(job, [name], is_claimed=False)
     assert job.restart("cb", lost="a") == [{name: "400"}] * 2
 
 
-@pytest.mark.parametrize("data", [".cache/streaming/shard.{}.mds", "data/shard.{}.mds", ".cache/clip/feature_{}.pt"])
-@pytest.mark.parametrize("cwd", [None, "/project"])
-def test_data_that_never_stops_coming_holds_up_no_snapshot(make_world, data, cwd):
+@pytest.mark.parametrize("data", [".cache/streaming/shard.{}.mds", "data/shard-{:06}.tar", ".cache/clip/feature_{}.pt"])
+@pytest.mark.parametrize(("cwd", "seconds"), [(None, 1), ("/project", 1), (None, 15)])
+def test_data_that_never_stops_coming_holds_up_no_snapshot(make_world, data, cwd, seconds):
     job = make_world(cwd=cwd)
     job.start("ab")
     for step in range(1, 211):
         job.write("a", data.format(step), "data")
         if step % 50 == 0:
             job.write("a", "out/model.pt", step)
-        job.train(1, step=0.5)
+        job.train(seconds, step=seconds / 2)
     assert [files["out/model.pt"] for files in job.restart("cb", lost="a")] == ["200"] * 2
 
 
@@ -195,3 +196,89 @@ def test_weights_in_an_outer_cache_count_once_they_are_saved_again(job, find_els
     assert find_elsewhere(job, str(outside)) == []
     job.write("a", f"../.cache/run/{names[1]}", 2)
     assert find_elsewhere(job, str(outside)) == [str(outside / names[1])]
+
+
+@pytest.mark.parametrize("download", [".cache/whisper/base.pt", ".keras/datasets/mnist.npz"])
+def test_a_download_does_not_pass_for_the_jobs_work(in_cwd, find_elsewhere, monkeypatch, download):
+    scratch = in_cwd.job_dir("a") / "scratch"
+    scratch.mkdir()
+    (in_cwd.folder("a") / "results").symlink_to(scratch)
+    # These hosts are folders of one disk, and real ones are not.
+    call = in_cwd.call
+    monkeypatch.setattr(in_cwd, "call", lambda host, op, **rest: [] if op is elsewhere.sees else call(host, op, **rest))
+    in_cwd.write("a", download, "pretrained")
+    for step in range(3):
+        (scratch / "model.pt").write_text(str(step))
+        in_cwd.train(130, step=1)
+        in_cwd.guard.search_step()
+    assert f"it writes {scratch}/model.pt" in in_cwd.guard.warnings[0]
+
+
+def test_a_large_file_that_the_job_writes_in_a_crowded_folder_is_found(make_world, monkeypatch, find_elsewhere):
+    monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 0)
+    monkeypatch.setattr(elsewhere.names, "LARGE_BYTES", 10)
+    job = make_world(cwd="/project")
+    job.write("a", ".runs/earlier.txt", "")
+    job.start("ab")
+    job.write("a", ".runs/model.keras", "x" * 10)
+    job.write("a", ".runs/of-an-editor.db", "x" * 10, is_claimed=False)
+    assert find_elsewhere(job) == [str(job.folder("a") / ".runs/model.keras")]
+
+
+def test_a_spare_watches_the_folder_of_the_saves_however_full_it_is(make_world, monkeypatch):
+    monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 0)
+    job = make_world(cwd="/project")
+    job.write("c", ".runs/old/model.pt", "earlier run")
+    job.start("ab")
+    save(job, [".runs/new/model.pt"], steps=(100, 200))
+    job.restart("cb", lost="a")
+    job.write("c", ".runs/new/model.pt", 300)
+    job.train(120, step=1)
+    newest = {".runs/new/model.pt": "300"}
+    assert job.restart("cb") == [{**newest, ".runs/old/model.pt": "earlier run"}, newest]
+
+
+def test_a_cwd_that_the_job_itself_fills_stays_protected(in_cwd, monkeypatch):
+    monkeypatch.setattr(folder, "MOST_BORROWED_FILES", 10)
+    for number in range(20):
+        in_cwd.write("a", f".cache/features/{number % 3}/{number}.npy", number)
+    in_cwd.train(120, step=1)
+    save(in_cwd, ["out/model.pt"])
+    assert in_cwd.restart("ab")[0]["out/model.pt"] == "400"
+
+
+def test_an_edit_between_attempts_outlasts_later_restarts_and_stays_on_its_host(in_cwd):
+    in_cwd.write("a", "out/config.yaml", "batch: 64")
+    save(in_cwd, ["out/model.pt"])
+    in_cwd.fail()
+    in_cwd.now += 600
+    in_cwd.write("a", "out/config.yaml", "batch: 32", is_claimed=False)
+    in_cwd.start("ab")
+    for _ in range(2):
+        in_cwd.train(200, step=1)
+        found = [(files["out/config.yaml"], files["out/model.pt"]) for files in in_cwd.restart("ab")]
+        assert found == [("batch: 32", "400"), ("batch: 64", "400")]
+
+
+def test_an_edit_of_a_file_that_a_spare_was_given_is_never_deleted(in_cwd):
+    files = ["checkpoint-{}/model.pt", "checkpoint-{}/config.json"]
+    save(in_cwd, files)
+    in_cwd.restart("cb", lost="a")
+    for step in (500, 600):
+        for name in files:
+            in_cwd.write("c", name.format(step), step)
+        in_cwd.train(120, step=1)
+    in_cwd.fail()
+    in_cwd.now += 600
+    in_cwd.write("c", "checkpoint-400/config.json", "edited", is_claimed=False)
+    in_cwd.start("cb")
+    assert in_cwd.set_aside("c") == {"checkpoint-400/config.json": "edited"}
+
+
+@pytest.mark.parametrize("data", ["buffer/data-00000-of-00001.arrow", ".cache/buffer/train-00000.tfrecord"])
+def test_a_dataset_in_a_save_goes_back_with_it(job, data):
+    save(job, [data, "model.pt"])
+    job.write("a", data, 500)
+    job.write("a", "model.pt", "5", closes=False)
+    job.idle(0.1)
+    assert job.restart("ac") == [{data: "400", "model.pt": "400"}] * 2

@@ -41,6 +41,7 @@ def claims_of(tmp_path, monkeypatch):
         ("open('draft', 'w'); os.replace('draft', 'meta.yaml')", ["meta.yaml"]),
         ("os.makedirs('../d/e'); open('../d/e/m.yaml', 'w'); os.rename('../d', 'out')", ["out/e/m.yaml"]),
         ("os.symlink('given.yaml', 'latest.yaml')", ["latest.yaml"]),
+        ("class A:\n def __del__(self, path=pathlib.Path('end.yaml')): path.write_text('')\na = A()", ["end.yaml"]),
     ],
 )
 def test_it_names_what_it_writes(claims_of, script, claimed):

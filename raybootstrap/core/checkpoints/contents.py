@@ -16,7 +16,8 @@ class Contents:
     def __init__(self, restored: Iterable[SavedFile]) -> None:
         # By writer, and then by name: hosts may each have their own file of one name.
         self._files: defaultdict[str, dict[str, SavedFile]] = defaultdict(dict)
-        for file in restored:
+        # A host that has taken another's ranks may have inherited two of one name. It was given the later.
+        for file in sorted(restored, key=lambda file: -file.save):
             self._files[file.writer].setdefault(file.name, file)
         # Where a file lies on its host, by id, if that is not its name.
         self.sources: dict[str, str] = {}

@@ -20,8 +20,6 @@ LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
     r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"
 )
-# Training data that a job downloads or converts as it goes. Its shards are no save's.
-DATASET = re.compile(r"(\.mds|\.tfrecords?(-\d+-of-\d+)?|(cache|data|train)-[^/]*\.arrow)(\.(zstd|gz|te?mp))*$")
 WEIGHTS_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pth\.tar)$")
 # A folder like `tmp_run` is somebody's choice of name. `tmp-checkpoint-5` and `tmp_model.pt` are about to be renamed.
 TEMPORARY = re.compile(
@@ -104,8 +102,7 @@ def is_named_as_save(name: str) -> bool:
 
 
 def is_log(name: str) -> bool:
-    """Whether it is no part of a save, whenever it is written."""
-    return bool(LOG.search(name) or DATASET.search(name)) and not WEIGHTS_SUFFIX.search(name)
+    return bool(LOG.search(name)) and not WEIGHTS_SUFFIX.search(name)
 
 
 def is_cached(name: str) -> bool:

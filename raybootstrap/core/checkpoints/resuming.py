@@ -127,8 +127,8 @@ def share_of(host: str, files: Sequence[SavedFile]) -> list[SavedFile]:
     chosen: dict[str, SavedFile] = {}
     for file in files:
         other = chosen.get(file.name)
-        is_better = not other or (other.writer != host and other.save < file.save)
-        if file.writer == host or (file.role == "save" and is_better):
+        is_better = not other or (other.writer == host, other.save) < (file.writer == host, file.save)
+        if is_better and (file.writer == host or file.role == "save"):
             chosen[file.name] = file
     return list(chosen.values())
 

@@ -13,17 +13,17 @@ TOOLS_ENTRIES = frozenset(
         *("__pycache__", "site-packages", "node_modules", ".git", ".ipynb_checkpoints", ".triton", ".nv"),
         *(".mypy_cache", ".ruff_cache", ".pytest_cache", ".conda", ".npm", ".vscode-server", ".cursor-server"),
         # Logins, which a library may refresh. They must stay on their host.
-        *(".ssh", ".aws", ".azure", ".kube", ".netrc", ".git-credentials"),
+        *(".ssh", ".aws", ".azure", ".kube", ".docker", ".kaggle", ".huggingface", ".netrc", ".git-credentials"),
     )
 )
 # Downloads and compiled kernels, some of which are named as checkpoints.
 TOOLS_CACHE = re.compile(
     r"(^|/)\.cache/(huggingface|torch|torch_extensions|triton|vllm|flashinfer|pip|uv|wandb|matplotlib)(/|$)"
-    r"|(^|/)\.config/(gcloud|wandb|gh)(/|$)"
+    r"|(^|/)\.config/(gcloud|wandb|gh|rclone)(/|$)"
 )
 # Many programs each keep a folder in these.
 COMMON_FOLDERS = (".cache", ".config", ".local", ".local/share", ".local/state")
-SOURCE_ENDINGS = (".py", ".sh", ".ipynb", ".md", ".c", ".cc", ".cpp", ".cu", ".h", ".swp", "~")
+SOURCE_ENDINGS = (".py", ".sh", ".ipynb", ".md", ".c", ".cc", ".cpp", ".cu", ".h", ".swp", ".swo", "~")
 SETTINGS_ENDINGS = (".yaml", ".yml", ".toml", ".cfg", ".ini")
 EDITED_ENDINGS = SOURCE_ENDINGS + SETTINGS_ENDINGS
 NOTE_OF_A_SAVE = re.compile(r"(?i)(train(er|ing)?_)?(state|ckpt|checkpoint|progress|latest|last)\.\w+")
@@ -32,7 +32,7 @@ NOTE_OF_A_SAVE = re.compile(r"(?i)(train(er|ing)?_)?(state|ckpt|checkpoint|progr
 def is_tools_own(name: str) -> bool:
     if names.base_name(name) in TOOLS_ENTRIES:
         return True
-    return ".c" in name and bool(TOOLS_CACHE.search(name) or (names.is_cached(name) and names.DATASET.search(name)))
+    return ".c" in name and bool(TOOLS_CACHE.search(name))
 
 
 def is_a_programs_folder(name: str) -> bool:
@@ -61,10 +61,10 @@ def without_edits(changed: Listing, claims: Container[str]) -> Listing:
     def is_of_a_save(name: str) -> bool:
         if names.step_folder(f"{name}/") or names.WEIGHTS_SUFFIX.search(name):
             return True
+        if name.endswith(SOURCE_ENDINGS) or names.base_name(name).startswith(".#"):
+            return False
         if name.startswith("."):
             return names.is_named_as_save(name.partition("/")[0]) or not hidden_outputs.isdisjoint(_and_parents(name))
-        if not name.endswith(SETTINGS_ENDINGS):
-            return changed[name].is_folder
         folder = names.folder_name(name)
         return folder in with_weights if folder else bool(NOTE_OF_A_SAVE.fullmatch(name))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from dataclasses import dataclass
-from typing import Collection, Iterable, NamedTuple
+from typing import Collection, Iterable, Literal, NamedTuple
 
 from raybootstrap.core.checkpoints import names
 
@@ -20,6 +20,8 @@ OUTPUT_FOLDER = re.compile(
 OUTPUT_FILE = re.compile(r"(sample|rollout|trajectory|completion|prediction)s?\d*([-_][a-z]*\d[a-z\d]*)*\.")
 # A hash, or a name from Python's `tempfile`. A mere mix of letters and digits may be `resnet50v2` or `e10s2000`.
 RANDOM = re.compile(rf"{names.HASH.pattern}|(?<![a-z\d])(?=\d*[a-f])[\da-f]{{8,}}(?![a-z\d])|^tmp[a-z\d_]{{8}}(?=\.)")
+# Mosaic's StreamingDataset and WebDataset download these as the job trains, and again if they are missing.
+DATA_SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?|([a-z\d_-]*[-_.])?(shard|train|data)[-_.]\d{4,}\.tar")
 SAVE_FOLDER = re.compile(r"ckpt|checkpoint|snapshot|weights")
 # Its only number counts the pieces of one save.
 PIECE = re.compile(r"\D*(rank|node|worker|proc|process|gpu|host|stage|layer|expert)[-_]?\d+(\..*)?")
@@ -30,8 +32,8 @@ class Item(NamedTuple):
     stream: tuple[str, str]
     # Its path, up to the end of what is random in it. Files that share a run's hash are thus one item, and no stream.
     name: str
-    # Whether only its place in `.cache` says so.
-    is_cached: bool = False
+    # `cached` if only its place in `.cache` says that it is no save.
+    kind: Literal["sample", "cached", "data"] = "sample"
 
 
 @functools.lru_cache(CACHED_NAMES)
@@ -43,13 +45,15 @@ def item_of(name: str) -> Item | None:
     path = names.without_temporary_mark(name).lower()
     folder, base = names.folder_name(path), names.base_name(path)
     suffix, is_media = base.rpartition(".")[2] if "." in base else "", base.endswith(MEDIA)
+    if DATA_SHARD.fullmatch(base) and not names.step_folder(name) and not SAVE_FOLDER.search(path):
+        return Item((re.sub(r"\d+", "", folder), suffix), path, "data")
     if not is_media and (names.SAVE_WORD.search(base) or PIECE.fullmatch(base)):
         return None
     if OUTPUT_FILE.match(base) or (OUTPUT_FOLDER.fullmatch(names.base_name(folder)) and not _is_like_a_model(base)):
         return Item((folder, suffix), path)
     item = _random_item(folder, base, suffix)
     if not item and _is_like_cached_data(path):
-        return Item((re.sub(r"\d+", "", folder), suffix), path, is_cached=True)
+        return Item((re.sub(r"\d+", "", folder), suffix), path, "cached")
     if is_media:
         return Item((folder, suffix), path) if RANDOM.search(base) or not item else item
     # Orbax names the pieces of a save by hashes, with no suffix.
@@ -89,6 +93,8 @@ class Streams:
     def __init__(self) -> None:
         self._flows: dict[tuple[str, str], _Flow] = {}
         self._cached: set[tuple[str, str]] = set()
+        self._data: set[tuple[str, str]] = set()
+        self._has_saved = False
         self._beside_a_save: set[tuple[str, str]] = set()
 
     def observe(self, now: float, new_files: Iterable[str], saving: Collection[str]) -> bool:
@@ -99,8 +105,8 @@ class Streams:
         arrived: dict[tuple[str, str], set[str]] = {}
         for item in filter(None, map(item_of, new_files)):
             arrived.setdefault(item.stream, set()).add(item.name)
-            if item.is_cached:
-                self._cached.add(item.stream)
+            if item.kind != "sample":
+                (self._cached if item.kind == "cached" else self._data).add(item.stream)
         self._flows = {stream: flow for stream, flow in self._flows.items() if now - flow.at <= GAP_SECONDS}
         for stream, items in arrived.items():
             flow = self._flows.setdefault(stream, _Flow(now, 0, set()))
@@ -110,6 +116,9 @@ class Streams:
         # A job that saves in `.cache`, or has no other weights, may number its saves in the same way.
         if found & self._cached and (any(map(names.is_cached, saving)) or not any(map(names.is_state, saving))):
             found -= self._cached
+        # Data may come at any pace. What came only before the first save may be the job's own conversion.
+        self._has_saved = self._has_saved or any(map(names.is_state, saving))
+        found |= self._data.intersection(arrived) if self._has_saved else set()
         is_news = not found <= self._beside_a_save
         self._beside_a_save |= found
         return is_news

@@ -62,8 +62,8 @@ class Clearing:
         if not (stamp := self._folder.stamp(name)):
             return
         path = self._folder.path(name)
-        is_untouched = any(name in known and is_same(known[name], stamp) for known in (self.given, self._before))
-        if is_untouched and (name in self.given or self._was_shipped(name)):
+        is_as_given = name in self.given and is_same(self.given[name], stamp)
+        if is_as_given or (self._was_shipped(name) and is_same(self._before[name], stamp)):
             os.unlink(path)
             return
         target = self.aside / os.path.normpath(f"/{name}").lstrip("/")

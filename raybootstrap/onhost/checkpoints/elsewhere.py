@@ -6,7 +6,7 @@ import itertools
 import os
 import re
 import time
-from typing import Iterable, Iterator
+from typing import Container, Iterable, Iterator
 
 from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import series_of
@@ -46,8 +46,9 @@ def find(session: Session, *, protected: Protected, mentioned: list[str], since_
     sampler, cached = sampler_of(session, protected), session.state(_CachedWeights)
     # Only its claims say where the job writes in a folder that is too large to search.
     claimed = map(sampler.folder.path, Claims(sampler.folder.store, session.host).read())
-    paths = {*map(os.path.realpath, [*_search(sampler.folder, mentioned), *claimed]), *list(sampler.written_elsewhere)}
-    weights = dict(_unwatched_weights(sampler, paths, since=time.time() - since_seconds))
+    own = {*map(os.path.realpath, claimed), *list(sampler.written_elsewhere)}
+    paths = own.union(map(os.path.realpath, _search(sampler.folder, mentioned)))
+    weights = dict(_unwatched_weights(sampler, paths, own, since=time.time() - since_seconds))
     sampler.written_elsewhere, open_files = set(weights), sampler.processes.open_for_writing()
 
     def is_a_save(path: str) -> bool:
@@ -76,7 +77,10 @@ def _search(folder: ProtectedFolder, mentioned: list[str]) -> list[str]:
     return [path for place in local for path in itertools.islice(_walk(place), MOST_FILES_A_FOLDER)]
 
 
-def _unwatched_weights(sampler: Sampler, paths: Iterable[str], since: float) -> Iterator[tuple[str, os.stat_result]]:
+def _unwatched_weights(
+    sampler: Sampler, paths: Iterable[str], own: Container[str], since: float
+) -> Iterator[tuple[str, os.stat_result]]:
+    """`own` are the paths that the job was seen to write."""
     top = os.path.realpath(sampler.folder.path(sampler.folder.top))
     for path in filter(may_be_a_checkpoint, paths):
         is_inside = f"{path}/".startswith(f"{top}/")
@@ -84,9 +88,9 @@ def _unwatched_weights(sampler: Sampler, paths: Iterable[str], since: float) -> 
             continue
         with ignoring(OSError, because="it has been deleted"):
             if os.path.isfile(path) and (status := os.stat(path)).st_mtime > since:
-                # In a hidden folder, a large file is more likely an editor's or an installer's.
-                is_large = status.st_size >= names.LARGE_BYTES and not names.is_log(path) and not is_inside
-                if (is_large or names.WEIGHTS_SUFFIX.search(path)) and not _is_remote(path):
+                # Any other large file in a hidden folder is more likely an editor's or an installer's.
+                is_large = status.st_size >= names.LARGE_BYTES and (path in own or not is_inside)
+                if (is_large or names.WEIGHTS_SUFFIX.search(path)) and not (names.is_log(path) or _is_remote(path)):
                     yield path, status
 
 

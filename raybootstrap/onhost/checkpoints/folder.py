@@ -25,7 +25,7 @@ from raybootstrap.onhost.system.refusal import Refusal
 
 # All that raybootstrap itself puts there begins so.
 OURS = ".raybootstrap"
-# A folder of the user's own with more files than this holds data, which would take too long to watch.
+# A folder of the user's own with more files than this as the job begins holds data, too much to watch.
 MOST_BORROWED_FILES, TOO_MANY_FILES = 200_000, "checkpoints-local"
 # A program's hidden folder that has more as the job begins is not watched. In a listing it has a stamp of its own.
 MOST_HIDDEN_FILES, CROWDED = 2000, Stamp(FOLDER_SIZE, mtime_ns=-1)
@@ -87,7 +87,7 @@ class ProtectedFolder:
         if os.path.isfile(top := self.path(self.top)):
             return {self.top: stamp_of(top, os.stat(top))}
         while waiting:
-            if self._is_borrowed and len(listing) > MOST_BORROWED_FILES:
+            if self._is_borrowed and before is None and len(listing) > MOST_BORROWED_FILES:
                 message = f"its --cwd has over {MOST_BORROWED_FILES:,} files, too many to watch for its saves"
                 raise Refusal(message, "Name where it saves with --checkpoints PATH.", TOO_MANY_FILES)
             folder = waiting.pop()

@@ -8,7 +8,7 @@ from typing import Callable, Sequence
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.saves import SaveTracker
-from raybootstrap.core.checkpoints.snapshots import SavedFile
+from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
 from raybootstrap.onhost.checkpoints import disk_room, elsewhere, joining, sampling
 from raybootstrap.onhost.checkpoints.committing import Committer
@@ -116,7 +116,7 @@ class Guard:
         A file counts once it has been seen twice, since one that is staged for an upload soon goes.
         """
         now, holders, current = self._clock(), self._holders, self.ledger.current
-        if current and any(map(_is_work, current.needed)):
+        if current and _has_work(current):
             self._elsewhere = ""
             return
         pause = max(SEARCH_SECONDS[0], min(SEARCH_SECONDS[1], SEARCH_SHARE * (now - self._started)))
@@ -188,6 +188,12 @@ class Guard:
         return f"its copies have fallen behind, so the loss of a host would set it back: {self.last_trouble or why}"
 
 
-def _is_work(file: SavedFile) -> bool:
-    """Whether it looks like the job's weights, and not like a sample or a download."""
-    return names.is_state(file.name, file.size) and not streams.item_of(file.name)
+def _has_work(manifest: Manifest) -> bool:
+    """Whether it has what looks like the job's weights, and not only samples or a download in a hidden folder."""
+    weights = (file.name for file in manifest.needed if names.is_state(file.name, file.size))
+    has_saved_again = len(manifest.habits) > 1
+    return any(
+        has_saved_again or "/." not in f"/{name}" or names.SAVE_WORD.search(name)
+        for name in weights
+        if not streams.item_of(name)
+    )

@@ -62,6 +62,7 @@ def prepare(
         order=list(order),
         before=ownership["before"] if ownership else earlier["listing"],
         given=ownership["given"] if ownership else {},
+        edits=ownership["edits"] if ownership else [],
         is_shared=writer != host,
     )
     leftovers = {name: stamp for name, stamp in earlier["listing"].items() if name in written}

@@ -9,17 +9,17 @@ import shutil
 from pathlib import Path
 from typing import Any, TypedDict
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import Authors
 from raybootstrap.core.checkpoints.ownership import Ownership
-from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
+from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp, listing_of
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import intake, sending
 from raybootstrap.onhost.checkpoints.clearing import Clearing
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
-from raybootstrap.onhost.checkpoints.folder import OURS, Protected, ProtectedFolder, written_since
+from raybootstrap.onhost.checkpoints.folder import OURS, Protected, ProtectedFolder, is_same, written_since
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import is_unchanged
@@ -68,7 +68,12 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
         ownership["before"].update(others)
         if protected["is_borrowed"]:
-            written = folder.written(listing_of(ownership["before"]), now)
+            edits = {*ownership["edits"], *(name for name in others if name.endswith(scope.EDITED_ENDINGS))}
+            before = listing_of(ownership["before"])
+            ownership["edits"] = sorted(name for name in edits if name in now and is_same(before[name], now[name]))
+            # Changing or deleting one of those makes no new checkpoint.
+            touched = [name for name in touched if not name.endswith(scope.EDITED_ENDINGS)]
+            written = folder.written(before, now)
             authors = _settle_authors(folder, JobProcesses(protected["job"], session.host), written, others)
             doubtful = authors.doubtful_weights(written) if authors.record["other_job"] else {}
             touched = [name for name in touched if not authors.record["other_job"] or authors.is_own(name)]
@@ -178,6 +183,7 @@ def begin(
     order: list[int],
     before: dict[str, Any],
     given: dict[str, Any],
+    edits: list[str],
     is_shared: bool,
 ) -> dict[str, Any]:
     """Records whose the files are as an attempt begins. Returns those that are the job's."""
@@ -190,6 +196,7 @@ def begin(
         before=before,
         given=given,
         left=None,
+        edits=edits,
     )
     folder.store_ownership(record)
     if protected["is_borrowed"]:
@@ -204,10 +211,18 @@ def disown(session: Session, *, protected: Protected) -> Ownership:
     folder = ProtectedFolder(session, protected)
     before = dict(folder.scan())
     record = Ownership(
-        order=[], job=protected["job"], boot_id=boot_id(), is_shared=False, before=before, given={}, left=None
+        order=[], job=protected["job"], boot_id=boot_id(), is_shared=False, before=before, given={}, left=None, edits=[]
     )
     folder.store_ownership(record)
     return record
+
+
+@operation(SURVEY_SECONDS, is_long=True)
+def list_crowded(session: Session, *, protected: Protected, before: dict[str, Any], folders: list[str]) -> Listing:
+    """Lists these hidden folders with all that is in them, although they were too full to be watched."""
+    found = ProtectedFolder(session, protected).scan(listing_of({**before, **dict.fromkeys(folders, (FOLDER_SIZE,))}))
+    inside = tuple(f"{folder}/" for folder in folders)
+    return {name: stamp for name, stamp in found.items() if f"{name}/".startswith(inside)}
 
 
 def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: Listing, others: Listing) -> Authors:

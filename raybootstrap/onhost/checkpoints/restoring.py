@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import authors, resuming, scope
+from raybootstrap.core.checkpoints import authors, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
@@ -16,6 +16,7 @@ from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.onhost.checkpoints import copies, placing
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
+from raybootstrap.onhost.checkpoints.folder import CROWDED
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
 from raybootstrap.onhost.checkpoints.making_room import RoomMaker
@@ -75,7 +76,7 @@ class Restorer:
         `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
         touched = {name for survey in self._surveys.values() for name in survey["touched"]}
-        manifests = self._without_edited_settings(self._manifests(), touched)
+        manifests = self._without_lost_to_edits(self._manifests())
         if changed := self._changed_by_others(manifests, touched):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
@@ -138,12 +139,15 @@ class Restorer:
                     found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
 
-    def _without_edited_settings(self, manifests: list[Manifest], touched: set[str]) -> list[Manifest]:
-        """Leaves in place the settings and source in a `--cwd` that the user has edited. That is no new checkpoint."""
-        edited = {name for name in touched if name.endswith(scope.EDITED_ENDINGS)}
-        if not edited or not self._protected["is_borrowed"]:
+    def _without_lost_to_edits(self, manifests: list[Manifest]) -> list[Manifest]:
+        """Lets the user's version stand in for a file that was left where it lay, and that they have edited since."""
+        records = filter(None, (survey["ownership"] for survey in self._surveys.values()))
+        if not (edits := {name for record in records for name in record["edits"]}):
             return manifests
-        return [replace(found, files=[file for file in found.files if file.name not in edited]) for found in manifests]
+        return [
+            replace(found, files=[file for file in found.files if file.sha256 or file.name not in edits])
+            for found in manifests
+        ]
 
     def _changed_by_others(self, manifests: Sequence[Manifest], touched: set[str]) -> str | None:
         """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
@@ -177,9 +181,11 @@ class Restorer:
         others = [file for file in files if file.role != "save" and file.writer != host]
         here = self._holders.select(host, placing.in_place, others)
         staying = [file.name for file in [*share, *(file for file in others if file.id in here)]]
+        self._watch_crowded_folders(host, ownership, staying)
         outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
         outcome["given"] = _only(ownership["given"], staying)
-        parts = list(batches(share)) or [[]]
+        edits = set(ownership["edits"])
+        parts = list(batches([file for file in share if file.name not in edits])) or [[]]
         for part in parts:
             placed = self._hosts.call(
                 host,
@@ -194,6 +200,16 @@ class Restorer:
             outcome["set_aside"] += placed["set_aside"]
             outcome["given"].update(_as_listing(placed["given"], part))
         return outcome
+
+    def _watch_crowded_folders(self, host: str, ownership: Ownership, names: list[str]) -> None:
+        """The job saves where its snapshot's files go, however full that folder is on this host."""
+        crowded = (name for name, row in ownership["before"].items() if Stamp(*row) == CROWDED)
+        if folders := [folder for folder in crowded if any(name.startswith(f"{folder}/") for name in names)]:
+            ownership["before"].update(
+                self._hosts.call(
+                    host, placing.list_crowded, protected=self._protected, before=ownership["before"], folders=folders
+                )
+            )
 
     def _ownership(self, host: str) -> Ownership:
         known = [record for member in self._holders.group_of(host) if (record := self._surveys[member]["ownership"])]
@@ -226,6 +242,7 @@ class Restorer:
                 order=list(order),
                 before=self._ownership(writer)["before"],
                 given=placed[writer]["given"],
+                edits=self._ownership(writer)["edits"],
                 is_shared=len(self._holders.group_of(writer)) > 1,
             )
             return _as_listing(rows, files)

@@ -14,13 +14,15 @@ EVENTS = frozenset(("open", *NAMING_EVENTS))
 
 def install(record: str, folder: str, endings: "tuple[str, ...]") -> None:
     """Appends each such name to `record`, between two zero bytes, before the file is written."""
+    # A destructor may write as Python exits, when the built-in name has gone.
+    open_file = open
     top, noted = os.path.join(os.path.realpath(folder), ""), set()
 
     def note(path: str) -> None:
         name = path[len(top) :]
         is_in_doubt = name.endswith(endings) or (name.startswith(".") and not name.startswith(".raybootstrap"))
         if path.startswith(top) and is_in_doubt and name not in noted and "__pycache__" not in name:
-            with open(record, "ab", 0) as file:
+            with open_file(record, "ab", 0) as file:
                 file.write(b"\0" + os.fsencode(name) + b"\0")
             noted.add(name)
 
@@ -43,7 +45,7 @@ def install(record: str, folder: str, endings: "tuple[str, ...]") -> None:
                 note_naming(source, os.fsdecode(arguments[1]))
             elif arguments[2] & (os.O_WRONLY | os.O_RDWR) and not isinstance(arguments[0], int):
                 note(os.path.realpath(os.fsdecode(arguments[0])))
-        except (OSError, TypeError, ValueError):
+        except Exception:
             # The user's own call must go on, and fail in its own way. The file is then judged by where it lies.
             pass
 
