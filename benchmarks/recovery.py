@@ -70,6 +70,10 @@ def measure(start, lost):
         victim = head if lost == "the head" else next(host for host in workers if host.name in in_use)
         seconds = seconds_to_go_on(site, victim)
         took = f"no step within {PATIENCE_SECONDS} s" if seconds is None else f"{seconds:.0f} s"
+        if victim.name not in in_use:
+            # The steps that follow may only be the last ones before the ranks notice.
+            time.sleep(PATIENCE_SECONDS)
+            took += f", with no rank there; the last step came {time.time() - stamps(site)[-1][0]:.0f} s ago"
         print(f"{start.__name__:10} {lost:9} {took}{f' (target {TARGETS[lost]})' * (start is ours)}", flush=True)
 
 

@@ -51,6 +51,7 @@ def protected_by(spec: JobSpec) -> Protected:
 class ProtectedFolder:
     def __init__(self, session: Session, protected: Protected) -> None:
         self.base = job_files.staged(node_state.require(session), protected["job"]).folder
+        self._prefix = os.path.join(os.path.normpath(self.base), "")
         self.top, self._is_borrowed = os.path.normpath(protected["path"]), protected["is_borrowed"]
         self.store = SnapshotStore(session.cluster, protected["owner"])
         self.record_path = self.store.folder / "hosts" / f"{quote(session.host, safe='')}.json"
@@ -58,6 +59,9 @@ class ProtectedFolder:
         self.claims = Claims(self.store, session.host)
 
     def path(self, name: str) -> str:
+        # This runs several times for each file, and most names need no more.
+        if name and name[0] not in "/~." and name[-1] != "/" and "/." not in name and "//" not in name:
+            return self._prefix + name
         return os.path.normpath(os.path.join(self.base, os.path.expanduser(name) if name[:2] == "~/" else name))
 
     def has_folder(self, name: str) -> bool:
