@@ -4,6 +4,7 @@ import json
 import random
 import re
 
+from raybootstrap.core.jobs.records import GRACE_SECONDS
 from tests.bed.machine import HOME
 from tests.bed.site import CONTROL_ENV, blame, eventually, printed
 
@@ -22,12 +23,15 @@ def test_arguments_and_status_are_the_jobs_own(lab):
 
 def test_a_job_that_succeeds_waits_for_what_it_left_at_work_and_not_for_what_idles(lab):
     writer = "for part in 1 2 3 4 5 6 7 8; do head -c 1000000 /dev/zero; sleep 0.4; done > late.bin"
-    script = f"sleep 600 &\n({writer}; wc -c < late.bin) &\n"
+    monitor = "while true; do ps aux > ps.txt; sleep 0.2; done"
+    script = f"({monitor}) &\n({writer}; wc -c < late.bin) &\n"
     done = lab.cli(
         "submit", "--launcher=node", "--nodes=1", "--", "bash", "job.sh", cwd=lab.project({"job.sh": script})
     )
     said = done.stdout + done.stderr
-    assert "8000000" in said and "ending what the job has left running: sleep\n" in said, said
+    assert "8000000" in said and "to be ended with the job: bash" in said, said
+    [attempt] = lab.json("jobs")["jobs"][-1]["attempts"]
+    assert attempt["ended"] - attempt["started"] < GRACE_SECONDS
 
 
 def test_a_missing_command_and_a_missing_folder(lab):

@@ -107,6 +107,20 @@ for step in range(1, 5):
 """
 
 
+A_DRIVER = """
+import os, ray, time
+@ray.remote(resources={"node:10.78.0.2": 0.01})
+def train():
+    if os.path.exists("actor.yaml"):
+        return print("found", open("actor.yaml").read(), open("checkpoint.pt").read(), flush=True) or time.sleep(2)
+    with open("actor.yaml", "w") as settings, open("checkpoint.pt", "w") as weights:
+        settings.write("its own"), weights.write("weights")
+    while True:
+        print("step", time.time(), flush=True), time.sleep(0.25)
+ray.get(train.remote())
+"""
+
+
 def test_in_a_cwd_the_jobs_settings_go_back_and_the_users_stay(site):
     hosts = [site.add_host() for _ in range(2)]
     site.cli("up", "--no-check", site.inventory())
@@ -119,6 +133,13 @@ def test_in_a_cwd_the_jobs_settings_go_back_and_the_users_stay(site):
     hosts[0].write("project/config.yaml", "edited")
     lines = [line["text"] for line in site.json("logs", "-f", job)["lines"]]
     assert sorted(line for line in lines if line.startswith("found")) == ["found 3 3 as-it-was", "found 3 3 edited"]
+
+    driver = site.json("submit", "-d", "--max-restarts=1", "--cwd=project", "--", "python", "-c", A_DRIVER)["job"]
+    site.await_log(driver, "is copied")
+    site.cli("stop", driver)
+    hosts[1].write("project/actor.yaml", "edited")
+    again = site.cli("resubmit", "--in-place", driver).stdout
+    assert "found edited weights" in again, again
 
 
 @pytest.mark.long

@@ -69,8 +69,8 @@ def test_up_converges_and_down_ends_only_its_own(site):
 
 
 SHOW_VARIABLES = """
-import os, ray
-show = lambda: [os.environ.get(name) for name in ("DATA", "GONE")]
+import os, ray, subprocess
+show = lambda: [os.getenv(name) for name in ("DATA", "GONE")] + [subprocess.check_output(["bash", "-c", "greet"])]
 pins = [{f"node:10.78.0.{number}": 0.01} for number in (1, 2)]
 print("seen", [show(), *ray.get([ray.remote(resources=pin)(show).remote() for pin in pins])])
 """
@@ -83,10 +83,10 @@ def test_a_second_up_notices_a_changed_login_a_host_that_runs_no_task_and_a_hung
     site.cli("up", "--no-check", site.inventory(setup=". ~/site.sh"))
     assert "the login has changed" not in site.cli("up", "--no-check").stderr
     for host in site.hosts:
-        host.write("site.sh", "export DATA=new")
-    assert "On gpu[01-02] the login has changed DATA, GONE." in site.cli("up", "--no-check").stderr
+        host.write("site.sh", "export DATA=new; greet() { echo hello; }; export -f greet")
+    assert "On gpu[01-02] the login has changed BASH_FUNC_greet%%, DATA, GONE." in site.cli("up", "--no-check").stderr
     done = site.cli("submit", "--", "python", "job.py", cwd=site.project({"job.py": SHOW_VARIABLES}))
-    assert f"seen {[['new', None]] * 3}" in done.stdout
+    assert "seen " + str([["new", None, b"hello\n"]] * 3) in done.stdout
 
     # As a cleaner of /tmp would.
     worker.sh("rm /tmp/rb-*/ray/session_latest/sockets/*")

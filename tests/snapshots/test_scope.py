@@ -130,7 +130,7 @@ def test_a_save_in_a_hidden_folder_is_protected(make_world, name, cwd):
     assert job.restart("cb", lost="a") == [{name: "400"}] * 2
 
 
-@pytest.mark.parametrize("data", [".cache/streaming/shard.{}.mds", "data/shard-{:06}.tar", ".cache/clip/feature_{}.pt"])
+@pytest.mark.parametrize("data", [".cache/streaming/shard.{}.mds", "data/{:06}.tar.gz", ".cache/clip/feature_{}.pt"])
 @pytest.mark.parametrize(("cwd", "seconds"), [(None, 1), ("/project", 1), (None, 15)])
 def test_data_that_never_stops_coming_holds_up_no_snapshot(make_world, data, cwd, seconds):
     job = make_world(cwd=cwd)
@@ -141,6 +141,12 @@ def test_data_that_never_stops_coming_holds_up_no_snapshot(make_world, data, cwd
             job.write("a", "out/model.pt", step)
         job.train(seconds, step=seconds / 2)
     assert [files["out/model.pt"] for files in job.restart("cb", lost="a")] == ["200"] * 2
+
+
+def test_saves_that_are_named_like_data_are_still_saves(job):
+    save(job, ["out/best.pt", "out/train_{:06}.tar"], steps=(100, 200))
+    save(job, ["out/train_{:06}.tar"], steps=range(300, 900, 100))
+    assert "out/train_000800.tar" in job.restart("cb", lost="a")[1]
 
 
 def test_quick_saves_in_a_cache_are_not_taken_for_data(make_world):
@@ -247,17 +253,17 @@ def test_a_cwd_that_the_job_itself_fills_stays_protected(in_cwd, monkeypatch):
     assert in_cwd.restart("ab")[0]["out/model.pt"] == "400"
 
 
-def test_an_edit_between_attempts_outlasts_later_restarts_and_stays_on_its_host(in_cwd):
+def test_an_edit_between_attempts_becomes_part_of_the_snapshot(in_cwd):
     in_cwd.write("a", "out/config.yaml", "batch: 64")
     save(in_cwd, ["out/model.pt"])
     in_cwd.fail()
     in_cwd.now += 600
     in_cwd.write("a", "out/config.yaml", "batch: 32", is_claimed=False)
-    in_cwd.start("ab")
-    for _ in range(2):
+    edited = {"out/config.yaml": "batch: 32", "out/model.pt": "400"}
+    assert in_cwd.start("ab")[1] == edited
+    for hosts, lost in (("ab", ""), ("cb", "a")):
         in_cwd.train(200, step=1)
-        found = [(files["out/config.yaml"], files["out/model.pt"]) for files in in_cwd.restart("ab")]
-        assert found == [("batch: 32", "400"), ("batch: 64", "400")]
+        assert all(files.items() >= edited.items() for files in in_cwd.restart(hosts, lost=lost))
 
 
 def test_an_edit_of_a_file_that_a_spare_was_given_is_never_deleted(in_cwd):

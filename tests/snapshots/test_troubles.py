@@ -3,7 +3,7 @@
 import pytest
 
 from raybootstrap.core.findings import Failure
-from raybootstrap.onhost.checkpoints import copies, freezing, placing, sending
+from raybootstrap.onhost.checkpoints import copies, freezing, placing, sending, surveying
 from tests.snapshots.test_saves import both, shards
 
 
@@ -48,7 +48,7 @@ def test_a_slow_tidying_does_not_delete_what_was_saved_at_a_stop(job):
 
 
 @pytest.mark.parametrize(
-    "operation", [placing.gather_own, placing.clear, placing.put_in_place, placing.begin, sending.offer]
+    "operation", [placing.gather_own, placing.clear, placing.put_in_place, surveying.begin, sending.offer]
 )
 def test_a_host_that_is_lost_in_a_restore_costs_no_save(job, operation):
     for step in (1, 2):

@@ -17,9 +17,9 @@ from raybootstrap.onhost.checkpoints import (
     folder,
     gathering,
     intake,
-    placing,
     rewrites,
     sampling,
+    surveying,
 )
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
@@ -57,6 +57,8 @@ class World(Hosts):
         world = self
 
         class Processes:
+            are_gone = True
+
             def __init__(self, job, host):
                 self._host = host
 
@@ -87,7 +89,7 @@ class World(Hosts):
         patch.setattr(node_state, "key", lambda node: KEY)
         patch.setattr(job_files, "staged", lambda node, job: SimpleNamespace(folder=str(self.folder(node["name"]))))
         patch.setattr(sampling, "JobProcesses", Processes)
-        patch.setattr(placing, "JobProcesses", Processes)
+        patch.setattr(surveying, "JobProcesses", Processes)
         # No time passes between a test's writes, so `_let_hosts_notice` does what this thread would.
         patch.setattr(rewrites.Rewrites, "_start", lambda counter, descriptor: self._counters.append(counter))
         patch.setattr(os, "statvfs", self._statvfs)

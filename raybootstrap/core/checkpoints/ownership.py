@@ -15,8 +15,6 @@ class Ownership(TypedDict):
     before: Dict[str, Any]
     given: Dict[str, Any]
     left: Optional[Dict[str, Any]]
-    # The settings and source in a `--cwd` that are as the user has edited them since the job began.
-    edits: List[str]
 
 
 def latest(records: Iterable[Ownership]) -> Ownership:

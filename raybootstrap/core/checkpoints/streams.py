@@ -21,7 +21,9 @@ OUTPUT_FILE = re.compile(r"(sample|rollout|trajectory|completion|prediction)s?\d
 # A hash, or a name from Python's `tempfile`. A mere mix of letters and digits may be `resnet50v2` or `e10s2000`.
 RANDOM = re.compile(rf"{names.HASH.pattern}|(?<![a-z\d])(?=\d*[a-f])[\da-f]{{8,}}(?![a-z\d])|^tmp[a-z\d_]{{8}}(?=\.)")
 # Mosaic's StreamingDataset and WebDataset download these as the job trains, and again if they are missing.
-DATA_SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?|([a-z\d_-]*[-_.])?(shard|train|data)[-_.]\d{4,}\.tar")
+DATA_SHARD = re.compile(r"shard\.\d+\.mds(\.\w+)?|shard[-_.]\d{4,}\.tar(\.gz)?")
+# Elsewhere, `train_001000.tar` may well be a save.
+IN_A_DATA_FOLDER = re.compile(r"(^|/)(data|datasets?|wds|webdataset|shards)/[^/]*\d{4,}\.tar(\.gz)?$")
 SAVE_FOLDER = re.compile(r"ckpt|checkpoint|snapshot|weights")
 # Its only number counts the pieces of one save.
 PIECE = re.compile(r"\D*(rank|node|worker|proc|process|gpu|host|stage|layer|expert)[-_]?\d+(\..*)?")
@@ -45,7 +47,8 @@ def item_of(name: str) -> Item | None:
     path = names.without_temporary_mark(name).lower()
     folder, base = names.folder_name(path), names.base_name(path)
     suffix, is_media = base.rpartition(".")[2] if "." in base else "", base.endswith(MEDIA)
-    if DATA_SHARD.fullmatch(base) and not names.step_folder(name) and not SAVE_FOLDER.search(path):
+    is_data = DATA_SHARD.fullmatch(base) or (IN_A_DATA_FOLDER.search(path) and not re.search("model|step|epoch", base))
+    if is_data and not names.step_folder(name) and not SAVE_FOLDER.search(path):
         return Item((re.sub(r"\d+", "", folder), suffix), path, "data")
     if not is_media and (names.SAVE_WORD.search(base) or PIECE.fullmatch(base)):
         return None

@@ -146,9 +146,17 @@ class Guard:
         self.committer.finish(last)
         # A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares.
         holders = self._holders
-        if not self._spec.is_driver and (not lost or holders.protected["is_borrowed"]):
-            ended = [host for host in holders.ranks if set(holders.group_of(host)).isdisjoint(lost)]
-            holders.hosts.call_each(ended, sampling.note_end, protected=holders.protected)
+        if lost and not holders.protected["is_borrowed"]:
+            return
+        ended = {host for host in holders.ranks if host not in lost}
+        if self._spec.is_driver:
+            answers = holders.hosts.call_each(
+                ended.intersection(holders.answering), sampling.await_end, protected=holders.protected
+            )
+            ended = {host for host, has_ended in answers.values.items() if has_ended}
+        still_writing = set(holders.ranks) - ended
+        quiet = [host for host in holders.ranks if still_writing.isdisjoint(holders.group_of(host))]
+        holders.hosts.call_each(quiet, sampling.note_end, protected=holders.protected)
 
     def _check_room(self) -> None:
         """Has copies dropped if a disk is short of room, so that they give way between saves too."""

@@ -32,9 +32,24 @@ class JobProcesses:
         pids = [int(name) for name in list_visible("/proc") if name.isdigit()]
         self._known = {pid: self._identify(pid) for pid in pids}
 
+    @property
+    def are_gone(self) -> bool:
+        return not self._pids()
+
     def open_for_writing(self, jobs: Collection[str] | None = None) -> set[str]:
         """Returns the paths that this job has open for writing, or that the given jobs have."""
-        return {path for pid in self._pids(jobs) for path in processes.outputs(pid)}
+        found = set()
+        for pid in self._pids(jobs):
+            for number in list_visible(f"/proc/{pid}/fd"):
+                link = f"/proc/{pid}/fd/{number}"
+                try:
+                    # The link's own mode says how the file was opened.
+                    if os.lstat(link).st_mode & 0o200 and (path := os.readlink(link)).startswith("/"):
+                        found.add(path)
+                except OSError:
+                    # It was closed meanwhile.
+                    continue
+        return found
 
     def signs(self) -> list[ProcessSigns]:
         pids = self._pids()

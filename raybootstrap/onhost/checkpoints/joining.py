@@ -11,7 +11,7 @@ from raybootstrap.core.checkpoints.samples import Listing, listing_of
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
-from raybootstrap.onhost.checkpoints import placing
+from raybootstrap.onhost.checkpoints import surveying
 from raybootstrap.onhost.checkpoints.clearing import Clearing
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, is_same
 from raybootstrap.onhost.checkpoints.holders import Holders
@@ -42,7 +42,7 @@ def prepare(
     hosts, protected, answering = holders.hosts, holders.protected, holders.answering
     earlier = hosts.call(host, list_earlier, protected=protected, attempt_seconds=attempt_seconds)
     known = [writer for writer in holders.writers if writer in answering]
-    surveys = hosts.call_each([*known, host], placing.survey, protected=protected).or_raise()
+    surveys = hosts.call_each([*known, host], surveying.survey, protected=protected).or_raise()
     groups, troubles = sharing.groups(hosts, {name: survey["path"] for name, survey in surveys.items()})
     if unreachable := [trouble for trouble in troubles if trouble.code == "host-unreachable"]:
         raise Failure(*unreachable)
@@ -57,19 +57,18 @@ def prepare(
         )
     written = hosts.call(
         host,
-        placing.begin,
+        surveying.begin,
         protected=protected,
         order=list(order),
         before=ownership["before"] if ownership else earlier["listing"],
         given=ownership["given"] if ownership else {},
-        edits=ownership["edits"] if ownership else [],
         is_shared=writer != host,
     )
     leftovers = {name: stamp for name, stamp in earlier["listing"].items() if name in written}
     return Newcomer(host, earlier["folder"], writer, listing_of(leftovers))
 
 
-@operation(placing.SURVEY_SECONDS, is_long=True)
+@operation(surveying.SURVEY_SECONDS, is_long=True)
 def list_earlier(session: Session, *, protected: Protected, attempt_seconds: float) -> Earlier:
     """Lists the files that were here before the attempt could write. No actor starts before the job is staged."""
     folder = ProtectedFolder(session, protected)
@@ -84,7 +83,7 @@ def list_earlier(session: Session, *, protected: Protected, attempt_seconds: flo
     return Earlier(folder=folder.base, listing=listing)
 
 
-@operation(placing.SURVEY_SECONDS, is_long=True)
+@operation(surveying.SURVEY_SECONDS, is_long=True)
 def clear_earlier(
     session: Session, *, protected: Protected, earlier: dict[str, Any], staying: list[str], ownership: Ownership
 ) -> None:

@@ -10,17 +10,18 @@ from raybootstrap.core.checkpoints import authors, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
-from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id, order_of
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
-from raybootstrap.onhost.checkpoints import copies, placing
+from raybootstrap.onhost.checkpoints import copies, placing, surveying
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.folder import CROWDED
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
 from raybootstrap.onhost.checkpoints.making_room import RoomMaker
-from raybootstrap.onhost.checkpoints.placing import Placed, Survey
+from raybootstrap.onhost.checkpoints.placing import Placed
+from raybootstrap.onhost.checkpoints.surveying import Survey
 from raybootstrap.onhost.transfer import sharing
 
 NAMES_SHOWN = 3
@@ -52,7 +53,7 @@ class Restorer:
     def __init__(self, holders: Holders, say: Callable[[str], None]) -> None:
         """Raises Failure if one of the attempt's hosts does not answer. Any other host is passed over."""
         self._holders, self._hosts, self._protected, self._say = holders, holders.hosts, holders.protected, say
-        outcomes = self._hosts.call_each(holders.answering, placing.survey, protected=self._protected)
+        outcomes = self._hosts.call_each(holders.answering, surveying.survey, protected=self._protected)
         self._surveys: dict[str, Survey] = outcomes.values
         groups, troubles = sharing.groups(self._hosts, {host: survey["path"] for host, survey in self._surveys.items()})
         troubles = [trouble for trouble in troubles if trouble.code == "host-unreachable"]
@@ -76,15 +77,16 @@ class Restorer:
         `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
         touched = {name for survey in self._surveys.values() for name in survey["touched"]}
-        manifests = self._without_lost_to_edits(self._manifests())
+        stored = self._manifests()
+        manifests = [self._with_edits(manifest) for manifest in stored]
         if changed := self._changed_by_others(manifests, touched):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
             self._surveys = {
                 host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()
             }
-            manifests, recorded = [], None
-        self._gatherer.ask_what_is_held(manifests)
+            stored, manifests, recorded = [], [], None
+        self._gatherer.ask_what_is_held([*manifests, *stored])
         # Each round that does not end it leaves out a copy, which was damaged or has made room.
         while True:
             available = {file.id for manifest in manifests for file in manifest.files if file.target}.union(
@@ -102,14 +104,16 @@ class Restorer:
             except Damaged:
                 continue
             if manifest and self._make_room(gathered.failures, manifests, manifest):
-                self._gatherer.ask_what_is_held(manifests)
+                self._gatherer.ask_what_is_held([*manifests, *stored])
                 continue
             gathered.or_raise()
             placed = self._hosts.each(self._holders.writers, partial(self._place, manifest=manifest)).or_raise()
             self._report(placed)
             if attempts:
                 self._note_left_behind(order, attempts[-1], choice.manifest, available)
-            whole = [found for found in manifests if all(file.id in available for file in found.needed)]
+            # Only the snapshot that the job resumes from is stored anew, with the edits.
+            kept = [edited if edited is choice.manifest else found for edited, found in zip(manifests, stored)]
+            whole = [found for found in kept if all(file.id in available for file in found.needed)]
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
             listings = self._begin(order, placed, manifest.files if manifest else [])
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
@@ -139,15 +143,23 @@ class Restorer:
                     found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
 
-    def _without_lost_to_edits(self, manifests: list[Manifest]) -> list[Manifest]:
-        """Lets the user's version stand in for a file that was left where it lay, and that they have edited since."""
-        records = filter(None, (survey["ownership"] for survey in self._surveys.values()))
-        if not (edits := {name for record in records for name in record["edits"]}):
-            return manifests
-        return [
-            replace(found, files=[file for file in found.files if file.sha256 or file.name not in edits])
-            for found in manifests
-        ]
+    def _with_edits(self, manifest: Manifest) -> Manifest:
+        """Puts the user's edit of one of its settings or source files in place of the job's version.
+
+        If the host of the edit wrote a file of that name, the edit is of that one alone.
+        """
+        files = manifest.files
+        for host, survey in self._surveys.items():
+            if not (edits := survey["edits"]):
+                continue
+            own = {file.name for file in manifest.files if file.writer == host}
+            files = [
+                _as_edited(file, *edits[file.name])
+                if file.name in edits and (file.writer == host or file.name not in own)
+                else file
+                for file in files
+            ]
+        return manifest if files is manifest.files else replace(manifest, files=files)
 
     def _changed_by_others(self, manifests: Sequence[Manifest], touched: set[str]) -> str | None:
         """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
@@ -182,10 +194,12 @@ class Restorer:
         here = self._holders.select(host, placing.in_place, others)
         staying = [file.name for file in [*share, *(file for file in others if file.id in here)]]
         self._watch_crowded_folders(host, ownership, staying)
+        for name in self._surveys[host]["edits"].keys() & set(staying):
+            # From now on it is the job's file again.
+            ownership["before"].pop(name, None)
         outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
         outcome["given"] = _only(ownership["given"], staying)
-        edits = set(ownership["edits"])
-        parts = list(batches([file for file in share if file.name not in edits])) or [[]]
+        parts = list(batches(share)) or [[]]
         for part in parts:
             placed = self._hosts.call(
                 host,
@@ -207,14 +221,14 @@ class Restorer:
         if folders := [folder for folder in crowded if any(name.startswith(f"{folder}/") for name in names)]:
             ownership["before"].update(
                 self._hosts.call(
-                    host, placing.list_crowded, protected=self._protected, before=ownership["before"], folders=folders
+                    host, surveying.list_crowded, protected=self._protected, before=ownership["before"], folders=folders
                 )
             )
 
     def _ownership(self, host: str) -> Ownership:
         known = [record for member in self._holders.group_of(host) if (record := self._surveys[member]["ownership"])]
         if not known:
-            known = [self._hosts.call(host, placing.disown, protected=self._protected)]
+            known = [self._hosts.call(host, surveying.disown, protected=self._protected)]
             self._surveys[host]["ownership"] = known[0]
         return latest(known)
 
@@ -237,12 +251,11 @@ class Restorer:
             writer = writer_of[host]
             rows = self._hosts.call(
                 host,
-                placing.begin,
+                surveying.begin,
                 protected=self._protected,
                 order=list(order),
                 before=self._ownership(writer)["before"],
                 given=placed[writer]["given"],
-                edits=self._ownership(writer)["edits"],
                 is_shared=len(self._holders.group_of(writer)) > 1,
             )
             return _as_listing(rows, files)
@@ -262,6 +275,11 @@ def _as_listing(rows: dict[str, Any], files: Iterable[SavedFile]) -> Listing:
             listing[file.name] = Stamp(*file[1:5])
             del rows[file.name]
     return {**listing, **listing_of(rows)}
+
+
+def _as_edited(file: SavedFile, size: int, mtime_ns: int, mode: int, sha256: str) -> SavedFile:
+    identity = file_id(file.writer, file.name, size, mtime_ns)
+    return file._replace(size=size, mtime_ns=mtime_ns, mode=mode, target="", id=identity, sha256=sha256)
 
 
 def _by_writer(file: SavedFile, writer: str) -> SavedFile:

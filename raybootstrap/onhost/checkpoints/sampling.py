@@ -23,6 +23,7 @@ from raybootstrap.onhost.system.refusal import Refusal
 TAIL_BYTES = 64
 # The record's time says until when the job was seen here.
 TOUCH_SECONDS = 30
+ACTORS_SECONDS = 5
 
 
 class Report(TypedDict):
@@ -181,6 +182,17 @@ def sample(
     if claims:
         sampler.folder.claims.add(claims)
     return sampler.report(since, wants_signs, known_claims)
+
+
+@operation(300)
+def await_end(session: Session, *, protected: Protected) -> bool:
+    """Returns whether the job has no process left here. Ray takes a moment to end a driver's actors."""
+    processes, deadline = JobProcesses(protected["job"], session.host), time.monotonic() + ACTORS_SECONDS
+    while True:
+        processes.refresh()
+        if processes.are_gone or time.monotonic() > deadline:
+            return processes.are_gone
+        time.sleep(0.1)
 
 
 @operation(300)

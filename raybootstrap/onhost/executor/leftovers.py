@@ -1,56 +1,72 @@
-"""Follows the processes that a job's ranks leave behind as they succeed. One may still be writing an output."""
+"""Follows the processes that a job's ranks leave behind as they succeed. One may still be writing an output.
+
+One is at work if it gets on through a file, or computes with an output open. A server or a monitor does neither.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import stat
 import time
 from typing import NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.jobs.records import GRACE_SECONDS
-from raybootstrap.onhost.system import processes
-from raybootstrap.onhost.system.files import read_text
+from raybootstrap.onhost.system.files import list_visible, read_text
 from raybootstrap.onhost.system.processes import Process
 
-# In each such time, a process that is at work moves this much, or computes for this long with an output open.
-WINDOW_SECONDS, BUSY_BYTES, BUSY_CPU_SECONDS = 1, 1 << 16, 0.05
+READING_SECONDS, BUSY_BYTES, BUSY_CPU_SECONDS = 0.25, 1 << 14, 0.05
+# How long it waits for a first sign of work, and for the next: an upload is quiet while it sends each part.
+FIRST_SIGN_SECONDS, NEXT_SIGN_SECONDS = 1, 10
+# Every program reads smaller files as it starts.
+LEAST_INPUT_BYTES = 1 << 20
 
 
 class _Usage(NamedTuple):
-    bytes_moved: int = 0
-    cpu_seconds: float = 0
-    waits_for_a_disk: bool = False
+    # How far it is in each file of data that it has open.
+    offsets: dict[str, int]
+    cpu_seconds: float
+    has_output: bool
 
 
 class Leftovers:
-    def __init__(self, left: Sequence[Process]) -> None:
-        self._began = self._read_at = time.monotonic()
-        self._usage = {process: _usage_of(process) for process in left}
+    def __init__(self) -> None:
+        self._began = self._next_reading = time.monotonic()
+        self._patience_ends = self._began + FIRST_SIGN_SECONDS
+        self._usage: dict[int, _Usage] = {}
         # The names of those that were last seen at work.
         self.at_work: list[str] = []
 
     def are_worth_waiting_for(self, left: Sequence[Process]) -> bool:
-        """A server or a monitor is not, since it would never end."""
         now = time.monotonic()
-        if not left or now - self._read_at < WINDOW_SECONDS:
-            return bool(left)
-        before, self._usage, self._read_at = self._usage, {process: _usage_of(process) for process in left}, now
-        earlier = {process.pid: usage for process, usage in before.items()}
-        busy = [process for process, usage in self._usage.items() if _works(process, earlier.get(process.pid), usage)]
-        self.at_work = sorted({process.name for process in busy})
-        return bool(busy) and now - self._began < GRACE_SECONDS
+        if now >= self._next_reading:
+            before, self._usage = self._usage, {process.pid: _usage_of(process.pid) for process in left}
+            self._next_reading = now + READING_SECONDS
+            if busy := {process.name for process in left if _works(before.get(process.pid), self._usage[process.pid])}:
+                self.at_work, self._patience_ends = sorted(busy), now + NEXT_SIGN_SECONDS
+        return bool(left) and now < min(self._patience_ends, self._began + GRACE_SECONDS)
 
 
-def _works(process: Process, before: _Usage | None, now: _Usage) -> bool:
-    before = before or _Usage()
-    if now.waits_for_a_disk or now.bytes_moved - before.bytes_moved >= BUSY_BYTES:
+def _works(before: _Usage | None, now: _Usage) -> bool:
+    earlier = before.offsets if before else {}
+    if any(offset - earlier.get(path, 0) >= BUSY_BYTES for path, offset in now.offsets.items()):
         return True
-    computes = now.cpu_seconds - before.cpu_seconds >= BUSY_CPU_SECONDS
-    return computes and any(not names.is_log(path) and os.path.isfile(path) for path in processes.outputs(process.pid))
+    return before is not None and now.has_output and now.cpu_seconds - before.cpu_seconds >= BUSY_CPU_SECONDS
 
 
-def _usage_of(process: Process) -> _Usage:
-    moved = re.findall(r"^[rw]char: (\d+)", read_text(f"/proc/{process.pid}/io"), re.MULTILINE)
-    fields = read_text(f"/proc/{process.pid}/stat").rpartition(")")[2].split()
-    return _Usage(sum(map(int, moved)), sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK"), fields[:1] == ["D"])
+def _usage_of(pid: int) -> _Usage:
+    offsets, has_output = {}, False
+    for number in list_visible(f"/proc/{pid}/fd"):
+        link = f"/proc/{pid}/fd/{number}"
+        try:
+            path, status, is_output = os.readlink(link), os.stat(link), bool(os.lstat(link).st_mode & 0o200)
+        except OSError:
+            # It was closed meanwhile.
+            continue
+        is_data = stat.S_ISREG(status.st_mode) and not names.is_log(path) and not path.startswith(("/dev/", "/memfd:"))
+        if is_data and (is_output or status.st_size >= LEAST_INPUT_BYTES):
+            found = re.match(r"pos:\s*(\d+)", read_text(f"/proc/{pid}/fdinfo/{number}"))
+            offsets[path], has_output = int(found[1]) if found else 0, has_output or is_output
+    ticks = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:13]
+    return _Usage(offsets, sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), has_output)

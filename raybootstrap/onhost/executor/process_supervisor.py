@@ -246,8 +246,8 @@ class ProcessSupervisor:
         self._forward(child, to_the_end=True)
         is_last = not any(other.running and other.role["is_users"] for other in self._children.values())
         has_succeeded = not status and child.role["is_users"] and not self._stopping
-        if has_succeeded and is_last and not self._lingering and (left := self._left_running()):
-            self._lingering = child, Leftovers(left)
+        if has_succeeded and is_last and not self._lingering and self._left_running():
+            self._lingering = child, Leftovers()
         else:
             self._announce_exit(child)
 
@@ -265,8 +265,8 @@ class ProcessSupervisor:
                 self._emit([Note(kind="note", text=text)])
             return
         if left and not self._stopping:
-            text = f"ending what the job has left running: {', '.join(sorted({process.name for process in left}))}"
-            self._emit([Note(kind="note", text=text)])
+            listed = ", ".join(sorted({process.name for process in left}))
+            self._emit([Note(kind="note", text=f"still running, and to be ended with the job: {listed}")])
         self._lingering = None
         self._announce_exit(child)
 

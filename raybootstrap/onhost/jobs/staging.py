@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import TypedDict
@@ -143,6 +144,10 @@ def _worker_script(node: NodeRecord, job: str, stage: Staged, lease: str | None)
     own = {**current, **variables}.get("BASH_ENV")
     lines = [f"BASH_ENV={quote(own)}" if own else "unset BASH_ENV"]
     lines += [f'[ "$(pwd -P)" != {quote(str(Path.home().resolve()))} ] || cd {quote(stage.folder)}']
+    for name, body in refreshed.items():
+        # This is how bash exports a function, such as `module`.
+        if function := re.fullmatch(r"BASH_FUNC_(\w+)%%", name):
+            lines.append(f"eval {quote(f'{function[1]} {body}')}; export -f {function[1]}")
     refreshed = {name: value for name, value in refreshed.items() if name.isidentifier()}
     for name, value in {**refreshed, **variables, JOB_VARIABLE: job}.items():
         lines.append(f'[ "${{{name}-}}" != {quote(inherited.get(name, ""))} ] || export {name}={quote(value)}')

@@ -9,11 +9,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import IO, Callable, Iterator, Literal, NamedTuple
+from typing import IO, Callable, Literal, NamedTuple
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.records import ProcessIdentity
-from raybootstrap.onhost.system.files import list_dir, list_visible, read_text
+from raybootstrap.onhost.system.files import list_dir, read_text
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 M_MMAP_THRESHOLD = -3
@@ -115,19 +115,6 @@ def work_done(pid: int) -> list[str]:
     family = [pid, *(process.pid for process in descendants([pid]))]
     times = (read_text(f"/proc/{relative}/stat").rpartition(")")[2].split()[11:15] for relative in family)
     return [ticks for of_process in times for ticks in of_process]
-
-
-def outputs(pid: int) -> Iterator[str]:
-    """Yields the paths that the process has open for writing."""
-    for number in list_visible(f"/proc/{pid}/fd"):
-        link = f"/proc/{pid}/fd/{number}"
-        try:
-            # The link's own mode says how the file was opened.
-            if os.lstat(link).st_mode & 0o200 and (path := os.readlink(link)).startswith("/"):
-                yield path
-        except OSError:
-            # It was closed meanwhile.
-            continue
 
 
 def is_stopped(process: Process) -> bool:

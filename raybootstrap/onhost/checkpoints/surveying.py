@@ -1,0 +1,157 @@
+"""A host's record of whose its protected files are: what it shows before a restore, and what it says after one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypedDict
+
+from raybootstrap.core.checkpoints import scope
+from raybootstrap.core.checkpoints.authors import Authors
+from raybootstrap.core.checkpoints.ownership import Ownership
+from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp, listing_of
+from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, written_since
+from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
+from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.system.files import boot_id
+from raybootstrap.onhost.transfer import trees
+
+SURVEY_SECONDS = 3600
+# A job that was last seen on a host may have written there for so much longer.
+UNSEEN_SECONDS = 150
+
+
+class Survey(TypedDict):
+    # Where the job writes.
+    path: str
+    # Where its snapshots are kept.
+    store: str
+    # The newest first.
+    snapshots: list[str]
+    ownership: Ownership | None
+    has_rebooted: bool
+    # What somebody else has changed or deleted since the job was here.
+    touched: list[str]
+    # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
+    edits: dict[str, tuple[int, int, int, str]]
+    # Another job that has run in its folder, and the weights that may be either's.
+    other_job: str
+    doubtful: dict[str, Stamp | None]
+    others_weights: list[str]
+
+
+@operation(SURVEY_SECONDS, is_long=True)
+def survey(session: Session, *, protected: Protected) -> Survey:
+    folder = ProtectedFolder(session, protected)
+    ownership, touched, edits, authors, doubtful = folder.ownership(), [], {}, Authors(), {}
+    if ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"]):
+        now = folder.scan(listing_of(ownership["before"]))
+        others = _written_by_others(folder, ownership, now)
+        touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
+        ownership["before"].update(others)
+        if protected["is_borrowed"]:
+            edits = _edits(folder, others)
+            # Changing or deleting one of those makes no new checkpoint.
+            touched = [name for name in touched if not name.endswith(scope.EDITED_ENDINGS)]
+            written = folder.written(listing_of(ownership["before"]), now)
+            authors = _settle_authors(folder, JobProcesses(protected["job"], session.host), written, others)
+            doubtful = authors.doubtful_weights(written) if authors.record["other_job"] else {}
+            touched = [name for name in touched if not authors.record["other_job"] or authors.is_own(name)]
+    return Survey(
+        path=folder.path(folder.top),
+        store=str(folder.store.folder),
+        snapshots=folder.store.manifest_ids(),
+        ownership=ownership,
+        has_rebooted=bool(ownership and not ownership["is_shared"] and ownership["boot_id"] != boot_id()),
+        touched=touched,
+        edits=edits,
+        other_job=authors.record["other_job"],
+        doubtful=doubtful,
+        others_weights=authors.others_weights(),
+    )
+
+
+@operation(SURVEY_SECONDS, is_long=True)
+def begin(
+    session: Session,
+    *,
+    protected: Protected,
+    order: list[int],
+    before: dict[str, Any],
+    given: dict[str, Any],
+    is_shared: bool,
+) -> dict[str, Any]:
+    """Records whose the files are as an attempt begins. Returns those that are the job's."""
+    folder = ProtectedFolder(session, protected)
+    record = Ownership(
+        order=order,
+        job=protected["job"],
+        boot_id=boot_id(),
+        is_shared=is_shared,
+        before=before,
+        given=given,
+        left=None,
+    )
+    folder.store_ownership(record)
+    if protected["is_borrowed"]:
+        folder.claims.add(given)
+    earlier = listing_of(before)
+    return folder.authors().without_others(folder.written(earlier, folder.scan(earlier)))
+
+
+@operation(SURVEY_SECONDS, is_long=True)
+def disown(session: Session, *, protected: Protected) -> Ownership:
+    """Records that nothing here is the job's so far, and so that none of it may be touched."""
+    folder = ProtectedFolder(session, protected)
+    before = dict(folder.scan())
+    record = Ownership(
+        order=[], job=protected["job"], boot_id=boot_id(), is_shared=False, before=before, given={}, left=None
+    )
+    folder.store_ownership(record)
+    return record
+
+
+@operation(SURVEY_SECONDS, is_long=True)
+def list_crowded(session: Session, *, protected: Protected, before: dict[str, Any], folders: list[str]) -> Listing:
+    """Lists these hidden folders with all that is in them, although they were too full to be watched."""
+    found = ProtectedFolder(session, protected).scan(listing_of({**before, **dict.fromkeys(folders, (FOLDER_SIZE,))}))
+    inside = tuple(f"{folder}/" for folder in folders)
+    return {name: stamp for name, stamp in found.items() if f"{name}/".startswith(inside)}
+
+
+def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: Listing, others: Listing) -> Authors:
+    """Records whose the files are, since other jobs may write on during the restore."""
+    authors = folder.authors()
+    processes.refresh()
+    other_job = min(processes.other_jobs_in(folder.base), default=None)
+    if not other_job and not authors.record["other_job"]:
+        return authors
+    if not authors.record["is_there"]:
+        # The job was alone when it was last seen here, and if it is now, then it has been all along.
+        alone_until = _last_seen(folder) * 1e9 if other_job else math.inf
+        authors.claim(name for name, stamp in written.items() if not stamp.is_folder and stamp.mtime_ns <= alone_until)
+    authors.see(other_job or (authors.record["other_job"] if authors.record["is_there"] else None))
+    authors.disclaim(name for name, stamp in others.items() if not stamp.is_folder)
+    folder.store_authors(authors)
+    return authors
+
+
+def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listing) -> Listing:
+    if ownership["left"] is not None:
+        return written_since(listing_of(ownership["left"]), now)
+    last_seen = _last_seen(folder) + UNSEEN_SECONDS
+    unknown = written_since(listing_of(ownership["before"]), now)
+    return {name: stamp for name, stamp in unknown.items() if stamp.mtime_ns > last_seen * 1e9}
+
+
+def _last_seen(folder: ProtectedFolder) -> float:
+    return max(path.stat().st_mtime for path in folder.record_path.parent.glob("*.json"))
+
+
+def _edits(folder: ProtectedFolder, others: Listing) -> dict[str, tuple[int, int, int, str]]:
+    edits = {}
+    for name, stamp in others.items():
+        if name.endswith(scope.EDITED_ENDINGS) and not stamp.is_folder and not stamp.target:
+            with ignoring(FileNotFoundError, PermissionError, because="it is then no version of the job's file"):
+                edits[name] = (stamp.size, stamp.mtime_ns, stamp.mode, trees.digest(folder.path(name)))
+    return edits
