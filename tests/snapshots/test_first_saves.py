@@ -12,7 +12,7 @@ MISSING = "FileNotFoundError: [Errno 2] No such file or directory: '{}'"
 
 def told(job):
     """What goes to the log and to --notify."""
-    return _resumption(job.restored, is_restart=True, say=job.log.append).setback
+    return _resumption(job.restored, is_restart=True, was_warned=False, say=job.log.append).setback
 
 
 @pytest.fixture

@@ -163,7 +163,7 @@ class Checkpoints:
         guard = Guard(
             holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
         )
-        resumption = _resumption(restored, is_restart=bool(earlier), say=self._say)
+        resumption = _resumption(restored, is_restart=bool(earlier), was_warned=bool(state.warnings), say=self._say)
         if not closed.is_set():
             self._start(guard, holders)
         return resumption
@@ -266,7 +266,7 @@ def _hosts_of(state: JobState) -> list[str]:
     return [*holders, *(host for attempt in state.attempts for host in attempt.hosts)]
 
 
-def _resumption(restored: Restored, is_restart: bool, say: Callable[[str], None]) -> Resumption:
+def _resumption(restored: Restored, is_restart: bool, was_warned: bool, say: Callable[[str], None]) -> Resumption:
     manifest, setback = restored.manifest, ""
     if manifest:
         saved = time.strftime("%b %d %H:%M:%S", time.localtime(manifest.saved))
@@ -278,6 +278,10 @@ def _resumption(restored: Restored, is_restart: bool, say: Callable[[str], None]
         say(f"the job {setback}" if setback else f"the job resumes from {headline(manifest)}, saved {saved}")
     elif restored.setback or (is_restart and restored.has_set_aside):
         setback = f"starts from nothing, since {restored.setback or 'it had no save that was proven whole'}"
+        say(f"the job {setback}")
+    elif is_restart and was_warned:
+        # Its files were not named as a checkpoint's, or lay elsewhere, so it may have no need of one.
+        setback = "restarts with no snapshot of its work"
         say(f"the job {setback}")
     return Resumption(manifest.saved if manifest else None, setback, is_protected=bool(manifest or setback))
 
