@@ -266,6 +266,18 @@ def test_an_edit_between_attempts_becomes_part_of_the_snapshot(in_cwd):
         assert all(files.items() >= edited.items() for files in in_cwd.restart(hosts, lost=lost))
 
 
+def test_an_edit_on_a_host_that_the_job_has_left_replaces_no_later_save(in_cwd):
+    save(in_cwd, ["meta.yaml", "model.pt"])
+    in_cwd.fail()
+    in_cwd.now += 600
+    in_cwd.write("a", "meta.yaml", "edited", is_claimed=False)
+    assert in_cwd.start("cb")[0]["meta.yaml"] == "edited"
+    for name in ("meta.yaml", "model.pt"):
+        in_cwd.write("c", name, 500)
+    in_cwd.train(120, step=1)
+    assert in_cwd.restart("cb") == [{"meta.yaml": "500", "model.pt": "500"}] * 2
+
+
 def test_an_edit_of_a_file_that_a_spare_was_given_is_never_deleted(in_cwd):
     files = ["checkpoint-{}/model.pt", "checkpoint-{}/config.json"]
     save(in_cwd, files)

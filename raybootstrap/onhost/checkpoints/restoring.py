@@ -150,7 +150,9 @@ class Restorer:
         """
         files = manifest.files
         for host, survey in self._surveys.items():
-            if not (edits := survey["edits"]):
+            edits, ownership = survey["edits"], survey["ownership"]
+            # On a host that the job had left before this snapshot, the edit is of an earlier version.
+            if not edits or not ownership or tuple(ownership["order"]) < manifest.order[:-1]:
                 continue
             own = {file.name for file in manifest.files if file.writer == host}
             files = [
