@@ -38,18 +38,7 @@ class JobProcesses:
 
     def open_for_writing(self, jobs: Collection[str] | None = None) -> set[str]:
         """Returns the paths that this job has open for writing, or that the given jobs have."""
-        found = set()
-        for pid in self._pids(jobs):
-            for number in list_visible(f"/proc/{pid}/fd"):
-                link = f"/proc/{pid}/fd/{number}"
-                try:
-                    # The link's own mode says how the file was opened.
-                    if os.lstat(link).st_mode & 0o200 and (path := os.readlink(link)).startswith("/"):
-                        found.add(path)
-                except OSError:
-                    # It was closed meanwhile.
-                    continue
-        return found
+        return {file.path for pid in self._pids(jobs) for file in processes.open_files(pid) if file.is_output}
 
     def signs(self) -> list[ProcessSigns]:
         pids = self._pids()

@@ -13,8 +13,8 @@ from typing import NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.jobs.records import GRACE_SECONDS
-from raybootstrap.onhost.system.files import list_visible, read_text
-from raybootstrap.onhost.system.processes import Process
+from raybootstrap.onhost.system.files import read_text
+from raybootstrap.onhost.system.processes import Process, open_files
 
 READING_SECONDS, BUSY_BYTES, BUSY_CPU_SECONDS = 0.25, 1 << 14, 0.05
 # How long it waits for a first sign of work, and for the next: an upload is quiet while it sends each part.
@@ -57,10 +57,9 @@ def _works(before: _Usage | None, now: _Usage) -> bool:
 
 def _usage_of(pid: int) -> _Usage:
     offsets, has_output = {}, False
-    for number in list_visible(f"/proc/{pid}/fd"):
-        link = f"/proc/{pid}/fd/{number}"
+    for number, path, is_output in open_files(pid):
         try:
-            path, status, is_output = os.readlink(link), os.stat(link), bool(os.lstat(link).st_mode & 0o200)
+            status = os.stat(f"/proc/{pid}/fd/{number}")
         except OSError:
             # It was closed meanwhile.
             continue

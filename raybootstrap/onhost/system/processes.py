@@ -9,11 +9,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import IO, Callable, Literal, NamedTuple
+from typing import IO, Callable, Iterator, Literal, NamedTuple
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.records import ProcessIdentity
-from raybootstrap.onhost.system.files import list_dir, read_text
+from raybootstrap.onhost.system.files import list_dir, list_visible, read_text
 
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 M_MMAP_THRESHOLD = -3
@@ -30,6 +30,26 @@ class Process(NamedTuple):
     group: int
     # With the start time, a recycled pid is not mistaken for the process that had it.
     started: int
+
+
+class OpenFile(NamedTuple):
+    descriptor: str
+    path: str
+    is_output: bool
+
+
+def open_files(pid: int) -> Iterator[OpenFile]:
+    """Yields what the process has open by a path, and so no pipe or socket."""
+    for number in list_visible(f"/proc/{pid}/fd"):
+        link = f"/proc/{pid}/fd/{number}"
+        try:
+            # The link's own mode says how the file was opened.
+            file = OpenFile(number, os.readlink(link), bool(os.lstat(link).st_mode & 0o200))
+        except OSError:
+            # It was closed meanwhile.
+            continue
+        if file.path.startswith("/"):
+            yield file
 
 
 def adopt_orphans() -> None:
