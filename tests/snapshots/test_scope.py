@@ -220,6 +220,12 @@ def test_a_download_does_not_pass_for_the_jobs_work(in_cwd, find_elsewhere, monk
     assert f"it writes {scratch}/model.pt" in in_cwd.guard.warnings[0]
 
 
+def test_data_in_an_outer_cache_never_counts(job, find_elsewhere):
+    for text in (1, 2):
+        job.write("a", "../cache/tokens.pt", text)
+        assert find_elsewhere(job, str(job.job_dir("a") / "cache")) == []
+
+
 def test_a_large_file_that_the_job_writes_in_a_crowded_folder_is_found(make_world, monkeypatch, find_elsewhere):
     monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 0)
     monkeypatch.setattr(elsewhere.names, "LARGE_BYTES", 10)
