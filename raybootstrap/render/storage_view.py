@@ -18,7 +18,10 @@ def push_view(result: PushResult) -> Iterator[RenderableType]:
     amount = f"{counted(result.files, 'file')}, {size(result.bytes)}"
     text = f"{result.destination} is on {fold(host.name for host in result.hosts)}: {amount}."
     text += "" if any(host.moved for host in result.hosts) else " Nothing had to be sent."
-    yield plain(f"Only a part arrived. {amount} did.") if result.exit_status else success(text)
+    if result.exit_status:
+        yield plain(f"Only a part arrived. {amount} did." if result.files else "No file arrived.")
+    else:
+        yield success(text)
 
 
 def files_view(result: FilesResult) -> Iterator[RenderableType]:

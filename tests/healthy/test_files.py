@@ -60,6 +60,19 @@ def test_push_crosses_the_link_once_and_sends_nothing_twice(lab):
     assert blame(full) == {"no-room": ["gpu01", "gpu02", "gpu03", "gpu04"]} and not lab.hosts[0].sh("ls -A /opt/small")
 
 
+def test_a_push_that_the_head_may_not_write_names_it_and_calls_no_host_copied(lab):
+    folder = lab.project({"deep/file": "a"})
+    for host in lab.hosts:
+        host.sh("mkdir -m 777 /opt/closed /opt/closed-below")
+    lab.hosts[0].sh("chmod 755 /opt/closed; mkdir -m 755 /opt/closed-below/deep")
+
+    shown = lab.cli("push", folder, "/opt/closed", expect=1).stderr
+    assert "gpu01: Nothing was sent. Permission denied: /opt/closed.\n" in shown and "copied" not in shown
+    done = lab.cli("push", folder, "/opt/closed-below", expect=1)
+    assert "gpu01: It could not write these" in done.stderr and "deep/file: Permission denied" in done.stderr
+    assert done.stderr.count(": not copied") == 3 and done.stdout.strip() == "No file arrived."
+
+
 def test_a_slow_transfer_has_a_bar_on_a_terminal(lab):
     lab.control.sh(f"head -c 3000000 /dev/urandom > {HOME}/slow")
     lab.control.sh("tc qdisc add dev wlan0 root tbf rate 20mbit burst 64kb latency 100ms")

@@ -2,17 +2,20 @@
 
 import os
 import posixpath
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from raybootstrap.actions import running
 from raybootstrap.actions.files import push_check, transfers
 from raybootstrap.actions.lifecycle import plan
-from raybootstrap.core.findings import Failure, Finding, bad_usage, merged, warning
+from raybootstrap.core.file_entries import in_words
+from raybootstrap.core.findings import Failure, Finding, bad_usage, error, merged, warning
 from raybootstrap.model.events import Emit, Progress
 from raybootstrap.model.transfers import PushedHost, PushResult
 from raybootstrap.onhost.transfer import operations, sharing, trees
 from raybootstrap.onhost.transfer.trees import Tree
+from raybootstrap.onhost.transfer.wire import Report
 from raybootstrap.transport.fleet import Fleet
 
 
@@ -28,13 +31,22 @@ def push(fleet: Fleet, path: Path, destination: str, emit: Emit, yes: bool = Fal
     fleet.speed_up(first, tree.size)
     mode = path.stat().st_mode if path.is_dir() else 0
     groups, unreached = sharing.groups(fleet, dict.fromkeys([first, *later], folder)) if later else ([[first]], [])
+    if not any(first in group for group in groups):
+        # All files pass through it.
+        raise Failure(*(replace(finding, message=f"Nothing was sent. {finding.message}") for finding in unreached))
     others = [group[0] for group in groups if first not in group]
     for host in others:
         emit(Progress(host, "copying"))
-    send = partial(transfers.upload_to, fleet, first, folder, tree, path.name or str(path), emit, mode)
-    report, rest = transfers.upload_to_all(
-        fleet, first, others, addresses, folder, send, lambda host: emit(Progress(host, "copied", True)), mode
-    )
+    unread: set[str] = set()
+    send = partial(transfers.upload_to, fleet, first, folder, tree, path.name or str(path), emit, mode, unread.add)
+    try:
+        report, rest = transfers.upload_to_all(
+            fleet, first, others, addresses, folder, send, partial(_show_arrival, emit, tree), mode
+        )
+    except Failure:
+        for host in others:
+            emit(Progress(host, "not copied", False))
+        raise
     for host in rest.failures:
         emit(Progress(host, "not copied", False))
     reports = {first: report, **rest.values}
@@ -44,7 +56,10 @@ def push(fleet: Fleet, path: Path, destination: str, emit: Emit, yes: bool = Fal
         if group[0] in reports
         for host in group
     ]
-    findings += transfers.of_names_left([], tree.skipped, [*tree.failed, *report["failed"]])
+    failed_here = [(name, why) for name, why in report["failed"] if name in unread]
+    findings += transfers.of_names_left([], tree.skipped, [*tree.failed, *failed_here])
+    if failed_there := [(name, why) for name, why in report["failed"] if name not in unread]:
+        findings.append(_not_written(first, folder, failed_there, bool(others)))
     return PushResult(
         destination=shown,
         files=report["files"],
@@ -52,6 +67,20 @@ def push(fleet: Fleet, path: Path, destination: str, emit: Emit, yes: bool = Fal
         hosts=tuple(sorted(hosts, key=lambda host: fleet.inventory.names.index(host.name))),
         findings=merged([*findings, *unreached, *rest.findings]),
     )
+
+
+def _show_arrival(emit: Emit, tree: Tree, host: str, of_first: Report) -> None:
+    if tree.failed or of_first["failed"]:
+        emit(Progress(host, "partly copied" if of_first["files"] else "not copied", False))
+    else:
+        emit(Progress(host, "copied", True))
+
+
+def _not_written(host: str, folder: str, failed: list[tuple[str, str]], passes_on: bool) -> Finding:
+    consequence = ", so it could not pass them on to the other hosts" if passes_on else ""
+    message = f"It could not write these in {folder or '~'}{consequence}:{in_words(failed)}"
+    remedy = f"Fix that on {host} and push again, or push to another folder. What has arrived is not sent twice."
+    return error("transfer-failed", [host], message, remedy)
 
 
 def _as_tree(fleet: Fleet, path: Path, destination: str) -> tuple[Tree, str, str]:

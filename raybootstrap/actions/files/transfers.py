@@ -43,16 +43,27 @@ class Meter:
                 self._emit(Transfer(self._text, min(self._done, self._total), self._total))
 
 
-def upload(fleet: Fleet, host: str, tree: Tree, what: str, emit: Emit) -> Report:
-    """The host must just have been asked to receive."""
+def upload(
+    fleet: Fleet, host: str, tree: Tree, what: str, emit: Emit, on_unread: Callable[[str], object] = lambda name: None
+) -> Report:
+    """The host must just have been asked to receive. `on_unread` is told of each file that fails at this end."""
     with fleet.logins.agent(host).wire() as wire:
-        return sender.serve(wire, tree, Meter(f"Sending {what} to {host}", tree.size, emit))
+        return sender.serve(wire, tree, Meter(f"Sending {what} to {host}", tree.size, emit), on_unread=on_unread)
 
 
-def upload_to(fleet: Fleet, host: str, folder: str, tree: Tree, what: str, emit: Emit, mode: int = 0) -> Report:
+def upload_to(
+    fleet: Fleet,
+    host: str,
+    folder: str,
+    tree: Tree,
+    what: str,
+    emit: Emit,
+    mode: int = 0,
+    on_unread: Callable[[str], object] = lambda name: None,
+) -> Report:
     with fleet.logins.agent(host).reserved():
         fleet.call(host, operations.receive, folder=folder, mode=mode)
-        return upload(fleet, host, tree, what, emit)
+        return upload(fleet, host, tree, what, emit, on_unread)
 
 
 def upload_to_all(
@@ -62,12 +73,13 @@ def upload_to_all(
     addresses: Mapping[str, str],
     folder: str,
     send: Callable[[], Report],
-    on_arrival: Callable[[str], object] = lambda host: None,
+    on_arrival: Callable[[str, Report], object] = lambda host, report: None,
     mode: int = 0,
 ) -> tuple[Report, Outcomes[Report]]:
     """Runs `send`, an upload to `first`, while the hosts pass on what arrives. Returns its report, and the others'.
 
-    A host that this fails for, whoever is at fault, gets the files afterwards.
+    A host that this fails for, whoever is at fault, gets the files afterwards. `on_arrival` is called for
+    each host that has what `first` has, with the report of `first`, which says what both lack.
     """
     key = keys.new_key() if others else ""
     offers = fleet.each(
@@ -84,8 +96,9 @@ def upload_to_all(
     report = send()
     whole = {host: theirs for host, theirs in Outcomes(pulls).values.items() if theirs["digest"] == report["digest"]}
     for host in whole:
-        on_arrival(host)
-    rest = spread(fleet, first, [host for host in others if host not in whole], addresses, folder, on_arrival, mode)
+        on_arrival(host, report)
+    lacking = [host for host in others if host not in whole]
+    rest = spread(fleet, first, lacking, addresses, folder, lambda host: on_arrival(host, report), mode)
     rest.values.update(whole)
     return report, rest
 

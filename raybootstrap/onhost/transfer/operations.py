@@ -12,6 +12,7 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.rpc.server import problem_of
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.system.files import write_and_flush
+from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.system.timeouts import Task
 from raybootstrap.onhost.transfer import peers, trees
 from raybootstrap.onhost.transfer.receiver import Receiver, make_folder
@@ -115,12 +116,20 @@ def pull_arriving(session: Session, *, folder: str, mode: int, source: peers.Off
         arrivals.end()
 
 
+def _make_destination(path: Path, mode: int) -> None:
+    try:
+        make_folder(path, mode)
+    except (FileExistsError, NotADirectoryError):
+        in_the_way = next(place for place in (path, *path.parents) if os.path.lexists(place))
+        raise Refusal(f"{in_the_way} is not a folder", "Move it away there, or choose another folder.") from None
+
+
 def _take(session: Session, wire: Wire, folder: str, mode: int) -> Report:
     last, path = session.state(LastTree), in_home(folder)
     arrivals, last.arrivals = last.arrivals or Arrivals(), None
     last.received_bytes = 0
     try:
-        make_folder(path, mode)
+        _make_destination(path, mode)
         receiver = Receiver(wire, path, advance=last.count, on_settled=arrivals.settle)
         entries = receiver.listing()
         arrivals.begin(Tree(str(path), entries, [], []))

@@ -42,6 +42,7 @@ def serve(
     tree: Tree,
     advance: Callable[[int], object] = lambda count: None,
     send: Callable[[Wire, str, Want, Callable[[int], object]], str | None] = send_file,
+    on_unread: Callable[[str], object] = lambda name: None,
 ) -> Report:
     """Answers requests until the receiver is done. `advance` is told of bytes that are sent, or need not be."""
     files = {entry.name for entry in tree.entries if entry.kind == "file"}
@@ -55,6 +56,7 @@ def serve(
             for want in (Want(*row) for row in value):
                 why = send(wire, tree.path(want.name), want, advance) if want.name in files else "it is not on offer"
                 if why:
+                    on_unread(want.name)
                     wire.send(Kind.FAILED, why)
         elif kind is Kind.SMALL:
             for name, size in value:

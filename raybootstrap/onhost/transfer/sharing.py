@@ -34,7 +34,11 @@ def leave_mark(session: Session, *, folder: str, mark: str) -> str:
     """In the nearest folder that exists, since a script may take the folder itself for a sign."""
     path = in_home(folder)
     place = next(one for one in (path, *path.parents) if one.is_dir())
-    (place / mark).touch(0o600)
+    try:
+        (place / mark).touch(0o600)
+    except OSError as error:
+        # The user can fix the folder, and has never heard of the mark.
+        raise OSError(error.errno, error.strerror, str(place)) from None
     return str(place)
 
 
