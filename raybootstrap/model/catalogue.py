@@ -210,6 +210,7 @@ IGNORABLE: dict[str, Section] = {
     "Health": {
         "host-cordoned": ("The host gets no new work.", "Pass both checks, or `uncordon` it."),
         "not-watched": ("The host's service is not running.", "Run `up`."),
+        "ray-log-monitor-dead": ("Ray drivers get no output from the host's actors.", "Run `down`, and then `up`."),
         "gpu-slow": ("A GPU is much slower than others of its model.", "Look at its clocks, heat and link."),
         "gpu-below-reference": ("A GPU is much slower than its model should be.", "Look at its power limit."),
         "gpu-slower-than-before": ("A GPU is much slower than in its last test.", "Look for what has changed."),

@@ -132,6 +132,8 @@ class Node(Frozen):
     jobs: tuple[str, ...] = ()
     # Whether a task or actor runs there that belongs to none of our jobs.
     has_other_work: bool = False
+    # Whether Ray runs on without the log monitor that it started with.
+    has_lost_log_monitor: bool = False
     origin: str | None = None
     # When it was started, by the host's clock.
     started: float = 0

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 
-from raybootstrap.checks import containers, nccl, rdma_paths
+from raybootstrap.checks import containers, nccl, ray_daemons, rdma_paths
 from raybootstrap.checks.cluster import ClusterFacts
 from raybootstrap.checks.hosts import check_hosts, machines_are_distinct
 from raybootstrap.checks.variables import interface_overrides
@@ -48,6 +48,8 @@ def make_plan(inventory: Inventory, survey: Survey, troubles: list[Finding], new
             if not has_errors(overridden(findings, inventory.ignore)):
                 plan = planner.plan(new_instance)
                 findings += changes.findings(plan, survey)
+                for name in (host.name for host in plan.hosts if host.action == "keep"):
+                    findings += ray_daemons.log_monitor_runs(name, survey.hosts[name].node)
         except Failure as failure:
             findings += failure.findings
     findings += containers.networks(

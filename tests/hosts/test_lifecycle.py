@@ -98,6 +98,24 @@ def test_a_second_up_notices_a_changed_login_a_host_that_runs_no_task_and_a_hung
     assert blame(site.json("up", "--no-check", expect=1)) == {"ray-rejects-jobs": ["gpu01"]}
 
 
+def test_a_dead_log_monitor_is_noticed_and_one_that_was_turned_off_is_not(site):
+    _, worker = site.add_host(), site.add_host()
+    site.cli("up", "--no-check", site.inventory())
+    assert blame(site.json("status")) == blame(site.json("up", "--no-check")) == {}
+
+    site.await_log(job := site.detach(SLEEPER, "--launcher=node"), "started", 2)
+    worker.sh("pkill -9 -f 'log_monito[r].py'")
+    eventually(lambda: not worker.processes("log_monitor.py"))
+    again = site.json("up", "--no-check")
+    assert blame(site.json("status")) == blame(again) == {"ray-log-monitor-dead": ["gpu02"]}
+    assert [host["action"] for host in again["hosts"]] == ["keep", "keep"] and len(site.processes("job.py")) == 2
+
+    site.cli("stop", job)
+    without = site.inventory(ray={**SMALL_RAY, "args": ["--include-log-monitor=false"]})
+    assert blame(site.json("up", "--no-check", without)) == {}
+    assert not site.processes("log_monitor.py") and blame(site.json("status")) == {}
+
+
 def test_a_host_whose_ray_fails_is_explained_and_the_rest_undone(site):
     site.add_host(), site.add_host()
     entries = ["gpu01", {"host": "gpu02", "env": {"RAY_START_HOOK": "no_such_hook.start"}}]

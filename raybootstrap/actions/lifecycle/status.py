@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from raybootstrap.actions import running
 from raybootstrap.actions.jobs import job_control, ray_jobs
 from raybootstrap.actions.polling import poll
+from raybootstrap.checks import ray_daemons
 from raybootstrap.core.findings import Failure, Finding, error, merged, warning
 from raybootstrap.core.gpu import rules
 from raybootstrap.core.gpu.report import GpuReport
@@ -67,6 +68,7 @@ def _build_status(fleet: Fleet, usages: Outcomes[probe.Usage]) -> StatusResult:
         if usage:
             facts["events"] = usage["health"]["events"]
             findings += _health_findings(name, usage["health"], reasons.get(name)) if state == "alive" else ()
+        findings += ray_daemons.log_monitor_runs(name, node) if state == "alive" else ()
         hosts.append(HostStatus.model_validate(facts))
     others = {
         name: ExistingNodeState.model_validate({"other_clusters": usage["other_clusters"]})

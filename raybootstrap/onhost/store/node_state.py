@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -26,6 +27,9 @@ from raybootstrap.onhost.system.files import (
 from raybootstrap.onhost.system.processes import Process
 from raybootstrap.onhost.system.refusal import Refusal
 
+# Its process is a plain `python`, so only the command line tells.
+LOG_MONITOR = re.compile(r"\blog_monitor\.py\b")
+
 
 class NodeView(TypedDict):
     """This host's Ray node, as the probe reports it. `model.facts.Node` explains the fields."""
@@ -41,6 +45,7 @@ class NodeView(TypedDict):
     members: list[MemberRecord]
     roster: list[dict[str, Any]]
     running: bool
+    has_lost_log_monitor: bool
     processes: int
     jobs: list[str]
     has_other_work: bool
@@ -204,6 +209,7 @@ def describe(session: Session) -> NodeView | None:
     has_started = False
     with ignoring(DamagedRecord, because="a node whose start is in doubt is started again"):
         has_started = start_status(node) == 0
+    is_running = has_started and needed <= {process.name for process in alive}
     return NodeView(
         name=node["name"],
         head=node["head"],
@@ -220,11 +226,19 @@ def describe(session: Session) -> NodeView | None:
         ports=node["ports"],
         members=node["members"],
         roster=node["roster"],
-        running=has_started and needed <= {process.name for process in alive},
+        running=is_running,
+        has_lost_log_monitor=is_running and _has_lost_log_monitor(node, alive),
         processes=len(alive),
         jobs=sorted({job for job in jobs.values() if job}),
         has_other_work=any(not job and _is_users_worker(process) for process, job in jobs.items()),
     )
+
+
+def _has_lost_log_monitor(node: NodeRecord, alive: list[Process]) -> bool:
+    """Whether Ray started the process that sends its workers' output to their drivers, and that has ended."""
+    # Ray makes this file as it starts one. With `--include-log-monitor=false` there is neither.
+    was_started = os.path.exists(Path(node["temp_dir"], "ray/session_latest/logs/log_monitor.err"))
+    return was_started and not any(LOG_MONITOR.search(processes.title(process)) for process in alive)
 
 
 def _is_users_worker(process: Process) -> bool:
