@@ -1,6 +1,6 @@
 """Runs the real controller of a job as a process on the head, with stand-ins for its ports."""
 
-from raybootstrap.core.cluster.head import TOO_FEW_COPIES
+from raybootstrap.core.cluster.job_requests import TOO_FEW_COPIES
 from raybootstrap.core.cluster.messages import Describe
 from raybootstrap.onhost.controller.job_controller import JobController
 from raybootstrap.onhost.system.refusal import Refusal

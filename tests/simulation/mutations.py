@@ -2,7 +2,7 @@
 
 from raybootstrap.actions.jobs import job_control
 from raybootstrap.core.cluster import head_choice
-from raybootstrap.core.cluster.head import Head
+from raybootstrap.core.cluster.job_steps import JobSteps
 from raybootstrap.core.cluster.replication import Replicas
 from raybootstrap.core.cluster.supervision import Supervision
 from raybootstrap.onhost.controller.head_link import HeadLink
@@ -13,7 +13,7 @@ def keep_endings_on_the_head_alone():
     due, has_quorum = Replicas.due, Replicas.has_quorum
     Replicas.due = lambda self, record, hosts, *rest: due(self, record, [] if record.state.has_ended else hosts, *rest)
     Replicas.has_quorum = lambda self, state, voters: state.has_ended or has_quorum(self, state, voters)
-    Head._awaits_the_other_half = lambda self, job, now: False
+    JobSteps._awaits_the_other_half = lambda self, job, now: False
 
 
 def keep_stops_on_the_head_alone():

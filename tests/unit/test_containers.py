@@ -8,8 +8,9 @@ import pytest
 
 from raybootstrap.actions.files import transfers
 from raybootstrap.core.cluster import messages
-from raybootstrap.core.cluster.head import Head, Now
+from raybootstrap.core.cluster.head import Head
 from raybootstrap.core.cluster.liveness import Liveness
+from raybootstrap.core.cluster.now import Now
 from raybootstrap.core.health import cordons
 from raybootstrap.model.containers import ContainerHost, Engine, Image, OwnContainer
 from raybootstrap.model.facts import Folder

@@ -3,8 +3,9 @@
 import pytest
 
 from raybootstrap.core.cluster import messages
-from raybootstrap.core.cluster.head import Head, Now
+from raybootstrap.core.cluster.head import Head
 from raybootstrap.core.cluster.liveness import Liveness
+from raybootstrap.core.cluster.now import Now
 from raybootstrap.core.cluster.outbox import RunNotify, Send, StartController
 from raybootstrap.core.cluster.replication import MOST_UNDER_WAY
 from raybootstrap.core.jobs.records import AttemptRecord, JobRecord, JobState, StopRequest

@@ -15,9 +15,11 @@ from typing import Any, Callable
 
 from raybootstrap.core import debug
 from raybootstrap.core.cluster import messages
-from raybootstrap.core.cluster.head import NOT_YET, Head, Now
+from raybootstrap.core.cluster.head import Head
+from raybootstrap.core.cluster.job_requests import NOT_YET
 from raybootstrap.core.cluster.liveness import Liveness
 from raybootstrap.core.cluster.messages import Request
+from raybootstrap.core.cluster.now import Now
 from raybootstrap.core.cluster.outbox import Action, KillController, RunNotify, Send, StartController, WriteNote
 from raybootstrap.core.cluster.replication import archive_hosts
 from raybootstrap.core.jobs.records import JobRecord
@@ -184,14 +186,14 @@ class HeadService:
 
     def _apply_fence(self) -> None:
         with self._changed:
-            cordoned, silent = self._head.cordons.reasons, self._head.silent
+            cordoned, silent = self._head.cordons.reasons, self._head.members.silent
         self._fence.apply(cordoned, silent)
 
     def _sync_archives(self) -> None:
         with self._changed:
             head, now = self._head, time.monotonic()
-            keepers = archive_hosts(head.liveness, list(head.gpus), now)
-            answering = {host for host in head.gpus if host != head.name and head.liveness.answers(host, now)}
+            keepers = archive_hosts(head.liveness, list(head.members.gpus), now)
+            answering = {host for host in head.members.gpus if host != head.name and head.liveness.answers(host, now)}
             logged = [name for name, job in head.jobs.items() if job.has_controller or job.over_at is not None]
             for host in self._in_step.keys() - answering:
                 del self._in_step[host]
