@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import time
-from typing import NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.jobs.records import GRACE_SECONDS
@@ -31,21 +31,32 @@ class _Usage(NamedTuple):
 
 
 class Leftovers:
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        """`say` adds a note to the job's log."""
+        self._say = say
         self._began = self._next_reading = time.monotonic()
         self._patience_ends = self._began + FIRST_SIGN_SECONDS
         self._usage: dict[int, _Usage] = {}
         # The names of those that were last seen at work.
-        self.at_work: list[str] = []
+        self._at_work: list[str] = []
 
     def are_worth_waiting_for(self, left: Sequence[Process]) -> bool:
-        now = time.monotonic()
+        """Decides whether to wait on. It says whom it begins to wait for, and whom it gives up."""
+        now, has_said = time.monotonic(), bool(self._at_work)
         if now >= self._next_reading:
             before, self._usage = self._usage, {process.pid: _usage_of(process.pid) for process in left}
             self._next_reading = now + READING_SECONDS
             if busy := {process.name for process in left if _works(before.get(process.pid), self._usage[process.pid])}:
-                self.at_work, self._patience_ends = sorted(busy), now + NEXT_SIGN_SECONDS
-        return bool(left) and now < min(self._patience_ends, self._began + GRACE_SECONDS)
+                self._at_work, self._patience_ends = sorted(busy), now + NEXT_SIGN_SECONDS
+        if not left:
+            return False
+        if now >= min(self._patience_ends, self._began + GRACE_SECONDS):
+            listed = ", ".join(sorted({process.name for process in left}))
+            self._say(f"still running, and to be ended with the job: {listed}")
+            return False
+        if self._at_work and not has_said:
+            self._say(f"waiting for what the job has left at work: {', '.join(self._at_work)}")
+        return True
 
 
 def _works(before: _Usage | None, now: _Usage) -> bool:

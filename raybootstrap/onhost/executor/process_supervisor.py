@@ -99,7 +99,7 @@ class ProcessSupervisor:
         for child in self._children.values():
             self._forward(child, to_the_end=True)
         for process in left:
-            self._emit([Note(kind="note", text=f"{process.name} (pid {process.pid}) would not die")])
+            self._note(f"{process.name} (pid {process.pid}) would not die")
 
     def _step(self, seconds: float | None) -> None:
         for key, _ in self._selector.select(seconds):
@@ -130,7 +130,7 @@ class ProcessSupervisor:
         ranks = [pid for pid, child in self._children.items() if child.running and child.role["is_users"]]
         receivers = passed_signals.receivers(ranks, number)
         if ranks and not receivers:
-            self._emit([Note(kind="note", text=f"no rank here has a handler for {signal.Signals(number).name}")])
+            self._note(f"no rank here has a handler for {signal.Signals(number).name}")
         if number not in self._signalled or self._signalled[number] < arrived - passed_signals.ECHO_SECONDS:
             self._signalled[number] = arrived
             for process in receivers:
@@ -247,7 +247,7 @@ class ProcessSupervisor:
         is_last = not any(other.running and other.role["is_users"] for other in self._children.values())
         has_succeeded = not status and child.role["is_users"] and not self._stopping
         if has_succeeded and is_last and not self._lingering and self._left_running():
-            self._lingering = child, Leftovers()
+            self._lingering = child, Leftovers(self._note)
         else:
             self._announce_exit(child)
 
@@ -258,17 +258,9 @@ class ProcessSupervisor:
 
     def _linger(self, child: Child, leftovers: Leftovers) -> None:
         """Holds back the last rank's exit, which would end the job, while a compressor or an upload is at work."""
-        left, said = self._left_running(), leftovers.at_work
-        if not self._stopping and leftovers.are_worth_waiting_for(left):
-            if leftovers.at_work and not said:
-                text = f"waiting for what the job has left at work: {', '.join(leftovers.at_work)}"
-                self._emit([Note(kind="note", text=text)])
-            return
-        if left and not self._stopping:
-            listed = ", ".join(sorted({process.name for process in left}))
-            self._emit([Note(kind="note", text=f"still running, and to be ended with the job: {listed}")])
-        self._lingering = None
-        self._announce_exit(child)
+        if self._stopping or not leftovers.are_worth_waiting_for(self._left_running()):
+            self._lingering = None
+            self._announce_exit(child)
 
     def _announce_exit(self, child: Child) -> None:
         status = child.process.returncode
@@ -288,6 +280,9 @@ class ProcessSupervisor:
         )
         if child.output.closed and child.output.descriptor in self._selector.get_map():
             self._selector.unregister(child.output.descriptor)
+
+    def _note(self, text: str) -> None:
+        self._emit([Note(kind="note", text=text)])
 
     def _emit(self, events: Sequence[Event]) -> None:
         pending = memoryview(json.dumps(events).encode() + b"\n" if events else b"")
