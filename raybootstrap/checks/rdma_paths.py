@@ -12,6 +12,7 @@ from raybootstrap.core.findings import Finding, error, info, warning
 from raybootstrap.core.host_ranges import brief
 from raybootstrap.core.nccl.settings import read_number
 from raybootstrap.core.rdma_test import LARGE_BYTES, SMALL_BYTES, Step
+from raybootstrap.core.wording import and_more
 from raybootstrap.model.port_roles import group_by
 from raybootstrap.model.rdma_paths import PathEnd, PathFault, PathResult
 
@@ -207,5 +208,4 @@ def _hosts(results: Sequence[PathResult]) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    more = f"; and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return "; ".join(names[:MOST_NAMED]) + more
+    return "; ".join(names[:MOST_NAMED]) + and_more(len(names) - MOST_NAMED, "; ")

@@ -6,6 +6,8 @@ import hashlib
 import posixpath
 from typing import Iterable, Literal, NamedTuple
 
+from raybootstrap.core.wording import and_more
+
 LONGEST_NAME_BYTES = 255
 MOST_LISTED = 10
 
@@ -67,4 +69,4 @@ def with_ending(name: str, ending: str) -> str:
 def in_words(left: Iterable[tuple[str, str]]) -> str:
     """Lists the first few names with their reasons, one on each line."""
     lines = [f"\n  {name}: {why}" for name, why in left]
-    return "".join(lines[:MOST_LISTED]) + (f"\n  and {len(lines) - MOST_LISTED:,} more" if lines[MOST_LISTED:] else "")
+    return "".join(lines[:MOST_LISTED]) + and_more(len(lines) - MOST_LISTED, "\n  ")

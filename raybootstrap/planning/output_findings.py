@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.file_entries import in_words
 from raybootstrap.core.findings import Finding, error, info, warning
+from raybootstrap.core.wording import and_more
 from raybootstrap.planning.output_copies import Substitution
 from raybootstrap.planning.output_versions import HostFiles, Timeline
 from raybootstrap.planning.outputs import Output
@@ -89,5 +90,4 @@ def of_absences(
 
 
 def _in_lines(names: list[str]) -> str:
-    more = f"\n  and {len(names) - MOST_NAMED:,} more" if names[MOST_NAMED:] else ""
-    return "".join(f"\n  {name}" for name in names[:MOST_NAMED]) + more
+    return "".join(f"\n  {name}" for name in names[:MOST_NAMED]) + and_more(len(names) - MOST_NAMED, "\n  ")

@@ -9,6 +9,7 @@ from rich.console import Console, ConsoleOptions, RenderableType
 
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.names import CHECK_PREFIX, SHELL_PREFIX
+from raybootstrap.core.wording import and_more
 from raybootstrap.model.jobs import Job
 from raybootstrap.render import words
 from raybootstrap.render.words import plain
@@ -59,8 +60,7 @@ class JobsTable:
 def _why(job: Job, jobs: Sequence[Job]) -> str:
     """Says what a job waits for, or why it has not succeeded."""
     if job.unplaced:
-        more = f", and {len(job.unplaced) - 1} more" if job.unplaced[1:] else ""
-        return f"waiting for Ray to place {job.unplaced[0]}{more}"
+        return f"waiting for Ray to place {job.unplaced[0]}{and_more(len(job.unplaced) - 1, ', ')}"
     if job.state in ("pending", "running", "succeeded") or not job.message:
         return ""
     holders = [other.name or other.id for other in jobs if other.state == "running" and other.gpus]

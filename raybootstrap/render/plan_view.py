@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from raybootstrap.core.compare import grouped
 from raybootstrap.core.host_ranges import brief
 from raybootstrap.core.names import RAY_TLS_FILES
+from raybootstrap.core.wording import and_more
 from raybootstrap.model.facts import HostFacts, Nic
 from raybootstrap.model.plan import HostPlan, NcclSetting, Plan
 from raybootstrap.model.results import PlanResult
@@ -43,7 +44,7 @@ def hardware(facts: HostFacts, nccl: str | None) -> tuple[str, str, str]:
     if cards:
         gpus += f"\n{f'{cards[0].memory_mib} MiB, ' if cards[0].memory_mib else ''}driver {cards[0].driver}"
     nics = [_nic(nic) for nic in facts.nics if nic.addresses and not nic.is_loopback]
-    nics[6:] = [f"and {len(nics) - 6} more"] if nics[6:] else []
+    nics[6:] = [and_more(len(nics) - 6, separator="")] if nics[6:] else []
     software = (
         f"Python {python.version}\nRay {python.ray}\ntorch {python.torch or 'missing'}"
         if python

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.wording import and_more
 from raybootstrap.model.jobs import Job
 from raybootstrap.model.results import GpuUse, HostStatus, StatusResult
 from raybootstrap.render.jobs_view import progress_cell
@@ -125,9 +126,9 @@ def _job_line(job: Job) -> Text:
 
 
 def _truncated(lines: list[Text], most: int, what: str) -> list[Text]:
-    return (
-        lines if len(lines) <= most else [*lines[: most - 1], Text(f"and {len(lines) - most + 1} more {what}", "dim")]
-    )
+    if len(lines) <= most:
+        return lines
+    return [*lines[: most - 1], Text(and_more(len(lines) - most + 1, separator="", noun=what), "dim")]
 
 
 def _short_names(names: list[str]) -> list[str]:

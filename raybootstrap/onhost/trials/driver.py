@@ -11,6 +11,7 @@ from raybootstrap.core.nccl_test import symptoms
 from raybootstrap.core.nccl_test.options import CheckOptions
 from raybootstrap.core.nccl_test.transcript import Transcript
 from raybootstrap.core.nccl_test.trial import Backend, GpuSlot, RankOutput, Trial, by_host, rank_output
+from raybootstrap.core.wording import and_more
 from raybootstrap.onhost.rpc.hosts import Hosts
 from raybootstrap.onhost.trials import mailbox
 from raybootstrap.onhost.trials.trial_files import TrialOrder
@@ -222,7 +223,7 @@ class TrialDriver:
 
     def _announce(self, running: list[Watch]) -> None:
         steps, where = running[0].transcript.steps[0], brief(running[0].trial.hosts, 36)
-        others = f" and {len(running) - 1} more groups" if len(running) > 1 else ""
+        others = and_more(len(running) - 1, noun="groups")
         self._show(f"{where}{others}: {steps[-1].phase if steps else 'starting'}")
 
     def _on(self, hosts: list[str], task: Callable[[str], R]) -> dict[str, R]:
