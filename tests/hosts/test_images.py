@@ -73,6 +73,7 @@ def test_from_an_image_on_the_head_to_a_proven_cluster_through_a_reboot_and_down
     again = site.json("up", "--no-check", inventory)
     assert [host["action"] for host in again["hosts"]] == ["keep", "restart"]
     assert again["image_id"] == report["image_id"]
+    assert "ray-log-monitor-dead" not in blame(again)
     second, _ = steps.await_attempt(site, job, 0, 2)
 
     site.reboot(worker)
