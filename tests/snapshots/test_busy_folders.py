@@ -143,23 +143,8 @@ def test_a_deleted_cache_does_not_make_it_forget_which_files_belong_together(job
     assert job.restart("ab")[0].items() >= {"model.pt": "2", "optimizer.pt": "2"}.items()
 
 
-def test_a_job_that_writes_results_with_no_pause_is_warned_and_told_that_it_restarts_without_them(job):
-    for number in range(8):
-        job.write("a", f"out/part-{number:06}.tar", "half", closes=False)
-        job.train(20, step=1)
-        job.write("a", f"out/part-{number:06}.tar", "whole")
-        job.write("a", "progress.json", number)
-    assert "fallen behind" in job.guard.warnings[0]
-    job.restart("cb", lost="a")
+def test_a_job_whose_results_get_no_snapshot_is_warned_and_told_that_it_restarts_without_them(job):
+    save_with_no_pause(job, lambda step: [job.write(host, "progress.json", step) for host in "ab"])
+    job.restart("cd", lost="ab")
     resumption = checkpoints._resumption(job.restored, is_restart=True, was_warned=True, say=job.log.append)
     assert "restarts with no snapshot" in resumption.setback and resumption.setback in job.log[-1]
-
-
-def test_a_job_whose_only_finished_save_was_never_proven_does_not_start_from_nothing(job):
-    for step in (100, 200):
-        job.write("a", "out/model.pt", step)
-        for number in range(step, step + 80):
-            job.write("a", f"data/chunk{number:05}.bin", "downloaded")
-            job.train(0.25)
-    with pytest.raises(CannotResume, match="none of its saves could be proven whole"):
-        job.restart("cb", lost="a")

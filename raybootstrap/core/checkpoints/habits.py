@@ -45,6 +45,10 @@ class Habits:
         self._unproven: Counter[str] = Counter()
         self._unproven_saves = 0
 
+    @property
+    def shapes(self) -> list[Shape]:
+        return list(self._shapes)
+
     def knows(self, pattern: str) -> bool:
         return pattern in self._unproven or self.has_proven(pattern)
 

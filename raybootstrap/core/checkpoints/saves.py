@@ -16,16 +16,19 @@ from raybootstrap.core.checkpoints.contents import Contents, final_names, with_r
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
-from raybootstrap.core.checkpoints.habits import Doubt, Habits
+from raybootstrap.core.checkpoints.habits import Doubt, Habits, Verdict
 from raybootstrap.core.checkpoints.judging import Judge
 from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
+from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.side_files import SideFiles
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
 from raybootstrap.core.checkpoints.weights import Weights
 
 # Of saves of one file that follow each other with no pause, one is taken this often.
 LONE_FILE_SECONDS = 1
+# Results that no other file follows get a snapshot this often.
+RESULTS_SECONDS = 5
 
 
 class SaveTracker:
@@ -45,7 +48,12 @@ class SaveTracker:
         self._kinds = Kinds(ranks)
         self._kind_of = self._kinds.of
         self._needs_every_rank = not is_driver
-        self.contents, self._side = Contents(restored), SideFiles()
+        self.contents = Contents(restored)
+        places = ((file.writer, file.name) for file in self.contents)
+        self._endless = EndlessSeries(self._kind_of, places, self._needs_every_rank)
+        self._side = SideFiles(self._endless)
+        # The files of endless series that no snapshot has yet.
+        self._new_results: set[Place] = set()
         self._habits = Habits(habits, may_end_early=standing == "first")
         self._save = CurrentSave(self._kind_of)
         self._weights = Weights(self.contents, self._pattern, self._needs_every_rank)
@@ -90,6 +98,7 @@ class SaveTracker:
     def observe(self, now: float, samples: Mapping[str, Sample], signs: Signs) -> list[Candidate]:
         """Takes one sample of each host. Returns the candidates that it proves, or whose standing it changes."""
         proven, has_changed = self._take(now, samples)
+        self._endless.note_signs(signs)
         if self._weights.are_gone_for_good(now, signs):
             self._do_without(self._weights.forget_deleted(self.contents))
             has_changed = True
@@ -103,6 +112,9 @@ class SaveTracker:
             self._going_on.observe(signs)
             if self.candidate and self._has_gone_on(self.candidate, now - self.quiet_since, self._going_on):
                 proven.append(self._prove(self.candidate))
+        elif self._has_results_due(now):
+            results = Candidate(self._files(), self._habits.shapes, Verdict(), {}, now, 0, False, self._first.standing)
+            proven.append(self._prove(results))
         revised = self._revise()
         return [*proven, revised] if revised else proven
 
@@ -144,6 +156,7 @@ class SaveTracker:
         self._side.observe(now, samples)
         self._look_for_pieces(writes)
         self._look_for_streams(now, writes)
+        self._look_for_endless_series(now, writes)
         saving = self._without_side_files(now, writes)
         may_go_on = self._may_go_on_after(saving)
         proven = [self._prove(self.candidate)] if self.candidate and self._begins_next_save(saving) else []
@@ -151,6 +164,8 @@ class SaveTracker:
         for write in saving:
             if not may_go_on and self._save.is_repeated_by(write, has_paused, self._going_on):
                 self._begin_next_save()
+                if names.is_state(write.place[1], write.stamp.size) and names.is_named_as_save(write.place[1]):
+                    self._endless.note_next_save()
             has_paused &= not names.is_state(write.place[1], write.stamp.size)
             self._save.add(write)
             self.contents.write(*write.place, write.stamp, write.was_there)
@@ -205,18 +220,45 @@ class SaveTracker:
             self._save.forget(patterns.__contains__)
             self.candidate = self._going_on = None
 
+    def _look_for_endless_series(self, now: float, writes: list[Write]) -> None:
+        self._endless.observe(now, writes, self._side.is_open)
+        if self._endless.find(now, self._has_checkpoint):
+            self._weights.forget(list(filter(self._endless.has, self._weights.patterns)))
+            self._habits.forget(self._endless.has)
+            self._save.forget(self._endless.has)
+            if not self._weights.patterns:
+                self._do_without(())
+            self.candidate = self._going_on = None
+        self._new_results.update(write.place for write in writes if self._endless.has(self._pattern(write.place[1])))
+
+    @property
+    def _has_checkpoint(self) -> bool:
+        return any(map(names.is_named_as_save, self._weights.patterns))
+
+    def _is_needed(self, pattern: str) -> bool:
+        """Whether a restart can't do without an endless series. Beside a checkpoint, it must not delay the copies."""
+        return not self._has_checkpoint and not self._endless.is_cache(pattern)
+
+    def _has_results_due(self, now: float) -> bool:
+        if now - self._proven_at < RESULTS_SECONDS or self._weights.are_unproven or self._weights.are_gone:
+            return False
+        finished = {self._pattern(place[1]) for place in self._new_results if self._side.is_finished(place)}
+        return any(self._endless.has(pattern) and self._is_needed(pattern) for pattern in finished)
+
     def _delete(self, host: str, listing: Listing) -> list[Place]:
         """Applies a host's deletions. Returns those of weights, and of files that the burst had written."""
         old, telling = self._samples[host].listing, []
         gone = [] if listing is old else [name for name in old if name not in listing]
         for name in (name for name in gone if not old[name].is_folder):
-            is_state = names.is_state(name, old[name].size) and not self._side.streams.has(name)
+            is_state = names.is_state(name, old[name].size) and not self._side.is_output(name, self._pattern(name))
             if is_state or (host, name) in self._save.burst:
                 telling.append((host, name))
             self._weights.note_deleted((host, name))
             self.contents.delete(host, name)
             self._save.remove((host, name))
             self._held_open.pop((host, name), None)
+            self._new_results.discard((host, name))
+            self._endless.note_deleted(name)
         if folders := [name for name in gone if old[name].is_folder]:
             self.contents.delete_folders(folders, spared=self._save.burst)
         return telling
@@ -230,7 +272,7 @@ class SaveTracker:
             place, pattern = write.place, self._pattern(write.place[1])
             is_state = names.is_state(place[1], write.stamp.size)
             stays_open = self._side.stays_open(now, place, is_state) and not self._habits.has_proven(pattern)
-            if stays_open or self._side.is_log(place, pattern):
+            if stays_open or self._side.is_log(place, pattern) or self._endless.has(pattern):
                 self._save.remove(place)
                 self._weights.note_deleted(place)
                 self.contents.write(*place, write.stamp, write.was_there)
@@ -296,12 +338,15 @@ class SaveTracker:
         return is_closed and self._habits.is_all_of_every_save(self._pattern(place[1]))
 
     def _prove(self, candidate: Candidate) -> Candidate:
+        self._endless.note_proof()
+        self._new_results.difference_update((file.writer, file.name) for file in candidate.files)
         self._first.note_proof(candidate.writes.values())
         candidate.standing = self._first.standing
         self._judge.note_proof(candidate.files)
         self._weights.note_proof(candidate.files)
-        self._save.note_proof(candidate.habits[-1])
-        self.contents.last_save += 1
+        if candidate.writes:
+            self._save.note_proof(candidate.habits[-1])
+            self.contents.last_save += 1
         self._has_rotated, self.missed_saves = False, 0
         self._proven, self._proven_at = candidate, self._sampled_at or 0
         self.candidate = self._going_on = None
@@ -330,18 +375,23 @@ class SaveTracker:
         return Candidate(files, habits, verdict, dict(save.burst), written_at, save.seconds, has_state, standing)
 
     def _files(self) -> list[SavedFile]:
-        logs, saved = [], []
+        others, saved = [], []
         for file in self.contents:
-            place = (file.writer, file.name)
-            if place in self._held_open and names.is_state(file.name, file.size):
+            place, pattern = (file.writer, file.name), self._pattern(file.name)
+            if self._endless.has(pattern):
+                if self._side.is_finished(place):
+                    others.append(file._replace(role="save" if self._is_needed(pattern) else "older"))
+                continue
+            is_held_open = place in self._held_open
+            if is_held_open and (names.is_state(file.name, file.size) or self._endless.is_latest_of_several(place)):
                 continue
             if self._side.streams.has(file.name) and self._side.is_open(place):
                 continue
-            if file.role == "log" or place in self._held_open or self._side.is_log(place, self._pattern(file.name)):
-                logs.append(file._replace(role="log"))
+            if file.role == "log" or is_held_open or self._side.is_log(place, pattern):
+                others.append(file._replace(role="log"))
             else:
                 saved.append(file)
-        return [*with_roles(saved, self._kind_of), *logs]
+        return [*with_roles(saved, self._kind_of), *others]
 
     def _pattern(self, name: str) -> str:
         return self._kind_of(name).pattern

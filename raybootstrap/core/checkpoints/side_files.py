@@ -7,6 +7,7 @@ from typing import Mapping
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
+from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.streams import Streams
 
 # A file that stays open for so long is not being saved. Weights get the longer time.
@@ -16,7 +17,8 @@ OWN_PACE_WRITES = 3
 
 
 class SideFiles:
-    def __init__(self) -> None:
+    def __init__(self, endless: EndlessSeries) -> None:
+        self._endless = endless
         self._open_since: dict[Place, float] = {}
         self._growing: set[Place] = set()
         # For each pattern: how often it was written since the weights were, and under which steps the last time.
@@ -34,7 +36,7 @@ class SideFiles:
         """Takes one sample's writes. In a job that has no weights, the small files are the save."""
         has_state, again = False, {}
         for write, kind in writes:
-            if self.streams.has(write.place[1]):
+            if self.is_output(write.place[1], kind.pattern):
                 continue
             key = (kind.pattern, None if kind.steps else write.place)
             count, steps = self._writes.get(key, (0, ("",)))
@@ -53,8 +55,14 @@ class SideFiles:
         self._reports.clear()
 
     def is_log(self, place: Place, pattern: str) -> bool:
-        is_output = pattern in self._reports or self.streams.has(place[1])
-        return is_output or place in self._growing or names.is_log(place[1])
+        is_aside = pattern in self._reports or self.streams.has(place[1])
+        return is_aside or place in self._growing or names.is_log(place[1])
+
+    def is_output(self, name: str, pattern: str) -> bool:
+        return self.streams.has(name) or self._endless.has(pattern)
+
+    def is_finished(self, place: Place) -> bool:
+        return not self.is_open(place) and not names.is_temporary(names.base_name(place[1]))
 
     def is_open(self, place: Place) -> bool:
         return place in self._open_since
