@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-FORMS = ["out/part-{:06}.tar", "out/part-{}.parquet", "{:05}.tar", "emb/batch_{}.npy"]
+FORMS = ["out/part-{:06}.tar", "out/part-{}.parquet", "{:05}.tar", "emb/batch_{}.npy", "features/img_{}.pt"]
 
 
 def write_slowly(job, name, text="whole", seconds=20, host="a", trains=True):

@@ -49,10 +49,36 @@ def test_settings_in_a_save_go_back_with_its_weights(in_cwd, note, weights, cuts
         assert (files[note], files[weights]) == ("400", "400")
 
 
+@pytest.mark.parametrize("note", ["meta.yaml", "configs/base.yaml", ".step"])
+@pytest.mark.parametrize(
+    ("by", "saves", "has_company"), [("shell", 1, False), ("shell", 2, True), ("compiled", 2, False)]
+)
+def test_settings_that_no_python_writes_go_back_too(in_cwd, note, by, saves, has_company):
+    for step in range(saves):
+        in_cwd.write("a", note, step, by=by)
+        if has_company:
+            in_cwd.write("a", "../editor.log", "x" * 100, by="user")
+        in_cwd.write("a", "out/model.pt", step)
+        in_cwd.train(120, step=1)
+    in_cwd.write("a", note, "cut", by=by)
+    for files in in_cwd.restart("ab"):
+        assert files[note] == files["out/model.pt"] == str(saves - 1)
+
+
+def test_an_edit_in_the_middle_of_each_save_stays_the_users(in_cwd):
+    for step in range(4):
+        in_cwd.write("a", "configs/base.yaml", step, by="user")
+        in_cwd.write("a", "out/model.pt", step)
+        in_cwd.train(20, step=1)
+    in_cwd.write("a", "configs/base.yaml", "latest", by="user")
+    on_a, on_b = in_cwd.restart("ab")
+    assert on_a["configs/base.yaml"] == "latest" and on_b == {"out/model.pt": "3"}
+
+
 @pytest.mark.parametrize("note", ["save/CKPT+{}/CKPT.yaml", "checkpoint-{}/modeling.py", ".out/{}/meta"])
-@pytest.mark.parametrize("is_claimed", [False, True])
-def test_a_spare_gets_all_of_a_saves_folder(in_cwd, note, is_claimed):
-    save(in_cwd, [note.rpartition("/")[0] + "/model.ckpt", note], is_claimed=is_claimed)
+@pytest.mark.parametrize("by", ["compiled", "python"])
+def test_a_spare_gets_all_of_a_saves_folder(in_cwd, note, by):
+    save(in_cwd, [note.rpartition("/")[0] + "/model.ckpt", note], by=by)
     assert in_cwd.restart("cb", lost="a")[0][note.format(400)] == "400"
 
 
@@ -100,7 +126,7 @@ def test_settings_that_the_user_edits_between_attempts_stay_and_cost_no_snapshot
     in_cwd.idle(0.1)
     in_cwd.fail()
     in_cwd.now += 600
-    in_cwd.write("a", "out/config.yaml", "edited", is_claimed=False)
+    in_cwd.write("a", "out/config.yaml", "edited", by="user")
     files = in_cwd.start("ab")[0]
     assert [files[f"out/{name}"] for name in ("config.yaml", "model.pt", "optim.pt")] == ["edited", "400", "400"]
 
@@ -113,7 +139,7 @@ def test_what_the_user_edits_meanwhile_is_left_alone(in_cwd, weights):
     for text in ("first", "second"):
         save(in_cwd, [weights])
         for name in edited:
-            in_cwd.write("a", name, text, is_claimed=False)
+            in_cwd.write("a", name, text, by="user")
     on_a, on_b = in_cwd.restart("ab")
     assert on_a == {weights: "400", "out/given.yaml": "as it was", **dict.fromkeys(edited, "second")}
     assert on_b == {weights: "400"}
@@ -126,7 +152,7 @@ def test_a_save_in_a_hidden_folder_is_protected(make_world, name, cwd):
     job.start("ab")
     for of_a_tool in (".cache/huggingface/model.ckpt", ".netrc", ".ssh/known_hosts"):
         job.write("a", of_a_tool, "downloaded")
-    save(job, [name], is_claimed=False)
+    save(job, [name], by="compiled")
     assert job.restart("cb", lost="a") == [{name: "400"}] * 2
 
 
@@ -233,7 +259,7 @@ def test_a_large_file_that_the_job_writes_in_a_crowded_folder_is_found(make_worl
     job.write("a", ".runs/earlier.txt", "")
     job.start("ab")
     job.write("a", ".runs/model.keras", "x" * 10)
-    job.write("a", ".runs/of-an-editor.db", "x" * 10, is_claimed=False)
+    job.write("a", ".runs/of-an-editor.db", "x" * 10, by="user")
     assert find_elsewhere(job) == [str(job.folder("a") / ".runs/model.keras")]
 
 
@@ -264,7 +290,7 @@ def test_an_edit_between_attempts_becomes_part_of_the_snapshot(in_cwd):
     save(in_cwd, ["out/model.pt"])
     in_cwd.fail()
     in_cwd.now += 600
-    in_cwd.write("a", "out/config.yaml", "batch: 32", is_claimed=False)
+    in_cwd.write("a", "out/config.yaml", "batch: 32", by="user")
     edited = {"out/config.yaml": "batch: 32", "out/model.pt": "400"}
     assert in_cwd.start("ab")[1] == edited
     for hosts, lost in (("ab", ""), ("cb", "a")):
@@ -276,7 +302,7 @@ def test_an_edit_on_a_host_that_the_job_has_left_replaces_no_later_save(in_cwd):
     save(in_cwd, ["meta.yaml", "model.pt"])
     in_cwd.fail()
     in_cwd.now += 600
-    in_cwd.write("a", "meta.yaml", "edited", is_claimed=False)
+    in_cwd.write("a", "meta.yaml", "edited", by="user")
     assert in_cwd.start("cb")[0]["meta.yaml"] == "edited"
     for name in ("meta.yaml", "model.pt"):
         in_cwd.write("c", name, 500)
@@ -294,7 +320,7 @@ def test_an_edit_of_a_file_that_a_spare_was_given_is_never_deleted(in_cwd):
         in_cwd.train(120, step=1)
     in_cwd.fail()
     in_cwd.now += 600
-    in_cwd.write("c", "checkpoint-400/config.json", "edited", is_claimed=False)
+    in_cwd.write("c", "checkpoint-400/config.json", "edited", by="user")
     in_cwd.start("cb")
     assert in_cwd.set_aside("c") == {"checkpoint-400/config.json": "edited"}
 

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 from raybootstrap.core import debug
@@ -13,6 +14,7 @@ from raybootstrap.core.checkpoints.samples import ProcessSigns
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord
 from raybootstrap.onhost.checkpoints import (
+    claiming,
     committing,
     folder,
     gathering,
@@ -23,6 +25,7 @@ from raybootstrap.onhost.checkpoints import (
 )
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
+from raybootstrap.onhost.checkpoints.job_processes import WriteCount
 from raybootstrap.onhost.checkpoints.restoring import Restorer
 from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.hosts import Hosts, Outcomes
@@ -38,7 +41,8 @@ KEY = keys.new_key()
 
 
 class World(Hosts):
-    def __init__(self, root, patch, hosts="abcd", shared=False, **options):
+    def __init__(self, root, patch, hosts="abcd", shared=False, shares_cwd=False, **options):
+        self.shares_cwd, self.tools_run = shares_cwd, Counter()
         self.root, self.now, self.shared = root, float(START), shared
         self.up, self.all, self.unheard = list(hosts), list(hosts), set()
         self.spec = job_spec("job", hosts, recover=True, folders=dict.fromkeys(hosts, ""), **options)
@@ -75,6 +79,14 @@ class World(Hosts):
                     return {1: world.bytes_written[self._host, False]}
                 return {2: world.bytes_written[self._host, True]} if jobs else {}
 
+            def write_counts(self, counter):
+                own, others = (world.bytes_written[self._host, side] for side in (False, True))
+                users = world.bytes_written[self._host, "user"]
+                return {1: WriteCount(True, own, world.tools_run[self._host]), 2: WriteCount(False, others + users, 0)}
+
+            def is_a_tool(self, pid):
+                return False
+
             def signs(self):
                 host = self._host
                 return [ProcessSigns(host, world.collectives[host], world.work[host], world.is_saving)]
@@ -90,6 +102,7 @@ class World(Hosts):
         patch.setattr(job_files, "staged", lambda node, job: SimpleNamespace(folder=str(self.folder(node["name"]))))
         patch.setattr(sampling, "JobProcesses", Processes)
         patch.setattr(surveying, "JobProcesses", Processes)
+        patch.setattr(claiming, "write_counter", lambda folder: "wchar")
         # No time passes between a test's writes, so `_let_hosts_notice` does what this thread would.
         patch.setattr(rewrites.Rewrites, "_start", lambda counter, descriptor: self._counters.append(counter))
         patch.setattr(os, "statvfs", self._statvfs)
@@ -111,7 +124,7 @@ class World(Hosts):
         return self.root / ".raybootstrap/clusters" / ("all" if self.shared else host) / "jobs/job"
 
     def folder(self, host):
-        return self.job_dir(host) / "work"
+        return self.root / "project" if self.shares_cwd else self.job_dir(host) / "work"
 
     def used(self, host):
         sizes = {}
@@ -194,12 +207,13 @@ class World(Hosts):
         for record in (self.job_dir(host) / "snapshots/hosts").glob(f"{host}.json"):
             record.write_text(json.dumps({**json.loads(record.read_text()), "boot_id": "earlier"}))
 
-    def write(self, host, name, text, closes=True, appends=False, by_other=False, is_claimed=True):
-        """Only a Python of the job claims what it writes: not the user, another job, or compiled code."""
-        if is_claimed and not by_other and self.guard and self.spec.borrows_its_folder:
-            Claims(snapshot_store.SnapshotStore("all" if self.shared else host, "job"), host).add([name])
+    def write(self, host, name, text, closes=True, appends=False, by_other=False, by="python"):
+        """`by` is `python`, `compiled` or `shell` in the job, or `user`. Only a Python claims what it writes."""
+        if by == "python" and not by_other and self.guard and self.spec.borrows_its_folder:
+            self._claim(host, name)
+        self.tools_run[host] += by == "shell"
         (self.others_files.add if by_other else self.others_files.discard)(name)
-        self.bytes_written[host, by_other] += len(str(text))
+        self.bytes_written[host, "user" if by == "user" else by_other] += len(str(text))
         path = self.folder(host) / name
         path.parent.mkdir(parents=True, exist_ok=True)
         self._let_hosts_notice()
@@ -213,6 +227,12 @@ class World(Hosts):
         os.utime(path, ns=(self.now_ns(), self.now_ns()))
         (self.open.discard if closes else self.open.add)((host, name))
 
+    def _claim(self, host, name):
+        store = snapshot_store.SnapshotStore("all" if self.shared else host, "job")
+        claims = Claims(store, host, str(self.folder(host)))
+        made = [f"{parent}/" for parent in Path(name).parents if not (self.folder(host) / parent).exists()]
+        claims.add([*made * claims.is_folder_shared, name], is_own_finding=True)
+
     def _let_hosts_notice(self):
         for counter in self._counters:
             counter.read()
@@ -225,6 +245,7 @@ class World(Hosts):
     def read(self, host):
         root = self.folder(host)
         found = (path for path in root.rglob("*") if not path.is_dir() or path.is_symlink())
+        found = (path for path in found if not path.parent.name.startswith(".raybootstrap-claims"))
         return {
             str(path.relative_to(root)): f"-> {os.readlink(path)}" if path.is_symlink() else path.read_text()
             for path in found

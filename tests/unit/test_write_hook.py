@@ -16,14 +16,17 @@ from raybootstrap.transport import bootstrap
 @pytest.fixture
 def claims_of(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    code, claims = code_cache.install(bootstrap._sources()), Claims(SnapshotStore("lab", "job"), "gpu01")
+    code = code_cache.install(bootstrap._sources())
+    claims = Claims(SnapshotStore("lab", "job"), "gpu01", str(tmp_path / "project"))
     claims.add(())
     (tmp_path / "real").mkdir()
     (tmp_path / "real/given.yaml").write_text("")
     (tmp_path / "project").symlink_to("real")
 
-    def run(script):
-        env = {**os.environ, "PYTHONPATH": str(code), CLAIMS_VARIABLE: claims.for_the_hook(str(tmp_path / "project"))}
+    def run(script, is_shared=False):
+        if is_shared:
+            claims.begin_journal()
+        env = {**os.environ, "PYTHONPATH": str(code), CLAIMS_VARIABLE: claims.for_the_hook()}
         command = [sys.executable, "-c", f"import os, pathlib, shutil\n{script}"]
         subprocess.run(command, cwd=tmp_path / "project", env=env, check=True)
         return list(claims.read())
@@ -51,3 +54,22 @@ def test_it_names_what_it_writes(claims_of, script, claimed):
 def test_a_script_goes_on_without_the_record(claims_of):
     lose_it = f"shutil.rmtree(os.path.dirname(os.environ['{CLAIMS_VARIABLE}'].split('::')[0]))"
     assert claims_of(f"{lose_it}; open('meta.yaml', 'w').close(); assert os.path.exists('meta.yaml')") == []
+
+
+def test_in_a_shared_folder_it_names_all_that_it_writes_and_another_host_can_read_that(claims_of, tmp_path):
+    script = """
+import numpy, safetensors.numpy, safetensors.torch, torch
+os.makedirs('out/step-1'); os.makedirs('out', exist_ok=True)
+torch.save({}, pathlib.Path('out/step-1/model.pt'))
+with open('out/optim.pt', 'wb') as file: torch.save({}, file)
+safetensors.torch.save_file({'w': torch.ones(1)}, 'out/a.safetensors')
+safetensors.numpy.save_file({'w': numpy.ones(1)}, 'out/b.safetensors')
+os.rename('out/step-1', 'out/step-2')
+assert torch.load('out/step-2/model.pt') == {}
+"""
+    expected = ["out/", "out/step-1/", "out/.", "out/step-1/model.pt", "out/optim.pt", "out/a.safetensors"]
+    expected += ["out/b.safetensors", "out/step-2/", "out/step-2/model.pt"]
+    assert claims_of(script, is_shared=True) == expected
+    elsewhere = Claims(SnapshotStore("another-home", "job"), "gpu02", str(tmp_path / "project"))
+    elsewhere.take_in_journals()
+    assert list(elsewhere.read()) == expected

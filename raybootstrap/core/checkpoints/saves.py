@@ -50,8 +50,8 @@ class SaveTracker:
         self._needs_every_rank = not is_driver
         self.contents = Contents(restored)
         places = ((file.writer, file.name) for file in self.contents)
-        self._endless = EndlessSeries(self._kind_of, places, self._needs_every_rank)
-        self._side = SideFiles(self._endless)
+        self.endless = EndlessSeries(self._kind_of, places, self._needs_every_rank)
+        self._side = SideFiles(self.endless)
         # The files of endless series that no snapshot has yet.
         self._new_results: set[Place] = set()
         self._habits = Habits(habits, may_end_early=standing == "first")
@@ -98,7 +98,7 @@ class SaveTracker:
     def observe(self, now: float, samples: Mapping[str, Sample], signs: Signs) -> list[Candidate]:
         """Takes one sample of each host. Returns the candidates that it proves, or whose standing it changes."""
         proven, has_changed = self._take(now, samples)
-        self._endless.note_signs(signs)
+        self.endless.note_signs(signs)
         if self._weights.are_gone_for_good(now, signs):
             self._do_without(self._weights.forget_deleted(self.contents))
             has_changed = True
@@ -165,7 +165,7 @@ class SaveTracker:
             if not may_go_on and self._save.is_repeated_by(write, has_paused, self._going_on):
                 self._begin_next_save()
                 if names.is_state(write.place[1], write.stamp.size) and names.is_named_as_save(write.place[1]):
-                    self._endless.note_next_save()
+                    self.endless.note_next_save()
             has_paused &= not names.is_state(write.place[1], write.stamp.size)
             self._save.add(write)
             self.contents.write(*write.place, write.stamp, write.was_there)
@@ -221,29 +221,30 @@ class SaveTracker:
             self.candidate = self._going_on = None
 
     def _look_for_endless_series(self, now: float, writes: list[Write]) -> None:
-        self._endless.observe(now, writes, self._side.is_open)
-        if self._endless.find(now, self._has_checkpoint):
-            self._weights.forget(list(filter(self._endless.has, self._weights.patterns)))
-            self._habits.forget(self._endless.has)
-            self._save.forget(self._endless.has)
+        self.endless.observe(now, writes, self._side.is_open)
+        if self.endless.find(now, self._has_checkpoint):
+            self._weights.forget(list(filter(self.endless.has, self._weights.patterns)))
+            self._habits.forget(self.endless.has)
+            self._save.forget(self.endless.has)
             if not self._weights.patterns:
                 self._do_without(())
             self.candidate = self._going_on = None
-        self._new_results.update(write.place for write in writes if self._endless.has(self._pattern(write.place[1])))
+        self._new_results.update(write.place for write in writes if self.endless.has(self._pattern(write.place[1])))
 
     @property
     def _has_checkpoint(self) -> bool:
-        return any(map(names.is_named_as_save, self._weights.patterns))
+        named = filter(names.is_named_as_save, self._weights.patterns)
+        return not all(map(self.endless.is_running, named))
 
     def _is_needed(self, pattern: str) -> bool:
         """Whether a restart can't do without an endless series. Beside a checkpoint, it must not delay the copies."""
-        return not self._has_checkpoint and not self._endless.is_cache(pattern)
+        return not self._has_checkpoint and not self.endless.is_cache(pattern)
 
     def _has_results_due(self, now: float) -> bool:
         if now - self._proven_at < RESULTS_SECONDS or self._weights.are_unproven or self._weights.are_gone:
             return False
         finished = {self._pattern(place[1]) for place in self._new_results if self._side.is_finished(place)}
-        return any(self._endless.has(pattern) and self._is_needed(pattern) for pattern in finished)
+        return any(self.endless.has(pattern) and self._is_needed(pattern) for pattern in finished)
 
     def _delete(self, host: str, listing: Listing) -> list[Place]:
         """Applies a host's deletions. Returns those of weights, and of files that the burst had written."""
@@ -258,7 +259,7 @@ class SaveTracker:
             self._save.remove((host, name))
             self._held_open.pop((host, name), None)
             self._new_results.discard((host, name))
-            self._endless.note_deleted(name)
+            self.endless.note_deleted(name)
         if folders := [name for name in gone if old[name].is_folder]:
             self.contents.delete_folders(folders, spared=self._save.burst)
         return telling
@@ -272,7 +273,7 @@ class SaveTracker:
             place, pattern = write.place, self._pattern(write.place[1])
             is_state = names.is_state(place[1], write.stamp.size)
             stays_open = self._side.stays_open(now, place, is_state) and not self._habits.has_proven(pattern)
-            if stays_open or self._side.is_log(place, pattern) or self._endless.has(pattern):
+            if stays_open or self._side.is_log(place, pattern) or self.endless.has(pattern):
                 self._save.remove(place)
                 self._weights.note_deleted(place)
                 self.contents.write(*place, write.stamp, write.was_there)
@@ -338,7 +339,7 @@ class SaveTracker:
         return is_closed and self._habits.is_all_of_every_save(self._pattern(place[1]))
 
     def _prove(self, candidate: Candidate) -> Candidate:
-        self._endless.note_proof()
+        self.endless.note_proof()
         self._new_results.difference_update((file.writer, file.name) for file in candidate.files)
         self._first.note_proof(candidate.writes.values())
         candidate.standing = self._first.standing
@@ -378,12 +379,12 @@ class SaveTracker:
         others, saved = [], []
         for file in self.contents:
             place, pattern = (file.writer, file.name), self._pattern(file.name)
-            if self._endless.has(pattern):
+            if self.endless.has(pattern):
                 if self._side.is_finished(place):
                     others.append(file._replace(role="save" if self._is_needed(pattern) else "older"))
                 continue
             is_held_open = place in self._held_open
-            if is_held_open and (names.is_state(file.name, file.size) or self._endless.is_latest_of_several(place)):
+            if is_held_open and (names.is_state(file.name, file.size) or self.endless.is_latest_of_several(place)):
                 continue
             if self._side.streams.has(file.name) and self._side.is_open(place):
                 continue

@@ -46,10 +46,15 @@ def may_be_edited(name: str) -> bool:
     return name.startswith(".") or name.endswith(EDITED_ENDINGS)
 
 
-def without_edits(changed: Listing, claims: Container[str]) -> Listing:
-    """Takes what has changed in a `--cwd`. `claims` are the files that the job's Pythons have said they write.
+def is_source(name: str) -> bool:
+    """Whether it is source code, or a file that an editor keeps beside one."""
+    return name.endswith(SOURCE_ENDINGS) or names.base_name(name).startswith(".#")
 
-    Compiled code says nothing, so a file also counts as the job's where only a save would put it.
+
+def without_edits(changed: Listing, claims: Container[str]) -> Listing:
+    """Takes what has changed in a `--cwd`. `claims` are the files that the job is known to write.
+
+    A write by compiled code may have been missed, so a file also counts as the job's where only a save would put it.
     """
     doubtful = [name for name in changed if may_be_edited(name) and name not in claims]
     if not doubtful:
@@ -61,7 +66,7 @@ def without_edits(changed: Listing, claims: Container[str]) -> Listing:
     def is_of_a_save(name: str) -> bool:
         if names.step_folder(f"{name}/") or names.WEIGHTS_SUFFIX.search(name):
             return True
-        if name.endswith(SOURCE_ENDINGS) or names.base_name(name).startswith(".#"):
+        if is_source(name):
             return False
         if name.startswith("."):
             return names.is_named_as_save(name.partition("/")[0]) or not hidden_outputs.isdisjoint(_and_parents(name))

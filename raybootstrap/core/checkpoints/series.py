@@ -18,6 +18,8 @@ from raybootstrap.core.checkpoints.samples import Place, Write
 
 # A series is endless once it has held snapshots up for so long, and so often a new file has followed a finished one.
 HELD_UP_SECONDS, SUCCESSORS = 30, 2
+# One that so many snapshots have added to, and that has never come again, is written once.
+GROWING_SNAPSHOTS = 3
 
 
 @dataclass
@@ -50,6 +52,9 @@ class _Series:
     is_beside_training: bool = False
     # Whether the job has deleted one of its files.
     is_cache: bool = False
+    # How many snapshots have each had new files of it.
+    snapshots: int = 0
+    has_new_files: bool = False
 
 
 class EndlessSeries:
@@ -63,6 +68,16 @@ class EndlessSeries:
     def has(self, pattern: str) -> bool:
         series = self._series.get(_key(pattern))
         return bool(series and series.is_endless)
+
+    def is_written_once(self, name: str) -> bool:
+        series = self._series.get(_key(self._kind_of(name).pattern))
+        if not series:
+            return False
+        return series.is_endless or (series.snapshots >= GROWING_SNAPSHOTS and not series.has_come_again)
+
+    def is_running(self, pattern: str) -> bool:
+        series = self._series.get(_key(pattern))
+        return bool(series and series.run and series.run.successors >= SUCCESSORS)
 
     def is_latest_of_several(self, place: Place) -> bool:
         series = self._series.get(_key(self._kind_of(place[1]).pattern))
@@ -82,10 +97,11 @@ class EndlessSeries:
                     series.files.add(place)
                     series.newest[place[0]] = place[1]
                     run.open_files.add(write.place)
+                    series.has_new_files = True
         for series in self._series.values():
-            if run := series.run:
-                _follow(run, now, is_open)
-                series.run = run if now - run.latest < NEW_SECONDS else None
+            if series.run:
+                _follow(series.run, now, is_open)
+                series.run = series.run if now - series.run.latest < NEW_SECONDS else None
 
     def note_signs(self, signs: Signs) -> None:
         for run in self._runs():
@@ -103,7 +119,8 @@ class EndlessSeries:
 
     def note_proof(self) -> None:
         for series in self._series.values():
-            series.run = None
+            series.snapshots += series.has_new_files
+            series.run, series.has_new_files = None, False
 
     def find(self, now: float, has_checkpoint: bool) -> bool:
         """Returns whether a series has now turned out to be endless."""
@@ -160,4 +177,4 @@ def _may_be_an_output(name: str, kind: Kind) -> bool:
     base = names.base_name(name).lower()
     if kind.is_labelled or not any(map(str.isdigit, base)) or names.is_log(name):
         return False
-    return not (names.is_named_as_save(base) or streams.PIECE.fullmatch(base) or streams.SAVE_FOLDER.search(name))
+    return not (names.SAVE_WORD.search(base) or streams.PIECE.fullmatch(base) or streams.SAVE_FOLDER.search(name))

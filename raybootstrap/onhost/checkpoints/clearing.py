@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import shutil
 import time
+from pathlib import Path
 from typing import Collection
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, is_same
 from raybootstrap.onhost.rpc.session import Session
@@ -19,8 +20,15 @@ class Clearing:
     """Removes leftover files. It deletes only those that raybootstrap put there, and sets the rest aside."""
 
     def __init__(
-        self, session: Session, protected: Protected, folder: ProtectedFolder, before: Listing, given: Listing
+        self,
+        session: Session,
+        protected: Protected,
+        folder: ProtectedFolder,
+        before: Listing,
+        given: Listing,
+        aside: str = "",
     ) -> None:
+        """`aside` is where an earlier step of this restore has set files aside."""
         self._folder, self._before, self.given = folder, before, given
         self.authors = folder.authors()
         self._shipped = job_files.submitted_dir(session.cluster, protected["owner"])
@@ -28,7 +36,7 @@ class Clearing:
             job_files.job_dir(session.cluster, protected["owner"]),
             f"{time.strftime('%Y%m%d-%H%M%S')}-{session.host}",
         )
-        self.aside = job_dir / "set-aside" / name
+        self.aside = Path(aside) if aside else job_dir / "set-aside" / name
         self.set_aside: list[str] = []
         self.ruined: list[str] = []
 
@@ -37,6 +45,8 @@ class Clearing:
             name: stamp for name, stamp in written.items() if name not in staying and self._is_own(name, stamp)
         }
         files = {name: stamp for name, stamp in leftovers.items() if not stamp.is_folder}
+        if self._folder.is_shared_cwd:
+            files = footprint.of_a_cut_save(files)
         # A log would keep the folder of a cut save in place, for the script to take as its newest.
         cut = {names.step_folder(name) for name, stamp in files.items() if names.is_state(name, stamp.size)}
         cut.difference_update([None], map(names.step_folder, staying))

@@ -9,6 +9,7 @@ from typing import Callable, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
@@ -20,7 +21,13 @@ SMALL_FILES_SHARE, SMALL_FILES_SECONDS = 0.05, 60
 
 class Committer:
     def __init__(
-        self, holders: Holders, ledger: Ledger, order: tuple[int, ...], ranks: int, clock: Callable[[], float]
+        self,
+        holders: Holders,
+        ledger: Ledger,
+        order: tuple[int, ...],
+        ranks: int,
+        clock: Callable[[], float],
+        tracker: SaveTracker,
     ) -> None:
         """`order` is the attempt's part of each manifest's order."""
         self._holders, self._ledger, self._order, self._ranks, self._clock = holders, ledger, order, ranks, clock
@@ -35,7 +42,7 @@ class Committer:
         self._due: tuple[Candidate | None, Candidate | None] = (None, None)
         self._tried: Candidate | None = None
         self._is_finished = False
-        self.sources: Mapping[str, str] = {}
+        self._sources, self._is_a_result = tracker.contents.sources, tracker.endless.is_written_once
 
     @property
     def uncommitted(self) -> Candidate | None:
@@ -141,7 +148,7 @@ class Committer:
             by_method: dict[Method, list[SavedFile]] = {}
             for file in batch:
                 by_method.setdefault(methods[file.id], []).append(file)
-            sources = {file.id: self.sources[file.id] for file in batch if file.id in self.sources}
+            sources = {file.id: self._sources[file.id] for file in batch if file.id in self._sources}
             frozen = holders.hosts.call(
                 host,
                 freezing.freeze,
@@ -171,9 +178,9 @@ class Committer:
         shared = {host for group in self._holders.groups if len(group) > 1 for host in group}
         for file in files:
             is_shared = file.writer in shared
-            if file.id in self.sources:
+            if file.id in self._sources:
                 methods[file.id] = "copy"
-            elif leaves or (is_shared and file.role != "save"):
+            elif leaves or (is_shared and (file.role != "save" or self._is_a_result(file.name))):
                 methods[file.id] = "leave"
             elif file.role != "log" and (series or is_shared) and self._is_written_once(file, series, is_shared):
                 methods[file.id] = "share" if is_shared else "link"

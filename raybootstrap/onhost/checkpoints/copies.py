@@ -118,7 +118,9 @@ def discard(session: Session, *, protected: Protected, ids: list[str]) -> None:
 
 @operation(ENDLESS_SECONDS, is_long=True)
 def delete_all(session: Session, *, protected: Protected) -> None:
-    store = ProtectedFolder(session, protected).store
+    folder = ProtectedFolder(session, protected)
+    store = folder.store
+    folder.claims.delete_journals()
     with ignoring(FileNotFoundError, because="a host that shares the home is deleting them too"):
         trees.remove(store.folder / "manifests")
         for name in set(list_dir(store.folder)) - {LEFT_BEHIND}:

@@ -26,7 +26,6 @@ NO_CHECKPOINTS = re.compile(
 HUBS_DOWNLOAD = re.compile(r"cache.*/(hub/|models--)")
 # Any other file in a cache may be a download, until it is saved again.
 CHECKPOINTS_IN_A_CACHE = re.compile(r"cache.*(ckpt|checkpoint)")
-REMOTE_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|wekafs|panfs|fuse\.|virtiofs|9p")
 
 
 class _CachedWeights:
@@ -45,7 +44,7 @@ def find(session: Session, *, protected: Protected, mentioned: list[str], since_
     """Maps each such file to its inode. `mentioned` has the job's arguments, which may name where it saves."""
     sampler, cached = sampler_of(session, protected), session.state(_CachedWeights)
     # Only its claims say where the job writes in a folder that is too large to search.
-    claimed = map(sampler.folder.path, Claims(sampler.folder.store, session.host).read())
+    claimed = map(sampler.folder.path, Claims(sampler.folder.store, session.host, sampler.folder.base).read())
     own = {*map(os.path.realpath, claimed), *list(sampler.written_elsewhere)}
     paths = own.union(map(os.path.realpath, _search(sampler.folder, mentioned)))
     weights = dict(_unwatched_weights(sampler, paths, own, since=time.time() - since_seconds))
@@ -73,7 +72,7 @@ def _search(folder: ProtectedFolder, mentioned: list[str]) -> list[str]:
     places = {folder.base, *(folder.path(word.rpartition("=")[2]) for word in mentioned if "/" in word)}
     # A link in the job's folder often leads to where it saves.
     places.update(filter(os.path.islink, map(folder.path, list_dir(folder.base))))
-    local = [place for place in places if not _is_remote(place)]
+    local = [place for place in places if not storage.is_remote(place)]
     return [path for place in local for path in itertools.islice(_walk(place), MOST_FILES_A_FOLDER)]
 
 
@@ -90,7 +89,9 @@ def _unwatched_weights(
             if os.path.isfile(path) and (status := os.stat(path)).st_mtime > since:
                 # Any other large file in a hidden folder is more likely an editor's or an installer's.
                 is_large = status.st_size >= names.LARGE_BYTES and (path in own or not is_inside)
-                if (is_large or names.WEIGHTS_SUFFIX.search(path)) and not (names.is_log(path) or _is_remote(path)):
+                if (is_large or names.WEIGHTS_SUFFIX.search(path)) and not (
+                    names.is_log(path) or storage.is_remote(path)
+                ):
                     yield path, status
 
 
@@ -100,8 +101,3 @@ def _walk(place: str) -> Iterator[str]:
         folders[:] = [name for name in folders if not scope.is_tools_own(f"{parent}/{name}")]
         yield parent
         yield from (os.path.join(parent, name) for name in files)
-
-
-def _is_remote(path: str) -> bool:
-    _, filesystem, _ = storage.mount_of(os.path.realpath(path), storage.mount_table())
-    return bool(REMOTE_FILE_SYSTEMS.match(filesystem))

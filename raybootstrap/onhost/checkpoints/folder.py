@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
 import stat
+from collections import deque
 from pathlib import Path
-from typing import Iterator, TypedDict
+from typing import Iterable, Iterator, TypedDict
 from urllib.parse import quote
 
 from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import Authors, AuthorsRecord
+from raybootstrap.core.checkpoints.footprint import Footprint
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
-from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp
+from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp, listing_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.records import JobSpec
 from raybootstrap.onhost.rpc.session import Session
@@ -29,6 +32,8 @@ OURS = ".raybootstrap"
 MOST_BORROWED_FILES, TOO_MANY_FILES = 200_000, "checkpoints-local"
 # A program's hidden folder that has more as the job begins is not watched. In a listing it has a stamp of its own.
 MOST_HIDDEN_FILES, CROWDED = 2000, Stamp(FOLDER_SIZE, mtime_ns=-1)
+# Of a shared `--cwd`, only so much is listed as the job begins, from the top down. It may hold whole datasets.
+MOST_SHARED_FILES, MOST_OF_ONE_FOLDER = 20_000, 2000
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -56,7 +61,24 @@ class ProtectedFolder:
         self.store = SnapshotStore(session.cluster, protected["owner"])
         self.record_path = self.store.folder / "hosts" / f"{quote(session.host, safe='')}.json"
         self._authors_path = self.store.folder / "authors" / self.record_path.name
-        self.claims = Claims(self.store, session.host)
+        self.claims = Claims(self.store, session.host, self.base)
+        self._footprint = Footprint(self.is_tools_own)
+
+    @functools.cached_property
+    def is_shared_cwd(self) -> bool:
+        """Whether other hosts may write here unseen, so that only what the job has claimed is its own."""
+        return self._is_borrowed and self.claims.is_folder_shared
+
+    def is_claimed(self, name: str) -> bool:
+        """Whether a change to this file in a `--cwd` needs no further sign to count as the job's."""
+        claims = self.claims.known
+        if self.is_shared_cwd:
+            return name in claims or self._footprint.has_all_of(names.folder_name(name), claims)
+        return name in claims or not scope.may_be_edited(name)
+
+    @property
+    def claimed_folders(self) -> list[str]:
+        return [self.path(folder or ".") for folder in self._footprint.files]
 
     def path(self, name: str) -> str:
         # This runs several times for each file, and most names need no more.
@@ -86,6 +108,8 @@ class ProtectedFolder:
 
         `before` is the scan from before the job, if there is one yet.
         """
+        if self.is_shared_cwd:
+            return self._scan_claimed() if before is not None else {**self._scan_from_the_top(), **self._scan_claimed()}
         listing: Listing = {}
         waiting = [self.top]
         if os.path.isfile(top := self.path(self.top)):
@@ -95,28 +119,35 @@ class ProtectedFolder:
                 message = f"its --cwd has over {MOST_BORROWED_FILES:,} files, too many to watch for its saves"
                 raise Refusal(message, "Name where it saves with --checkpoints PATH.", TOO_MANY_FILES)
             folder = waiting.pop()
-            for entry in _entries(self.path(folder), is_top=folder == self.top):
-                name = entry.name if folder == "." else f"{folder}/{entry.name}"
-                if self.is_tools_own(name):
-                    continue
-                try:
-                    status = entry.stat(follow_symlinks=False)
-                    if stat.S_ISDIR(status.st_mode) and self._is_crowded(name, before):
-                        listing[name] = CROWDED
-                    elif stat.S_ISDIR(status.st_mode):
-                        listing[name] = Stamp(FOLDER_SIZE)
-                        waiting.append(name)
-                    elif entry.is_symlink() or stat.S_ISREG(status.st_mode):
-                        listing[name] = stamp_of(entry.path, status)
-                except FileNotFoundError:
-                    # It was deleted meanwhile.
-                    continue
+            for name, stamp in self._stamps(folder, _entries(self.path(folder), is_top=folder == self.top)):
+                listing[name] = CROWDED if stamp.is_folder and self._is_crowded(name, before) else stamp
+                if stamp.is_folder and listing[name] != CROWDED:
+                    waiting.append(name)
         return listing
+
+    def scan_afresh(self, ownership: Ownership) -> Listing:
+        """Scans between two attempts, with all that other hosts have claimed and written."""
+        before = listing_of(ownership["before"])
+        if self.is_shared_cwd:
+            self.claims.take_in_journals()
+            # The record may be another host's, from after the journals were deleted.
+            left = listing_of(ownership["left"] or {})
+            self.claims.add(name + "/" * stamp.is_folder for name, stamp in left.items())
+        # An NFS client keeps a file's size and time for up to a minute, unless the file is opened.
+        for name, stamp in self.scan(before).items() if ownership["is_shared"] else ():
+            if not stamp.target:
+                with ignoring(OSError, because="it has been deleted"):
+                    os.close(os.open(self.path(name), os.O_RDONLY | os.O_NONBLOCK))
+        return self.scan(before)
 
     def written(self, before: Listing, now: Listing) -> Listing:
         """Lists what has changed between two scans, and may be the job's."""
         changed = written_since(before, now)
-        return scope.without_edits(changed, self.claims.read()) if self._is_borrowed else changed
+        return (
+            scope.without_edits(changed, self.claims.read())
+            if self._is_borrowed and not self.is_shared_cwd
+            else changed
+        )
 
     def is_tools_own(self, name: str) -> bool:
         # What the user has named with --checkpoints is protected wherever it lies.
@@ -148,6 +179,49 @@ class ProtectedFolder:
 
     def store_authors(self, authors: Authors) -> None:
         write_private(self._authors_path, json.dumps({**authors.record, "format": FORMAT}))
+
+    def _scan_claimed(self) -> Listing:
+        claims, footprint, listing = self.claims.read(), self._footprint, {}
+        footprint.update(claims)
+        waiting = list({*footprint.files, *footprint.folders})
+        seen = set(waiting)
+        while waiting:
+            folder = waiting.pop()
+            has_all, claimed = footprint.has_all_of(folder, claims), footprint.files.get(folder, ())
+            if (has_all or folder in footprint.folders) and self.has_folder(folder):
+                listing[folder] = Stamp(FOLDER_SIZE)
+            entries = _entries(self.path(folder or "."), is_top=not folder) if has_all or claimed else ()
+            for name, stamp in self._stamps(folder, (one for one in entries if has_all or one.name in claimed)):
+                if not stamp.is_folder:
+                    listing[name] = stamp
+                elif has_all and name not in seen:
+                    waiting.append(name)
+        return listing
+
+    def _scan_from_the_top(self) -> Listing:
+        listing: Listing = {}
+        waiting = deque([""])
+        while waiting and len(listing) < MOST_SHARED_FILES:
+            folder = waiting.popleft()
+            entries = _entries(self.path(folder or "."), is_top=not folder, most=MOST_OF_ONE_FOLDER)
+            for name, stamp in self._stamps(folder, entries):
+                listing[name] = stamp
+                waiting += [name] * stamp.is_folder
+        return listing
+
+    def _stamps(self, folder: str, entries: Iterable[os.DirEntry[str]]) -> Iterator[tuple[str, Stamp]]:
+        """Yields the files, links and folders among these entries, but for tools' own."""
+        for entry in entries:
+            name = entry.name if folder in ("", ".") else f"{folder}/{entry.name}"
+            if self.is_tools_own(name):
+                continue
+            try:
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                    yield name, stamp_of(entry.path, status)
+            except FileNotFoundError:
+                # It was deleted meanwhile.
+                continue
 
     def _is_crowded(self, name: str, before: Listing | None) -> bool:
         if not self._is_borrowed or not scope.is_a_programs_folder(name):
@@ -183,10 +257,10 @@ def _all_below(folder: str) -> Iterator[str]:
             yield from _all_below(entry.path)
 
 
-def _entries(folder: str, is_top: bool) -> list[os.DirEntry[str]]:
+def _entries(folder: str, is_top: bool, most: int | None = None) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as found:
-            entries = list(found)
+            entries = list(itertools.islice(found, most))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except PermissionError:

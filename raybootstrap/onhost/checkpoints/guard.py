@@ -10,7 +10,7 @@ from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
-from raybootstrap.onhost.checkpoints import disk_room, elsewhere, joining, sampling
+from raybootstrap.onhost.checkpoints import claiming, disk_room, elsewhere, joining, sampling
 from raybootstrap.onhost.checkpoints.committing import Committer
 from raybootstrap.onhost.checkpoints.copying import Copier
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger
@@ -55,9 +55,8 @@ class Guard:
         )
         self.ledger = Ledger(holders, restored.whole, manifest, safe)
         self.watcher = Watcher(holders, tracker, restored.listings, signs, clock, needs_every_host=not spec.is_driver)
-        self.committer = Committer(holders, self.ledger, order, ranks, clock)
+        self.committer = Committer(holders, self.ledger, order, ranks, clock, tracker)
         self.copier = Copier(holders, self.ledger, say, clock)
-        self.committer.sources = tracker.contents.sources
         for host, ids in restored.copies.items():
             self.ledger.note_held(host, ids)
         # The restore may have moved a file that was left where it lay, or found a copy spoiled.
@@ -156,7 +155,10 @@ class Guard:
             ended = {host for host, has_ended in answers.values.items() if has_ended}
         still_writing = set(holders.ranks) - ended
         quiet = [host for host in holders.ranks if still_writing.isdisjoint(holders.group_of(host))]
-        holders.hosts.call_each(quiet, sampling.note_end, protected=holders.protected)
+        noted = holders.hosts.call_each(quiet, sampling.note_end, protected=holders.protected).values
+        if holders.protected["is_borrowed"] and len(noted) == len(holders.ranks):
+            # Every host has now read them, and the job may not run again.
+            holders.hosts.call_each(holders.writers, claiming.delete_journals, protected=holders.protected)
 
     def _check_room(self) -> None:
         """Has copies dropped if a disk is short of room, so that they give way between saves too."""

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import os
 import re
+import tempfile
 from functools import partial
-from typing import Collection
+from typing import Collection, NamedTuple
 
 from raybootstrap.core.checkpoints.samples import ProcessSigns
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.ranks import RANK_VARIABLE
-from raybootstrap.core.names import JOB_VARIABLE
+from raybootstrap.core.names import JOB_VARIABLE, NODE_DIR_VARIABLE
+from raybootstrap.onhost.checkpoints.folder import OURS
 from raybootstrap.onhost.stacks.job_pids import YOUNG_READINGS
 from raybootstrap.onhost.stacks.stack_reader import BRIEF_SECONDS, OUR_HELPER, Brief, ask_briefly
 from raybootstrap.onhost.system import processes, timeouts
@@ -20,6 +22,15 @@ from raybootstrap.onhost.system.files import list_visible, read_text
 SAVING = re.compile(r"(^|_)(save|state_dict)(_|$)")
 # A thread that is in one of these files waits for work, whatever its function is called.
 WAITING = ("/queue.py", "/threading.py", "/selectors.py", "/connection.py", "/queues.py")
+# Stands for the job of a process that the login runs outside raybootstrap and Ray, such as an editor.
+NO_JOB = ""
+
+
+class WriteCount(NamedTuple):
+    is_own: bool
+    # Both include the children that have ended.
+    bytes: float
+    childrens_work: int
 
 
 class JobProcesses:
@@ -50,6 +61,24 @@ class JobProcesses:
     def bytes_written(self, counter: str, jobs: Collection[str] | None = None) -> dict[int, float]:
         return {pid: bytes_written(pid, counter) for pid in self._pids(jobs)}
 
+    def write_counts(self, counter: str) -> dict[int, WriteCount]:
+        """Reads those of this job's processes, of other jobs', and of the user's own."""
+        counts = {}
+        for pid, (job, _, _) in self._known.items():
+            if job is not None:
+                # Its children's page faults. Every program has some.
+                faults = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[8:9] if job == self._job else []
+                counts[pid] = WriteCount(job == self._job, bytes_written(pid, counter), sum(map(int, faults)))
+        return counts
+
+    def is_a_tool(self, pid: int) -> bool:
+        """Whether it is no Python, and has no log open that would explain what it writes."""
+        with ignoring(OSError, because="it has ended"):
+            is_python = "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+            outputs = (file.path for file in processes.open_files(pid) if file.is_output)
+            return not is_python and not any(map(os.path.isfile, outputs))
+        return False
+
     def other_jobs_in(self, folder: str) -> set[str]:
         found = set()
         for pid, (job, _, _) in self._known.items():
@@ -67,8 +96,11 @@ class JobProcesses:
         if known[2] >= YOUNG_READINGS or not (process := processes.look_up(pid)):
             return known
         job = processes.variable(process, JOB_VARIABLE)
-        if not job or OUR_HELPER.search(processes.title(process)):
+        if OUR_HELPER.search(processes.title(process)):
             return None, "", known[2] + 1
+        if not job:
+            is_users = processes.variable(process, "PATH") and not processes.variable(process, NODE_DIR_VARIABLE)
+            return NO_JOB if is_users else None, "", known[2] + 1
         return job, f"{self._host} {processes.variable(process, RANK_VARIABLE) or pid}", known[2] + 1
 
     def _signs_of(self, pid: int, answer: Brief | None) -> ProcessSigns:
@@ -79,6 +111,18 @@ class JobProcesses:
         is_saving = any(SAVING.search(function) for frames in at_work for _, _, function in frames)
         collectives = answer["collectives"] if answer else 0
         return ProcessSigns(self._known[pid][1], collectives, sum(map(int, [*switches, *ticks])), is_saving)
+
+
+def write_counter(folder: str) -> str:
+    """Names the counter for writes to this folder. Only on some file systems does Linux count them apart from pipes."""
+    with ignoring(OSError, because="all writes are then counted"), tempfile.TemporaryFile(
+        dir=folder, prefix=OURS
+    ) as file:
+        before = bytes_written("thread-self", "write_bytes")
+        os.write(file.fileno(), b"1")
+        if bytes_written("thread-self", "write_bytes") > before:
+            return "write_bytes"
+    return "wchar"
 
 
 def bytes_written(process: int | str, counter: str) -> float:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-import tempfile
 from collections import deque
 from typing import Collection, Iterable
 
 from raybootstrap.core.checkpoints.authors import Activity
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.checkpoints.folder import OURS, ProtectedFolder
-from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, bytes_written
+from raybootstrap.onhost.checkpoints.folder import ProtectedFolder
+from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, write_counter
 
 
 class Neighbours:
@@ -28,7 +27,7 @@ class Neighbours:
         self.authors.claim(given if other_jobs or was_there else files)
         # The rest is judged at the first sample.
         self._listing = {name: stamp for name, stamp in listing.items() if name in self.authors.record["known"]}
-        self._counter = "write_bytes" if _counts_disk_writes(folder.base) else "wchar"
+        self._counter = write_counter(folder.base)
         # A write may fall between a scan and the reading after it, so bytes are counted over two samples.
         self._readings: deque[tuple[dict[int, float], dict[int, float]]] = deque([({}, {})], maxlen=2)
         # What each side had open at the last change. The end of such a file may come after that.
@@ -67,14 +66,3 @@ def _rise(before: dict[int, float], now: dict[int, float]) -> float:
     if before.keys() - now.keys() or math.inf in now.values():
         return math.inf
     return sum(count - before.get(pid, 0) for pid, count in now.items())
-
-
-def _counts_disk_writes(folder: str) -> bool:
-    """Whether Linux counts writes to this file system apart from those to pipes and sockets. It doesn't for all."""
-    with ignoring(OSError, because="all writes are then counted"), tempfile.TemporaryFile(
-        dir=folder, prefix=OURS
-    ) as file:
-        before = bytes_written("thread-self", "write_bytes")
-        os.write(file.fileno(), b"1")
-        return bytes_written("thread-self", "write_bytes") > before
-    return False

@@ -102,8 +102,7 @@ def put_in_place(
     """Puts some of this host's share of the snapshot in the cleared folder. The listings need only have their names."""
     folder = ProtectedFolder(session, protected)
     draft, placed = _draft(folder), {}
-    clearing = Clearing(session, protected, folder, listing_of(before), listing_of(given))
-    clearing.aside = Path(set_aside_in)
+    clearing = Clearing(session, protected, folder, listing_of(before), listing_of(given), set_aside_in)
     for file in files_of(files):
         gathered, stamp = f"{draft}/{file.id}", folder.stamp(file.name)
         if clearing.authors.must_stay(file.name, stamp):

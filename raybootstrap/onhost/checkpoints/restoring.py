@@ -14,7 +14,7 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
-from raybootstrap.onhost.checkpoints import copies, placing, surveying
+from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.folder import CROWDED
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
@@ -65,6 +65,7 @@ class Restorer:
         holders.groups = [*groups, *([host] for host in self._surveys if not any(host in group for group in groups))]
         # Whether an earlier attempt may have left anything to restore or to set aside.
         self.has_history = any(survey["snapshots"] or survey["ownership"] for survey in self._surveys.values())
+        self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
         self._gatherer = Gatherer(
             holders, {host: survey["has_rebooted"] for host, survey in self._surveys.items()}, say
         )
@@ -86,6 +87,8 @@ class Restorer:
                 host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()
             }
             stored, manifests, recorded = [], [], None
+        if self._is_shared_cwd:
+            self._pool_claims()
         self._gatherer.ask_what_is_held([*manifests, *stored])
         # Each round that does not end it leaves out a copy, which was damaged or has made room.
         while True:
@@ -117,6 +120,19 @@ class Restorer:
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
             listings = self._begin(order, placed, manifest.files if manifest else [])
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
+
+    def _counts_as_shared(self, groups: Sequence[Sequence[str]]) -> bool:
+        """The first attempt decides, since the claims of a job in a local folder cover only some of its files."""
+        surveys = self._surveys.values()
+        if self.has_history:
+            return any(survey["claims"] is not None for survey in surveys)
+        return any(len(group) > 1 for group in groups) or any(survey["is_remote"] for survey in surveys)
+
+    def _pool_claims(self) -> None:
+        claims = list(dict.fromkeys(name for survey in self._surveys.values() for name in survey["claims"] or ()))
+        told = self._hosts.call_each(self._surveys, claiming.begin_journal, protected=self._protected, claims=claims)
+        if failures := [failure for host, failure in told.failures.items() if host in self._holders.ranks]:
+            raise failures[0]
 
     def _refuse_if_in_doubt(self, manifest: Manifest | None) -> None:
         for survey in (self._surveys[host] for host in self._holders.ranks):

@@ -1,4 +1,4 @@
-"""Counts how often a job writes each of its weights' files, since two saves may fall between two samples."""
+"""Notes which files are written on this host, and how often weights are, as two saves may fall between two samples."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class Rewrites:
         self._is_left_out, self._lock = is_left_out, threading.Lock()
         self._folders: dict[int, str] = {}
         self._counts: Counter[str] = Counter()
+        self._written: set[str] = set()
         # Files that were whole before their folder was watched, with their times. An event may yet come for that write.
         self._found: dict[str, int] = {}
         self._events = None
@@ -40,12 +41,13 @@ class Rewrites:
             for folder in folders:
                 self._watch(folder)
 
-    def take(self) -> Counter[str]:
-        """Returns how often each path has been written to its end since the last call."""
+    def take(self) -> tuple[Counter[str], set[str]]:
+        """Returns how often weights have been written to their end since the last call, and all paths that have."""
         self.read()
         with self._lock:
             counts, self._counts, self._found = self._counts, Counter(), {}
-        return counts
+            written, self._written = self._written, set()
+        return counts, written
 
     def read(self) -> None:
         with self._lock:
@@ -72,7 +74,10 @@ class Rewrites:
     def _note(self, mask: int, path: str) -> None:
         if mask & IN_ISDIR:
             self._add_new_folder(path)
-        elif not mask & IN_CREATE and names.is_state(path):
+            return
+        if not mask & IN_CREATE or os.path.islink(path):
+            self._written.add(path)
+        if not mask & IN_CREATE and names.is_state(path):
             is_counted = path in self._found and self._found.pop(path) == os.stat(path).st_mtime_ns
             self._counts[path] += not is_counted
 
@@ -82,7 +87,9 @@ class Rewrites:
         for entry in list(os.scandir(folder)):
             if entry.is_dir(follow_symlinks=False):
                 self._add_new_folder(entry.path)
-            elif names.is_state(entry.path) and entry.is_file(follow_symlinks=False) and signs.is_whole(entry.path):
+                continue
+            self._written.add(entry.path)
+            if names.is_state(entry.path) and entry.is_file(follow_symlinks=False) and signs.is_whole(entry.path):
                 self._counts[entry.path], self._found[entry.path] = 1, os.stat(entry.path).st_mtime_ns
 
     def _watch(self, folder: str) -> bool:

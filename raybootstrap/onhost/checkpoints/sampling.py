@@ -13,6 +13,7 @@ from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, listing_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
+from raybootstrap.onhost.checkpoints.claiming import Claimer
 from raybootstrap.onhost.checkpoints.folder import CROWDED, Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.neighbours import Neighbours
@@ -24,6 +25,8 @@ TAIL_BYTES = 64
 # The record's time says until when the job was seen here.
 TOUCH_SECONDS = 30
 ACTORS_SECONDS = 5
+# Of a shared `--cwd`, so many folders are watched in case compiled code saves there. The job's own need watches too.
+EARLIER_FOLDERS = 1000
 
 
 class Report(TypedDict):
@@ -58,7 +61,8 @@ class Sampler:
         self._before = listing_of(ownership["before"])
         self.processes = JobProcesses(protected["job"], session.host)
         self._neighbours, listing = None, self.folder.scan(self._before)
-        if protected["is_borrowed"]:
+        self._claimer = Claimer(self.folder, self.processes) if protected["is_borrowed"] else None
+        if protected["is_borrowed"] and not self.folder.is_shared_cwd:
             written = self.folder.written(self._before, listing)
             self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
         # Files outside the protected folder that the job has been seen to write.
@@ -73,6 +77,9 @@ class Sampler:
         self._next_touch = 0.0
         self.rewrites = Rewrites(lambda path: self.folder.is_tools_own(self.folder.name_of(path)))
         self.rewrites.watch(self.folder.folders(listing))
+        self._watched_folders = 0
+        if self.folder.is_shared_cwd:
+            self.rewrites.watch(self.folder.folders(self._before)[:EARLIER_FOLDERS])
 
     def watches(self, name: str) -> bool:
         """Whether a scan reaches the file of this name, which is from the protected folder."""
@@ -82,12 +89,15 @@ class Sampler:
     def report(self, since: str, wants_signs: bool, known_claims: int) -> Report:
         start, old = time.thread_time(), self._listing
         # Before the scan, so that no write is counted before it is seen.
-        times_written = self.rewrites.take()
+        times_written, closed = self.rewrites.take()
+        self._claim(closed)
         began, listing = time.monotonic(), self.folder.written(self._before, self.folder.scan(self._before))
         seconds = time.monotonic() - began
         self.processes.refresh()
         rewritten = {self.folder.name_of(path): times for path, times in times_written.items()}
         contested = ""
+        if self.folder.is_shared_cwd:
+            rewritten = {name: times for name, times in rewritten.items() if name in listing}
         if self._neighbours:
             listing, authors = self._neighbours.own_share(listing), self._neighbours.authors
             if authors.record["other_job"]:
@@ -95,6 +105,7 @@ class Sampler:
                 rewritten = {name: times for name, times in rewritten.items() if name in listing}
         changed = {name: stamp for name, stamp in listing.items() if old.get(name) != stamp}
         gone = [name for name in old if name not in listing]
+        self._watch_claimed_folders(has_changed=bool(changed))
         was_open, self._open = self._open, self._being_written(listing, changed)
         files = [name for name in {*changed, *was_open} if name in listing and not listing[name].is_folder]
         self._examine([name for name in files if not listing[name].target], listing, old)
@@ -114,13 +125,27 @@ class Sampler:
             torn=sorted(self._torn),
             whole=self._latest_whole,
             times_written=rewritten,
-            claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._neighbours else [],
+            claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._claimer else [],
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,
             disk_bytes=disk.total,
             contested=contested,
             seconds=max(seconds, time.thread_time() - start),
         )
+
+    def _claim(self, closed: Collection[str]) -> None:
+        if self._claimer:
+            self.folder.claims.read()
+            written = (name for name in map(self.folder.name_of, closed) if not self.folder.is_tools_own(name))
+            self._claimer.observe(time.time(), written, self._open)
+            self._claimer.claim_open_files(self.processes.open_for_writing())
+
+    def _watch_claimed_folders(self, has_changed: bool) -> None:
+        """Another host may have made them, of which this one gets no event."""
+        folders = self.folder.claimed_folders
+        if has_changed or len(folders) != self._watched_folders:
+            self.rewrites.watch(filter(os.path.isdir, folders[-EARLIER_FOLDERS:]))
+            self._watched_folders = len(folders)
 
     def _being_written(self, listing: Listing, changed: Listing) -> set[str]:
         top, found = os.path.realpath(self.folder.path(self.folder.top)), set()
@@ -200,4 +225,4 @@ def note_end(session: Session, *, protected: Protected) -> None:
     """Records the files as the job has left them. Whatever changes after this is not the job's doing."""
     folder = ProtectedFolder(session, protected)
     if ownership := folder.ownership():
-        folder.store_ownership({**ownership, "left": folder.scan(listing_of(ownership["before"]))})
+        folder.store_ownership({**ownership, "left": folder.scan_afresh(ownership)})

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any, TypedDict
 
-from raybootstrap.core.checkpoints import scope
+from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import Authors
 from raybootstrap.core.checkpoints.ownership import Ownership
 from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp, listing_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, written_since
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
+from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import boot_id
 from raybootstrap.onhost.transfer import trees
@@ -38,19 +39,29 @@ class Survey(TypedDict):
     other_job: str
     doubtful: dict[str, Stamp | None]
     others_weights: list[str]
+    # Whether it is a `--cwd` on a network's file system. If only the job's claims count there, these are they.
+    is_remote: bool
+    claims: list[str] | None
 
 
 @operation(SURVEY_SECONDS, is_long=True)
 def survey(session: Session, *, protected: Protected) -> Survey:
     folder = ProtectedFolder(session, protected)
     ownership, touched, edits, authors, doubtful = folder.ownership(), [], {}, Authors(), {}
-    if ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"]):
-        now = folder.scan(listing_of(ownership["before"]))
+    if folder.is_shared_cwd:
+        folder.claims.take_in_journals()
+    needs_scan = ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"])
+    now = folder.scan_afresh(ownership) if ownership and (needs_scan or ownership["is_shared"]) else {}
+    if ownership and needs_scan:
         others = _written_by_others(folder, ownership, now)
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
         ownership["before"].update(others)
-        if protected["is_borrowed"]:
-            edits = _edits(folder, others)
+        if folder.is_shared_cwd:
+            # Other jobs may add to the same results, which makes no new checkpoint.
+            edits = _edits(folder, {name: one for name, one in others.items() if not names.is_state(name, one.size)})
+            touched = [name for name in touched if names.is_state(name, now.get(name, Stamp(0)).size)]
+        elif protected["is_borrowed"]:
+            edits = _edits(folder, {name: one for name, one in others.items() if name.endswith(scope.EDITED_ENDINGS)})
             # Changing or deleting one of those makes no new checkpoint.
             touched = [name for name in touched if not name.endswith(scope.EDITED_ENDINGS)]
             written = folder.written(listing_of(ownership["before"]), now)
@@ -68,6 +79,8 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         other_job=authors.record["other_job"],
         doubtful=doubtful,
         others_weights=authors.others_weights(),
+        is_remote=protected["is_borrowed"] and storage.is_remote(folder.base),
+        claims=list(folder.claims.read()) if folder.is_shared_cwd else None,
     )
 
 
@@ -93,6 +106,9 @@ def begin(
         left=None,
     )
     folder.store_ownership(record)
+    if folder.is_shared_cwd:
+        folder.claims.begin_journal()
+        folder.claims.take_in_journals()
     if protected["is_borrowed"]:
         folder.claims.add(given)
     earlier = listing_of(before)
@@ -151,7 +167,7 @@ def _last_seen(folder: ProtectedFolder) -> float:
 def _edits(folder: ProtectedFolder, others: Listing) -> dict[str, tuple[int, int, int, str]]:
     edits = {}
     for name, stamp in others.items():
-        if name.endswith(scope.EDITED_ENDINGS) and not stamp.is_folder and not stamp.target:
+        if not stamp.is_folder and not stamp.target:
             with ignoring(FileNotFoundError, PermissionError, because="it is then no version of the job's file"):
                 edits[name] = (stamp.size, stamp.mtime_ns, stamp.mode, trees.digest(folder.path(name)))
     return edits

@@ -143,10 +143,6 @@ class Checkpoints:
             raise CannotResume("an earlier release made its copies. Fetch them, and submit the job with them")
         _await_helpers(holders, closed)
         restorer = Restorer(holders, self._say)
-        if holders.protected["is_borrowed"] and holders.is_on_shared_storage:
-            # It needs no copies, and jobs on other hosts may write there unseen.
-            holders.hosts.call_each(holders.answering, copies.delete_all, protected=holders.protected)
-            return Resumption()
         # The earlier job's snapshots are gone for good if another has succeeded from them, so they are only waited for.
         awaited = (
             inherited if inherited and not earlier and not set(inherited.hosts) <= set(holders.answering) else None

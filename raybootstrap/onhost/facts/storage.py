@@ -15,6 +15,7 @@ from raybootstrap.onhost.system.timeouts import in_parallel
 SECONDS = 5
 MOST_FOLDERS = 64
 SYSTEM = re.compile(r"/$|/(proc|sys|dev|run|boot|snap|etc|usr|var/lib)(/|$)")
+REMOTE_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|ceph|beegfs|cifs|smb|wekafs|panfs|fuse\.|virtiofs|9p")
 
 
 class FolderFacts(TypedDict):
@@ -75,6 +76,11 @@ def mount_table() -> list[tuple[str, str, str]]:
 def mount_of(real_path: str, mounts: list[tuple[str, str, str]]) -> tuple[str, str, str]:
     holders = [mount for mount in mounts if f"{real_path}/".startswith(mount[0].rstrip("/") + "/")]
     return max(reversed(holders), key=lambda mount: len(mount[0]), default=("", "", ""))
+
+
+def is_remote(path: str) -> bool:
+    _, filesystem, _ = mount_of(os.path.realpath(path), mount_table())
+    return bool(REMOTE_FILE_SYSTEMS.match(filesystem))
 
 
 def _describe(path: str, mounts: list[tuple[str, str, str]]) -> list[FolderFacts]:

@@ -75,8 +75,8 @@ def stage(session: Session, *, recipe: Recipe) -> StageResult:
         os.utime(python_path[-1])
     env = {name: value for name, value in recipe["env"].items() if name != CLAIMS_VARIABLE}
     if recipe["claims_for"]:
-        claims = Claims(SnapshotStore(session.cluster, recipe["claims_for"]), session.host)
-        env[CLAIMS_VARIABLE] = claims.for_the_hook(str(folder))
+        claims = Claims(SnapshotStore(session.cluster, recipe["claims_for"]), session.host, str(folder))
+        env[CLAIMS_VARIABLE] = claims.for_the_hook()
         if recipe["is_driver"]:
             # On a host that joins, an actor may start before the snapshots have taken that host in.
             claims.add(())

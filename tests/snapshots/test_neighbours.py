@@ -9,8 +9,8 @@ import pytest
 
 from raybootstrap.core.findings import Failure
 from raybootstrap.core.names import JOB_VARIABLE
-from raybootstrap.onhost.checkpoints import folder, neighbours
-from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
+from raybootstrap.onhost.checkpoints import folder
+from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, write_counter
 from raybootstrap.onhost.checkpoints.restoring import CannotResume
 from tests.snapshots.test_saves import both, shards
 
@@ -29,7 +29,7 @@ def save(job, step, where="runs/mine"):
 
 def test_what_the_user_edits_is_not_copied(job):
     save(job, 10)
-    job.write("a", "train.py", "edited", is_claimed=False)
+    job.write("a", "train.py", "edited", by="user")
     job.train(10)
     assert "train.py" not in job.restart("ab")[1]
 
@@ -253,7 +253,7 @@ def test_linux_shows_which_job_has_written_and_how_much(tmp_path):
     with start("mine", 0) as mine, start("theirs", 1 << 20) as theirs:
         processes = JobProcesses("mine", "host")
         processes.refresh()
-        counter = "write_bytes" if neighbours._counts_disk_writes(str(tmp_path)) else "wchar"
+        counter = write_counter(str(tmp_path))
         others = processes.other_jobs_in(str(tmp_path))
         written = {**processes.bytes_written(counter), **processes.bytes_written(counter, others)}
         opened = processes.open_for_writing(others)

@@ -1,0 +1,79 @@
+"""Claims the files in a `--cwd` that the job's shells and compiled code write, which its Pythons can't speak for."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from typing import Collection, Iterable
+
+from raybootstrap.core.checkpoints import names, scope
+from raybootstrap.core.checkpoints.attribution import Attribution, Moment
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, WriteCount, write_counter
+from raybootstrap.onhost.rpc.session import Session, operation
+
+
+class Claimer:
+    def __init__(self, folder: ProtectedFolder, processes: JobProcesses) -> None:
+        self._folder, self._processes, self._attribution = folder, processes, Attribution()
+        self._counter = write_counter(folder.base)
+        processes.refresh()
+        self._counts = processes.write_counts(self._counter)
+
+    def observe(self, now: float, closed: Iterable[str], open_files: Collection[str]) -> None:
+        """`closed` has the names written on this host since the last call, by anybody. `open_files` are the job's."""
+        folder = self._folder
+        sizes = {name: stamp.size for name in closed if (stamp := folder.stamp(name)) and not stamp.is_folder}
+        own = {name: size for name, size in sizes.items() if folder.is_claimed(name)}
+        is_saving = any(map(names.is_state, open_files)) or any(names.is_state(*file) for file in own.items())
+        # In a local folder the job's files need no claim, so their bytes may be anybody's.
+        explained = sum(map(self._as_counted, own.values())) if folder.is_shared_cwd else 0
+        moment = self._moment(now, explained, is_saving)
+        if found := self._attribution.observe(moment, {name: sizes[name] for name in sizes.keys() - own.keys()}):
+            folder.claims.add(found, is_own_finding=True)
+
+    def claim_open_files(self, paths: Iterable[str]) -> None:
+        """Takes the paths that the job has open for writing. A database or a log may be open in other jobs too."""
+        top = os.path.join(os.path.realpath(self._folder.base), "")
+        inside = (path[len(top) :] for path in paths if path.startswith(top))
+        stamps = {name: self._folder.stamp(name) for name in inside if not self._folder.is_claimed(name)}
+        saved = [
+            name
+            for name, stamp in stamps.items()
+            if stamp and (names.is_state(name, stamp.size) or name.endswith(scope.SETTINGS_ENDINGS))
+        ]
+        if saved:
+            self._folder.claims.add(saved, is_own_finding=True)
+
+    def _moment(self, now: float, explained: int, is_saving: bool) -> Moment:
+        self._processes.refresh()
+        before, self._counts = self._counts, self._processes.write_counts(self._counter)
+        own = others = 0.0
+        by_a_tool = False
+        for pid, count in self._counts.items():
+            earlier = before.get(pid, WriteCount(count.is_own, 0, 0))
+            if not 0 < (written := count.bytes - earlier.bytes) < math.inf:
+                continue
+            if count.is_own:
+                own += written
+                by_a_tool |= count.childrens_work > earlier.childrens_work or self._processes.is_a_tool(pid)
+            else:
+                others += written
+        return Moment(now, own if by_a_tool else max(0, own - explained), others, by_a_tool, is_saving)
+
+    def _as_counted(self, size: int) -> int:
+        return size if self._counter == "wchar" else math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+@operation(300, is_long=True)
+def begin_journal(session: Session, *, protected: Protected, claims: list[str]) -> None:
+    """From now on only what the job claims counts as its own. `claims` are those of its earlier attempts."""
+    record = ProtectedFolder(session, protected).claims
+    record.begin_journal()
+    record.add(claims)
+
+
+@operation(300, is_long=True)
+def delete_journals(session: Session, *, protected: Protected) -> None:
+    ProtectedFolder(session, protected).claims.delete_journals()

@@ -1,0 +1,143 @@
+"""A `--cwd` that all hosts share, and in which hosts outside the job write too."""
+
+import pytest
+
+from raybootstrap.onhost.checkpoints import folder
+from raybootstrap.onhost.checkpoints.restoring import CannotResume
+from tests.snapshots.test_endless_series import write_results
+
+LAYOUTS = ["runs/shard{rank}.pt", "out/step-{step}/rank{rank}.pt", "{step}/part{rank}.bin", "ckpt_{step}_{rank}.pt"]
+
+
+@pytest.fixture(params=["shared home", "own homes"])
+def job(make_world, request):
+    world = make_world(cwd="/project", shares_cwd=True, shared=request.param == "shared home")
+    world.write("a", "config.yaml", "as it was")
+    world.start("ab")
+    return world
+
+
+def save(job, layout, step, hosts="ab", **how):
+    for host in hosts:
+        job.write(host, layout.format(step=step, rank="ab".index(host)), step, **how)
+
+
+def saved(layout, *steps):
+    return {layout.format(step=step, rank=rank): str(step) for step in steps for rank in (0, 1)}
+
+
+def elsewhere(job, name, text):
+    """Host `z` is none of the cluster's."""
+    job.write("z", name, text, by="user")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("lost", ["", "a", "b"])
+def test_a_cut_save_is_set_aside_even_if_only_the_lost_host_knew_of_it(job, layout, lost):
+    for step in (100, 200):
+        save(job, layout, step)
+        job.train(10)
+    save(job, layout, 300, hosts=lost or "b")
+    files = job.restart("ab".replace(lost, "c") if lost else "ab", lost=lost)[0]
+    assert files == {"config.yaml": "as it was", **saved(layout, 100, 200)}
+    assert not (job.folder("a") / "out/step-300").exists()
+
+
+def test_a_first_save_that_is_cut_is_set_aside_with_its_notes(job):
+    job.write("a", "out/meta.json", 100)
+    job.write("a", "out/net.pt", 100)
+    assert job.restart("cb", lost="a")[0] == {"config.yaml": "as it was"}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_compiled_code_is_protected_too(job, layout):
+    for step in (100, 200):
+        for host in "ab":
+            save(job, layout, step, hosts=host, by="compiled", closes=False)
+            job.idle(0.5)
+            save(job, layout, step, hosts=host, by="compiled")
+        job.train(10)
+    save(job, layout, 300, hosts="a", by="compiled")
+    job.idle(0.5)
+    assert job.restart("ab")[0] == {"config.yaml": "as it was", **saved(layout, 100, 200)}
+
+
+def test_what_other_hosts_write_is_never_touched_and_holds_nothing_up(job):
+    theirs = {}
+    for step in (100, 200, 300):
+        theirs.update(saved("runs/other{rank}.pt", step), **saved("theirs/step-{step}/rank{rank}.pt", step))
+        theirs["config.yaml"] = f"edit {step}"
+        save(job, LAYOUTS[0], step, hosts="ab" if step < 300 else "b")
+        for name, text in theirs.items():
+            elsewhere(job, name, text)
+        for number in range(20 * (step < 300)):
+            elsewhere(job, "busy.pt", number)
+            job.train(0.5)
+    assert job.restart("ac", lost="b")[0] == {**theirs, "busy.pt": "19", **saved(LAYOUTS[0], 200)}
+    assert job.set_aside("a") == {"runs/shard1.pt": "300"}
+
+
+def test_files_that_a_sweep_has_in_common_stay_as_they_are(job):
+    for name in ("study.db", "results.json"):
+        job.write("a", name, "mine")
+    save(job, LAYOUTS[0], 100)
+    job.train(10)
+    elsewhere(job, "study.db", "theirs")
+    save(job, LAYOUTS[0], 200, hosts="a")
+    job.fail()
+    elsewhere(job, "results.json", "theirs")
+    files = job.start("ab")[0]
+    assert files == {
+        "config.yaml": "as it was",
+        "study.db": "theirs",
+        "results.json": "theirs",
+        **saved(LAYOUTS[0], 100),
+    }
+
+
+@pytest.mark.parametrize("suffix", ["json", "pt"])
+def test_results_that_no_snapshot_has_stay(job, suffix):
+    words = [first + second for first in "bcdfghjkl" for second in "bcdfghjkl"]
+    for word in words:
+        job.write("a", f"features/{word}.{suffix}", word)
+        job.train(0.05)
+    assert len(job.restart("cb", lost="a")[0]) == len(words) + 1
+
+
+def test_endless_results_are_not_copied_to_the_home(job):
+    write_results(job, "out/part-{}.tar", range(8))
+    assert "whole" not in job.copies("a") + job.copies("b")
+    files = job.restart("cb", lost="a")[0]
+    assert files["progress.json"] == "7" and "out/part-7.tar" in files and "out/part-8.tar" not in files
+
+
+def test_a_cut_save_over_an_earlier_runs_checkpoint_is_not_loaded(make_world):
+    job = make_world(cwd="/project", shares_cwd=True)
+    save(job, LAYOUTS[0], 100)
+    job.start("ab")
+    save(job, LAYOUTS[0], 200, hosts="a")
+    with pytest.raises(CannotResume, match=r"written over runs/shard0\.pt"):
+        job.restart("ab")
+
+
+def test_a_folder_of_any_size_is_protected(make_world, monkeypatch):
+    for limit in ("MOST_BORROWED_FILES", "MOST_SHARED_FILES", "MOST_OF_ONE_FOLDER"):
+        monkeypatch.setattr(folder, limit, 3)
+    job = make_world(cwd="/project", shares_cwd=True)
+    data = {f"data/{number}/sample.pt": "data" for number in range(9)}
+    for name, text in data.items():
+        elsewhere(job, name, text)
+    job.start("ab")
+    save(job, LAYOUTS[0], 100)
+    job.train(10)
+    save(job, LAYOUTS[0], 200, hosts="a")
+    assert job.restart("ab")[0] == {**data, **saved(LAYOUTS[0], 100)}
+
+
+def test_a_job_that_has_ended_leaves_nothing_of_ours_and_can_go_on_on_other_hosts(job):
+    save(job, LAYOUTS[1], 100)
+    job.train(10)
+    save(job, LAYOUTS[1], 200, hosts="b")
+    job.fail()
+    assert not list(job.folder("a").glob(".*"))
+    assert job.start("cd")[0] == {"config.yaml": "as it was", **saved(LAYOUTS[1], 100)}
