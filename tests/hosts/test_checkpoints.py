@@ -93,10 +93,12 @@ import os, pathlib, time
 note, weights = pathlib.Path("meta.yaml"), pathlib.Path(".runs/model.pt")
 if note.exists():
     print("found", note.read_text(), weights.read_text(), pathlib.Path("config.yaml").read_text())
+    print("shell wrote", pathlib.Path("by-shell.yaml").read_text())
     raise SystemExit
 for step in range(1, 5):
     if os.environ["NODE_RANK"] == "0":
         note.write_text(str(step))
+        os.system(f"echo {step} > by-shell.yaml")
         if step == 4:
             os._exit(1)
         weights.parent.mkdir(exist_ok=True)
@@ -133,6 +135,7 @@ def test_in_a_cwd_the_jobs_settings_go_back_and_the_users_stay(site):
     hosts[0].write("project/config.yaml", "edited")
     lines = [line["text"] for line in site.json("logs", "-f", job)["lines"]]
     assert sorted(line for line in lines if line.startswith("found")) == ["found 3 3 as-it-was", "found 3 3 edited"]
+    assert lines.count("shell wrote 3") == 2
 
     driver = site.json("submit", "-d", "--max-restarts=1", "--cwd=project", "--", "python", "-c", A_DRIVER)["job"]
     site.await_log(driver, "is copied")
@@ -140,6 +143,48 @@ def test_in_a_cwd_the_jobs_settings_go_back_and_the_users_stay(site):
     hosts[1].write("project/actor.yaml", "edited")
     again = site.cli("resubmit", "--in-place", driver).stdout
     assert "found edited weights" in again, again
+
+
+# Each rank saves over its own file. In the third save, rank 1 is held until its host loses power.
+ON_SHARED_STORAGE = """
+import os, time, torch
+rank = os.environ["NODE_RANK"]
+if os.environ["RAYBOOTSTRAP_ATTEMPT"] != "0":
+    raise SystemExit(print("found", [torch.load(f"out/mine{one}.pt") for one in "01"], sorted(os.listdir("out"))))
+os.makedirs("out", exist_ok=True)
+open(f"/opt/shared/ready{rank}", "w").close()
+while not all(os.path.exists(f"/opt/shared/ready{one}") for one in "01"):
+    time.sleep(0.01)
+for step in (1, 2):
+    torch.save(step, f"out/mine{rank}.pt")
+    for _ in range(24):
+        print("step", step)
+        time.sleep(0.25)
+if rank == "1":
+    torch.save(3, "out/mine1.pt")
+    torch.save(3, "out/ema.pt")
+    open("/opt/shared/held", "w").close()
+time.sleep(600)
+"""
+ANOTHER_RUN = "import time\nwhile True: open('out/theirs.pt', 'a').write('x' * 100_000); time.sleep(0.1)"
+
+
+def test_in_a_shared_cwd_a_cut_save_goes_back_and_another_run_is_left_alone(site):
+    _, *workers = (site.add_host() for _ in range(3))
+    site.cli("up", "--no-check", site.inventory())
+    workers[0].sh("install -d -m 777 /opt/shared/project /opt/shared/project/out")
+    (project := site.shared / "project").joinpath("train.py").write_text(ON_SHARED_STORAGE)
+    there = ["-d", "--launcher=node", "--cwd=/opt/shared/project"]
+    other = site.json("submit", *there, "--hosts=gpu01", "--", "python", "-c", ANOTHER_RUN)["job"]
+    job = site.json("submit", *there, "--recover", "--nodes=2", "--", "python", "train.py")["job"]
+    eventually((site.shared / "held").exists, 120)
+    host_of_rank_1 = site.json("jobs", job)["jobs"][0]["attempts"][0]["hosts"][1]
+    next(worker for worker in workers if worker.name == host_of_rank_1).lose_power_in_silence()
+    log = site.cli("logs", "-f", job).stdout
+    assert log.count("found [2, 2] ['mine0.pt', 'mine1.pt', 'theirs.pt']") == 2, log
+    assert "theirs.pt" not in log.partition("found")[0] and "warning" not in log, log
+    site.cli("stop", other)
+    eventually(lambda: not list(project.glob(".raybootstrap-claims*")))
 
 
 @pytest.mark.long

@@ -120,7 +120,16 @@ class Script:
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("SEEDS", "60"))), *ONCE_FAILED}))
 def test_every_restore_is_one_completed_save_and_no_file_is_lost(make_world, seed):
     chance = random.Random(seed)
-    job = make_world(shared=chance.random() < 0.15)
+    run_with_failures(make_world(shared=chance.random() < 0.15), chance)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "60")) // 3))
+def test_the_same_holds_in_a_shared_cwd(make_world, seed):
+    chance = random.Random(seed)
+    run_with_failures(make_world(shared=chance.random() < 0.5, cwd="/project", shares_cwd=True), chance)
+
+
+def run_with_failures(job, chance):
     for host in job.all:
         job.write(host, f"mine/{host}.pt", "the user's")
     script = Script(job, chance)

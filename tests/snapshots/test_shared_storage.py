@@ -1,5 +1,9 @@
 """A `--cwd` that all hosts share, and in which hosts outside the job write too."""
 
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from raybootstrap.onhost.checkpoints import folder
@@ -141,3 +145,27 @@ def test_a_job_that_has_ended_leaves_nothing_of_ours_and_can_go_on_on_other_host
     job.fail()
     assert not list(job.folder("a").glob(".*"))
     assert job.start("cd")[0] == {"config.yaml": "as it was", **saved(LAYOUTS[1], 100)}
+
+
+def test_a_cut_save_is_not_moved_to_another_disk(make_world, monkeypatch, tmp_path):
+    job = make_world(cwd="/project", shares_cwd=True)
+    other_disk = "/var/tmp" if os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev else "/dev/shm"
+    with tempfile.TemporaryDirectory(dir=other_disk) as project:
+        monkeypatch.setattr(job, "folder", lambda host: Path(project))
+        job.start("ab")
+        job.write("a", "model.pt", "cut")
+        job.restart("ab")
+        [moved] = Path(project).glob(".raybootstrap-set-aside-job/*/model.pt")
+        assert moved.read_text() == "cut" and str(moved.parent) in job.log[-1] and not job.set_aside("a")
+
+
+@pytest.mark.parametrize(("draft", "final"), [("new.pt", "model.pt"), ("new/model.pt", "{}/model.pt")])
+def test_a_save_that_a_shell_renames_stays_the_jobs(job, draft, final):
+    for step in (100, 200, 300):
+        job.write("a", draft, step)
+        os.rename(*(job.folder("a") / name.partition("/")[0] for name in (draft, final.format(step))))
+        if step < 300:
+            job.write("b", "optimizer.pt", step)
+        job.train(10 if step < 300 else 0.5)
+    files = job.restart("cb", lost="a")[0]
+    assert files[final.format(200)] == files["optimizer.pt"] == "200" and "300" not in files.values()

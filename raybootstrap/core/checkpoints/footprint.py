@@ -25,7 +25,9 @@ class Footprint:
 
     def update(self, claims: Collection[str]) -> None:
         """`claims` only grows."""
-        for claim in itertools.islice(claims, self._claims_seen, None):
+        new = list(itertools.islice(claims, self._claims_seen, None))
+        # A shell may give a draft its final name, which nothing then claims.
+        for claim in [*new, *map(names.without_temporary_mark, filter(names.is_temporary, new))]:
             folder, base = names.folder_name(claim), names.base_name(claim)
             parts = claim.split("/")
             if any(self._is_left_out("/".join(parts[:depth])) for depth in range(1, len(parts) + 1)):

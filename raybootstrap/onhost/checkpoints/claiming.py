@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import mmap
 import os
-from typing import Collection, Iterable
+from typing import Collection
 
 from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.attribution import Attribution, Moment
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, WriteCount, write_counter
+from raybootstrap.onhost.checkpoints.rewrites import Events
 from raybootstrap.onhost.rpc.session import Session, operation
 
 
@@ -21,9 +22,13 @@ class Claimer:
         processes.refresh()
         self._counts = processes.write_counts(self._counter)
 
-    def observe(self, now: float, closed: Iterable[str], open_files: Collection[str]) -> None:
-        """`closed` has the names written on this host since the last call, by anybody. `open_files` are the job's."""
+    def observe(self, now: float, events: Events, open_files: Collection[str]) -> None:
+        """`events` are of all that was written on this host, by anybody. `open_files` are the job's."""
         folder = self._folder
+        folder.claims.read()
+        for old, new in events.renames if folder.is_shared_cwd else ():
+            self._follow_rename(folder.name_of(old), folder.name_of(new))
+        closed = (name for name in map(folder.name_of, events.written) if not folder.is_tools_own(name))
         sizes = {name: stamp.size for name in closed if (stamp := folder.stamp(name)) and not stamp.is_folder}
         own = {name: size for name, size in sizes.items() if folder.is_claimed(name)}
         is_saving = any(map(names.is_state, open_files)) or any(names.is_state(*file) for file in own.items())
@@ -32,9 +37,20 @@ class Claimer:
         moment = self._moment(now, explained, is_saving)
         if found := self._attribution.observe(moment, {name: sizes[name] for name in sizes.keys() - own.keys()}):
             folder.claims.add(found, is_own_finding=True)
+        self._claim_open_files()
 
-    def claim_open_files(self, paths: Iterable[str]) -> None:
-        """Takes the paths that the job has open for writing. A database or a log may be open in other jobs too."""
+    def _follow_rename(self, old: str, new: str) -> None:
+        claims = self._folder.claims
+        if os.path.isdir(self._folder.path(new)):
+            moved = [new + name[len(old) :] for name in claims.known if name.startswith(f"{old}/")]
+        else:
+            moved = [new] * self._folder.is_claimed(old)
+        claims.add(moved, is_own_finding=True)
+        claims.read()
+
+    def _claim_open_files(self) -> None:
+        """Takes only weights and settings, since a log may be open in other jobs too."""
+        paths = self._processes.open_for_writing()
         top = os.path.join(os.path.realpath(self._folder.base), "")
         inside = (path[len(top) :] for path in paths if path.startswith(top))
         stamps = {name: self._folder.stamp(name) for name in inside if not self._folder.is_claimed(name)}

@@ -10,7 +10,7 @@ from typing import Collection
 
 from raybootstrap.core.checkpoints import footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
-from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, is_same
+from raybootstrap.onhost.checkpoints.folder import OURS, Protected, ProtectedFolder, is_same
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.store import job_files
 from raybootstrap.onhost.system.files import make_private_dir
@@ -36,7 +36,11 @@ class Clearing:
             job_files.job_dir(session.cluster, protected["owner"]),
             f"{time.strftime('%Y%m%d-%H%M%S')}-{session.host}",
         )
-        self.aside = Path(aside) if aside else job_dir / "set-aside" / name
+        # A save on shared storage may be larger than the whole home.
+        self._in_the_cwd = Path(folder.base, f"{OURS}-set-aside-{protected['owner']}")
+        is_far = folder.is_shared_cwd and os.stat(folder.base).st_dev != job_dir.stat().st_dev
+        stays_near = is_far and os.access(folder.base, os.W_OK)
+        self.aside = Path(aside) if aside else (self._in_the_cwd if stays_near else job_dir / "set-aside") / name
         self.set_aside: list[str] = []
         self.ruined: list[str] = []
 
@@ -80,6 +84,8 @@ class Clearing:
         while os.path.lexists(target):
             target = target.with_name(f"{target.name}~")
         make_private_dir(target.parent)
+        if self.aside.parent == self._in_the_cwd and not self.set_aside:
+            (self._in_the_cwd / ".gitignore").write_text("*\n")
         shutil.move(path, target)
         self.set_aside.append(name)
 

@@ -89,12 +89,13 @@ class Sampler:
     def report(self, since: str, wants_signs: bool, known_claims: int) -> Report:
         start, old = time.thread_time(), self._listing
         # Before the scan, so that no write is counted before it is seen.
-        times_written, closed = self.rewrites.take()
-        self._claim(closed)
+        events = self.rewrites.take()
+        if self._claimer:
+            self._claimer.observe(time.time(), events, self._open)
         began, listing = time.monotonic(), self.folder.written(self._before, self.folder.scan(self._before))
         seconds = time.monotonic() - began
         self.processes.refresh()
-        rewritten = {self.folder.name_of(path): times for path, times in times_written.items()}
+        rewritten = {self.folder.name_of(path): times for path, times in events.counts.items()}
         contested = ""
         if self.folder.is_shared_cwd:
             rewritten = {name: times for name, times in rewritten.items() if name in listing}
@@ -132,13 +133,6 @@ class Sampler:
             contested=contested,
             seconds=max(seconds, time.thread_time() - start),
         )
-
-    def _claim(self, closed: Collection[str]) -> None:
-        if self._claimer:
-            self.folder.claims.read()
-            written = (name for name in map(self.folder.name_of, closed) if not self.folder.is_tools_own(name))
-            self._claimer.observe(time.time(), written, self._open)
-            self._claimer.claim_open_files(self.processes.open_for_writing())
 
     def _watch_claimed_folders(self, has_changed: bool) -> None:
         """Another host may have made them, of which this one gets no event."""
