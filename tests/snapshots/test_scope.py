@@ -215,7 +215,7 @@ def test_weights_in_a_hidden_folder_too_full_to_watch_are_found_for_the_warning(
         job.write("a", name, "from before")
     job.start("ab")
     for name in (".runs/ckpt.pt", ".few/model.pt", "out/model.pt", ".venv/lib/site-packages/_virtualenv.pth"):
-        job.write("a", name, 1)
+        job.write("a", name, 1, by="compiled")
     assert find_elsewhere(job) == [str(job.folder("a") / ".runs/ckpt.pt")]
 
 
@@ -252,15 +252,18 @@ def test_data_in_an_outer_cache_never_counts(job, find_elsewhere):
         assert find_elsewhere(job, str(job.job_dir("a") / "cache")) == []
 
 
-def test_a_large_file_that_the_job_writes_in_a_crowded_folder_is_found(make_world, monkeypatch, find_elsewhere):
+@pytest.mark.parametrize("name", [".runs/model.pt", ".cache/runs/step-{}/model.pt"])
+def test_a_save_in_a_crowded_hidden_folder_is_protected(make_world, monkeypatch, name):
     monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 0)
-    monkeypatch.setattr(elsewhere.names, "LARGE_BYTES", 10)
     job = make_world(cwd="/project")
-    job.write("a", ".runs/earlier.txt", "")
+    theirs = f"{name.rpartition('runs/')[0]}runs/of-an-editor.bin"
+    job.write("a", theirs, "")
     job.start("ab")
-    job.write("a", ".runs/model.keras", "x" * 10)
-    job.write("a", ".runs/of-an-editor.db", "x" * 10, by="user")
-    assert find_elsewhere(job) == [str(job.folder("a") / ".runs/model.keras")]
+    job.write("a", theirs, "changed", by="user")
+    save(job, [name], steps=[100])
+    job.write("a", name.format(200), "cut", closes=False)
+    job.idle(0.5)
+    assert job.restart("ab") == [{name.format(100): "100", theirs: "changed"}, {name.format(100): "100"}]
 
 
 def test_a_spare_watches_the_folder_of_the_saves_however_full_it_is(make_world, monkeypatch):

@@ -15,7 +15,6 @@ from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.sampling import Sampler, sampler_of
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
-from raybootstrap.onhost.store.claims import Claims
 from raybootstrap.onhost.system.files import list_dir
 
 MOST_FILES_A_FOLDER = 2000
@@ -43,9 +42,7 @@ class _CachedWeights:
 def find(session: Session, *, protected: Protected, mentioned: list[str], since_seconds: float) -> dict[str, int]:
     """Maps each such file to its inode. `mentioned` has the job's arguments, which may name where it saves."""
     sampler, cached = sampler_of(session, protected), session.state(_CachedWeights)
-    # Only its claims say where the job writes in a folder that is too large to search.
-    claimed = map(sampler.folder.path, Claims(sampler.folder.store, session.host, sampler.folder.base).read())
-    own = {*map(os.path.realpath, claimed), *list(sampler.written_elsewhere)}
+    own = sampler.written_elsewhere.copy()
     paths = own.union(map(os.path.realpath, _search(sampler.folder, mentioned)))
     weights = dict(_unwatched_weights(sampler, paths, own, since=time.time() - since_seconds))
     sampler.written_elsewhere, open_files = set(weights), sampler.processes.open_for_writing()

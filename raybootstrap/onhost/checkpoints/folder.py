@@ -30,7 +30,7 @@ from raybootstrap.onhost.system.refusal import Refusal
 OURS = ".raybootstrap"
 # A folder of the user's own with more files than this as the job begins holds data, too much to watch.
 MOST_BORROWED_FILES, TOO_MANY_FILES = 200_000, "checkpoints-local"
-# A program's hidden folder that has more as the job begins is not watched. In a listing it has a stamp of its own.
+# A program's hidden folder that has more as the job begins has only its claimed files listed, and its own stamp.
 MOST_HIDDEN_FILES, CROWDED = 2000, Stamp(FOLDER_SIZE, mtime_ns=-1)
 # Of a shared `--cwd`, only so much is listed as the job begins, from the top down. It may hold whole datasets.
 MOST_SHARED_FILES, MOST_OF_ONE_FOLDER = 20_000, 2000
@@ -123,6 +123,8 @@ class ProtectedFolder:
                 listing[name] = CROWDED if stamp.is_folder and self._is_crowded(name, before) else stamp
                 if stamp.is_folder and listing[name] != CROWDED:
                     waiting.append(name)
+        if crowded := tuple(f"{name}/" for name, stamp in listing.items() if stamp == CROWDED):
+            listing.update(self._scan_claimed(within=crowded))
         return listing
 
     def scan_afresh(self, ownership: Ownership) -> Listing:
@@ -180,10 +182,10 @@ class ProtectedFolder:
     def store_authors(self, authors: Authors) -> None:
         write_private(self._authors_path, json.dumps({**authors.record, "format": FORMAT}))
 
-    def _scan_claimed(self) -> Listing:
+    def _scan_claimed(self, within: tuple[str, ...] = ("",)) -> Listing:
         claims, footprint, listing = self.claims.read(), self._footprint, {}
         footprint.update(claims)
-        waiting = list({*footprint.files, *footprint.folders})
+        waiting = [folder for folder in {*footprint.files, *footprint.folders} if f"{folder}/".startswith(within)]
         seen = set(waiting)
         while waiting:
             folder = waiting.pop()

@@ -16,7 +16,6 @@ from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
-from raybootstrap.onhost.checkpoints.folder import CROWDED
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
 from raybootstrap.onhost.checkpoints.making_room import RoomMaker
@@ -211,7 +210,6 @@ class Restorer:
         others = [file for file in files if file.role != "save" and file.writer != host]
         here = self._holders.select(host, placing.in_place, others)
         staying = [file.name for file in [*share, *(file for file in others if file.id in here)]]
-        self._watch_crowded_folders(host, ownership, staying)
         for name in self._surveys[host]["edits"].keys() & set(staying):
             # From now on it is the job's file again.
             ownership["before"].pop(name, None)
@@ -232,16 +230,6 @@ class Restorer:
             outcome["set_aside"] += placed["set_aside"]
             outcome["given"].update(_as_listing(placed["given"], part))
         return outcome
-
-    def _watch_crowded_folders(self, host: str, ownership: Ownership, names: list[str]) -> None:
-        """The job saves where its snapshot's files go, however full that folder is on this host."""
-        crowded = (name for name, row in ownership["before"].items() if Stamp(*row) == CROWDED)
-        if folders := [folder for folder in crowded if any(name.startswith(f"{folder}/") for name in names)]:
-            ownership["before"].update(
-                self._hosts.call(
-                    host, surveying.list_crowded, protected=self._protected, before=ownership["before"], folders=folders
-                )
-            )
 
     def _ownership(self, host: str) -> Ownership:
         known = [record for member in self._holders.group_of(host) if (record := self._surveys[member]["ownership"])]

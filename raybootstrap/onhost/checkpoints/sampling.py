@@ -84,7 +84,8 @@ class Sampler:
     def watches(self, name: str) -> bool:
         """Whether a scan reaches the file of this name, which is from the protected folder."""
         parts = (str(part) for part in (Path(name), *Path(name).parents) if part.name)
-        return not any(scope.is_tools_own(part) or self._before.get(part) == CROWDED for part in parts)
+        is_left_out = any(scope.is_tools_own(part) or self._before.get(part) == CROWDED for part in parts)
+        return not is_left_out or name in self._listing
 
     def report(self, since: str, wants_signs: bool, known_claims: int) -> Report:
         start, old = time.thread_time(), self._listing

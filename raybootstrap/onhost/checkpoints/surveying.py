@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import Authors
 from raybootstrap.core.checkpoints.ownership import Ownership
-from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp, listing_of
+from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, written_since
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
@@ -125,14 +125,6 @@ def disown(session: Session, *, protected: Protected) -> Ownership:
     )
     folder.store_ownership(record)
     return record
-
-
-@operation(SURVEY_SECONDS, is_long=True)
-def list_crowded(session: Session, *, protected: Protected, before: dict[str, Any], folders: list[str]) -> Listing:
-    """Lists these hidden folders with all that is in them, although they were too full to be watched."""
-    found = ProtectedFolder(session, protected).scan(listing_of({**before, **dict.fromkeys(folders, (FOLDER_SIZE,))}))
-    inside = tuple(f"{folder}/" for folder in folders)
-    return {name: stamp for name, stamp in found.items() if f"{name}/".startswith(inside)}
 
 
 def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: Listing, others: Listing) -> Authors:

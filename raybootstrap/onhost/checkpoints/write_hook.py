@@ -26,7 +26,7 @@ class WriteHook:
         self._records, self._endings = records, endings
         self._top = os.path.join(os.path.realpath(folder), "")
         self._noted: set[str] = set()
-        self._unwrapped = [] if endings else list(COMPILED_WRITERS)
+        self._unwrapped = list(COMPILED_WRITERS)
         # A destructor may write as Python exits, when the built-in name has gone.
         self._open = open
 
