@@ -12,7 +12,7 @@ from typing import Callable, Collection, Iterable, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import Candidate
-from raybootstrap.core.checkpoints.contents import Contents, final_names, with_roles
+from raybootstrap.core.checkpoints.contents import Contents, final_names
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
@@ -52,8 +52,6 @@ class SaveTracker:
         places = ((file.writer, file.name) for file in self.contents)
         self.endless = EndlessSeries(self._kind_of, places, self._needs_every_rank)
         self._side = SideFiles(self.endless)
-        # The files of endless series that no snapshot has yet.
-        self._new_results: set[Place] = set()
         self._habits = Habits(habits, may_end_early=standing == "first")
         self._save = CurrentSave(self._kind_of)
         self._weights = Weights(self.contents, self._pattern, self._needs_every_rank)
@@ -65,8 +63,6 @@ class SaveTracker:
         self._proven_at = -math.inf
         # How many saves have been followed by another with no proof, since the last proof.
         self.missed_saves = 0
-        # Writes that are passed over until their files are closed.
-        self._held_open: dict[Place, Write] = {}
         self._has_rotated = False
         self.quiet_since = -math.inf
         self._going_on: GoingOn | None = None
@@ -113,7 +109,8 @@ class SaveTracker:
             if self.candidate and self._has_gone_on(self.candidate, now - self.quiet_since, self._going_on):
                 proven.append(self._prove(self.candidate))
         elif self._has_results_due(now):
-            results = Candidate(self._files(), self._habits.shapes, Verdict(), {}, now, 0, False, self._first.standing)
+            files = self._side.sort_out(self.contents, self._kind_of)
+            results = Candidate(files, self._habits.shapes, Verdict(), {}, now, 0, False, self._first.standing)
             proven.append(self._prove(results))
         revised = self._revise()
         return [*proven, revised] if revised else proven
@@ -222,29 +219,17 @@ class SaveTracker:
 
     def _look_for_endless_series(self, now: float, writes: list[Write]) -> None:
         self.endless.observe(now, writes, self._side.is_open)
-        if self.endless.find(now, self._has_checkpoint):
+        if self.endless.find(now, self._weights.patterns):
             self._weights.forget(list(filter(self.endless.has, self._weights.patterns)))
             self._habits.forget(self.endless.has)
             self._save.forget(self.endless.has)
             if not self._weights.patterns:
                 self._do_without(())
             self.candidate = self._going_on = None
-        self._new_results.update(write.place for write in writes if self.endless.has(self._pattern(write.place[1])))
-
-    @property
-    def _has_checkpoint(self) -> bool:
-        named = filter(names.is_named_as_save, self._weights.patterns)
-        return not all(map(self.endless.is_running, named))
-
-    def _is_needed(self, pattern: str) -> bool:
-        """Whether a restart can't do without an endless series. Beside a checkpoint, it must not delay the copies."""
-        return not self._has_checkpoint and not self.endless.is_cache(pattern)
 
     def _has_results_due(self, now: float) -> bool:
-        if now - self._proven_at < RESULTS_SECONDS or self._weights.are_unproven or self._weights.are_gone:
-            return False
-        finished = {self._pattern(place[1]) for place in self._new_results if self._side.is_finished(place)}
-        return any(self.endless.has(pattern) and self._is_needed(pattern) for pattern in finished)
+        is_busy = self._weights.are_unproven or self._weights.are_gone or now - self._proven_at < RESULTS_SECONDS
+        return not is_busy and any(map(self._side.is_finished, self.endless.new_results))
 
     def _delete(self, host: str, listing: Listing) -> list[Place]:
         """Applies a host's deletions. Returns those of weights, and of files that the burst had written."""
@@ -257,9 +242,8 @@ class SaveTracker:
             self._weights.note_deleted((host, name))
             self.contents.delete(host, name)
             self._save.remove((host, name))
-            self._held_open.pop((host, name), None)
-            self._new_results.discard((host, name))
-            self.endless.note_deleted(name)
+            self._side.held_open.pop((host, name), None)
+            self.endless.note_deleted((host, name))
         if folders := [name for name in gone if old[name].is_folder]:
             self.contents.delete_folders(folders, spared=self._save.burst)
         return telling
@@ -267,9 +251,8 @@ class SaveTracker:
     def _without_side_files(self, now: float, writes: list[Write]) -> list[Write]:
         """Records the writes that are no part of a save, and returns the rest in their order."""
         self._side.note_writes([(write, self._kind_of(write.place[1])) for write in writes], self._weights.are_unproven)
-        closed = [self._held_open.pop(place) for place in list(self._held_open) if not self._side.is_open(place)]
         saving = {}
-        for write in [*self._save.burst.values(), *closed, *writes]:
+        for write in [*self._save.burst.values(), *self._side.take_closed(), *writes]:
             place, pattern = write.place, self._pattern(write.place[1])
             is_state = names.is_state(place[1], write.stamp.size)
             stays_open = self._side.stays_open(now, place, is_state) and not self._habits.has_proven(pattern)
@@ -277,7 +260,7 @@ class SaveTracker:
                 self._save.remove(place)
                 self._weights.note_deleted(place)
                 self.contents.write(*place, write.stamp, write.was_there)
-                self._held_open.update({place: write} if stays_open else {})
+                self._side.held_open.update({place: write} if stays_open else {})
             elif write is not self._save.burst.get(place):
                 self._weights.patterns.update([pattern] * is_state)
                 saving[place] = write
@@ -339,8 +322,7 @@ class SaveTracker:
         return is_closed and self._habits.is_all_of_every_save(self._pattern(place[1]))
 
     def _prove(self, candidate: Candidate) -> Candidate:
-        self.endless.note_proof()
-        self._new_results.difference_update((file.writer, file.name) for file in candidate.files)
+        self.endless.note_proof(candidate.files)
         self._first.note_proof(candidate.writes.values())
         candidate.standing = self._first.standing
         self._judge.note_proof(candidate.files)
@@ -367,32 +349,13 @@ class SaveTracker:
             return None
         for (host, name), final_name in final_names(save.burst).items():
             self.contents.rename(host, name, final_name)
-        files = self._files()
+        files = self._side.sort_out(self.contents, self._kind_of)
         if self._weights.are_missing_from(files):
             return None
         written_at, has_state = max(write.at for write in save.burst.values()), bool(save.state_names)
         habits = self._habits.including(save.shape)
         standing = "whole" if has_state else self._first.standing
         return Candidate(files, habits, verdict, dict(save.burst), written_at, save.seconds, has_state, standing)
-
-    def _files(self) -> list[SavedFile]:
-        others, saved = [], []
-        for file in self.contents:
-            place, pattern = (file.writer, file.name), self._pattern(file.name)
-            if self.endless.has(pattern):
-                if self._side.is_finished(place):
-                    others.append(file._replace(role="save" if self._is_needed(pattern) else "older"))
-                continue
-            is_held_open = place in self._held_open
-            if is_held_open and (names.is_state(file.name, file.size) or self.endless.is_latest_of_several(place)):
-                continue
-            if self._side.streams.has(file.name) and self._side.is_open(place):
-                continue
-            if file.role == "log" or is_held_open or self._side.is_log(place, pattern):
-                others.append(file._replace(role="log"))
-            else:
-                saved.append(file)
-        return [*with_roles(saved, self._kind_of), *others]
 
     def _pattern(self, name: str) -> str:
         return self._kind_of(name).pattern

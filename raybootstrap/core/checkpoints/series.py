@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, field
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Iterator
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS
@@ -15,6 +15,7 @@ from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
+from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # A series is endless once it has held snapshots up for so long, and so often a new file has followed a finished one.
 HELD_UP_SECONDS, SUCCESSORS = 30, 2
@@ -54,16 +55,24 @@ class _Series:
     is_cache: bool = False
     # How many snapshots have each had new files of it.
     snapshots: int = 0
-    has_new_files: bool = False
+    unsaved: set[Place] = field(default_factory=set)
 
 
 class EndlessSeries:
     def __init__(self, kind_of: Callable[[str], Kind], restored: Iterable[Place], needs_every_rank: bool) -> None:
         self._kind_of, self._needs_every_rank = kind_of, needs_every_rank
         self._series: dict[str, _Series] = {}
+        self._has_checkpoint = False
         for place in restored:
             if series := self._series_of(place, is_rewrite=False):
                 series.files.add(place)
+
+    @property
+    def new_results(self) -> Iterator[Place]:
+        """Yields the files that a restart would need, and that no snapshot has."""
+        for series in self._series.values():
+            if series.is_endless and not series.is_cache and not self._has_checkpoint:
+                yield from series.unsaved
 
     def has(self, pattern: str) -> bool:
         series = self._series.get(_key(pattern))
@@ -75,16 +84,13 @@ class EndlessSeries:
             return False
         return series.is_endless or (series.snapshots >= GROWING_SNAPSHOTS and not series.has_come_again)
 
-    def is_running(self, pattern: str) -> bool:
-        series = self._series.get(_key(pattern))
-        return bool(series and series.run and series.run.successors >= SUCCESSORS)
-
     def is_latest_of_several(self, place: Place) -> bool:
         series = self._series.get(_key(self._kind_of(place[1]).pattern))
         return bool(series and len(series.files) > 1 and series.newest.get(place[0]) == place[1])
 
-    def is_cache(self, pattern: str) -> bool:
-        return self._series[_key(pattern)].is_cache
+    def is_needed(self, pattern: str) -> bool:
+        """Whether a restart can't do without this endless series. Beside a checkpoint, it must not delay the copies."""
+        return not self._has_checkpoint and not self._series[_key(pattern)].is_cache
 
     def observe(self, now: float, writes: Iterable[Write], is_open: Callable[[Place], bool]) -> None:
         """Takes one sample's writes."""
@@ -93,11 +99,11 @@ class EndlessSeries:
             if series := self._series_of(place, write.was_finished or not write.was_there):
                 run = series.run = series.run or _Run(now, now, GoingOn(self._needs_every_rank))
                 run.latest = now
+                series.unsaved.add(write.place)
                 if place not in series.files:
                     series.files.add(place)
                     series.newest[place[0]] = place[1]
                     run.open_files.add(write.place)
-                    series.has_new_files = True
         for series in self._series.values():
             if series.run:
                 _follow(series.run, now, is_open)
@@ -113,17 +119,20 @@ class EndlessSeries:
             if run.at_next_save is None and run.successors >= SUCCESSORS:
                 run.at_next_save = run.successors
 
-    def note_deleted(self, name: str) -> None:
-        if not names.is_temporary(name) and (series := self._series.get(_key(self._kind_of(name).pattern))):
-            series.is_cache = True
+    def note_deleted(self, place: Place) -> None:
+        if series := self._series.get(_key(self._kind_of(place[1]).pattern)):
+            series.unsaved.discard(place)
+            series.is_cache |= not names.is_temporary(place[1])
 
-    def note_proof(self) -> None:
+    def note_proof(self, files: Iterable[SavedFile]) -> None:
+        saved = {(file.writer, file.name) for file in files} if self._series else set()
         for series in self._series.values():
-            series.snapshots += series.has_new_files
-            series.run, series.has_new_files = None, False
+            series.snapshots += not saved.isdisjoint(series.unsaved)
+            series.run, series.unsaved = None, series.unsaved - saved
 
-    def find(self, now: float, has_checkpoint: bool) -> bool:
-        """Returns whether a series has now turned out to be endless."""
+    def find(self, now: float, weights: Iterable[str]) -> bool:
+        """Takes the patterns of the job's weights. Returns whether a series has now turned out to be endless."""
+        has_checkpoint = self._has_checkpoint = not all(map(self._is_running, filter(names.is_named_as_save, weights)))
         has_found = False
         for series in self._series.values():
             # What came just before a checkpoint, with no training, may be the start of that save.
@@ -137,6 +146,10 @@ class EndlessSeries:
             if has_outlasted or (is_long and (series.is_beside_training or not has_checkpoint)):
                 series.is_endless = has_found = True
         return has_found
+
+    def _is_running(self, pattern: str) -> bool:
+        series = self._series.get(_key(pattern))
+        return bool(series and series.run and series.run.successors >= SUCCESSORS)
 
     def _runs(self) -> list[_Run]:
         return [series.run for series in self._series.values() if series.run]

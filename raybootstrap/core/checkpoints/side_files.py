@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Callable, Iterable, Mapping
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.series import EndlessSeries
+from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.streams import Streams
 
 # A file that stays open for so long is not being saved. Weights get the longer time.
@@ -26,6 +28,8 @@ class SideFiles:
         self._writes: dict[tuple[str, Place | None], tuple[int, tuple[str, ...]]] = {}
         self._reports: set[str] = set()
         self.streams = Streams()
+        # Writes that are passed over until their files are closed.
+        self.held_open: dict[Place, Write] = {}
 
     def observe(self, now: float, samples: Mapping[str, Sample]) -> None:
         places = ((host, name) for host, sample in samples.items() for name in sample.being_written)
@@ -53,6 +57,29 @@ class SideFiles:
     def forget_reports(self) -> None:
         """Counts status files as part of a save again, for a job that turns out to have no weights."""
         self._reports.clear()
+
+    def take_closed(self) -> list[Write]:
+        return [self.held_open.pop(place) for place in list(self.held_open) if not self.is_open(place)]
+
+    def sort_out(self, files: Iterable[SavedFile], kind_of: Callable[[str], Kind]) -> list[SavedFile]:
+        """Gives each file its role in a snapshot, and leaves out weights and results that are still being written."""
+        others, saved = [], []
+        for file in files:
+            place, pattern = (file.writer, file.name), kind_of(file.name).pattern
+            if self._endless.has(pattern):
+                if self.is_finished(place):
+                    others.append(file._replace(role="save" if self._endless.is_needed(pattern) else "older"))
+                continue
+            is_held_open = place in self.held_open
+            if is_held_open and (names.is_state(file.name, file.size) or self._endless.is_latest_of_several(place)):
+                continue
+            if self.streams.has(file.name) and self.is_open(place):
+                continue
+            if file.role == "log" or is_held_open or self.is_log(place, pattern):
+                others.append(file._replace(role="log"))
+            else:
+                saved.append(file)
+        return [*with_roles(saved, kind_of), *others]
 
     def is_log(self, place: Place, pattern: str) -> bool:
         is_aside = pattern in self._reports or self.streams.has(place[1])
