@@ -14,6 +14,7 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
+from raybootstrap.core.wording import and_more
 from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
@@ -241,8 +242,7 @@ class Restorer:
     def _report(self, placed: dict[str, Placed]) -> None:
         for host, outcome in placed.items():
             if files := sorted(outcome["set_aside"]):
-                more = f" and {len(files) - NAMES_SHOWN:,} more" * (len(files) > NAMES_SHOWN)
-                listed = ", ".join(files[:NAMES_SHOWN]) + more
+                listed = ", ".join(files[:NAMES_SHOWN]) + and_more(len(files) - NAMES_SHOWN)
                 self._say(f"set aside on {host}, as no part of a whole save: {listed}. See {outcome['set_aside_in']}")
         for host, outcome in placed.items():
             if ruined := outcome["ruined"]:
