@@ -1,6 +1,7 @@
 """Unchanged scripts resume on hosts that share no storage, with no option, after a host has lost power."""
 
 import re
+import shutil
 
 import pytest
 
@@ -28,7 +29,7 @@ def outcome(site, job):
     return starts[-2:], sorted(line for line in lines if line.startswith("weights ")), "\n".join(lines)
 
 
-def cut_the_power(site, savers, moment, rank):
+def cut_the_power(site, savers, moment, rank, shares_cwd=False):
     _, *workers = (site.add_host() for _ in range(4))
     site.cli("up", "--no-check", site.inventory())
     sources = [*(CHECKOUT / "tests/hosts/savers").glob("*.py"), CHECKOUT / "examples/checkpoints/with_trainer.py"]
@@ -36,7 +37,14 @@ def cut_the_power(site, savers, moment, rank):
 
     def submit(saver, where, hosts):
         command = ["python", "paced.py", where, *SAVERS[saver][0].split()]
-        return site.json("submit", *OPTIONS, f"--hosts={hosts}", "--", *command, cwd=folder)["job"]
+        options = [*OPTIONS, f"--hosts={hosts}"]
+        if shares_cwd:
+            cwd = saver if where != "never" else f"undisturbed-{saver}"
+            workers[2].sh(f"install -d -m 777 /opt/shared/{cwd}")
+            for path in sources:
+                shutil.copy(path, site.shared / cwd)
+            options.append(f"--cwd=/opt/shared/{cwd}")
+        return site.json("submit", *options, "--", *command, cwd=folder)["job"]
 
     def has_its_second_save_safe(job):
         return job["checkpoint"] and job["checkpoint"]["saved"] > (site.shared / f"step-40-{job['id']}").stat().st_mtime
@@ -193,3 +201,10 @@ def test_in_a_shared_cwd_a_cut_save_goes_back_and_another_run_is_left_alone(site
 @pytest.mark.parametrize("savers", ["trainer loose-shards one-file", "dcp-async dcp-one-folder", "lightning deepspeed"])
 def test_each_frameworks_own_saves_outlive_a_power_cut(site, savers, moment):
     cut_the_power(site, savers.split(), moment, rank=0)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize("savers", ["trainer loose-shards dcp-one-folder", "dcp-async lightning deepspeed"])
+def test_the_frameworks_saves_outlive_a_power_cut_in_a_shared_cwd(site, savers):
+    cut_the_power(site, savers.split(), "during", rank=0, shares_cwd=True)
