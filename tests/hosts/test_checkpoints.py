@@ -140,7 +140,7 @@ def test_in_a_cwd_the_jobs_settings_go_back_and_the_users_stay(site):
     options = ["-d", "--launcher=node", "--max-restarts=1", "--cwd=project"]
     job = site.json("submit", *options, "--", "python", "train.py")["job"]
     site.await_log(job, "step 2")
-    hosts[0].write("project/config.yaml", "edited")
+    site.cli("exec", "--hosts=gpu01", "--", "sh", "-c", "printf edited > project/config.yaml")
     lines = [line["text"] for line in site.json("logs", "-f", job)["lines"]]
     assert sorted(line for line in lines if line.startswith("found")) == ["found 3 3 as-it-was", "found 3 3 edited"]
     assert lines.count("shell wrote 3") == 2

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+# How an archive begins, whatever its name.
+HALF = "PK\3\4"
 FORMS = ["out/part-{:06}.tar", "out/part-{}.parquet", "{:05}.tar", "emb/batch_{}.npy", "features/img_{}.pt"]
 
 
@@ -18,7 +20,7 @@ def write_results(job, form, numbers, has_progress=True, **how):
         write_slowly(job, form.format(number), **how)
         if has_progress:
             job.write("a", "progress.json", number)
-    job.write("a", form.format(numbers[-1] + 1), "half", closes=False)
+    job.write("a", form.format(numbers[-1] + 1), HALF, closes=False)
     job.idle(10, trains=how.get("trains", True), runs=True, step=1)
 
 

@@ -2,13 +2,14 @@
 
 import os
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from raybootstrap.onhost.checkpoints import folder
 from raybootstrap.onhost.checkpoints.restoring import CannotResume
-from tests.snapshots.test_endless_series import write_results
+from tests.snapshots.test_endless_series import HALF, write_results
 
 LAYOUTS = ["runs/shard{rank}.pt", "out/step-{step}/rank{rank}.pt", "{step}/part{rank}.bin", "ckpt_{step}_{rank}.pt"]
 
@@ -169,3 +170,101 @@ def test_a_save_that_a_shell_renames_stays_the_jobs(job, draft, final):
         job.train(10 if step < 300 else 0.5)
     files = job.restart("cb", lost="a")[0]
     assert files[final.format(200)] == files["optimizer.pt"] == "200" and "300" not in files.values()
+
+
+def test_a_file_that_every_run_of_a_sweep_writes_does_not_bring_a_mixture(job):
+    job.write("a", "data/vocab.pkl", "vocab")
+    job.train(10)
+    for step in (100, 200):
+        save(job, LAYOUTS[0], step)
+        job.train(10)
+    save(job, LAYOUTS[0], 300, hosts="a")
+    job.fail()
+    elsewhere(job, "data/vocab.pkl", "vocab")
+    assert job.start("ab")[0] == {"config.yaml": "as it was", "data/vocab.pkl": "vocab", **saved(LAYOUTS[0], 200)}, (
+        job.log
+    )
+
+
+@pytest.mark.parametrize("name", ["out/checkpoint-100/merged/model.bin", "out/checkpoint-200/pytorch_model.bin"])
+def test_what_the_user_exports_into_a_checkpoint_stays(job, name):
+    for step in (100, 200):
+        save(job, "out/checkpoint-{step}/rank{rank}.pt", step)
+        job.train(10)
+    elsewhere(job, name, "exported")
+    job.train(20)
+    assert job.restart("ab")[0].get(name) == "exported", job.log
+
+
+def test_an_evaluation_beside_an_old_checkpoint_brings_no_warning(job):
+    for step in range(100, 900, 100):
+        save(job, "out/checkpoint-{step}/rank{rank}.pt", step)
+        job.train(10)
+        elsewhere(job, f"out/checkpoint-{step}/eval/results.json", step)
+        job.train(10)
+    assert not job.guard.warnings
+    assert job.restart("ab")[0]["out/checkpoint-800/eval/results.json"] == "800"
+
+
+def test_runs_under_one_folder_named_for_a_step_keep_their_files(job):
+    """Two evaluations of one checkpoint. This job happened to make the folder."""
+    job.write("a", "evals/checkpoint-500/mmlu/config.json", "mine")
+    job.train(70)
+    elsewhere(job, "evals/checkpoint-500/gsm8k/results.json", "theirs")
+    job.train(0.5)
+    assert job.restart("ab")[0].get("evals/checkpoint-500/gsm8k/results.json") == "theirs", job.log
+
+
+def test_a_sweeps_common_results_are_not_rolled_back(job):
+    job.write("a", "results.json", "mine")
+    for step in (100, 200):
+        save(job, LAYOUTS[0], step)
+        job.train(40)
+    job.up.remove("b")
+    job.idle(5)
+    elsewhere(job, "results.json", "mine and theirs")
+    job.idle(15)
+    assert job.restart("ac", lost="b")[0]["results.json"] == "mine and theirs", job.log
+
+
+def test_an_empty_folder_that_other_runs_will_save_in_stays(job):
+    job._claim("a", "checkpoints/")
+    job.write("a", "checkpoints/x", "")
+    (job.folder("a") / "checkpoints/x").unlink()
+    job.train(5)
+    job.restart("ab")
+    assert (job.folder("a") / "checkpoints").is_dir()
+
+
+def test_deleting_finished_results_brings_no_failure(job):
+    """The user moves results away as they come."""
+    write_results(job, "out/part-{}.tar", range(8))
+    job.fail()
+    for number in range(3):
+        (job.folder("a") / f"out/part-{number}.tar").unlink()
+    files = job.start("ab")[0]
+    assert HALF not in files.values(), job.log
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_a_python_without_the_hook_is_protected_too(job, layout):
+    job.has_hook = False
+    for step in (100, 200):
+        job.write("a", "meta.json", step)
+        save(job, layout, step)
+        job.train(10)
+    job.write("a", "meta.json", 300)
+    save(job, layout, 300, hosts="a")
+    assert job.restart("cb", lost="a")[0] == {"config.yaml": "as it was", "meta.json": "200", **saved(layout, 100, 200)}
+
+
+def test_an_unlisted_file_that_the_job_only_opens_stays(make_world, monkeypatch):
+    monkeypatch.setattr(folder, "MOST_SHARED_FILES", 0)
+    job = make_world(cwd="/project", shares_cwd=True)
+    elsewhere(job, "pretrained/model.bin", "theirs")
+    # A file's time is only as fine as the kernel's tick.
+    time.sleep(0.02)
+    job.start("ab")
+    job._claim("a", "pretrained/model.bin")
+    job.train(1)
+    assert job.restart("ab")[0] == {"pretrained/model.bin": "theirs"}

@@ -42,7 +42,7 @@ KEY = keys.new_key()
 
 class World(Hosts):
     def __init__(self, root, patch, hosts="abcd", shared=False, shares_cwd=False, **options):
-        self.shares_cwd, self.tools_run = shares_cwd, Counter()
+        self.shares_cwd, self.tools_run, self.has_hook = shares_cwd, Counter(), True
         self.root, self.now, self.shared = root, float(START), shared
         self.up, self.all, self.unheard = list(hosts), list(hosts), set()
         self.spec = job_spec("job", hosts, recover=True, folders=dict.fromkeys(hosts, ""), **options)
@@ -79,13 +79,19 @@ class World(Hosts):
                     return {1: world.bytes_written[self._host, False]}
                 return {2: world.bytes_written[self._host, True]} if jobs else {}
 
-            def write_counts(self, counter):
+            def ended_logins(self):
+                return []
+
+            def write_counts(self, counter, folder):
                 own, others = (world.bytes_written[self._host, side] for side in (False, True))
                 users = world.bytes_written[self._host, "user"]
                 return {1: WriteCount(True, own, world.tools_run[self._host]), 2: WriteCount(False, others + users, 0)}
 
-            def is_a_tool(self, pid):
-                return False
+            def can_claim(self, pid):
+                return world.has_hook
+
+            def has_a_log(self, pid):
+                return True
 
             def signs(self):
                 host = self._host
@@ -209,7 +215,7 @@ class World(Hosts):
 
     def write(self, host, name, text, closes=True, appends=False, by_other=False, by="python"):
         """`by` is `python`, `compiled` or `shell` in the job, or `user`. Only a Python claims what it writes."""
-        if by == "python" and not by_other and self.guard and self.spec.borrows_its_folder:
+        if by == "python" and self.has_hook and not by_other and self.guard and self.spec.borrows_its_folder:
             self._claim(host, name)
         self.tools_run[host] += by == "shell"
         (self.others_files.add if by_other else self.others_files.discard)(name)

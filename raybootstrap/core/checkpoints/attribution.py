@@ -24,10 +24,12 @@ class Moment(NamedTuple):
     # By the job, beyond the files that it has claimed, and by the login's other processes.
     own_bytes: float
     others_bytes: float
-    # Whether some of the job's were written by a shell or a short-lived program.
+    # Whether some of the job's were written by a process that can't claim its files, such as a shell.
     by_a_tool: bool
-    # Whether the job was writing weights.
+    # Whether weights were being written.
     is_saving: bool
+    # Whether a command came or went by SSH, as when the user copies a file.
+    has_a_login: bool
 
 
 @dataclass
@@ -78,6 +80,7 @@ def _worth(name: str, write: _Write) -> int:
     own, others = sum(moment.own_bytes for moment in write.moments), sum(m.others_bytes for m in write.moments)
     least = max(1, write.size)
     is_alone, by_a_tool = others < least, any(moment.by_a_tool for moment in write.moments)
+    is_alone &= not (scope.may_be_edited(name) and any(moment.has_a_login for moment in write.moments))
     if own < least:
         return 0
     if is_alone and (by_a_tool or (names.is_state(name, write.size) and not scope.may_be_edited(name))):

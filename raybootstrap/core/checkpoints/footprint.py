@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from typing import Callable, Collection
+from typing import Callable, Collection, Iterable
 
 from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.kinds import MOST_PIECES
+from raybootstrap.core.checkpoints.kinds import MOST_PIECES, as_pieces
 from raybootstrap.core.checkpoints.samples import Listing
+from raybootstrap.core.checkpoints.snapshots import Manifest
 
 # The runs of a sweep may all write one lock or database, so no run may take it back in time.
 COMMON_FILE = re.compile(r"\.(lock|db|sqlite3?)(-(wal|shm|journal))?$")
@@ -22,6 +23,9 @@ class Footprint:
         self.files: dict[str, set[str]] = {}
         # The folders that it has made, and those of its steps.
         self.folders: set[str] = set()
+        # How the step folders begin in which it saves weights, and the folders that hold those.
+        self._series: set[str] = set()
+        self.parents_of_saves: set[str] = set()
 
     def update(self, claims: Collection[str]) -> None:
         """`claims` only grows."""
@@ -39,37 +43,70 @@ class Footprint:
                 files.add(base)
             if base != "." and (step_folder := names.step_folder(claim)):
                 self.folders.add(step_folder)
+                if names.is_state(claim):
+                    self._series.add(_series_of(claim))
+                    self.parents_of_saves.add(names.folder_name(step_folder))
         self._claims_seen = len(claims)
 
-    def has_all_of(self, folder: str, claims: Collection[str]) -> bool:
-        """Whether it is a step's folder that the job has made. Compiled code may write the files in that."""
-        step_folder = names.step_folder(f"{folder}/")
-        return bool(step_folder) and f"{step_folder}/" in claims
+    def has_all_of(self, folder: str) -> bool:
+        """Whether it is a step's folder, in a series of the job's saves. Compiled code may write the files in that."""
+        return _series_of(f"{folder}/") in self._series
 
 
-def of_a_cut_save(leftovers: Listing) -> Listing:
-    """Picks what a script might load as a save, from the files that no snapshot has.
+def _series_of(name: str) -> str:
+    return (names.step_folder(name) or "").rstrip("0123456789")
+
+
+def of_a_cut_save(leftovers: Listing, saved: Iterable[str], torn: Collection[str]) -> Listing:
+    """Picks what a script might load as a save, from the files that no snapshot has. `saved` are the snapshot's.
 
     The rest are results, which need not be made again where every host can reach them.
     """
-    state = [name for name, stamp in leftovers.items() if names.is_state(name, stamp.size)]
-    state = [name for name in state if not streams.item_of(name)]
-    counts = Counter(map(_place_of, state))
-    weights = {name for name in state if counts[_place_of(name)] <= MOST_PIECES or _is_named_as_a_piece(name)}
-    folders = set(map(names.folder_name, weights))
+    files = {name: stamp for name, stamp in leftovers.items() if not streams.item_of(name)}
+    state = [name for name, stamp in files.items() if names.is_state(name, stamp.size)]
+    numbered = {_shape(name) for name in saved if names.kind_of(name, 1).steps}
+    counts = Counter(_shape(names.folder_name(name)) for name in files)
 
-    def is_of_a_save(name: str) -> bool:
-        is_beside_weights = names.folder_name(name) in folders and not streams.item_of(name)
-        return name in weights or is_beside_weights or _is_named_as_a_piece(name)
+    def is_one_of(name: str, most: int) -> bool:
+        return counts[_shape(names.folder_name(name))] <= most
 
-    return {name: stamp for name, stamp in leftovers.items() if is_of_a_save(name)}
+    def is_named_so(name: str) -> bool:
+        base = names.base_name(name).lower()
+        if names.SURE_SAVE_WORD.search(base) or streams.PIECE.fullmatch(base) or _shape(name) in numbered:
+            return True
+        if names.step_folder(name) or streams.SAVE_FOLDER.search(names.folder_name(name)):
+            return True
+        return bool(names.WEIGHTS_SUFFIX.search(base)) and is_one_of(name, MOST_PIECES)
+
+    weights = set(filter(is_named_so, state))
+    step_folders = set(map(names.step_folder, weights)) - {None}
+
+    def is_of_the_save(name: str) -> bool:
+        # A note of the job's progress must not stay ahead of the weights.
+        is_a_note = bool(weights) and (is_one_of(name, MOST_PIECES) or names.step_folder(name) in step_folders)
+        return name in weights or is_a_note or _series_of(name) in series
+
+    series = {_series_of(name) for name in saved if names.is_state(name)} - {""}
+    return {
+        name: stamp for name, stamp in leftovers.items() if name in torn or (name in files and is_of_the_save(name))
+    }
 
 
-def _place_of(name: str) -> str:
-    return re.sub(r"\d+", "", names.folder_name(name))
+def _shape(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
 
 
-def _is_named_as_a_piece(name: str) -> bool:
-    base = names.base_name(name).lower()
-    is_named_so = names.SAVE_WORD.search(base) or streams.PIECE.fullmatch(base)
-    return bool(is_named_so or names.step_folder(name) or streams.SAVE_FOLDER.search(names.folder_name(name)))
+def notes_apart_from(manifest: Manifest, touched: Collection[str]) -> set[str]:
+    """Names the files that the latest save did not write, and that a restore should leave as they are.
+
+    Other jobs may write them too, as with a sweep's results. `touched` are those that somebody else has changed.
+    """
+    latest = {as_pieces(pattern) for shape in manifest.habits[-1:] for burst in shape for pattern in burst}
+    kinds = ((file, names.kind_of(names.without_temporary_mark(file.name), 1)) for file in manifest.needed)
+    others = (file for file, kind in kinds if as_pieces(kind.pattern) not in latest)
+    return {
+        file.name
+        for file in others
+        if (file.name in touched or not names.is_state(file.name, file.size))
+        and not names.SURE_SAVE_WORD.search(file.name.lower())
+    }

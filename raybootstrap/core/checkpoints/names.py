@@ -15,6 +15,8 @@ STATE = re.compile(
 SAVE_WORD = re.compile(
     r"ckpt|checkpoint|snapshot|model|weights|params|optim|state|shard|policy|agent|last|latest|best|distcp|safetensors"
 )
+# Results are often called shards or states too, and seldom this.
+SURE_SAVE_WORD = re.compile(r"ckpt|checkpoint|snapshot|model|weights|params|optim|policy|agent|last|latest|best|distcp")
 NEVER_STATE = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".py", ".md", ".png", ".jpg", ".svg", ".pdf", ".html")
 LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"

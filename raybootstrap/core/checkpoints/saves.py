@@ -50,7 +50,7 @@ class SaveTracker:
         self._needs_every_rank = not is_driver
         self.contents = Contents(restored)
         places = ((file.writer, file.name) for file in self.contents)
-        self.endless = EndlessSeries(self._kind_of, places, self._needs_every_rank)
+        self.endless = EndlessSeries(self._kind_of, places, habits, self._needs_every_rank)
         self._side = SideFiles(self.endless)
         self._habits = Habits(habits, may_end_early=standing == "first")
         self._save = CurrentSave(self._kind_of)
@@ -219,7 +219,7 @@ class SaveTracker:
 
     def _look_for_endless_series(self, now: float, writes: list[Write]) -> None:
         self.endless.observe(now, writes, self._side.is_open)
-        if self.endless.find(now, self._weights.patterns):
+        if self.endless.find(now, lambda: self._weights.unproven_names):
             self._weights.forget(list(filter(self.endless.has, self._weights.patterns)))
             self._habits.forget(self.endless.has)
             self._save.forget(self.endless.has)
@@ -322,7 +322,7 @@ class SaveTracker:
         return is_closed and self._habits.is_all_of_every_save(self._pattern(place[1]))
 
     def _prove(self, candidate: Candidate) -> Candidate:
-        self.endless.note_proof(candidate.files)
+        self.endless.note_proof(candidate)
         self._first.note_proof(candidate.writes.values())
         candidate.standing = self._first.standing
         self._judge.note_proof(candidate.files)

@@ -1,4 +1,4 @@
-"""Finds numbered results or downloads that follow each other with no pause, and so would hold up every snapshot.
+"""Finds results or downloads that follow each other with no pause, and so would hold up every snapshot.
 
 The pieces of a long save look the same for a while. They differ in that they end, and then come again.
 """
@@ -6,19 +6,23 @@ The pieces of a long save look the same for a while. They differ in that they en
 from __future__ import annotations
 
 import functools
+import re
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Callable, Iterable, Iterator
+from typing import Callable, Iterable, Iterator, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS
+from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS, Candidate
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
-from raybootstrap.core.checkpoints.snapshots import SavedFile
+from raybootstrap.core.checkpoints.snapshots import Shape
 
 # A series is endless once it has held snapshots up for so long, and so often a new file has followed a finished one.
 HELD_UP_SECONDS, SUCCESSORS = 30, 2
+# Files with no number need more, since a save may well be a few of them.
+UNNUMBERED_SUCCESSORS = 8
 # One that so many snapshots have added to, and that has never come again, is written once.
 GROWING_SNAPSHOTS = 3
 
@@ -43,11 +47,15 @@ class _Run:
 class _Series:
     # The steps in the name of its folder.
     folder: tuple[str, ...]
+    is_numbered: bool
+    # The most files that it had before it came again.
+    earlier: int
+    # Whether the job has written a checkpoint since it began.
+    is_beside_a_checkpoint: bool
     files: set[Place] = field(default_factory=set)
     # By host.
     newest: dict[str, str] = field(default_factory=dict)
     run: _Run | None = None
-    has_come_again: bool = False
     is_endless: bool = False
     # Whether the job has trained or saved meanwhile.
     is_beside_training: bool = False
@@ -57,12 +65,25 @@ class _Series:
     snapshots: int = 0
     unsaved: set[Place] = field(default_factory=set)
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether a restart can't do without it. Beside a checkpoint, it must not delay the copies."""
+        return not self.is_beside_a_checkpoint and not self.is_cache
+
+    def is_too_long_for_a_save(self, run: _Run, now: float) -> bool:
+        has_lasted = now - run.began >= (STILL_SAVING_SECONDS if run.was_saving else HELD_UP_SECONDS)
+        is_many = run.successors >= (SUCCESSORS if self.is_numbered else UNNUMBERED_SUCCESSORS)
+        return has_lasted and is_many and len(self.files) > self.earlier
+
 
 class EndlessSeries:
-    def __init__(self, kind_of: Callable[[str], Kind], restored: Iterable[Place], needs_every_rank: bool) -> None:
+    def __init__(
+        self, kind_of: Callable[[str], Kind], restored: Iterable[Place], habits: Sequence[Shape], needs_every_rank: bool
+    ) -> None:
         self._kind_of, self._needs_every_rank = kind_of, needs_every_rank
         self._series: dict[str, _Series] = {}
-        self._has_checkpoint = False
+        saved = Counter(pattern for shape in habits for pattern in set().union(*shape) if _is_a_checkpoint(pattern))
+        self._has_saved_often = any(times > 1 and not _key(pattern) for pattern, times in saved.items())
         for place in restored:
             if series := self._series_of(place, is_rewrite=False):
                 series.files.add(place)
@@ -71,40 +92,44 @@ class EndlessSeries:
     def new_results(self) -> Iterator[Place]:
         """Yields the files that a restart would need, and that no snapshot has."""
         for series in self._series.values():
-            if series.is_endless and not series.is_cache and not self._has_checkpoint:
+            if series.is_endless and series.is_needed:
                 yield from series.unsaved
 
     def has(self, pattern: str) -> bool:
         series = self._series.get(_key(pattern))
         return bool(series and series.is_endless)
 
+    def is_needed(self, pattern: str) -> bool:
+        return self._series[_key(pattern)].is_needed
+
     def is_written_once(self, name: str) -> bool:
-        series = self._series.get(_key(self._kind_of(name).pattern))
-        if not series:
+        if not (series := self._series.get(_key(self._kind_of(name).pattern))):
             return False
-        return series.is_endless or (series.snapshots >= GROWING_SNAPSHOTS and not series.has_come_again)
+        return series.is_endless or (
+            series.is_numbered and series.snapshots >= GROWING_SNAPSHOTS and not series.earlier
+        )
 
     def is_latest_of_several(self, place: Place) -> bool:
         series = self._series.get(_key(self._kind_of(place[1]).pattern))
-        return bool(series and len(series.files) > 1 and series.newest.get(place[0]) == place[1])
-
-    def is_needed(self, pattern: str) -> bool:
-        """Whether a restart can't do without this endless series. Beside a checkpoint, it must not delay the copies."""
-        return not self._has_checkpoint and not self._series[_key(pattern)].is_cache
+        return bool(series and series.is_numbered and len(series.files) > 1 and series.newest.get(place[0]) == place[1])
 
     def observe(self, now: float, writes: Iterable[Write], is_open: Callable[[Place], bool]) -> None:
         """Takes one sample's writes."""
+        has_saved = False
         for write in writes:
             place = (write.place[0], names.without_temporary_mark(write.place[1]))
-            if series := self._series_of(place, write.was_finished or not write.was_there):
-                run = series.run = series.run or _Run(now, now, GoingOn(self._needs_every_rank))
-                run.latest = now
-                series.unsaved.add(write.place)
-                if place not in series.files:
-                    series.files.add(place)
-                    series.newest[place[0]] = place[1]
-                    run.open_files.add(write.place)
+            if not (series := self._series_of(place, write.was_finished or not write.was_there)):
+                has_saved |= _is_a_checkpoint(place[1])
+                continue
+            run = series.run = series.run or _Run(now, now, GoingOn(self._needs_every_rank))
+            run.latest = now
+            series.unsaved.add(write.place)
+            if place not in series.files:
+                series.files.add(place)
+                series.newest[place[0]] = place[1]
+                run.open_files.add(write.place)
         for series in self._series.values():
+            series.is_beside_a_checkpoint |= has_saved
             if series.run:
                 _follow(series.run, now, is_open)
                 series.run = series.run if now - series.run.latest < NEW_SECONDS else None
@@ -124,56 +149,77 @@ class EndlessSeries:
             series.unsaved.discard(place)
             series.is_cache |= not names.is_temporary(place[1])
 
-    def note_proof(self, files: Iterable[SavedFile]) -> None:
-        saved = {(file.writer, file.name) for file in files} if self._series else set()
-        for series in self._series.values():
+    def note_proof(self, candidate: Candidate) -> None:
+        saved = {(file.writer, file.name) for file in candidate.files} if self._series else set()
+        checkpoints = {_key(self._kind_of(name).pattern) for _, name in candidate.writes if _is_a_checkpoint(name)}
+        for key, series in self._series.items():
             series.snapshots += not saved.isdisjoint(series.unsaved)
-            series.run, series.unsaved = None, series.unsaved - saved
+            series.is_beside_a_checkpoint |= bool(checkpoints - {key, ""})
+            series.unsaved -= saved
+            if run := series.run:
+                going_on = GoingOn(self._needs_every_rank)
+                series.run = _Run(run.latest, run.latest, going_on, run.open_files, begun=len(run.open_files))
 
-    def find(self, now: float, weights: Iterable[str]) -> bool:
-        """Takes the patterns of the job's weights. Returns whether a series has now turned out to be endless."""
-        has_checkpoint = self._has_checkpoint = not all(map(self._is_running, filter(names.is_named_as_save, weights)))
+    def find(self, now: float, unproven: Callable[[], Iterable[str]]) -> bool:
+        """Returns whether a series has now turned out to be endless. `unproven` names the unproven weights."""
         has_found = False
         for series in self._series.values():
-            # What came just before a checkpoint, with no training, may be the start of that save.
-            series.is_endless &= series.is_beside_training or not has_checkpoint
+            # What comes beside a checkpoint, with no training, may be a part of that save.
+            series.is_endless &= series.is_beside_training or not series.is_beside_a_checkpoint
             if series.is_endless or not (run := series.run):
                 continue
             has_outlasted = run.at_next_save is not None and run.successors >= run.at_next_save + SUCCESSORS
             series.is_beside_training = has_outlasted or run.going_on.trained >= SIGNS_OF_TRAINING
-            seconds = STILL_SAVING_SECONDS if run.was_saving else HELD_UP_SECONDS
-            is_long = run.successors >= SUCCESSORS and now - run.began >= seconds and not series.has_come_again
-            if has_outlasted or (is_long and (series.is_beside_training or not has_checkpoint)):
+            if has_outlasted or (
+                series.is_too_long_for_a_save(run, now)
+                and (series.is_beside_training or not (series.is_beside_a_checkpoint or self._await_proof(unproven())))
+            ):
                 series.is_endless = has_found = True
         return has_found
 
-    def _is_running(self, pattern: str) -> bool:
-        series = self._series.get(_key(pattern))
-        return bool(series and series.run and series.run.successors >= SUCCESSORS)
+    def _await_proof(self, weights: Iterable[str]) -> bool:
+        """Whether a checkpoint is among these, apart from series that are still coming."""
+        found = (self._series.get(_key(self._kind_of(name).pattern)) for name in weights if _is_a_checkpoint(name))
+        return not all(series and series.run and series.run.successors >= SUCCESSORS for series in found)
 
     def _runs(self) -> list[_Run]:
         return [series.run for series in self._series.values() if series.run]
 
     def _series_of(self, place: Place, is_rewrite: bool) -> _Series | None:
-        """Begins the series anew if this file has come before, or comes in the folder of another step."""
+        """Begins the series anew if this file has come before, or comes after a pause in another step's folder."""
         kind = self._kind_of(place[1])
-        series = self._series.get(_key(kind.pattern))
-        if not series and not _may_be_an_output(place[1], kind):
+        if not (key := _key(kind.pattern)):
             return None
-        folder = kind.steps[: names.folder_name(kind.pattern).count("#")]
-        if not series:
-            series = self._series[_key(kind.pattern)] = _Series(folder)
+        folder, series = kind.steps[: names.folder_name(kind.pattern).count("#")], self._series.get(key)
         # The newest may be opened several times before it is finished.
-        is_again = is_rewrite and place in series.files and series.newest.get(place[0]) != place[1]
-        if is_again or folder != series.folder:
-            series = self._series[_key(kind.pattern)] = _Series(folder, has_come_again=True)
+        is_again = series and is_rewrite and place in series.files and series.newest.get(place[0]) != place[1]
+        if not series or is_again or (folder != series.folder and not series.run):
+            earlier = max(series.earlier, len(series.files)) if series else 0
+            is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
+            series = self._series[key] = _Series(folder, is_numbered, earlier, self._has_saved_often)
+        series.folder = folder
         return series
 
 
 @functools.lru_cache(SHARED_KINDS)
 def _key(pattern: str) -> str:
-    """The first files of a series have another pattern than the rest, since their numbers could be ranks."""
-    return f"{names.folder_name(pattern)}/{as_pieces(names.base_name(pattern))}"
+    """Names the series of this pattern's files, or returns nothing if only a save would be called so."""
+    example = re.sub(r"[#*]", "1", pattern)
+    folder, base = names.folder_name(example), names.base_name(example).lower()
+    is_in_a_save = names.kind_of(example, 1).is_labelled or streams.SAVE_FOLDER.search(folder)
+    is_a_shard = re.search(r"shard.*\.(pt|pth|bin|safetensors)\b", base)
+    if names.is_log(example) or is_a_shard or names.SURE_SAVE_WORD.search(base) or streams.PIECE.fullmatch(base):
+        return ""
+    if is_in_a_save and (names.is_state(base) or names.kind_of(base, 1).is_labelled or "1" not in base):
+        return ""
+    if "1" in base:
+        # The first files of a series have another pattern than the rest, since their numbers could be ranks.
+        return as_pieces(pattern)
+    return f"{folder}/?.{base.rpartition('.')[2]}" if folder and "." in base else ""
+
+
+def _is_a_checkpoint(name: str) -> bool:
+    return names.is_named_as_save(name) and names.is_state(name)
 
 
 def _follow(run: _Run, now: float, is_open: Callable[[Place], bool]) -> None:
@@ -184,10 +230,3 @@ def _follow(run: _Run, now: float, is_open: Callable[[Place], bool]) -> None:
     if begun > run.begun and run.finished > run.successors:
         run.successors += 1
     run.begun = begun
-
-
-def _may_be_an_output(name: str, kind: Kind) -> bool:
-    base = names.base_name(name).lower()
-    if kind.is_labelled or not any(map(str.isdigit, base)) or names.is_log(name):
-        return False
-    return not (names.SAVE_WORD.search(base) or streams.PIECE.fullmatch(base) or streams.SAVE_FOLDER.search(name))

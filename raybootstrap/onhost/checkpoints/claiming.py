@@ -20,7 +20,7 @@ class Claimer:
         self._folder, self._processes, self._attribution = folder, processes, Attribution()
         self._counter = write_counter(folder.base)
         processes.refresh()
-        self._counts = processes.write_counts(self._counter)
+        self._counts, self._logins = processes.write_counts(self._counter, folder.base), processes.ended_logins()
 
     def observe(self, now: float, events: Events, open_files: Collection[str]) -> None:
         """`events` are of all that was written on this host, by anybody. `open_files` are the job's."""
@@ -31,7 +31,7 @@ class Claimer:
         closed = (name for name in map(folder.name_of, events.written) if not folder.is_tools_own(name))
         sizes = {name: stamp.size for name in closed if (stamp := folder.stamp(name)) and not stamp.is_folder}
         own = {name: size for name, size in sizes.items() if folder.is_claimed(name)}
-        is_saving = any(map(names.is_state, open_files)) or any(names.is_state(*file) for file in own.items())
+        is_saving = any(map(names.is_state, open_files)) or any(names.is_state(*file) for file in sizes.items())
         # In a local folder the job's files need no claim, so their bytes may be anybody's.
         explained = sum(map(self._as_counted, own.values())) if folder.is_shared_cwd else 0
         moment = self._moment(now, explained, is_saving)
@@ -64,19 +64,26 @@ class Claimer:
 
     def _moment(self, now: float, explained: int, is_saving: bool) -> Moment:
         self._processes.refresh()
-        before, self._counts = self._counts, self._processes.write_counts(self._counter)
+        before, self._counts = self._counts, self._processes.write_counts(self._counter, self._folder.base)
+        logins, self._logins = self._logins, self._processes.ended_logins()
         own = others = 0.0
-        by_a_tool = False
+        is_unclaimed = by_a_tool = False
         for pid, count in self._counts.items():
             earlier = before.get(pid, WriteCount(count.is_own, 0, 0))
             if not 0 < (written := count.bytes - earlier.bytes) < math.inf:
                 continue
-            if count.is_own:
-                own += written
-                by_a_tool |= count.childrens_work > earlier.childrens_work or self._processes.is_a_tool(pid)
-            else:
+            if not count.is_own:
                 others += written
-        return Moment(now, own if by_a_tool else max(0, own - explained), others, by_a_tool, is_saving)
+                continue
+            own += written
+            by_a_child, is_silent = count.childrens_bytes > earlier.childrens_bytes, not self._processes.can_claim(pid)
+            is_unclaimed |= by_a_child or is_silent
+            # On shared storage the user edits from another host, so a write that is seen here is seldom theirs.
+            by_a_tool |= by_a_child or (
+                is_silent and (self._folder.is_shared_cwd or not self._processes.has_a_log(pid))
+            )
+        own = own if is_unclaimed else max(0, own - explained)
+        return Moment(now, own, others, by_a_tool, is_saving, has_a_login=logins != self._logins)
 
     def _as_counted(self, size: int) -> int:
         return size if self._counter == "wchar" else math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Collection
 
 from raybootstrap.core.checkpoints import footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
+from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.folder import OURS, Protected, ProtectedFolder, is_same
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.store import job_files
@@ -50,7 +52,12 @@ class Clearing:
         }
         files = {name: stamp for name, stamp in leftovers.items() if not stamp.is_folder}
         if self._folder.is_shared_cwd:
-            files = footprint.of_a_cut_save(files)
+            torn = [
+                name for name in files if name not in self._before and signs.is_whole(self._folder.path(name)) is False
+            ]
+            files = footprint.of_a_cut_save(files, staying, set(torn))
+            # Other jobs may count on any other folder.
+            leftovers = {name: stamp for name, stamp in leftovers.items() if re.search(r"\d", name)}
         # A log would keep the folder of a cut save in place, for the script to take as its newest.
         cut = {names.step_folder(name) for name, stamp in files.items() if names.is_state(name, stamp.size)}
         cut.difference_update([None], map(names.step_folder, staying))

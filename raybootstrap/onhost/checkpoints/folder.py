@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import stat
+import tempfile
 from collections import deque
 from pathlib import Path
 from typing import Iterable, Iterator, TypedDict
@@ -34,6 +35,8 @@ MOST_BORROWED_FILES, TOO_MANY_FILES = 200_000, "checkpoints-local"
 MOST_HIDDEN_FILES, CROWDED = 2000, Stamp(FOLDER_SIZE, mtime_ns=-1)
 # Of a shared `--cwd`, only so much is listed as the job begins, from the top down. It may hold whole datasets.
 MOST_SHARED_FILES, MOST_OF_ONE_FOLDER = 20_000, 2000
+# The first scan of a `--cwd` has the file system's time under this name. An older file is none of the job's.
+BEGAN = OURS
 ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -73,7 +76,7 @@ class ProtectedFolder:
         """Whether a change to this file in a `--cwd` needs no further sign to count as the job's."""
         claims = self.claims.known
         if self.is_shared_cwd:
-            return name in claims or self._footprint.has_all_of(names.folder_name(name), claims)
+            return name in claims or self._footprint.has_all_of(names.folder_name(name))
         return name in claims or not scope.may_be_edited(name)
 
     @property
@@ -108,8 +111,10 @@ class ProtectedFolder:
 
         `before` is the scan from before the job, if there is one yet.
         """
+        began_ns = before.get(BEGAN, Stamp(0)).mtime_ns if before else 0
         if self.is_shared_cwd:
-            return self._scan_claimed() if before is not None else {**self._scan_from_the_top(), **self._scan_claimed()}
+            claimed = self._scan_claimed(began_ns)
+            return claimed if before is not None else {**self._scan_from_the_top(), **claimed}
         listing: Listing = {}
         waiting = [self.top]
         if os.path.isfile(top := self.path(self.top)):
@@ -124,7 +129,17 @@ class ProtectedFolder:
                 if stamp.is_folder and listing[name] != CROWDED:
                     waiting.append(name)
         if crowded := tuple(f"{name}/" for name, stamp in listing.items() if stamp == CROWDED):
-            listing.update(self._scan_claimed(within=crowded))
+            listing.update(self._scan_claimed(began_ns, within=crowded))
+        return listing
+
+    def first_scan(self) -> Listing:
+        """Lists what is here before the job. Of a `--cwd` it may list only a part, so it also notes the time."""
+        listing = self.scan()
+        if self._is_borrowed:
+            with ignoring(OSError, because="the listing must do"), tempfile.TemporaryFile(
+                dir=self.base, prefix=OURS
+            ) as file:
+                listing[BEGAN] = Stamp(0, os.fstat(file.fileno()).st_ctime_ns)
         return listing
 
     def scan_afresh(self, ownership: Ownership) -> Listing:
@@ -182,22 +197,24 @@ class ProtectedFolder:
     def store_authors(self, authors: Authors) -> None:
         write_private(self._authors_path, json.dumps({**authors.record, "format": FORMAT}))
 
-    def _scan_claimed(self, within: tuple[str, ...] = ("",)) -> Listing:
-        claims, footprint, listing = self.claims.read(), self._footprint, {}
-        footprint.update(claims)
-        waiting = [folder for folder in {*footprint.files, *footprint.folders} if f"{folder}/".startswith(within)]
-        seen = set(waiting)
+    def _scan_claimed(self, began_ns: int, within: tuple[str, ...] = ("",)) -> Listing:
+        footprint, listing = self._footprint, {}
+        footprint.update(self.claims.read())
+        seen = {*footprint.files, *footprint.folders, *footprint.parents_of_saves}
+        waiting = [folder for folder in seen if f"{folder}/".startswith(within)]
         while waiting:
             folder = waiting.pop()
-            has_all, claimed = footprint.has_all_of(folder, claims), footprint.files.get(folder, ())
+            has_all, claimed = footprint.has_all_of(folder), footprint.files.get(folder, ())
+            has_saves = folder in footprint.parents_of_saves
             if (has_all or folder in footprint.folders) and self.has_folder(folder):
                 listing[folder] = Stamp(FOLDER_SIZE)
-            entries = _entries(self.path(folder or "."), is_top=not folder) if has_all or claimed else ()
-            for name, stamp in self._stamps(folder, (one for one in entries if has_all or one.name in claimed)):
-                if not stamp.is_folder:
+            entries = _entries(self.path(folder or "."), is_top=not folder) if has_all or claimed or has_saves else ()
+            wanted = (one for one in entries if has_all or one.name in claimed or (has_saves and one.is_dir()))
+            for name, stamp in self._stamps(folder, wanted, began_ns):
+                if stamp.is_folder:
+                    waiting += [name] * (name not in seen and footprint.has_all_of(name))
+                elif has_all or names.base_name(name) in claimed:
                     listing[name] = stamp
-                elif has_all and name not in seen:
-                    waiting.append(name)
         return listing
 
     def _scan_from_the_top(self) -> Listing:
@@ -211,15 +228,18 @@ class ProtectedFolder:
                 waiting += [name] * stamp.is_folder
         return listing
 
-    def _stamps(self, folder: str, entries: Iterable[os.DirEntry[str]]) -> Iterator[tuple[str, Stamp]]:
-        """Yields the files, links and folders among these entries, but for tools' own."""
+    def _stamps(
+        self, folder: str, entries: Iterable[os.DirEntry[str]], since_ns: int = 0
+    ) -> Iterator[tuple[str, Stamp]]:
+        """Yields the files, links and folders among these entries, but for tools' own and those from before."""
         for entry in entries:
             name = entry.name if folder in ("", ".") else f"{folder}/{entry.name}"
             if self.is_tools_own(name):
                 continue
             try:
                 status = entry.stat(follow_symlinks=False)
-                if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
+                is_plain = stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+                if is_plain and status.st_ctime_ns >= since_ns:
                     yield name, stamp_of(entry.path, status)
             except FileNotFoundError:
                 # It was deleted meanwhile.

@@ -24,13 +24,14 @@ SAVING = re.compile(r"(^|_)(save|state_dict)(_|$)")
 WAITING = ("/queue.py", "/threading.py", "/selectors.py", "/connection.py", "/queues.py")
 # Stands for the job of a process that the login runs outside raybootstrap and Ray, such as an editor.
 NO_JOB = ""
+SSH_SERVER = "sshd"
 
 
 class WriteCount(NamedTuple):
     is_own: bool
-    # Both include the children that have ended.
+    # It includes the children that have ended. The second has only theirs.
     bytes: float
-    childrens_work: int
+    childrens_bytes: float
 
 
 class JobProcesses:
@@ -38,6 +39,8 @@ class JobProcesses:
         self._job, self._host = job, host
         # For each pid: its job, its rank, and how often those have been read.
         self._known: dict[int, tuple[str | None, str, int]] = {}
+        # For each pid: the page faults of its children that have ended, and their bytes.
+        self._children: dict[int, tuple[list[str], float]] = {}
 
     def refresh(self) -> None:
         pids = [int(name) for name in list_visible("/proc") if name.isdigit()]
@@ -61,30 +64,50 @@ class JobProcesses:
     def bytes_written(self, counter: str, jobs: Collection[str] | None = None) -> dict[int, float]:
         return {pid: bytes_written(pid, counter) for pid in self._pids(jobs)}
 
-    def write_counts(self, counter: str) -> dict[int, WriteCount]:
-        """Reads those of this job's processes, of other jobs', and of the user's own."""
-        counts = {}
-        for pid, (job, _, _) in self._known.items():
-            if job is not None:
-                # Its children's page faults. Every program has some.
-                faults = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[8:9] if job == self._job else []
-                counts[pid] = WriteCount(job == self._job, bytes_written(pid, counter), sum(map(int, faults)))
-        return counts
+    def write_counts(self, counter: str, folder: str) -> dict[int, WriteCount]:
+        """Reads those of this job's processes, of other jobs' in its folder, and of the user's own."""
+        jobs = {self._job, NO_JOB, *self.other_jobs_in(folder)}
+        watched = {pid: job == self._job for pid, (job, _, _) in self._known.items() if job in jobs}
+        self._children = {pid: self._of_children(pid, counter) for pid, is_own in watched.items() if is_own}
+        return {
+            pid: WriteCount(is_own, bytes_written(pid, counter), self._children[pid][1] if is_own else 0)
+            for pid, is_own in watched.items()
+        }
 
-    def is_a_tool(self, pid: int) -> bool:
-        """Whether it is no Python, and has no log open that would explain what it writes."""
-        with ignoring(OSError, because="it has ended"):
-            is_python = "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-            outputs = (file.path for file in processes.open_files(pid) if file.is_output)
-            return not is_python and not any(map(os.path.isfile, outputs))
-        return False
+    def _of_children(self, pid: int, counter: str) -> tuple[list[str], float]:
+        """Takes the bytes of its own threads from its total, whenever a child has ended. Every child has faults."""
+        faults, earlier = _childrens_faults(pid), self._children.get(pid)
+        if faults == ["0"]:
+            return faults, 0
+        if earlier and earlier[0] == faults:
+            return earlier
+        total = bytes_written(pid, counter)
+        threads = (bytes_written(f"{pid}/task/{thread}", counter) for thread in list_visible(f"/proc/{pid}/task"))
+        return faults, total - sum(filter(math.isfinite, threads))
+
+    def ended_logins(self) -> list[list[str]]:
+        """Changes when a command ends that came by SSH, which may have lived between two samples."""
+        return [_childrens_faults(pid) for pid in self._pids([SSH_SERVER])]
+
+    def can_claim(self, pid: int) -> bool:
+        """Whether it is a Python that has our hook, which a PYTHONPATH of the user's own leaves out."""
+        process = processes.look_up(pid)
+        return bool(
+            process and _is_python(pid) and "/.raybootstrap/code/" in (processes.variable(process, "PYTHONPATH") or "")
+        )
+
+    def has_a_log(self, pid: int) -> bool:
+        """Whether it has a file open that may explain what it writes."""
+        return any(file.is_output and os.path.isfile(file.path) for file in processes.open_files(pid))
 
     def other_jobs_in(self, folder: str) -> set[str]:
         found = set()
         for pid, (job, _, _) in self._known.items():
             with ignoring(OSError, because="it has ended"):
-                if job and job != self._job and os.readlink(f"/proc/{pid}/cwd") == os.path.realpath(folder):
-                    found.add(job)
+                if job not in (None, NO_JOB, SSH_SERVER, self._job) and os.readlink(
+                    f"/proc/{pid}/cwd"
+                ) == os.path.realpath(folder):
+                    found.add(str(job))
         return found
 
     def _pids(self, jobs: Collection[str] | None = None) -> list[int]:
@@ -96,9 +119,10 @@ class JobProcesses:
         if known[2] >= YOUNG_READINGS or not (process := processes.look_up(pid)):
             return known
         job = processes.variable(process, JOB_VARIABLE)
-        if OUR_HELPER.search(processes.title(process)):
-            return None, "", known[2] + 1
-        if not job:
+        if not job and process.name.startswith(SSH_SERVER):
+            return SSH_SERVER, "", known[2] + 1
+        if not job or OUR_HELPER.search(processes.title(process)):
+            # What `push` runs here counts as the user's.
             is_users = processes.variable(process, "PATH") and not processes.variable(process, NODE_DIR_VARIABLE)
             return NO_JOB if is_users else None, "", known[2] + 1
         return job, f"{self._host} {processes.variable(process, RANK_VARIABLE) or pid}", known[2] + 1
@@ -111,6 +135,16 @@ class JobProcesses:
         is_saving = any(SAVING.search(function) for frames in at_work for _, _, function in frames)
         collectives = answer["collectives"] if answer else 0
         return ProcessSigns(self._known[pid][1], collectives, sum(map(int, [*switches, *ticks])), is_saving)
+
+
+def _childrens_faults(pid: int) -> list[str]:
+    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[8:9]
+
+
+def _is_python(pid: int) -> bool:
+    with ignoring(OSError, because="it has ended"):
+        return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    return False
 
 
 def write_counter(folder: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import authors, resuming
+from raybootstrap.core.checkpoints import authors, footprint, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
@@ -80,6 +80,8 @@ class Restorer:
         touched = {name for survey in self._surveys.values() for name in survey["touched"]}
         stored = self._manifests()
         manifests = [self._with_edits(manifest) for manifest in stored]
+        if self._is_shared_cwd:
+            manifests = [_as_logs(manifest, footprint.notes_apart_from(manifest, touched)) for manifest in manifests]
         if changed := self._changed_by_others(manifests, touched):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
@@ -286,6 +288,12 @@ def _as_listing(rows: dict[str, Any], files: Iterable[SavedFile]) -> Listing:
 def _as_edited(file: SavedFile, size: int, mtime_ns: int, mode: int, sha256: str) -> SavedFile:
     identity = file_id(file.writer, file.name, size, mtime_ns)
     return file._replace(size=size, mtime_ns=mtime_ns, mode=mode, target="", id=identity, sha256=sha256)
+
+
+def _as_logs(manifest: Manifest, names: set[str]) -> Manifest:
+    """A restore takes a log in any version, and does without one that has gone."""
+    files = [file._replace(role="log") if file.name in names else file for file in manifest.files]
+    return replace(manifest, files=files) if names else manifest
 
 
 def _by_writer(file: SavedFile, writer: str) -> SavedFile:

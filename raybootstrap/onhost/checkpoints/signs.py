@@ -21,8 +21,9 @@ TORCHS_OWN = {"version", "byteorder", ".data/version", ".data/serialization_id"}
 # The bytes of one number, and the shape.
 NUMPY_HEADER = re.compile(rb"'descr': '.[biufc](\d+)', 'fortran_order': \w+, 'shape': \(([\d, ]*)\), \} *\n")
 MOST_NUMPY_HEADER_BYTES = 1024
-ZIP_MAGIC = b"PK\3\4"
-NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".npz", ".npy", ".pkl")
+ZIP_MAGIC, PARQUET_MAGIC = b"PK\3\4", b"PAR1"
+TAR_MAGIC_AT, TAR_END = 257, bytes(1024)
+NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".npz", ".npy", ".pkl", ".parquet")
 
 
 def is_whole(path: str) -> bool | None:
@@ -40,8 +41,12 @@ def is_whole(path: str) -> bool | None:
             # It may be followed by more arrays.
             return None if size >= len(start) + header.end() + values * int(header[1]) else False
         if path.endswith(".json") and size <= MOST_JSON_BYTES:
-            # Some programs write a line of JSON for each step to such a file, so one that does not parse is not torn.
-            return _parses(start + file.read()) or None
+            return _is_whole_json(start + file.read())
+        if start[:4] == PARQUET_MAGIC:
+            return size > len(start) and os.pread(file.fileno(), 4, size - 4) == PARQUET_MAGIC
+        if path.endswith(".tar") and os.pread(file.fileno(), 5, TAR_MAGIC_AT) == b"ustar":
+            # The member that came last may end in zeros too.
+            return None if os.pread(file.fileno(), len(TAR_END), max(0, size - len(TAR_END))) == TAR_END else False
     return None
 
 
@@ -77,9 +82,10 @@ def _has_all_tensors(file: IO[bytes], header_bytes: int, size: int) -> bool:
     return bool(size >= 8 + header_bytes + max(ends, default=0))
 
 
-def _parses(text: bytes) -> bool:
+def _is_whole_json(text: bytes) -> bool | None:
     try:
         json.loads(text)
     except (ValueError, RecursionError):
-        return False
+        # Some programs add a record to such a file at each step, so it need not parse.
+        return False if text[:1] in b"[{" and not text.rstrip(b" ").endswith((b"\n", b"}", b"]", b",")) else None
     return True

@@ -119,7 +119,7 @@ def begin(
 def disown(session: Session, *, protected: Protected) -> Ownership:
     """Records that nothing here is the job's so far, and so that none of it may be touched."""
     folder = ProtectedFolder(session, protected)
-    before = dict(folder.scan())
+    before = dict(folder.first_scan())
     record = Ownership(
         order=[], job=protected["job"], boot_id=boot_id(), is_shared=False, before=before, given={}, left=None
     )
