@@ -9,7 +9,7 @@ import pytest
 
 from raybootstrap.core.findings import Failure
 from raybootstrap.core.names import JOB_VARIABLE
-from raybootstrap.onhost.checkpoints import folder
+from raybootstrap.onhost.checkpoints import scanning
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, write_counter
 from raybootstrap.onhost.checkpoints.restoring import CannotResume
 from tests.snapshots.test_saves import both, shards
@@ -232,13 +232,13 @@ def test_two_runs_of_one_script_side_by_side(make_world, seed):
 
 
 def test_a_folder_that_is_too_large_to_watch_is_refused(make_world, monkeypatch):
-    monkeypatch.setattr(folder, "MOST_BORROWED_FILES", 3)
+    monkeypatch.setattr(scanning, "MOST_BORROWED_FILES", 3)
     job = make_world(cwd="/project")
     for number in range(5):
         job.write("a", f"data/{number}/sample", "")
     with pytest.raises(Failure) as refused:
         job.start("ab")
-    assert refused.value.findings[0].code == folder.TOO_MANY_FILES
+    assert refused.value.findings[0].code == scanning.TOO_MANY_FILES
 
 
 def test_linux_shows_which_job_has_written_and_how_much(tmp_path):

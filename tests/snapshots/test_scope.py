@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from raybootstrap.onhost.checkpoints import elsewhere, folder
+from raybootstrap.onhost.checkpoints import elsewhere, scanning
 from raybootstrap.onhost.checkpoints.folder import protected_by
 
 
@@ -209,7 +209,7 @@ def find_elsewhere(monkeypatch):
 def test_weights_in_a_hidden_folder_too_full_to_watch_are_found_for_the_warning(
     make_world, monkeypatch, find_elsewhere
 ):
-    monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 2)
+    monkeypatch.setattr(scanning, "MOST_HIDDEN_FILES", 2)
     job = make_world(cwd="/project")
     for name in (".runs/1.txt", ".runs/2.txt", ".runs/3.txt", ".few/1.txt"):
         job.write("a", name, "from before")
@@ -254,7 +254,7 @@ def test_data_in_an_outer_cache_never_counts(job, find_elsewhere):
 
 @pytest.mark.parametrize("name", [".runs/model.pt", ".cache/runs/step-{}/model.pt"])
 def test_a_save_in_a_crowded_hidden_folder_is_protected(make_world, monkeypatch, name):
-    monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 0)
+    monkeypatch.setattr(scanning, "MOST_HIDDEN_FILES", 0)
     job = make_world(cwd="/project")
     theirs = f"{name.rpartition('runs/')[0]}runs/of-an-editor.bin"
     job.write("a", theirs, "")
@@ -267,7 +267,7 @@ def test_a_save_in_a_crowded_hidden_folder_is_protected(make_world, monkeypatch,
 
 
 def test_a_spare_watches_the_folder_of_the_saves_however_full_it_is(make_world, monkeypatch):
-    monkeypatch.setattr(folder, "MOST_HIDDEN_FILES", 0)
+    monkeypatch.setattr(scanning, "MOST_HIDDEN_FILES", 0)
     job = make_world(cwd="/project")
     job.write("c", ".runs/old/model.pt", "earlier run")
     job.start("ab")
@@ -280,7 +280,7 @@ def test_a_spare_watches_the_folder_of_the_saves_however_full_it_is(make_world, 
 
 
 def test_a_cwd_that_the_job_itself_fills_stays_protected(in_cwd, monkeypatch):
-    monkeypatch.setattr(folder, "MOST_BORROWED_FILES", 10)
+    monkeypatch.setattr(scanning, "MOST_BORROWED_FILES", 10)
     for number in range(20):
         in_cwd.write("a", f".cache/features/{number % 3}/{number}.npy", number)
     in_cwd.train(120, step=1)

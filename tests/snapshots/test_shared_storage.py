@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from raybootstrap.onhost.checkpoints import folder
+from raybootstrap.onhost.checkpoints import scanning
 from raybootstrap.onhost.checkpoints.restoring import CannotResume
 from tests.snapshots.test_endless_series import HALF, write_results
 
@@ -127,7 +127,7 @@ def test_a_cut_save_over_an_earlier_runs_checkpoint_is_not_loaded(make_world):
 
 def test_a_folder_of_any_size_is_protected(make_world, monkeypatch):
     for limit in ("MOST_BORROWED_FILES", "MOST_SHARED_FILES", "MOST_OF_ONE_FOLDER"):
-        monkeypatch.setattr(folder, limit, 3)
+        monkeypatch.setattr(scanning, limit, 3)
     job = make_world(cwd="/project", shares_cwd=True)
     data = {f"data/{number}/sample.pt": "data" for number in range(9)}
     for name, text in data.items():
@@ -259,7 +259,7 @@ def test_a_python_without_the_hook_is_protected_too(job, layout):
 
 
 def test_an_unlisted_file_that_the_job_only_opens_stays(make_world, monkeypatch):
-    monkeypatch.setattr(folder, "MOST_SHARED_FILES", 0)
+    monkeypatch.setattr(scanning, "MOST_SHARED_FILES", 0)
     job = make_world(cwd="/project", shares_cwd=True)
     elsewhere(job, "pretrained/model.bin", "theirs")
     # A file's time is only as fine as the kernel's tick.

@@ -18,7 +18,7 @@ def test_writes_are_counted_in_a_folder_that_is_made_with_the_first(tmp_path):
     (folder := tmp_path / "runs/1").mkdir(parents=True)
     for name in ("shard0.pt", "shard1.pt", "notes.txt", "shard0.pt", "draft"):
         save(folder / name)
-        counts += rewrites.take()
+        counts += rewrites.take().counts
         time.sleep(0.01)
     (folder / "draft").rename(folder / "shard0.pt")
-    assert counts + rewrites.take() == {str(folder / "shard0.pt"): 3, str(folder / "shard1.pt"): 1}
+    assert counts + rewrites.take().counts == {str(folder / "shard0.pt"): 3, str(folder / "shard1.pt"): 1}

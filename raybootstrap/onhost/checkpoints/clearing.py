@@ -12,7 +12,8 @@ from typing import Collection
 from raybootstrap.core.checkpoints import footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
 from raybootstrap.onhost.checkpoints import signs
-from raybootstrap.onhost.checkpoints.folder import OURS, Protected, ProtectedFolder, is_same
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.scanning import OURS, is_same
 from raybootstrap.onhost.rpc.session import Session
 from raybootstrap.onhost.store import job_files
 from raybootstrap.onhost.system.files import make_private_dir

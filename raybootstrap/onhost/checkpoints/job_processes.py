@@ -13,7 +13,7 @@ from raybootstrap.core.checkpoints.samples import ProcessSigns
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.ranks import RANK_VARIABLE
 from raybootstrap.core.names import JOB_VARIABLE, NODE_DIR_VARIABLE
-from raybootstrap.onhost.checkpoints.folder import OURS
+from raybootstrap.onhost.checkpoints.scanning import OURS
 from raybootstrap.onhost.stacks.job_pids import YOUNG_READINGS
 from raybootstrap.onhost.stacks.stack_reader import BRIEF_SECONDS, OUR_HELPER, Brief, ask_briefly
 from raybootstrap.onhost.system import processes, timeouts

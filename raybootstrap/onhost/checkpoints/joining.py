@@ -13,8 +13,9 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
 from raybootstrap.onhost.checkpoints import surveying
 from raybootstrap.onhost.checkpoints.clearing import Clearing
-from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, is_same
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.holders import Holders
+from raybootstrap.onhost.checkpoints.scanning import is_same
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import job_files, node_state
 from raybootstrap.onhost.transfer import sharing

@@ -17,7 +17,8 @@ from raybootstrap.onhost.checkpoints import intake, sending
 from raybootstrap.onhost.checkpoints.clearing import Clearing
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
-from raybootstrap.onhost.checkpoints.folder import OURS, Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.scanning import OURS
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import is_unchanged
 from raybootstrap.onhost.system.files import make_private_dir

@@ -14,10 +14,11 @@ from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, listing
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.claiming import Claimer
-from raybootstrap.onhost.checkpoints.folder import CROWDED, Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.neighbours import Neighbours
 from raybootstrap.onhost.checkpoints.rewrites import Rewrites
+from raybootstrap.onhost.checkpoints.scanning import CROWDED
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.refusal import Refusal
 

@@ -10,8 +10,9 @@ from raybootstrap.core.checkpoints.authors import Authors
 from raybootstrap.core.checkpoints.ownership import Ownership
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder, written_since
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
+from raybootstrap.onhost.checkpoints.scanning import written_since
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import boot_id

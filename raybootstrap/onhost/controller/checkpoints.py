@@ -20,10 +20,11 @@ from raybootstrap.core.jobs.records import FailureRecord, JobSpec, JobState, Log
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.checkpoints import copies
-from raybootstrap.onhost.checkpoints.folder import TOO_MANY_FILES, protected_by
+from raybootstrap.onhost.checkpoints.folder import protected_by
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restored, Restorer
+from raybootstrap.onhost.checkpoints.scanning import TOO_MANY_FILES
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ports import Ending, OnWait, Resumption, Safety, Unresumable
 from raybootstrap.onhost.node.helper_hosts import HelperHosts
