@@ -191,3 +191,63 @@ def test_settings_that_the_user_pushes_stay_the_users(lab):
     (lab.shared / "crash-push").touch()
     log = log_of(lab, job)
     assert (host.home / "local/config.yaml").read_text() == "lr: 3" and (host.home / "local/next.yaml").exists(), log
+
+
+TRAIN = """
+def train(seconds):
+    for _ in range(int(seconds * 4)):
+        print("step"), time.sleep(0.25)
+"""
+# As `booster.save_model("model.json")` does, it opens the file in C.
+COMPILED = """
+import ctypes
+libc = ctypes.CDLL(None)
+def save_model(name, text):
+    file = libc.creat(name.encode(), 0o644)
+    libc.write(file, text.encode(), len(text)), libc.close(file)
+if not first:
+    sys.exit(print("found", open("model.json").read().strip(), open("progress.json").read()))
+for step in (1, 2, 3, 4):
+    save_model("model.json", str(step) + " " * 200000)
+    if step == 4:
+        time.sleep(0.2), os._exit(1)
+    open("progress.json", "w").write(str(step))
+    train(8)
+"""
+IN_STEP = """
+run = sys.argv[1]
+def read():
+    return [open(f"{run}/{name}.pt").read().strip() for name in ("model", "optim")]
+if not first:
+    open("/opt/shared/low-is-back", "w")
+    sys.exit(print("found", *read()))
+os.makedirs(run), open(f"/opt/shared/{run}-began", "w")
+while not all(os.path.exists(f"/opt/shared/{one}-began") for one in ("low", "high")):
+    time.sleep(0.01)
+for step in (1, 2, 3, 4, 5):
+    train(6)
+    # Both runs have the same pace, and they began together.
+    time.sleep(-time.time() % 2)
+    open(f"{run}/model.pt", "w").write(str(step) + " " * 100000)
+    if (run, step) == ("low", 5):
+        time.sleep(0.5), os._exit(1)
+    open(f"{run}/optim.pt", "w").write(str(step) + " " * 100000)
+while not os.path.exists("/opt/shared/low-is-back"):
+    train(1)
+print("high has", *read())
+"""
+
+
+def test_a_model_that_compiled_code_saves_is_no_mixture(lab):
+    project(lab, "compiled", {"job.py": FIRST + TRAIN + COMPILED})
+    assert "found 3 3" in (log := log_of(lab, submit(lab, "compiled", "python", "job.py"))), log
+
+
+def test_runs_with_their_own_pythonpath_that_save_at_one_moment_are_told_apart(lab):
+    project(lab, "in-step", {"job.py": FIRST + TRAIN + IN_STEP})
+    low, high = (
+        submit(lab, "in-step", "sh", "-c", f"PYTHONPATH=. python job.py {run}", options=["--recover", "--hosts=gpu01"])
+        for run in ("low", "high")
+    )
+    assert "high has 5 5" in log_of(lab, high)
+    assert "found 4 4" in (log := log_of(lab, low)), log

@@ -29,9 +29,11 @@ def job(make_world, request):
     ],
 )
 def test_finished_results_outlive_a_restart(job, form):
-    write_results(job, form, range(12), has_progress=False)
+    # What is named like weights gets five minutes to end as a save.
+    numbers = range(18 if form.endswith(".pt") else 12)
+    write_results(job, form, numbers, has_progress=False)
     files = job.restart("ab")[0]
-    assert {form.format(number) for number in range(12)} <= set(files), job.log
+    assert set(map(form.format, numbers)) <= set(files), job.log
     assert HALF not in files.values()
 
 

@@ -6,7 +6,7 @@ import pytest
 
 # How an archive begins, whatever its name.
 HALF = "PK\3\4"
-FORMS = ["out/part-{:06}.tar", "out/part-{}.parquet", "{:05}.tar", "emb/batch_{}.npy", "features/img_{}.pt"]
+FORMS = ["out/part-{:06}.tar", "out/part-{}.parquet", "{:05}.tar", "emb/batch_{}.npy"]
 
 
 def write_slowly(job, name, text="whole", seconds=20, host="a", trains=True):

@@ -43,6 +43,8 @@ KEY = keys.new_key()
 class World(Hosts):
     def __init__(self, root, patch, hosts="abcd", shared=False, shares_cwd=False, **options):
         self.shares_cwd, self.tools_run, self.has_hook = shares_cwd, Counter(), True
+        # This job's, and the other's.
+        self.commands = ["python train.py"] * 2
         self.root, self.now, self.shared = root, float(START), shared
         self.up, self.all, self.unheard = list(hosts), list(hosts), set()
         self.spec = job_spec("job", hosts, recover=True, folders=dict.fromkeys(hosts, ""), **options)
@@ -86,6 +88,9 @@ class World(Hosts):
                 own, others = (world.bytes_written[self._host, side] for side in (False, True))
                 users = world.bytes_written[self._host, "user"]
                 return {1: WriteCount(True, own, world.tools_run[self._host]), 2: WriteCount(False, others + users, 0)}
+
+            def words_of(self, jobs=None):
+                return set(world.commands[jobs is not None].split())
 
             def can_claim(self, pid):
                 return world.has_hook

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, deque
 from dataclasses import dataclass
-from typing import Mapping, NamedTuple
+from typing import Callable, Literal, Mapping, NamedTuple
 
 from raybootstrap.core.checkpoints import names, scope
 
@@ -15,6 +15,10 @@ from raybootstrap.core.checkpoints import names, scope
 SAME_SAVE_SECONDS = 5
 # A sign that may be chance is worth one, so it must come with two writes in a row.
 ENOUGH = 2
+# Few logs grow by so much between two samples.
+TELLING_BYTES = 1 << 16
+# Whose command line has a file's folder or name, where other jobs run in the same folder.
+NamedBy = Literal["own", "other", "neither", "no other job"]
 
 
 class Moment(NamedTuple):
@@ -42,7 +46,10 @@ class _Write:
 
 
 class Attribution:
-    def __init__(self) -> None:
+    def __init__(self, named_by: Callable[[str], NamedBy]) -> None:
+        self._named_by = named_by
+        # Weights that this job or another may have written.
+        self.in_doubt: set[str] = set()
         self._latest: deque[Moment] = deque(maxlen=2)
         self._saved_at: float | None = None
         self._writes: dict[str, _Write] = {}
@@ -62,27 +69,36 @@ class Attribution:
             if earlier := self._writes.get(name):
                 self._count(name, earlier)
             self._writes[name] = _Write(size, list(self._latest), moment.at, is_near_a_save)
-        proven = [name for name, write in self._writes.items() if self._signs[name] + _worth(name, write) >= ENOUGH]
+        proven = [
+            name for name, write in self._writes.items() if self._signs[name] + self._worth(name, write) >= ENOUGH
+        ]
         for name in proven:
             del self._writes[name], self._signs[name]
+            self.in_doubt.discard(name)
         for name in [name for name, write in self._writes.items() if moment.at - write.seen_at > SAME_SAVE_SECONDS]:
             self._count(name, self._writes.pop(name))
         return proven
 
     def _count(self, name: str, write: _Write) -> None:
-        if worth := _worth(name, write):
+        if worth := self._worth(name, write):
             self._signs[name] += worth
         else:
             del self._signs[name]
 
-
-def _worth(name: str, write: _Write) -> int:
-    own, others = sum(moment.own_bytes for moment in write.moments), sum(m.others_bytes for m in write.moments)
-    least = max(1, write.size)
-    is_alone, by_a_tool = others < least, any(moment.by_a_tool for moment in write.moments)
-    is_alone &= not (scope.may_be_edited(name) and any(moment.has_a_login for moment in write.moments))
-    if own < least:
-        return 0
-    if is_alone and (by_a_tool or (names.is_state(name, write.size) and not scope.may_be_edited(name))):
-        return ENOUGH
-    return int(write.is_near_a_save and (is_alone or by_a_tool))
+    def _worth(self, name: str, write: _Write) -> int:
+        moments, least = write.moments, max(1, write.size)
+        if sum(moment.own_bytes for moment in moments) < least:
+            return 0
+        is_alone = sum(moment.others_bytes for moment in moments) < least
+        by_a_tool, has_a_login = any(one.by_a_tool for one in moments), any(one.has_a_login for one in moments)
+        is_state = names.is_state(name, write.size)
+        if not is_alone and (named_by := self._named_by(name)) != "no other job":
+            self.in_doubt.update([name] * (named_by == "neither" and by_a_tool and is_state))
+            return ENOUGH * (named_by == "own")
+        if scope.may_be_edited(name):
+            is_alone &= not has_a_login
+            return ENOUGH if is_alone and by_a_tool else int(write.is_near_a_save and (is_alone or by_a_tool))
+        is_telling = is_state or write.size >= TELLING_BYTES or bool(names.SURE_SAVE_WORD.search(names.base_name(name)))
+        if is_alone and (by_a_tool or is_telling):
+            return ENOUGH
+        return int((is_alone and not has_a_login) or (by_a_tool and write.is_near_a_save))

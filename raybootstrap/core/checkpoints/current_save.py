@@ -7,7 +7,7 @@ from typing import Callable, Iterable, Mapping
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.going_on import GoingOn
-from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
+from raybootstrap.core.checkpoints.kinds import PAUSE_FACTOR, PIECE_SECONDS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape, without
@@ -21,7 +21,8 @@ class CurrentSave:
         # Its bursts that are proven, and the writes since.
         self.proven: Shape = []
         self.burst: dict[Place, Write] = {}
-        self._written: set[Place] = set()
+        # When each file was last written.
+        self._written: dict[Place, float] = {}
         self._steps: dict[str, set[tuple[str, ...]]] = {}
         for write in first:
             self.add(write)
@@ -29,7 +30,7 @@ class CurrentSave:
     def add(self, write: Write) -> None:
         kind = self._kind_of(write.place[1])
         self.burst[write.place] = write
-        self._written.add(_final(write.place))
+        self._written[_final(write.place)] = write.at
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
 
     def count_writes(self, host: str, times_written: Mapping[str, int]) -> None:
@@ -62,7 +63,7 @@ class CurrentSave:
     def remove(self, place: Place) -> None:
         if self.burst.pop(place, None) and names.is_temporary(place[1]):
             # It is about to appear under its final name.
-            self._written.discard(_final(place))
+            self._written.pop(_final(place), None)
 
     def forget(self, is_forgotten: Callable[[str], bool]) -> None:
         """Drops patterns that have turned out to be no part of a save from the bursts that are proven."""
@@ -74,7 +75,7 @@ class CurrentSave:
         `going_on` has what the ranks did since the burst stopped.
         """
         if _final(write.place) in self._written:
-            return write.was_finished or not write.was_there
+            return (write.was_finished or not write.was_there) and not self._is_a_closing_note(write)
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)
         if not steps or kind.steps in steps:
@@ -93,6 +94,16 @@ class CurrentSave:
             return bool(going_on.trained)
         # In `ckpt_200_0.pt`, the number that all files of the proven save had in common is its step.
         return any(set(column) != {new} for new, column in zip(kind.steps, zip(*steps)) if len(set(column)) == 1)
+
+    def _is_a_closing_note(self, write: Write) -> bool:
+        """Whether a small file follows the weights at once, and was last written long before them, as at step 0."""
+        if names.is_state(write.place[1], write.stamp.size):
+            return False
+        times = [other.at for other in self.burst.values() if names.is_state(other.place[1], other.stamp.size)]
+        if not times:
+            return False
+        before, after = min(times) - self._written[_final(write.place)], write.at - max(times)
+        return after < PIECE_SECONDS and before > max(1, PAUSE_FACTOR * after)
 
     def _was_written_after(self, time: float) -> bool:
         return any(write.at > time for write in self.burst.values())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from typing import Callable, Collection, Iterable
+from typing import Callable, Collection
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.kinds import MOST_PIECES, as_pieces
@@ -14,6 +14,8 @@ from raybootstrap.core.checkpoints.snapshots import Manifest
 
 # The runs of a sweep may all write one lock or database, so no run may take it back in time.
 COMMON_FILE = re.compile(r"\.(lock|db|sqlite3?)(-(wal|shm|journal))?$")
+# Files that no snapshot has, and that came within this time, may be a first save. Results take longer.
+FIRST_SAVE_NS = 60 * 10**9
 
 
 class Footprint:
@@ -23,8 +25,8 @@ class Footprint:
         self.files: dict[str, set[str]] = {}
         # The folders that it has made, and those of its steps.
         self.folders: set[str] = set()
-        # How the step folders begin in which it saves weights, and the folders that hold those.
-        self._series: set[str] = set()
+        # The step folders in which it has saved weights, by how their names begin, and the folders that hold those.
+        self._series: dict[str, set[str]] = {}
         self.parents_of_saves: set[str] = set()
 
     def update(self, claims: Collection[str]) -> None:
@@ -44,52 +46,61 @@ class Footprint:
             if base != "." and (step_folder := names.step_folder(claim)):
                 self.folders.add(step_folder)
                 if names.is_state(claim):
-                    self._series.add(_series_of(claim))
+                    self._series.setdefault(_series_of(claim), set()).add(step_folder)
                     self.parents_of_saves.add(names.folder_name(step_folder))
         self._claims_seen = len(claims)
 
     def has_all_of(self, folder: str) -> bool:
         """Whether it is a step's folder, in a series of the job's saves. Compiled code may write the files in that."""
-        return _series_of(f"{folder}/") in self._series
+        known = self._series.get(_series_of(f"{folder}/"), ())
+        # One alone, like `epoch10`, may be a run of a sweep.
+        return len(known) > 1 or names.step_folder(f"{folder}/") in known
 
 
 def _series_of(name: str) -> str:
     return (names.step_folder(name) or "").rstrip("0123456789")
 
 
-def of_a_cut_save(leftovers: Listing, saved: Iterable[str], torn: Collection[str]) -> Listing:
+def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[str]) -> Listing:
     """Picks what a script might load as a save, from the files that no snapshot has. `saved` are the snapshot's.
 
     The rest are results, which need not be made again where every host can reach them.
     """
     files = {name: stamp for name, stamp in leftovers.items() if not streams.item_of(name)}
-    state = [name for name, stamp in files.items() if names.is_state(name, stamp.size)]
     numbered = {_shape(name) for name in saved if names.kind_of(name, 1).steps}
-    counts = Counter(_shape(names.folder_name(name)) for name in files)
-
-    def is_one_of(name: str, most: int) -> bool:
-        return counts[_shape(names.folder_name(name))] <= most
-
-    def is_named_so(name: str) -> bool:
-        base = names.base_name(name).lower()
-        if names.SURE_SAVE_WORD.search(base) or streams.PIECE.fullmatch(base) or _shape(name) in numbered:
-            return True
-        if names.step_folder(name) or streams.SAVE_FOLDER.search(names.folder_name(name)):
-            return True
-        return bool(names.WEIGHTS_SUFFIX.search(base)) and is_one_of(name, MOST_PIECES)
-
-    weights = set(filter(is_named_so, state))
-    step_folders = set(map(names.step_folder, weights)) - {None}
+    weights = _weights_among(files, numbered, has_saved=any(map(names.is_state, saved)))
+    has_a_checkpoint = any(names.is_state(name) and names.is_named_as_save(name) for name in saved)
+    series = {_series_of(name) for name in [*weights, *filter(names.is_state, saved)]} - {""}
+    counts = Counter(_shape(names.folder_name(name)) for name in files.keys() - weights)
 
     def is_of_the_save(name: str) -> bool:
         # A note of the job's progress must not stay ahead of the weights.
-        is_a_note = bool(weights) and (is_one_of(name, MOST_PIECES) or names.step_folder(name) in step_folders)
-        return name in weights or is_a_note or _series_of(name) in series
+        is_a_note = bool(weights) and counts[_shape(names.folder_name(name))] <= MOST_PIECES
+        is_of_a_step = _series_of(name) in series or (has_a_checkpoint and _shape(name) in numbered)
+        return name in weights or is_a_note or is_of_a_step
 
-    series = {_series_of(name) for name in saved if names.is_state(name)} - {""}
     return {
         name: stamp for name, stamp in leftovers.items() if name in torn or (name in files and is_of_the_save(name))
     }
+
+
+def _weights_among(files: Listing, numbered: Collection[str], has_saved: bool) -> set[str]:
+    state = {name: stamp for name, stamp in files.items() if names.is_state(name, stamp.size)}
+    times = [stamp.mtime_ns for stamp in state.values() if not stamp.target]
+    may_be_the_first = bool(times) and not has_saved and max(times) - min(times) < FIRST_SAVE_NS
+    counts = Counter(_shape(names.folder_name(name)) for name in state)
+
+    def is_named_so(name: str) -> bool:
+        base, folder = names.base_name(name).lower(), names.folder_name(name)
+        if names.SURE_SAVE_WORD.search(base) or streams.PIECE.fullmatch(base) or _shape(name) in numbered:
+            return True
+        if names.step_folder(name) or streams.SAVE_FOLDER.search(folder):
+            return True
+        if may_be_the_first and (re.search(r"\d", name) or names.SAVE_WORD.search(base)):
+            return True
+        return bool(names.WEIGHTS_SUFFIX.search(base)) and ("shard" in base or counts[_shape(folder)] <= MOST_PIECES)
+
+    return set(filter(is_named_so, state))
 
 
 def _shape(name: str) -> str:

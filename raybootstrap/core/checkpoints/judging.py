@@ -32,7 +32,9 @@ class Judge:
 
     def verdict(self, save: CurrentSave, samples: Mapping[str, Sample]) -> Verdict:
         burst = save.burst
-        if torn := [name for host, name in burst if name in samples[host].torn]:
+        torn = [name for host, name in burst if name in samples[host].torn]
+        # An error that the script catches may break off the same JSON in every save.
+        if torn := [name for name in torn if not (name.endswith(".json") and save.state_names)]:
             return Verdict(Doubt.CUT, f"{torn[0]} is cut short")
         renamed = final_names(burst)
         written = [renamed.get(place, place[1]) for place in burst]

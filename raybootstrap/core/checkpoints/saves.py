@@ -18,7 +18,7 @@ from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Doubt, Habits, Verdict
 from raybootstrap.core.checkpoints.judging import Judge
-from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces
+from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, Kinds, as_pieces
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.side_files import SideFiles
@@ -160,7 +160,7 @@ class SaveTracker:
         has_paused = bool(proven or self.candidate or not self._save.burst)
         for write in saving:
             if not may_go_on and self._save.is_repeated_by(write, has_paused, self._going_on):
-                self._begin_next_save()
+                self._begin_next_save(write)
                 if names.is_state(write.place[1], write.stamp.size) and names.is_named_as_save(write.place[1]):
                     self.endless.note_next_save()
             has_paused &= not names.is_state(write.place[1], write.stamp.size)
@@ -292,10 +292,15 @@ class SaveTracker:
         is_alike = all(self._save.has_pattern(self._pattern(write.place[1])) for write in writes)
         return is_one_save and has_paused and is_telling and is_alike
 
-    def _begin_next_save(self) -> None:
+    def _begin_next_save(self, write: Write) -> None:
         save = self._save
         self._first.note_next_save(save.burst.values())
-        if save.state_names or (save.burst and not self._weights.patterns):
+        # A file that no save has had yet, and that comes just before this write, opens the next save.
+        is_an_addition = save.proven and all(
+            write.at - other.at < PIECE_SECONDS and not self._habits.knows(self._pattern(other.place[1]))
+            for other in save.burst.values()
+        )
+        if save.state_names or (save.burst and not self._weights.patterns and not is_an_addition):
             self.missed_saves += any(not streams.item_of(name) for _, name in save.burst)
             self._habits.note_unproven(save.counts)
             self._save = CurrentSave(self._kind_of, is_apart=False)
@@ -351,6 +356,9 @@ class SaveTracker:
             self.contents.rename(host, name, final_name)
         files = self._side.sort_out(self.contents, self._kind_of)
         if self._weights.are_missing_from(files):
+            return None
+        # Such a job's notes say how much of that file is filled, and must not come back without it.
+        if self._side.has_an_open_array and not any(names.is_state(file.name, file.size) for file in files):
             return None
         written_at, has_state = max(write.at for write in save.burst.values()), bool(save.state_names)
         habits = self._habits.including(save.shape)

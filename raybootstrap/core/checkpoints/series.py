@@ -14,7 +14,7 @@ from typing import Callable, Iterable, Iterator, Sequence
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS, Candidate
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
-from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
+from raybootstrap.core.checkpoints.kinds import MOST_PIECES, SHARED_KINDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape
@@ -23,6 +23,8 @@ from raybootstrap.core.checkpoints.snapshots import Shape
 HELD_UP_SECONDS, SUCCESSORS = 30, 2
 # Files with no number need more, since a save may well be a few of them.
 UNNUMBERED_SUCCESSORS = 8
+# A job that has begun so many collectives before a series begins has trained, and is more likely saving.
+COLLECTIVES_OF_TRAINING = 50
 # One that so many snapshots have added to, and that has never come again, is written once.
 GROWING_SNAPSHOTS = 3
 
@@ -41,6 +43,12 @@ class _Run:
     # How many successors it had when the job saved its weights again.
     at_next_save: int | None = None
     was_saving: bool = False
+    follows_training: bool | None = None
+
+    def has_trained(self, now: float) -> bool:
+        """A save may have a collective or a line of output for each piece. Training has more, or goes on for longer."""
+        in_the_save = 0 if now - self.began >= STILL_SAVING_SECONDS else 2 * self.successors
+        return self.going_on.trained >= SIGNS_OF_TRAINING + in_the_save
 
 
 @dataclass
@@ -48,6 +56,7 @@ class _Series:
     # The steps in the name of its folder.
     folder: tuple[str, ...]
     is_numbered: bool
+    is_like_weights: bool
     # The most files that it had before it came again.
     earlier: int
     # Whether the job has written a checkpoint since it began.
@@ -71,7 +80,8 @@ class _Series:
         return not self.is_beside_a_checkpoint and not self.is_cache
 
     def is_too_long_for_a_save(self, run: _Run, now: float) -> bool:
-        has_lasted = now - run.began >= (STILL_SAVING_SECONDS if run.was_saving else HELD_UP_SECONDS)
+        is_like_a_save = run.was_saving or (self.is_like_weights and run.successors < MOST_PIECES)
+        has_lasted = now - run.began >= (STILL_SAVING_SECONDS if is_like_a_save else HELD_UP_SECONDS)
         is_many = run.successors >= (SUCCESSORS if self.is_numbered else UNNUMBERED_SUCCESSORS)
         return has_lasted and is_many and len(self.files) > self.earlier
 
@@ -138,6 +148,8 @@ class EndlessSeries:
         for run in self._runs():
             run.going_on.observe(signs)
             run.was_saving |= run.going_on.is_saving
+            if run.follows_training is None and signs.processes:
+                run.follows_training = any(one.collectives >= COLLECTIVES_OF_TRAINING for one in signs.processes)
 
     def note_next_save(self) -> None:
         for run in self._runs():
@@ -169,10 +181,11 @@ class EndlessSeries:
             if series.is_endless or not (run := series.run):
                 continue
             has_outlasted = run.at_next_save is not None and run.successors >= run.at_next_save + SUCCESSORS
-            series.is_beside_training = has_outlasted or run.going_on.trained >= SIGNS_OF_TRAINING
+            series.is_beside_training = has_outlasted or run.has_trained(now)
+            may_be_a_save = series.is_beside_a_checkpoint or run.follows_training
             if has_outlasted or (
                 series.is_too_long_for_a_save(run, now)
-                and (series.is_beside_training or not (series.is_beside_a_checkpoint or self._await_proof(unproven())))
+                and (series.is_beside_training or not (may_be_a_save or self._await_proof(unproven())))
             ):
                 series.is_endless = has_found = True
         return has_found
@@ -196,7 +209,8 @@ class EndlessSeries:
         if not series or is_again or (folder != series.folder and not series.run):
             earlier = max(series.earlier, len(series.files)) if series else 0
             is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
-            series = self._series[key] = _Series(folder, is_numbered, earlier, self._has_saved_often)
+            is_like_weights = place[1].endswith((".pt", ".pth", ".bin", ".safetensors"))
+            series = self._series[key] = _Series(folder, is_numbered, is_like_weights, earlier, self._has_saved_often)
         series.folder = folder
         return series
 

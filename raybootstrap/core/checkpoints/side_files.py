@@ -61,6 +61,12 @@ class SideFiles:
     def take_closed(self) -> list[Write]:
         return [self.held_open.pop(place) for place in list(self.held_open) if not self.is_open(place)]
 
+    @property
+    def has_an_open_array(self) -> bool:
+        """Whether a file of weights or results stays open, and is not just the next of a series."""
+        open_state = (place for place, write in self.held_open.items() if names.is_state(place[1], write.stamp.size))
+        return not all(map(self._endless.is_latest_of_several, open_state))
+
     def sort_out(self, files: Iterable[SavedFile], kind_of: Callable[[str], Kind]) -> list[SavedFile]:
         """Gives each file its role in a snapshot, and leaves out weights and results that are still being written."""
         others, saved = [], []

@@ -7,8 +7,8 @@ import mmap
 import os
 from typing import Collection
 
-from raybootstrap.core.checkpoints import names, scope
-from raybootstrap.core.checkpoints.attribution import Attribution, Moment
+from raybootstrap.core.checkpoints import authors, names, scope
+from raybootstrap.core.checkpoints.attribution import Attribution, Moment, NamedBy
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, WriteCount, write_counter
 from raybootstrap.onhost.checkpoints.rewrites import Events
@@ -17,8 +17,8 @@ from raybootstrap.onhost.rpc.session import Session, operation
 
 class Claimer:
     def __init__(self, folder: ProtectedFolder, processes: JobProcesses) -> None:
-        self._folder, self._processes, self._attribution = folder, processes, Attribution()
-        self._counter = write_counter(folder.base)
+        self._folder, self._processes, self._attribution = folder, processes, Attribution(self._named_by)
+        self._counter, self._other_job = write_counter(folder.base), ""
         processes.refresh()
         self._counts, self._logins = processes.write_counts(self._counter, folder.base), processes.ended_logins()
 
@@ -38,6 +38,21 @@ class Claimer:
         if found := self._attribution.observe(moment, {name: sizes[name] for name in sizes.keys() - own.keys()}):
             folder.claims.add(found, is_own_finding=True)
         self._claim_open_files()
+
+    @property
+    def doubt(self) -> str:
+        """Says if weights in a shared folder may be this job's or another's."""
+        names_in_doubt = self._attribution.in_doubt if self._folder.is_shared_cwd else ()
+        doubtful = [name for name in names_in_doubt if not self._folder.is_claimed(name)]
+        return authors.in_words(min(doubtful), self._other_job) if doubtful else ""
+
+    def _named_by(self, name: str) -> NamedBy:
+        """The runs of a sweep are mostly told where to save."""
+        if not (other_jobs := self._processes.other_jobs_in(self._folder.base)):
+            return "no other job"
+        self._other_job, parts = min(other_jobs), {*name.split("/"), os.path.splitext(names.base_name(name))[0]}
+        own, others = parts & self._processes.words_of(), parts & self._processes.words_of(other_jobs)
+        return "own" if own > others else "other" if others > own else "neither"
 
     def _follow_rename(self, old: str, new: str) -> None:
         claims = self._folder.claims

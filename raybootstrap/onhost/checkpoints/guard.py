@@ -88,6 +88,7 @@ class Guard:
             self._behind = self._why_behind()
         doubt = next(filter(None, (report["contested"] for report in self.watcher.reports.values())), "")
         self._contested = doubt and (self._contested or f"it may not be able to resume, since {doubt}")
+        self.has_missed_saves |= any(report["has_unclaimed_weights"] for report in self.watcher.reports.values())
         self.committer.offer(proven, self.watcher.tracker.candidate)
         self._check_room()
 

@@ -89,6 +89,11 @@ class JobProcesses:
         """Changes when a command ends that came by SSH, which may have lived between two samples."""
         return [_childrens_faults(pid) for pid in self._pids([SSH_SERVER])]
 
+    def words_of(self, jobs: Collection[str] | None = None) -> set[str]:
+        """Splits the command lines of this job's processes, or of the given jobs', as far as paths are split."""
+        found = filter(None, map(processes.look_up, self._pids(jobs)))
+        return {word for process in found for word in re.split(r"[\s/=,]", processes.title(process))}
+
     def can_claim(self, pid: int) -> bool:
         """Whether it is a Python that has our hook, which a PYTHONPATH of the user's own leaves out."""
         process = processes.look_up(pid)

@@ -50,6 +50,8 @@ class Report(TypedDict):
     disk_bytes: int
     # Why its saves can't be told from those of another job in its folder, if they can't.
     contested: str
+    # Whether, for that reason, no snapshot has some of what may be its weights.
+    has_unclaimed_weights: bool
     # How long the host took over this.
     seconds: float
 
@@ -98,7 +100,7 @@ class Sampler:
         seconds = time.monotonic() - began
         self.processes.refresh()
         rewritten = {self.folder.name_of(path): times for path, times in events.counts.items()}
-        contested = ""
+        contested = doubt = self._claimer.doubt if self._claimer else ""
         if self.folder.is_shared_cwd:
             rewritten = {name: times for name, times in rewritten.items() if name in listing}
         if self._neighbours:
@@ -133,6 +135,7 @@ class Sampler:
             free_bytes=disk.free,
             disk_bytes=disk.total,
             contested=contested,
+            has_unclaimed_weights=bool(doubt),
             seconds=max(seconds, time.thread_time() - start),
         )
 
