@@ -42,7 +42,7 @@ KEY = keys.new_key()
 
 class World(Hosts):
     def __init__(self, root, patch, hosts="abcd", shared=False, shares_cwd=False, **options):
-        self.shares_cwd, self.tools_run, self.has_hook = shares_cwd, Counter(), True
+        self.shares_cwd, self.tools_bytes, self.has_hook = shares_cwd, Counter(), True
         # This job's, and the other's.
         self.commands = ["python train.py"] * 2
         self.root, self.now, self.shared = root, float(START), shared
@@ -87,7 +87,10 @@ class World(Hosts):
             def write_counts(self, counter, folder):
                 own, others = (world.bytes_written[self._host, side] for side in (False, True))
                 users = world.bytes_written[self._host, "user"]
-                return {1: WriteCount(True, own, world.tools_run[self._host]), 2: WriteCount(False, others + users, 0)}
+                return {
+                    1: WriteCount(True, own, world.tools_bytes[self._host]),
+                    2: WriteCount(False, others + users, 0),
+                }
 
             def words_of(self, jobs=None):
                 return set(world.commands[jobs is not None].split())
@@ -222,7 +225,7 @@ class World(Hosts):
         """`by` is `python`, `compiled` or `shell` in the job, or `user`. Only a Python claims what it writes."""
         if by == "python" and self.has_hook and not by_other and self.guard and self.spec.borrows_its_folder:
             self._claim(host, name)
-        self.tools_run[host] += by == "shell"
+        self.tools_bytes[host] += len(str(text)) * (by == "shell")
         (self.others_files.add if by_other else self.others_files.discard)(name)
         self.bytes_written[host, "user" if by == "user" else by_other] += len(str(text))
         path = self.folder(host) / name

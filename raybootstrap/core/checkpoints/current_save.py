@@ -20,6 +20,7 @@ class CurrentSave:
         self._times_written: Counter[Place] = Counter()
         # Its bursts that are proven, and the writes since.
         self.proven: Shape = []
+        self._has_proven_weights = False
         self.burst: dict[Place, Write] = {}
         # When each file was last written.
         self._written: dict[Place, float] = {}
@@ -44,6 +45,7 @@ class CurrentSave:
             self._began_apart = False
 
     def note_proof(self, shape: Shape) -> None:
+        self._has_proven_weights |= bool(self.state_names)
         self.proven, self.burst, self._began_apart, self._times_written = shape, {}, True, Counter()
 
     @property
@@ -97,7 +99,8 @@ class CurrentSave:
 
     def _is_a_closing_note(self, write: Write) -> bool:
         """Whether a small file follows the weights at once, and was last written long before them, as at step 0."""
-        if names.is_state(write.place[1], write.stamp.size):
+        # After a whole save, a best model and then this file are rather the start of the next.
+        if self._has_proven_weights or names.is_state(write.place[1], write.stamp.size):
             return False
         times = [other.at for other in self.burst.values() if names.is_state(other.place[1], other.stamp.size)]
         if not times:

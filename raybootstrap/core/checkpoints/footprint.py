@@ -69,14 +69,17 @@ def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[s
     files = {name: stamp for name, stamp in leftovers.items() if not streams.item_of(name)}
     numbered = {_shape(name) for name in saved if names.kind_of(name, 1).steps}
     weights = _weights_among(files, numbered, has_saved=any(map(names.is_state, saved)))
-    has_a_checkpoint = any(names.is_state(name) and names.is_named_as_save(name) for name in saved)
+    places = {
+        _shape(names.folder_name(name)) for name in saved if names.is_state(name) and names.is_named_as_save(name)
+    }
     series = {_series_of(name) for name in [*weights, *filter(names.is_state, saved)]} - {""}
     counts = Counter(_shape(names.folder_name(name)) for name in files.keys() - weights)
 
     def is_of_the_save(name: str) -> bool:
         # A note of the job's progress must not stay ahead of the weights.
-        is_a_note = bool(weights) and counts[_shape(names.folder_name(name))] <= MOST_PIECES
-        is_of_a_step = _series_of(name) in series or (has_a_checkpoint and _shape(name) in numbered)
+        place = _shape(names.folder_name(name))
+        is_a_note = bool(weights) and counts[place] <= MOST_PIECES
+        is_of_a_step = _series_of(name) in series or (place in places and _shape(name) in numbered)
         return name in weights or is_a_note or is_of_a_step
 
     return {

@@ -33,9 +33,8 @@ class Judge:
     def verdict(self, save: CurrentSave, samples: Mapping[str, Sample]) -> Verdict:
         burst = save.burst
         torn = [name for host, name in burst if name in samples[host].torn]
-        # An error that the script catches may break off the same JSON in every save.
-        if torn := [name for name in torn if not (name.endswith(".json") and save.state_names)]:
-            return Verdict(Doubt.CUT, f"{torn[0]} is cut short")
+        if cut := [name for name in torn if not name.endswith(".json") or names.is_state(name)]:
+            return Verdict(Doubt.CUT, f"{cut[0]} is cut short")
         renamed = final_names(burst)
         written = [renamed.get(place, place[1]) for place in burst]
         marker = missing_end_marker(written)
@@ -48,6 +47,9 @@ class Judge:
         if self._weights.are_only_renamed(burst.values()):
             return Verdict(Doubt.CUT, "its last save has only been renamed, to make way for the next")
         verdict = self._habits.judge(save.counts, self._weights.patterns)
+        if torn:
+            # An error that the script catches may break off the same JSON in every save.
+            verdict = max(verdict, Verdict(Doubt.SLIGHT if save.state_names else Doubt.CUT, f"{torn[0]} is cut short"))
         if marker and not self._knows_folder(names.folder_name(marker), written):
             verdict = max(verdict, Verdict(Doubt.GRAVE, f"{marker} has not been written"))
         if drafts := [name for name in written if self._is_draft(name)]:

@@ -9,6 +9,7 @@ from typing import Collection
 
 from raybootstrap.core.checkpoints import authors, names, scope
 from raybootstrap.core.checkpoints.attribution import Attribution, Moment, NamedBy
+from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses, WriteCount, write_counter
 from raybootstrap.onhost.checkpoints.rewrites import Events
@@ -39,18 +40,23 @@ class Claimer:
             folder.claims.add(found, is_own_finding=True)
         self._claim_open_files()
 
-    @property
-    def doubt(self) -> str:
-        """Says if weights in a shared folder may be this job's or another's."""
+    def doubt(self, listing: Listing) -> str:
+        """Says if the job has no weights in a shared folder but those that may as well be another job's."""
         names_in_doubt = self._attribution.in_doubt if self._folder.is_shared_cwd else ()
         doubtful = [name for name in names_in_doubt if not self._folder.is_claimed(name)]
-        return authors.in_words(min(doubtful), self._other_job) if doubtful else ""
+        if not doubtful or any(
+            names.is_state(name, stamp.size) for name, stamp in listing.items() if not stamp.is_folder
+        ):
+            return ""
+        return authors.in_words(min(doubtful), self._other_job)
 
     def _named_by(self, name: str) -> NamedBy:
         """The runs of a sweep are mostly told where to save."""
         if not (other_jobs := self._processes.other_jobs_in(self._folder.base)):
             return "no other job"
-        self._other_job, parts = min(other_jobs), {*name.split("/"), os.path.splitext(names.base_name(name))[0]}
+        # An outer folder, like `runs`, may be common to all of them.
+        folder = names.base_name(names.folder_name(names.step_folder(name) or name))
+        self._other_job, parts = min(other_jobs), {folder, os.path.splitext(names.base_name(name))[0]} - {""}
         own, others = parts & self._processes.words_of(), parts & self._processes.words_of(other_jobs)
         return "own" if own > others else "other" if others > own else "neither"
 
@@ -81,8 +87,8 @@ class Claimer:
         self._processes.refresh()
         before, self._counts = self._counts, self._processes.write_counts(self._counter, self._folder.base)
         logins, self._logins = self._logins, self._processes.ended_logins()
-        own = others = 0.0
-        is_unclaimed = by_a_tool = False
+        own = others = unclaimed = 0.0
+        by_a_tool = False
         for pid, count in self._counts.items():
             earlier = before.get(pid, WriteCount(count.is_own, 0, 0))
             if not 0 < (written := count.bytes - earlier.bytes) < math.inf:
@@ -92,12 +98,12 @@ class Claimer:
                 continue
             own += written
             by_a_child, is_silent = count.childrens_bytes > earlier.childrens_bytes, not self._processes.can_claim(pid)
-            is_unclaimed |= by_a_child or is_silent
+            unclaimed += written if is_silent else max(0, count.childrens_bytes - earlier.childrens_bytes)
             # On shared storage the user edits from another host, so a write that is seen here is seldom theirs.
             by_a_tool |= by_a_child or (
                 is_silent and (self._folder.is_shared_cwd or not self._processes.has_a_log(pid))
             )
-        own = own if is_unclaimed else max(0, own - explained)
+        own = max(own - explained, unclaimed)
         return Moment(now, own, others, by_a_tool, is_saving, has_a_login=logins != self._logins)
 
     def _as_counted(self, size: int) -> int:

@@ -100,7 +100,7 @@ class Sampler:
         seconds = time.monotonic() - began
         self.processes.refresh()
         rewritten = {self.folder.name_of(path): times for path, times in events.counts.items()}
-        contested = doubt = self._claimer.doubt if self._claimer else ""
+        contested = doubt = self._claimer.doubt(listing) if self._claimer else ""
         if self.folder.is_shared_cwd:
             rewritten = {name: times for name, times in rewritten.items() if name in listing}
         if self._neighbours:
