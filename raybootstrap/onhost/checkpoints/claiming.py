@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 import os
@@ -20,6 +21,8 @@ class Claimer:
     def __init__(self, folder: ProtectedFolder, processes: JobProcesses) -> None:
         self._folder, self._processes, self._attribution = folder, processes, Attribution(self._named_by)
         self._counter, self._other_job = write_counter(folder.base), ""
+        # Read at most once a sample, however many files are in doubt.
+        self._words = functools.lru_cache(1)(self._read_words)
         processes.refresh()
         self._counts, self._logins = processes.write_counts(self._counter, folder.base), processes.ended_logins()
 
@@ -27,6 +30,7 @@ class Claimer:
         """`events` are of all that was written on this host, by anybody. `open_files` are the job's."""
         folder = self._folder
         folder.claims.read()
+        self._words.cache_clear()
         for old, new in events.renames if folder.is_shared_cwd else ():
             self._follow_rename(folder.name_of(old), folder.name_of(new))
         closed = (name for name in map(folder.name_of, events.written) if not folder.is_tools_own(name))
@@ -44,21 +48,27 @@ class Claimer:
         """Says if the job has no weights in a shared folder but those that may as well be another job's."""
         names_in_doubt = self._attribution.in_doubt if self._folder.is_shared_cwd else ()
         doubtful = [name for name in names_in_doubt if not self._folder.is_claimed(name)]
-        if not doubtful or any(
-            names.is_state(name, stamp.size) for name, stamp in listing.items() if not stamp.is_folder
-        ):
+        weights = (name for name, stamp in listing.items() if not stamp.is_folder and names.is_state(name, stamp.size))
+        if not doubtful or any(weights):
             return ""
         return authors.in_words(min(doubtful), self._other_job)
 
     def _named_by(self, name: str) -> NamedBy:
         """The runs of a sweep are mostly told where to save."""
-        if not (other_jobs := self._processes.other_jobs_in(self._folder.base)):
+        if not (words := self._words()):
             return "no other job"
         # An outer folder, like `runs`, may be common to all of them.
         folder = names.base_name(names.folder_name(names.step_folder(name) or name))
-        self._other_job, parts = min(other_jobs), {folder, os.path.splitext(names.base_name(name))[0]} - {""}
-        own, others = parts & self._processes.words_of(), parts & self._processes.words_of(other_jobs)
+        parts = {folder, os.path.splitext(names.base_name(name))[0]} - {""}
+        own, others = parts & words[0], parts & words[1]
         return "own" if own > others else "other" if others > own else "neither"
+
+    def _read_words(self) -> tuple[set[str], set[str]] | None:
+        """Returns the words of this job's command lines and of the other jobs', or None if it is alone."""
+        if not (other_jobs := self._processes.other_jobs_in(self._folder.base)):
+            return None
+        self._other_job = min(other_jobs)
+        return self._processes.words_of(), self._processes.words_of(other_jobs)
 
     def _follow_rename(self, old: str, new: str) -> None:
         claims = self._folder.claims

@@ -106,13 +106,11 @@ class JobProcesses:
         return any(file.is_output and os.path.isfile(file.path) for file in processes.open_files(pid))
 
     def other_jobs_in(self, folder: str) -> set[str]:
-        found = set()
+        found, real_folder = set(), os.path.realpath(folder)
         for pid, (job, _, _) in self._known.items():
             with ignoring(OSError, because="it has ended"):
-                if job not in (None, NO_JOB, SSH_SERVER, self._job) and os.readlink(
-                    f"/proc/{pid}/cwd"
-                ) == os.path.realpath(folder):
-                    found.add(str(job))
+                if job and job not in (SSH_SERVER, self._job) and os.readlink(f"/proc/{pid}/cwd") == real_folder:
+                    found.add(job)
         return found
 
     def _pids(self, jobs: Collection[str] | None = None) -> list[int]:
@@ -121,7 +119,8 @@ class JobProcesses:
 
     def _identify(self, pid: int) -> tuple[str | None, str, int]:
         known = self._known.get(pid, (None, "", 0))
-        if known[2] >= YOUNG_READINGS or not (process := processes.look_up(pid)):
+        # In a `--cwd`, each sample looks twice.
+        if known[2] >= 2 * YOUNG_READINGS or not (process := processes.look_up(pid)):
             return known
         job = processes.variable(process, JOB_VARIABLE)
         if not job and process.name.startswith(SSH_SERVER):
