@@ -142,6 +142,7 @@ for step in range(1, int(sys.argv[2])):
 )
 
 
+@pytest.mark.long
 def test_another_runs_vocabulary_brings_no_mixture(lab):
     project(lab, "sweep", {"job.py": SWEEP})
     job = submit(lab, "sweep", "python", "job.py", "low", "9")
@@ -243,6 +244,7 @@ def test_a_model_that_compiled_code_saves_is_no_mixture(lab):
     assert "found 3 3" in (log := log_of(lab, submit(lab, "compiled", "python", "job.py"))), log
 
 
+@pytest.mark.long
 def test_runs_with_their_own_pythonpath_that_save_at_one_moment_are_told_apart(lab):
     project(lab, "in-step", {"job.py": FIRST + TRAIN + IN_STEP})
     low, high = (
