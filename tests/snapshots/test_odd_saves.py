@@ -115,3 +115,14 @@ def test_a_broken_json_in_every_save(job):
         job.write("a", "out/args.json", BROKEN_JSON)
         job.train(60, step=1)
     assert job.restart("ab")[0].get("out/model.pt") == "400", job.log
+
+
+def test_pairs_of_weights_that_never_pause_are_never_split(job):
+    for step in range(100, 7100, 100):
+        for name in ("G_{}.pth", "D_{}.pth"):
+            slowly(job, name.format(step), step, 0.3, False)
+    slowly(job, "G_7100.pth", 7100, 0.3, False)
+    job.write("a", "D_7100.pth", "half", closes=False)
+    job.idle(8, runs=True, step=1)
+    files = job.restart("ab")[0]
+    assert "G_7100.pth" not in files and job.set_aside("a")["G_7100.pth"] == "7100"

@@ -182,6 +182,8 @@ class EndlessSeries:
                 continue
             has_outlasted = run.at_next_save is not None and run.successors >= run.at_next_save + SUCCESSORS
             series.is_beside_training = has_outlasted or run.has_trained(now)
+            if series.is_like_weights and not has_outlasted and self._has_a_twin(series):
+                continue
             may_be_a_save = series.is_beside_a_checkpoint or run.follows_training
             if has_outlasted or (
                 series.is_too_long_for_a_save(run, now)
@@ -189,6 +191,11 @@ class EndlessSeries:
             ):
                 series.is_endless = has_found = True
         return has_found
+
+    def _has_a_twin(self, series: _Series) -> bool:
+        """Whether other weights come in step with it, as `D_7.pth` with `G_7.pth`. Each pair is then a save."""
+        others = (other for other in self._series.values() if other is not series and other.is_like_weights)
+        return any(other.run and other.run.successors >= SUCCESSORS for other in others)
 
     def _await_proof(self, weights: Iterable[str]) -> bool:
         """Whether a checkpoint is among these, apart from series that are still coming."""
