@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.snapshots.test_sweeps import save_in_step
+
 
 def shared(make_world):
     job = make_world(cwd="/project", shares_cwd=True)
@@ -57,13 +59,7 @@ def test_a_run_that_names_the_common_folder_leaves_its_neighbour_alone(make_worl
     """Commands are split as `words_of` splits them: `--out runs/low`."""
     job = shared(make_world)
     job.has_hook, job.other_job, job.commands = False, "other", commands
-    for step in (100, 200, 300, 400):
-        job.write("a", "runs/low/model.pt", step)
-        job.write("a", "runs/high/model.pt", step, by_other=True)
-        if step < 400:
-            job.write("a", "runs/low/optim.pt", step)
-        job.write("a", "runs/high/optim.pt", step, by_other=True)
-        job.train(20 if step < 400 else 0.3, step=1)
+    save_in_step(job, "runs/", step=1)
     files = job.restart("ab")[0]
     assert (files.get("runs/high/model.pt"), files.get("runs/high/optim.pt")) == ("400", "400"), job.log
 

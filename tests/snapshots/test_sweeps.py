@@ -82,16 +82,21 @@ def test_weights_that_compiled_code_writes_go_back_with_their_step(either, name)
     assert files[name] == files["progress.json"], either.log
 
 
+def save_in_step(job, runs="", **pace):
+    """Two runs save at the same moments, and this one's last save is cut."""
+    for step in (100, 200, 300, 400):
+        job.write("a", f"{runs}low/model.pt", step)
+        job.write("a", f"{runs}high/model.pt", step, by_other=True)
+        if step < 400:
+            job.write("a", f"{runs}low/optim.pt", step)
+        job.write("a", f"{runs}high/optim.pt", step, by_other=True)
+        job.train(20 if step < 400 else 0.3, **pace)
+
+
 @pytest.mark.parametrize("has_hook", [True, False])
 def test_a_sweeps_other_run_on_this_host_keeps_its_save(job, has_hook):
     job.has_hook, job.other_job, job.commands = has_hook, "other", ["train.py low", "train.py high"]
-    for step in (100, 200, 300, 400):
-        job.write("a", "low/model.pt", step)
-        job.write("a", "high/model.pt", step, by_other=True)
-        if step < 400:
-            job.write("a", "low/optim.pt", step)
-        job.write("a", "high/optim.pt", step, by_other=True)
-        job.train(20 if step < 400 else 0.3)
+    save_in_step(job)
     files = job.restart("ab")[0]
     assert [files.get(f"{run}/{name}.pt") for run in ("low", "high") for name in ("model", "optim")] == ["300"] * 2 + [
         "400"

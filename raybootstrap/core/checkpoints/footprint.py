@@ -69,9 +69,7 @@ def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[s
     files = {name: stamp for name, stamp in leftovers.items() if not streams.item_of(name)}
     numbered = {_shape(name) for name in saved if names.kind_of(name, 1).steps}
     weights = _weights_among(files, numbered, has_saved=any(map(names.is_state, saved)))
-    places = {
-        _shape(names.folder_name(name)) for name in saved if names.is_state(name) and names.is_named_as_save(name)
-    }
+    places = {_shape(names.folder_name(name)) for name in saved if names.is_checkpoint(name)}
     series = {_series_of(name) for name in [*weights, *filter(names.is_state, saved)]} - {""}
     counts = Counter(_shape(names.folder_name(name)) for name in files.keys() - weights)
 

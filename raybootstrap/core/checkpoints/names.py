@@ -103,6 +103,10 @@ def is_named_as_save(name: str) -> bool:
     return bool(WEIGHTS_SUFFIX.search(name) or SAVE_WORD.search(name.lower()))
 
 
+def is_checkpoint(name: str, size: int = 0) -> bool:
+    return is_named_as_save(name) and is_state(name, size)
+
+
 def is_log(name: str) -> bool:
     return bool(LOG.search(name)) and not WEIGHTS_SUFFIX.search(name)
 

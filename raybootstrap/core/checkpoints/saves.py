@@ -161,7 +161,7 @@ class SaveTracker:
         for write in saving:
             if not may_go_on and self._save.is_repeated_by(write, has_paused, self._going_on):
                 self._begin_next_save(write)
-                if names.is_state(write.place[1], write.stamp.size) and names.is_named_as_save(write.place[1]):
+                if names.is_checkpoint(write.place[1], write.stamp.size):
                     self.endless.note_next_save()
             has_paused &= not names.is_state(write.place[1], write.stamp.size)
             self._save.add(write)

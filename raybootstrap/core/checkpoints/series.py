@@ -92,7 +92,7 @@ class EndlessSeries:
     ) -> None:
         self._kind_of, self._needs_every_rank = kind_of, needs_every_rank
         self._series: dict[str, _Series] = {}
-        saved = Counter(pattern for shape in habits for pattern in set().union(*shape) if _is_a_checkpoint(pattern))
+        saved = Counter(pattern for shape in habits for pattern in set().union(*shape) if names.is_checkpoint(pattern))
         self._has_saved_often = any(times > 1 and not _key(pattern) for pattern, times in saved.items())
         for place in restored:
             if series := self._series_of(place, is_rewrite=False):
@@ -129,7 +129,7 @@ class EndlessSeries:
         for write in writes:
             place = (write.place[0], names.without_temporary_mark(write.place[1]))
             if not (series := self._series_of(place, write.was_finished or not write.was_there)):
-                has_saved |= _is_a_checkpoint(place[1])
+                has_saved |= names.is_checkpoint(place[1])
                 continue
             run = series.run = series.run or _Run(now, now, GoingOn(self._needs_every_rank))
             run.latest = now
@@ -163,7 +163,7 @@ class EndlessSeries:
 
     def note_proof(self, candidate: Candidate) -> None:
         saved = {(file.writer, file.name) for file in candidate.files} if self._series else set()
-        checkpoints = {_key(self._kind_of(name).pattern) for _, name in candidate.writes if _is_a_checkpoint(name)}
+        checkpoints = {_key(self._kind_of(name).pattern) for _, name in candidate.writes if names.is_checkpoint(name)}
         for key, series in self._series.items():
             series.snapshots += not saved.isdisjoint(series.unsaved)
             series.is_beside_a_checkpoint |= bool(checkpoints - {key, ""})
@@ -199,7 +199,7 @@ class EndlessSeries:
 
     def _await_proof(self, weights: Iterable[str]) -> bool:
         """Whether a checkpoint is among these, apart from series that are still coming."""
-        found = (self._series.get(_key(self._kind_of(name).pattern)) for name in weights if _is_a_checkpoint(name))
+        found = (self._series.get(_key(self._kind_of(name).pattern)) for name in weights if names.is_checkpoint(name))
         return not all(series and series.run and series.run.successors >= SUCCESSORS for series in found)
 
     def _runs(self) -> list[_Run]:
@@ -237,10 +237,6 @@ def _key(pattern: str) -> str:
         # The first files of a series have another pattern than the rest, since their numbers could be ranks.
         return as_pieces(pattern)
     return f"{folder}/?.{base.rpartition('.')[2]}" if folder and "." in base else ""
-
-
-def _is_a_checkpoint(name: str) -> bool:
-    return names.is_named_as_save(name) and names.is_state(name)
 
 
 def _follow(run: _Run, now: float, is_open: Callable[[Place], bool]) -> None:

@@ -133,7 +133,7 @@ class JobProcesses:
 
     def _signs_of(self, pid: int, answer: Brief | None) -> ProcessSigns:
         switches = re.findall(r"ctxt_switches:\s*(\d+)", read_text(f"/proc/{pid}/status"))
-        ticks = read_text(f"/proc/{pid}/task/{pid}/stat").rpartition(")")[2].split()[11:13]
+        ticks = processes.stat_fields(f"{pid}/task/{pid}")[11:13]
         threads = answer["threads"] if answer else []
         at_work = [frames for place, frames in enumerate(threads) if not place or not frames[0][0].endswith(WAITING)]
         is_saving = any(SAVING.search(function) for frames in at_work for _, _, function in frames)
@@ -142,7 +142,7 @@ class JobProcesses:
 
 
 def _childrens_faults(pid: int) -> list[str]:
-    return read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[8:9]
+    return processes.stat_fields(pid)[8:9]
 
 
 def _is_python(pid: int) -> bool:

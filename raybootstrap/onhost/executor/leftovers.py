@@ -14,7 +14,7 @@ from typing import Callable, NamedTuple, Sequence
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.jobs.records import GRACE_SECONDS
 from raybootstrap.onhost.system.files import read_text
-from raybootstrap.onhost.system.processes import Process, open_files
+from raybootstrap.onhost.system.processes import Process, open_files, stat_fields
 
 READING_SECONDS, BUSY_BYTES, BUSY_CPU_SECONDS = 0.25, 1 << 14, 0.05
 # How long it waits for a first sign of work, and for the next: an upload is quiet while it sends each part.
@@ -78,5 +78,5 @@ def _usage_of(pid: int) -> _Usage:
         if is_data and (is_output or status.st_size >= LEAST_INPUT_BYTES):
             found = re.match(r"pos:\s*(\d+)", read_text(f"/proc/{pid}/fdinfo/{number}"))
             offsets[path], has_output = int(found[1]) if found else 0, has_output or is_output
-    ticks = read_text(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:13]
+    ticks = stat_fields(pid)[11:13]
     return _Usage(offsets, sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK"), has_output)

@@ -130,15 +130,20 @@ def is_filter(process: Process) -> bool:
     return False
 
 
+def stat_fields(process: int | str) -> list[str]:
+    """Reads those that follow its name, or none if it has ended. A thread is `PID/task/ID`."""
+    return read_text(f"/proc/{process}/stat").rpartition(")")[2].split()
+
+
 def work_done(pid: int) -> list[str]:
     """Changes whenever the process or one below it gets the processor."""
     family = [pid, *(process.pid for process in descendants([pid]))]
-    times = (read_text(f"/proc/{relative}/stat").rpartition(")")[2].split()[11:15] for relative in family)
+    times = (stat_fields(relative)[11:15] for relative in family)
     return [ticks for of_process in times for ticks in of_process]
 
 
 def is_stopped(process: Process) -> bool:
-    return read_text(f"/proc/{process.pid}/stat").rpartition(")")[2].split()[:1] == ["T"]
+    return stat_fields(process.pid)[:1] == ["T"]
 
 
 def exit_status(wait_status: int) -> int:
