@@ -101,3 +101,19 @@ def test_the_pieces_of_a_long_save_are_never_mixed(job, form, weights, deletes):
     job.idle(10, runs=True, step=1)
     expected = {form.format(step=100, piece=piece): "100" for piece in range(6)}
     assert job.restart("cb", lost="a") == [{**expected, **({"model.pt": "100"} if weights else {})}] * 2
+
+
+@pytest.mark.parametrize(("form", "seconds"), [("out/w{}.npy", 12), ("out/part-{}.bin", 70)])
+def test_a_cut_first_save_of_a_silent_script_is_not_taken_for_results(job, form, seconds):
+    job.idle(900, runs=True, step=30)
+    for piece in range(2, 8):
+        write_slowly(job, form.format(piece), seconds=seconds, trains=False)
+    job.write("a", form.format(8), HALF, closes=False)
+    job.idle(10, runs=True, step=1)
+    assert job.restart("cb", lost="a") == [{}, {}]
+
+
+def test_results_after_a_slow_start_get_snapshots_once_they_have_come_for_as_long(job):
+    job.idle(120, runs=True, step=30)
+    write_results(job, FORMS[0], range(8), trains=False)
+    assert len(job.restart("cb", lost="a")[0]) == 9

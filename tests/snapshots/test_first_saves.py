@@ -159,3 +159,15 @@ def test_a_status_between_two_files_of_a_save_does_not_end_it(job, cut, seconds)
             job.train(10, step=0.5)
     files = job.restart("cb", lost="a")[0]
     assert (files["model.pt"], files["optimizer.pt"]) == (str(cut - 1),) * 2
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_slow_first_save_is_proven_by_the_start_of_the_second(job, trains):
+    for name in WHOLE:
+        job.write("a", name, "half", closes=False)
+        job.idle(30, runs=True, step=2)
+        job.write("a", name, 1)
+    job.idle(20, trains=trains, runs=True, step=2)
+    job.write("a", "model.pt", "half", closes=False)
+    job.idle(5, runs=True, step=1)
+    assert job.restart("cb", lost="a") == [WHOLE] * 2

@@ -2,6 +2,8 @@
 
 import pytest
 
+from raybootstrap.onhost.checkpoints.restoring import CannotResume
+
 # What `json.dump(vars(args), file)` leaves when a value is a `torch.device`, and the script catches the TypeError.
 BROKEN_JSON = '{"lr": 0.1, "device": '
 
@@ -124,5 +126,6 @@ def test_pairs_of_weights_that_never_pause_are_never_split(job):
     slowly(job, "G_7100.pth", 7100, 0.3, False)
     job.write("a", "D_7100.pth", "half", closes=False)
     job.idle(8, runs=True, step=1)
-    files = job.restart("ab")[0]
-    assert "G_7100.pth" not in files and job.set_aside("a")["G_7100.pth"] == "7100"
+    with pytest.raises(CannotResume, match="none of its saves could be proven whole"):
+        job.restart("ab")
+    assert job.read("a")["G_7100.pth"] == "7100"

@@ -20,6 +20,8 @@ SIGNS_OF_RUNNING, RUNNING_SECONDS = 10, 60
 @dataclass
 class Candidate:
     files: list[SavedFile]
+    # Of its own save so far, and of the job's latest.
+    shape: Shape
     habits: list[Shape]
     verdict: Verdict
     # The burst's writes: when the last was made, how long they took, and whether any was of weights or the like.
@@ -28,15 +30,17 @@ class Candidate:
     seconds: float
     has_state: bool
     standing: Standing = "whole"
+    # The pause before a note that came again, which may instead be the first file of the next save.
+    note_lag: float = 0
 
     def is_proven_by(self, going_on: GoingOn, quiet: float, *, is_usual: bool, is_apart: bool) -> bool:
         """`quiet` is the time since the last write. `is_apart` is False if it ran into the save before."""
         doubt = self.verdict.doubt
-        if doubt >= Doubt.GRAVE:
+        if doubt >= Doubt.GRAVE or quiet < self.note_lag:
             return False
         if not doubt and is_usual:
             return bool(going_on.trained) or (is_apart and quiet >= USUAL_SECONDS)
         seconds = STILL_SAVING_SECONDS if going_on.is_saving else DOUBTED_SECONDS if doubt else NEW_SECONDS
         has_trained = going_on.trained >= SIGNS_OF_TRAINING
-        has_run = going_on.ran >= SIGNS_OF_RUNNING and quiet >= RUNNING_SECONDS
+        has_run = going_on.ran >= SIGNS_OF_RUNNING and quiet >= RUNNING_SECONDS and self.note_lag < USUAL_SECONDS
         return quiet >= max(seconds, min(self.seconds, RUNNING_SECONDS)) and (has_trained or has_run)

@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Callable, Iterable, Mapping
+from typing import Callable, Iterable, Iterator, Mapping
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.going_on import GoingOn
-from raybootstrap.core.checkpoints.kinds import PAUSE_FACTOR, PIECE_SECONDS
+from raybootstrap.core.checkpoints.habits import Habits, as_closing
+from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape, without
+from raybootstrap.core.checkpoints.weights import Weights
+
+# A note from this long before the weights, as from the job's start, does not stand in for one that should follow them.
+STALE_NOTE_SECONDS = 10
 
 
 class CurrentSave:
-    def __init__(self, kind_of: Callable[[str], Kind], first: Iterable[Write] = (), is_apart: bool = True) -> None:
-        self._kind_of = kind_of
+    def __init__(self, kind_of: Callable[[str], Kind], weights: Weights, habits: Habits) -> None:
+        self._kind_of, self._weights, self._habits = kind_of, weights, habits
+        self.begin()
+
+    def begin(self, first: Iterable[Write] = (), is_apart: bool = True) -> None:
+        """Forgets the last save. `first` has the writes that the next has made already."""
         self._began_apart = is_apart
         self._times_written: Counter[Place] = Counter()
         # Its bursts that are proven, and the writes since.
         self.proven: Shape = []
-        self._has_proven_weights = False
+        # The patterns of its weights, and of those that are proven.
+        self._of_weights: set[str] = set()
+        self._of_proven_weights: set[str] = set()
+        # By host: when its last weights were written, apart from a best model.
+        self._weights_ns: dict[str, int] = {}
         self.burst: dict[Place, Write] = {}
+        # The burst's notes that came again after the weights, each with the pause before it.
+        self.repeated_notes: dict[Place, float] = {}
         # When each file was last written.
         self._written: dict[Place, float] = {}
+        self._stale_notes: Counter[str] = Counter()
+        # The patterns of the weights that were written since the burst last stopped.
+        self._unpaused: set[str] = set()
         self._steps: dict[str, set[tuple[str, ...]]] = {}
         for write in first:
             self.add(write)
@@ -32,11 +50,16 @@ class CurrentSave:
         kind = self._kind_of(write.place[1])
         self.burst[write.place] = write
         self._written[_final(write.place)] = write.at
+        if self._weights.include(write):
+            self._of_weights.add(kind.pattern)
+            self._unpaused.add(kind.pattern)
+            if not names.is_best(names.base_name(write.place[1])):
+                self._weights_ns[write.place[0]] = write.stamp.mtime_ns
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
 
     def count_writes(self, host: str, times_written: Mapping[str, int]) -> None:
         for name, times in times_written.items():
-            if write := self.burst.get((host, name)):
+            if (write := self.burst.get((host, name))) and self._weights.include(write):
                 self._times_written[write.place] += times
 
     def note_gap(self) -> None:
@@ -44,9 +67,35 @@ class CurrentSave:
         if self.burst:
             self._began_apart = False
 
+    def note_first_weights(self) -> None:
+        """Notes that ran into each other before these say nothing of this save."""
+        self._began_apart, self._times_written = True, Counter()
+
+    def set_apart_notes(self, weights_at: float) -> None:
+        """Makes a burst of the notes from well before its first weights, so that later saves do not wait for them."""
+        stale = (name for (_, name), at in self._written.items() if at < weights_at - STALE_NOTE_SECONDS)
+        early = [place for place, write in self.burst.items() if write.at < weights_at - PIECE_SECONDS]
+        self._stale_notes = Counter(self._kind_of(name).pattern for name in stale)
+        if counts := Counter(self._kind_of(name).pattern for _, name in early):
+            self.proven = [*self.proven, dict(counts)]
+        for place in early:
+            self.remove(place)
+
+    def note_stop(self) -> None:
+        self._unpaused.clear()
+
     def note_proof(self, shape: Shape) -> None:
-        self._has_proven_weights |= bool(self.state_names)
+        self.note_stop()
+        self._of_proven_weights, self.repeated_notes = set(self._of_weights), {}
         self.proven, self.burst, self._began_apart, self._times_written = shape, {}, True, Counter()
+
+    @property
+    def has_weights(self) -> bool:
+        return not self._of_weights.isdisjoint(self._weights.patterns)
+
+    @property
+    def has_proven_weights(self) -> bool:
+        return not self._of_proven_weights.isdisjoint(self._weights.patterns)
 
     @property
     def is_apart(self) -> bool:
@@ -63,6 +112,7 @@ class CurrentSave:
         return self._began_apart
 
     def remove(self, place: Place) -> None:
+        self.repeated_notes.pop(place, None)
         if self.burst.pop(place, None) and names.is_temporary(place[1]):
             # It is about to appear under its final name.
             self._written.pop(_final(place), None)
@@ -71,17 +121,18 @@ class CurrentSave:
         """Drops patterns that have turned out to be no part of a save from the bursts that are proven."""
         self.proven = without(self.proven, is_forgotten)
 
-    def is_repeated_by(self, write: Write, has_paused: bool, going_on: GoingOn | None) -> bool:
+    def is_repeated_by(self, write: Write, going_on: GoingOn | None) -> bool:
         """Whether it writes one of this save's files again, in place or under the next step.
 
         `going_on` has what the ranks did since the burst stopped.
         """
         if _final(write.place) in self._written:
-            return (write.was_finished or not write.was_there) and not self._is_a_closing_note(write)
+            return write.was_finished or not write.was_there
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)
         if not steps or kind.steps in steps:
             return False
+        has_paused = kind.pattern not in self._unpaused if self._weights.include(write) else not self._unpaused
         if kind.is_labelled or not has_paused:
             return kind.is_labelled
         if write.was_there:
@@ -97,17 +148,6 @@ class CurrentSave:
         # In `ckpt_200_0.pt`, the number that all files of the proven save had in common is its step.
         return any(set(column) != {new} for new, column in zip(kind.steps, zip(*steps)) if len(set(column)) == 1)
 
-    def _is_a_closing_note(self, write: Write) -> bool:
-        """Whether a small file follows the weights at once, and was last written long before them, as at step 0."""
-        # After a whole save, a best model and then this file are rather the start of the next.
-        if self._has_proven_weights or names.is_state(write.place[1], write.stamp.size):
-            return False
-        times = [other.at for other in self.burst.values() if names.is_state(other.place[1], other.stamp.size)]
-        if not times:
-            return False
-        before, after = min(times) - self._written[_final(write.place)], write.at - max(times)
-        return after < PIECE_SECONDS and before > max(1, PAUSE_FACTOR * after)
-
     def _was_written_after(self, time: float) -> bool:
         return any(write.at > time for write in self.burst.values())
 
@@ -116,7 +156,7 @@ class CurrentSave:
 
     @property
     def state_names(self) -> list[str]:
-        return [name for (_, name), write in self.burst.items() if names.is_state(name, write.stamp.size)]
+        return [name for (_, name), write in self.burst.items() if self._weights.include(write)]
 
     @property
     def seconds(self) -> float:
@@ -127,11 +167,20 @@ class CurrentSave:
 
     @property
     def shape(self) -> Shape:
-        return [*self.proven, dict(Counter(self._kind_of(name).pattern for _, name in self.burst))]
+        counts = Counter(self._kind_of(name).pattern for _, name in self.burst)
+        return [*self.proven, {**counts, **dict.fromkeys(self._closing_notes(), 1)}]
+
+    def _closing_notes(self) -> Iterator[str]:
+        """A note that comes both before and after the weights counts twice, so that a save waits for the second."""
+        for (host, name), write in self.burst.items():
+            closing = as_closing(self._kind_of(name).pattern)
+            is_twice = (host, name) in self.repeated_notes or self._habits.has_proven(closing)
+            if is_twice and self.has_weights and write.stamp.mtime_ns >= self._weights_ns.get(host, 0):
+                yield closing
 
     @property
     def counts(self) -> Counter[str]:
-        return sum(map(Counter, self.shape), Counter())
+        return sum(map(Counter, self.shape), Counter()) - self._stale_notes
 
 
 def _final(place: Place) -> Place:

@@ -24,9 +24,11 @@ COMPANION = re.compile(r"optim|sched|scaler|rng|ema|shard|rank|loader")
 
 
 class FirstSave:
-    def __init__(self, kind_of: Callable[[str], Kind], standing: Standing, is_over: bool) -> None:
+    def __init__(
+        self, kind_of: Callable[[str], Kind], is_weights: Callable[[Write], bool], standing: Standing, is_over: bool
+    ) -> None:
         """`standing` is the restored snapshot's. `is_over`: an earlier attempt has made the first save."""
-        self._kind_of, self._is_over = kind_of, is_over
+        self._kind_of, self._is_weights, self._is_over = kind_of, is_weights, is_over
         # Of the latest weights that were proven.
         self.standing = standing
         self._weights: set[Place] = set()
@@ -35,7 +37,7 @@ class FirstSave:
         self._looks_whole = False
 
     def note_proof(self, burst: Collection[Write]) -> None:
-        if not (weights := _weights_among(burst)):
+        if not (weights := self._weights_among(burst)):
             return
         self._parts += 1
         self._is_over |= self._parts > MOST_PARTS
@@ -49,7 +51,7 @@ class FirstSave:
 
     def note_next_save(self, unproven: Collection[Write]) -> None:
         """The job has begun to write its files again, so a first save has no more to come."""
-        if not self._is_over and (self._weights or _weights_among(unproven)):
+        if not self._is_over and (self._weights or self._weights_among(unproven)):
             self.standing = "part" if self._is_continued_by(unproven) else "whole"
             self._is_over = True
 
@@ -60,7 +62,7 @@ class FirstSave:
         if self._is_over or not self._weights:
             return False
         soon = (write for write in writes if write.at - self._written_at < LONGEST_PAUSE_SECONDS)
-        return any(map(self._may_be_a_part, _weights_among(soon)))
+        return any(map(self._may_be_a_part, self._weights_among(soon)))
 
     def _may_be_a_part(self, place: Place) -> bool:
         host, name = place
@@ -88,14 +90,12 @@ class FirstSave:
         own_folder = names.step_folder(saved) or (folder if names.is_named_as_save(names.base_name(folder)) else "")
         return bool(own_folder) and name.startswith(f"{own_folder}/")
 
+    def _weights_among(self, writes: Iterable[Write]) -> set[Place]:
+        return {write.place for write in writes if self._is_weights(write) and not streams.item_of(write.place[1])}
+
     def _pattern_of(self, name: str) -> str:
         return self._kind_of(name).pattern
 
 
 def _first_word(name: str) -> str:
     return re.split(r"[\W\d_]", names.base_name(name))[0]
-
-
-def _weights_among(writes: Iterable[Write]) -> set[Place]:
-    state = (write.place for write in writes if names.is_state(write.place[1], write.stamp.size))
-    return {place for place in state if not streams.item_of(place[1])}

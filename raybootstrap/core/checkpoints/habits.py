@@ -13,6 +13,9 @@ from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.snapshots import Shape, without
 
 REMEMBERED_SHAPES, LONE_SAVES = 8, 10
+# Notes are a save by themselves, in a job with weights, once they have been written alone so often in a row.
+NOTES_ALONE = 4
+CLOSING = "the closing "
 # A file that shows whose checkpoint a folder is, and the one that is written there last.
 END_MARKERS = (
     (r"(.*/|)__\d+_\d+\.distcp", ".metadata"),
@@ -36,8 +39,9 @@ class Verdict(NamedTuple):
 
 
 class Habits:
-    def __init__(self, shapes: Sequence[Shape] = (), may_end_early: bool = False) -> None:
-        """`may_end_early`: the last shape is of a first save, and may lack its later bursts."""
+    def __init__(self, shapes: Sequence[Shape], weights: Collection[str], may_end_early: bool) -> None:
+        """`weights` keeps the patterns of the job's weights. `may_end_early`: the last shape may lack later bursts."""
+        self._weights, self._notes_alone = weights, 0
         self._tentative = shapes[-1] if shapes and may_end_early else None
         # Of saves that were proven whole.
         self._shapes = list(shapes)
@@ -55,18 +59,34 @@ class Habits:
     def has_proven(self, pattern: str) -> bool:
         return any(pattern in burst for shape in self._shapes for burst in shape)
 
+    def has_come_with_weights(self, pattern: str) -> bool:
+        return any(pattern in _patterns(shape) and not self._is_of_notes(shape) for shape in self._shapes)
+
     def including(self, shape: Shape) -> list[Shape]:
+        # Or a note that comes at the start of each epoch would teach that a save needs no weights after that note.
+        if self._is_of_notes(shape) and self._notes_alone < NOTES_ALONE:
+            return self.shapes
         # A shape is kept twice, since a file that has come twice is no longer taken for a one-off.
         earlier = self._shapes if self._shapes.count(shape) < 2 else _without_first(self._shapes, shape)
+        if not self._is_of_notes(shape):
+            earlier = [other for other in earlier if not self._is_of_notes(other)]
         if (first := self._tentative) and len(shape) > 1 and _patterns(first) < _patterns(shape):
             earlier = [other for other in earlier if other is not first]
         return [*earlier, shape][-REMEMBERED_SHAPES:]
 
     def learn(self, shape: Shape) -> None:
+        self._notes_alone = self._notes_alone + 1 if self._is_of_notes(shape) else 0
         self._shapes, self._tentative = self.including(shape), None
 
+    def forget_notes_alone(self) -> None:
+        """Forgets the saves that could not be proven, as the job writes its first weights."""
+        self._unproven, self._unproven_saves = Counter(), 0
+
+    def _is_of_notes(self, shape: Shape) -> bool:
+        return bool(self._weights) and _patterns(shape).isdisjoint(self._weights)
+
     def note_unproven(self, written: Counter[str]) -> None:
-        self._unproven |= written
+        self._unproven |= Counter({key: count for key, count in written.items() if not key.startswith(CLOSING)})
         self._unproven_saves += 1
 
     def is_all_of_every_save(self, pattern: str) -> bool:
@@ -81,22 +101,29 @@ class Habits:
         self._shapes = [rest for shape in self._shapes if (rest := without(shape, is_forgotten))]
         self._unproven = Counter({key: count for key, count in self._unproven.items() if not is_forgotten(key)})
 
-    def judge(self, written: Mapping[str, int], state: Collection[str]) -> Verdict:
-        """Says what is missing from a save that has written so many files of each pattern.
-
-        `state` has the patterns of all the job's weights and the like.
-        """
+    def judge(self, written: Mapping[str, int]) -> Verdict:
+        """Says what is missing from a save that has written so many files of each pattern."""
+        state = self._weights
         # Patterns that come in the same bursts expect the same, so each such set is worked out once.
         known = filter(self.knows, written)
-        places = {tuple(_first_burst(shape, pattern) for shape in self._shapes) for pattern in known}
-        verdict = Verdict()
-        for bursts in places:
+        places = {
+            (tuple(_first_burst(shape, pattern) for shape in self._shapes), pattern in state) for pattern in known
+        }
+        has_weights, verdict = any(pattern in state for pattern in written), Verdict()
+        for bursts, is_of_weights in places:
             seen = [_from(shape, at, state) for shape, at in zip(self._shapes, bursts) if at is not None]
             for pattern, count in reduce(and_, seen or [self._unproven]).items():
-                if written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
+                # Notes may have come together by chance.
+                is_expected = is_of_weights or not has_weights or pattern in state
+                if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
                     doubt = _doubt_of(pattern, pattern in written, pattern in state, len(seen))
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))
         return verdict if verdict.doubt else Verdict()
+
+
+def as_closing(pattern: str) -> str:
+    """Stands in a shape for a note's write after the weights, where it has another before them."""
+    return CLOSING + pattern
 
 
 def is_sure_marker(marker: str) -> bool:
@@ -152,6 +179,9 @@ def _from(shape: Shape, start: int, state: Collection[str]) -> Counter[str]:
     counts = Counter(shape[start])
     for burst in shape[start + 1 :]:
         counts.update({pattern: count for pattern, count in burst.items() if pattern in state or not state})
+        counts |= Counter(
+            {pattern: 1 for pattern in burst if pattern.startswith(CLOSING) or as_closing(pattern) in burst}
+        )
     return counts
 
 

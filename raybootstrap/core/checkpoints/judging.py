@@ -7,7 +7,7 @@ from typing import Callable, Collection, Iterable, Mapping
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import final_names
 from raybootstrap.core.checkpoints.current_save import CurrentSave
-from raybootstrap.core.checkpoints.habits import Doubt, Habits, Verdict, is_sure_marker, missing_end_marker
+from raybootstrap.core.checkpoints.habits import Doubt, Habits, Verdict, as_closing, is_sure_marker, missing_end_marker
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.weights import Weights
@@ -46,18 +46,21 @@ class Judge:
             return Verdict(Doubt.CUT, "its weights were written at another time, or have been deleted")
         if self._weights.are_only_renamed(burst.values()):
             return Verdict(Doubt.CUT, "its last save has only been renamed, to make way for the next")
-        verdict = self._habits.judge(save.counts, self._weights.patterns)
+        verdict = self._habits.judge(save.counts)
         if torn:
             # An error that the script catches may break off the same JSON in every save.
             verdict = max(verdict, Verdict(Doubt.SLIGHT if save.state_names else Doubt.CUT, f"{torn[0]} is cut short"))
         if marker and not self._knows_folder(names.folder_name(marker), written):
             verdict = max(verdict, Verdict(Doubt.GRAVE, f"{marker} has not been written"))
+        closing = save.shape[-1] if save.repeated_notes and not save.state_names else ()
+        if notes := [name for _, name in save.repeated_notes if self._closes_its_first_save(name, closing)]:
+            verdict = max(verdict, Verdict(Doubt.SLIGHT, f"{notes[0]} may be of the next save"))
         if drafts := [name for name in written if self._is_draft(name)]:
             verdict = max(verdict, Verdict(Doubt.GRAVE, f"{drafts[0]} has not got its final name"))
         return verdict
 
     def is_usual(self, save: CurrentSave) -> bool:
-        return all(map(self._habits.knows, save.shape[-1]))
+        return all(self._habits.knows(self._pattern_of(name)) for _, name in save.burst)
 
     def is_lone_file(self, save: CurrentSave, samples: Mapping[str, Sample], has_exited: bool) -> bool:
         """Whether the burst is one file, whose format or size shows that it is whole."""
@@ -75,6 +78,12 @@ class Judge:
         if by_rank_0 and names.is_named_as_whole_save(name):
             return True
         return has_exited and names.could_be_whole_save(name) and (by_rank_0 or not save.state_names)
+
+    def _closes_its_first_save(self, note: str, closing: Collection[str]) -> bool:
+        """Whether it follows the weights, and in earlier saves came only before them."""
+        pattern = self._pattern_of(note)
+        is_new = as_closing(pattern) in closing and not self._habits.has_proven(as_closing(pattern))
+        return is_new and self._habits.has_come_with_weights(pattern)
 
     def _is_draft(self, name: str) -> bool:
         folder = names.temporary_folder(name)

@@ -99,12 +99,21 @@ def is_state(name: str, size: int = 0) -> bool:
     return (size >= LARGE_BYTES or is_named_so) and not is_log(name)
 
 
+def is_text(name: str, size: int = 0) -> bool:
+    """Beside other weights, even `state.json` is only a note about them."""
+    return size < LARGE_BYTES and name.endswith((".json", ".txt"))
+
+
 def is_named_as_save(name: str) -> bool:
     return bool(WEIGHTS_SUFFIX.search(name) or SAVE_WORD.search(name.lower()))
 
 
 def is_checkpoint(name: str, size: int = 0) -> bool:
     return is_named_as_save(name) and is_state(name, size)
+
+
+def is_best(name: str) -> bool:
+    return "best" in name.lower()
 
 
 def is_log(name: str) -> bool:

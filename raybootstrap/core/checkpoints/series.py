@@ -25,6 +25,8 @@ HELD_UP_SECONDS, SUCCESSORS = 30, 2
 UNNUMBERED_SUCCESSORS = 8
 # A job that has begun so many collectives before a series begins has trained, and is more likely saving.
 COLLECTIVES_OF_TRAINING = 50
+# A save takes less time than the work before it, and no longer than this.
+LONGEST_SAVE_SECONDS = 600
 # One that so many snapshots have added to, and that has never come again, is written once.
 GROWING_SNAPSHOTS = 3
 
@@ -66,6 +68,8 @@ class _Series:
     newest: dict[str, str] = field(default_factory=dict)
     run: _Run | None = None
     is_endless: bool = False
+    # How long the job had run when it began. It is 0 for one that a snapshot had.
+    lead_in: float = 0
     # Whether the job has trained or saved meanwhile.
     is_beside_training: bool = False
     # Whether the job has deleted one of its files.
@@ -92,6 +96,8 @@ class EndlessSeries:
     ) -> None:
         self._kind_of, self._needs_every_rank = kind_of, needs_every_rank
         self._series: dict[str, _Series] = {}
+        self._started: float | None = None
+        self._has_run = 0.0
         saved = Counter(pattern for shape in habits for pattern in set().union(*shape) if names.is_checkpoint(pattern))
         self._has_saved_often = any(times > 1 and not _key(pattern) for pattern, times in saved.items())
         for place in restored:
@@ -125,7 +131,8 @@ class EndlessSeries:
 
     def observe(self, now: float, writes: Iterable[Write], is_open: Callable[[Place], bool]) -> None:
         """Takes one sample's writes."""
-        has_saved = False
+        self._started = now if self._started is None else self._started
+        self._has_run, has_saved = now - self._started, False
         for write in writes:
             place = (write.place[0], names.without_temporary_mark(write.place[1]))
             if not (series := self._series_of(place, write.was_finished or not write.was_there)):
@@ -184,13 +191,25 @@ class EndlessSeries:
             series.is_beside_training = has_outlasted or run.has_trained(now)
             if series.is_like_weights and not has_outlasted and self._has_a_twin(series):
                 continue
-            may_be_a_save = series.is_beside_a_checkpoint or run.follows_training
+            may_be_a_save = series.is_beside_a_checkpoint or run.follows_training or now - run.began < series.lead_in
             if has_outlasted or (
                 series.is_too_long_for_a_save(run, now)
                 and (series.is_beside_training or not (may_be_a_save or self._await_proof(unproven())))
             ):
                 series.is_endless = has_found = True
         return has_found
+
+    def count_rapid_saves(self, now: float) -> int:
+        """Counts the saves of several numbered files that have followed each other with no pause."""
+        like_weights = (series for series in self._series.values() if series.is_like_weights and not series.is_endless)
+        return max(
+            (
+                series.run.successors
+                for series in like_weights
+                if series.run and series.is_too_long_for_a_save(series.run, now) and self._has_a_twin(series)
+            ),
+            default=0,
+        )
 
     def _has_a_twin(self, series: _Series) -> bool:
         """Whether other weights come in step with it, as `D_7.pth` with `G_7.pth`. Each pair is then a save."""
@@ -218,6 +237,7 @@ class EndlessSeries:
             is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
             is_like_weights = place[1].endswith((".pt", ".pth", ".bin", ".safetensors"))
             series = self._series[key] = _Series(folder, is_numbered, is_like_weights, earlier, self._has_saved_often)
+            series.lead_in = min(self._has_run, LONGEST_SAVE_SECONDS)
         series.folder = folder
         return series
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterable, Mapping
+import math
+from typing import Callable, Iterable, Mapping, NamedTuple
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import with_roles
@@ -11,21 +12,31 @@ from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.streams import Streams
+from raybootstrap.core.checkpoints.weights import Weights
 
 # A file that stays open for so long is not being saved. Weights get the longer time.
 OPEN_SECONDS, STATE_OPEN_SECONDS = 3, 600
 # A file that is written so often with no weights in between has a pace of its own.
 OWN_PACE_WRITES = 3
+# A write that follows another within this time counts as half, since it may begin an epoch as the other ends a save.
+OWN_PACE_SECONDS = 1
+
+
+class _Pace(NamedTuple):
+    """How often a file was written since the weights were, and when and under which steps the last time."""
+
+    writes: float = 0
+    at: float = -math.inf
+    steps: tuple[str, ...] = ("",)
 
 
 class SideFiles:
-    def __init__(self, endless: EndlessSeries) -> None:
-        self._endless = endless
+    def __init__(self, endless: EndlessSeries, weights: Weights) -> None:
+        self._endless, self._weights = endless, weights
         self._open_since: dict[Place, float] = {}
         self._growing: set[Place] = set()
-        # For each pattern: how often it was written since the weights were, and under which steps the last time.
         # Files with no step count one by one, since ranks may take turns to write theirs within one save.
-        self._writes: dict[tuple[str, Place | None], tuple[int, tuple[str, ...]]] = {}
+        self._paces: dict[tuple[str, Place | None], _Pace] = {}
         self._reports: set[str] = set()
         self.streams = Streams()
         # Writes that are passed over until their files are closed.
@@ -36,23 +47,32 @@ class SideFiles:
         self._open_since = {place: self._open_since.get(place, now) for place in places}
         self._growing = {(host, name) for host, sample in samples.items() for name in sample.growing}
 
-    def note_writes(self, writes: list[tuple[Write, Kind]], is_saving_state: bool) -> None:
-        """Takes one sample's writes. In a job that has no weights, the small files are the save."""
-        has_state, again = False, {}
+    def note_writes(self, writes: list[tuple[Write, Kind]]) -> set[str]:
+        """Takes one sample's writes, and returns the patterns that have turned out to be of reports.
+
+        In a job that has no weights, the small files are the save.
+        """
+        began, again = math.inf, {}
         for write, kind in writes:
             if self.is_output(write.place[1], kind.pattern):
                 continue
             key = (kind.pattern, None if kind.steps else write.place)
-            count, steps = self._writes.get(key, (0, ("",)))
-            if names.is_state(write.place[1], write.stamp.size):
-                has_state = True
-            elif (write.was_finished and not kind.steps) or kind.steps != steps:
-                again[key] = (count + 1, kind.steps)
-        self._writes.update(again)
-        if has_state or is_saving_state:
-            self._reports.update(key[0] for key, (count, _) in self._writes.items() if count >= OWN_PACE_WRITES)
+            pace = self._paces.get(key, _Pace())
+            if self._weights.include(write):
+                began = min(began, write.at)
+            elif (write.was_finished and not kind.steps) or kind.steps != pace.steps:
+                again[key] = _Pace(
+                    pace.writes + (1 if write.at - pace.at > OWN_PACE_SECONDS else 0.5), write.at, kind.steps
+                )
+        has_state = began < math.inf
+        self._paces.update({key: pace for key, pace in again.items() if pace.at < began})
+        found: set[str] = set()
+        if has_state or self._weights.are_unproven:
+            found = {key[0] for key, pace in self._paces.items() if pace.writes >= OWN_PACE_WRITES} - self._reports
         if has_state:
-            self._writes.clear()
+            self._paces.clear()
+        self._reports |= found
+        return found
 
     def forget_reports(self) -> None:
         """Counts status files as part of a save again, for a job that turns out to have no weights."""

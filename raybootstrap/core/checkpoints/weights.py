@@ -17,7 +17,9 @@ class Weights:
     def __init__(self, restored: Iterable[SavedFile], pattern_of: Callable[[str], str], needs_every_rank: bool) -> None:
         self._pattern_of, self._needs_every_rank = pattern_of, needs_every_rank
         files = [file for file in restored if file.role != "log"]
-        self.patterns = {pattern_of(file.name) for file in files if names.is_state(file.name, file.size)}
+        state = [file for file in files if names.is_state(file.name, file.size)]
+        self._binary = {pattern_of(file.name) for file in state if not names.is_text(file.name, file.size)}
+        self.patterns = self._binary.copy() or {pattern_of(file.name) for file in state}
         self._proven_patterns = set(self.patterns)
         self._newest_save = max(self._saves(files), default=0)
         # The patterns of those that were written since the last proof, each with its files that are still there.
@@ -38,9 +40,20 @@ class Weights:
     def are_gone(self) -> bool:
         return bool(self._gone)
 
+    def include(self, write: Write) -> bool:
+        """Whether it is of weights, and not of a note. A job that has no others may keep its state as text."""
+        name, size = write.place[1], write.stamp.size
+        return names.is_state(name, size) and not (self._binary and names.is_text(name, size))
+
+    def are_outranked_by(self, write: Write) -> bool:
+        """Whether this is the job's first file of real weights, so that its state so far was only notes."""
+        is_binary = self.include(write) and not names.is_text(write.place[1], write.stamp.size)
+        return is_binary and not self._binary
+
     def note_write(self, write: Write) -> None:
-        if names.is_state(write.place[1], write.stamp.size):
+        if self.include(write):
             pattern = self._pattern_of(write.place[1])
+            self._binary.update([pattern] * (not names.is_text(write.place[1], write.stamp.size)))
             self.patterns.add(pattern)
             self._unproven.setdefault(pattern, set()).add(write.place)
             self._gone = None
@@ -69,6 +82,7 @@ class Weights:
         for pattern in patterns:
             self._unproven.pop(pattern, None)
             self.patterns.discard(pattern)
+            self._binary.discard(pattern)
             self._proven_patterns.discard(pattern)
 
     def are_gone_for_good(self, now: float, signs: Signs) -> bool:
@@ -96,7 +110,7 @@ class Weights:
         return bool(self.patterns) and not any(number >= self._newest_save for number in self._saves(files))
 
     def are_only_renamed(self, writes: Collection[Write]) -> bool:
-        state = [(write.place[0], write.stamp) for write in writes if names.is_state(write.place[1], write.stamp.size)]
+        state = [(write.place[0], write.stamp) for write in writes if self.include(write)]
         return bool(state) and self._moved.issuperset(state)
 
     def _saves(self, files: Iterable[SavedFile]) -> set[int]:
