@@ -10,6 +10,7 @@ import pytest
 
 NAMINGS = ["out/{name}.pt", "out/{name}_{step}.pt", "out/step_{step}/{name}.pt"]
 NOTES = ["out/status.json", "out/state.json", "latest"]
+ONCE_FAILED = [149, 192, 247, 365, 403, 466, 477]
 MOMENTS = ["start", "epoch", "before", "between", "after"]
 
 
@@ -115,7 +116,7 @@ class Loop:
         self.completed = {done for done in self.completed if done <= step}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "40"))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("SEEDS", "40"))), *ONCE_FAILED}))
 def test_every_restore_is_the_last_whole_save_with_its_note(job, seed):
     loop = Loop(job, random.Random(seed))
     for _ in range(2):

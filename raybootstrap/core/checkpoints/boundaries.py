@@ -33,7 +33,7 @@ class Boundaries:
 
     def put_off_notes(self, candidate: Candidate | None, writes: list[Write], going_on: GoingOn | None) -> list[Write]:
         """Keeps notes that come long after the candidate's weights from disturbing its proof. Returns the rest."""
-        if candidate and candidate.has_state and all(self._can_wait(write, going_on) for write in writes):
+        if candidate and candidate.has_state and all(self._can_wait(write, candidate, going_on) for write in writes):
             self._put_off.update((write.place, write) for write in writes)
             return []
         due = {place: write for place, write in self._put_off.items() if self._files.is_current(write)}
@@ -81,10 +81,11 @@ class Boundaries:
         may_open_the_next = not pauses.is_short(pauses.before(writes[0])) or pauses.is_first_save
         return may_open_the_next and not candidate.verdict.doubt and bool(save.state_names)
 
-    def _can_wait(self, write: Write, going_on: GoingOn | None) -> bool:
+    def _can_wait(self, write: Write, candidate: Candidate, going_on: GoingOn | None) -> bool:
         if self._weights.include(write) or self._pauses.is_short(self._pauses.before(write)):
             return False
-        is_awaited = self._habits.has_proven(as_closing(self._files.pattern(write.place[1])))
+        closing = as_closing(self._files.pattern(write.place[1]))
+        is_awaited = self._habits.has_proven(closing) and closing not in candidate.shape[-1]
         return self._save.is_repeated_by(write, going_on) and not is_awaited
 
     def _start_over(self) -> None:
