@@ -146,5 +146,5 @@ def test_a_deleted_cache_does_not_make_it_forget_which_files_belong_together(job
 def test_a_job_whose_results_get_no_snapshot_is_warned_and_told_that_it_restarts_without_them(job):
     save_with_no_pause(job, lambda step: [job.write(host, "progress.json", step) for host in "ab"])
     job.restart("cd", lost="ab")
-    resumption = checkpoints._resumption(job.restored, is_restart=True, was_warned=True, say=job.log.append)
+    resumption = checkpoints.announce(job.restored, is_restart=True, was_warned=True, say=job.log.append)
     assert "restarts with no snapshot" in resumption.setback and resumption.setback in job.log[-1]

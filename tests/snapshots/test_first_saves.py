@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from raybootstrap.onhost.controller.checkpoints import _resumption
+from raybootstrap.onhost.controller.resumption import announce
 
 WHOLE = {"model.pt": "1", "optimizer.pt": "1"}
 MISSING = "FileNotFoundError: [Errno 2] No such file or directory: '{}'"
@@ -12,7 +12,7 @@ MISSING = "FileNotFoundError: [Errno 2] No such file or directory: '{}'"
 
 def told(job):
     """What goes to the log and to --notify."""
-    return _resumption(job.restored, is_restart=True, was_warned=False, say=job.log.append).setback
+    return announce(job.restored, is_restart=True, was_warned=False, say=job.log.append).setback
 
 
 @pytest.fixture

@@ -43,6 +43,8 @@ class CurrentSave:
         # The patterns of the weights that were written since the burst last stopped.
         self._unpaused: set[str] = set()
         self._steps: dict[str, set[tuple[str, ...]]] = {}
+        # By pattern: the numbers that all its files have in common, by their places in the name.
+        self._common: dict[str, set[tuple[int, str]]] = {}
         for write in first:
             self.add(write)
 
@@ -56,6 +58,7 @@ class CurrentSave:
             if not names.is_best(names.base_name(write.place[1])):
                 self._weights_ns[write.place[0]] = write.stamp.mtime_ns
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
+        self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))
 
     def count_writes(self, host: str, times_written: Mapping[str, int]) -> None:
         for name, times in times_written.items():
@@ -146,10 +149,10 @@ class CurrentSave:
         if going_on:
             return bool(going_on.trained)
         # In `ckpt_200_0.pt`, the number that all files of the proven save had in common is its step.
-        return any(set(column) != {new} for new, column in zip(kind.steps, zip(*steps)) if len(set(column)) == 1)
+        return not self._common[kind.pattern].issubset(enumerate(kind.steps))
 
     def _was_written_after(self, time: float) -> bool:
-        return any(write.at > time for write in self.burst.values())
+        return any(write.at > time for write in reversed(self.burst.values()))
 
     def has_pattern(self, pattern: str) -> bool:
         return pattern in self._steps

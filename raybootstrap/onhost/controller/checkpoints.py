@@ -11,7 +11,6 @@ from functools import partial
 from typing import Callable, Sequence
 
 from raybootstrap.core.checkpoints.going_on import Signs
-from raybootstrap.core.checkpoints.resuming import headline
 from raybootstrap.core.cluster.messages import ClusterView
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
@@ -23,10 +22,11 @@ from raybootstrap.onhost.checkpoints import copies
 from raybootstrap.onhost.checkpoints.folder import protected_by
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
-from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restored, Restorer
+from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restorer
 from raybootstrap.onhost.checkpoints.scanning import TOO_MANY_FILES
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ports import Ending, OnWait, Resumption, Safety, Unresumable
+from raybootstrap.onhost.controller.resumption import announce
 from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.ray_adapter import reservation
 from raybootstrap.onhost.rpc import server
@@ -160,7 +160,7 @@ class Checkpoints:
         guard = Guard(
             holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
         )
-        resumption = _resumption(restored, is_restart=bool(earlier), was_warned=bool(state.warnings), say=self._say)
+        resumption = announce(restored, is_restart=bool(earlier), was_warned=bool(state.warnings), say=self._say)
         if not closed.is_set():
             self._start(guard, holders)
         return resumption
@@ -261,26 +261,6 @@ class Checkpoints:
 def _hosts_of(state: JobState) -> list[str]:
     holders = state.checkpoint.hosts if state.checkpoint else []
     return [*holders, *(host for attempt in state.attempts for host in attempt.hosts)]
-
-
-def _resumption(restored: Restored, is_restart: bool, was_warned: bool, say: Callable[[str], None]) -> Resumption:
-    manifest, setback = restored.manifest, ""
-    if manifest:
-        saved = time.strftime("%b %d %H:%M:%S", time.localtime(manifest.saved))
-        if restored.setback:
-            setback = f"falls back to {headline(manifest)}, saved {saved}, since {restored.setback}"
-        elif manifest.standing == "first":
-            doubt = "That is its first save, so no other shows that it has all its files"
-            setback = f"resumes from {headline(manifest)}, saved {saved}. {doubt}"
-        say(f"the job {setback}" if setback else f"the job resumes from {headline(manifest)}, saved {saved}")
-    elif restored.setback or (is_restart and restored.has_set_aside):
-        setback = f"starts from nothing, since {restored.setback or 'it had no save that was proven whole'}"
-        say(f"the job {setback}")
-    elif is_restart and was_warned:
-        # Its files were not named as a checkpoint's, or lay elsewhere, so it may have no need of one.
-        setback = "restarts with no snapshot of its work"
-        say(f"the job {setback}")
-    return Resumption(manifest.saved if manifest else None, setback, is_protected=bool(manifest or setback))
 
 
 def _await_helpers(holders: Holders, closed: threading.Event) -> None:

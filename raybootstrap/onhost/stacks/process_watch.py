@@ -18,7 +18,7 @@ from raybootstrap.core.progress.usage import Activity, Usage
 from raybootstrap.onhost.stacks import stack_reader, stack_server
 from raybootstrap.onhost.stacks.stack_reader import Brief
 from raybootstrap.onhost.system.files import read_text
-from raybootstrap.onhost.system.processes import Process
+from raybootstrap.onhost.system.processes import Process, stat_fields
 
 TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 MOST_SPOTS, MOST_FRAMES = 40, 80
@@ -46,7 +46,7 @@ class ProcessWatch:
         """Returns whether it answered. An answer that took several intervals counts as so many looks."""
         start = time.monotonic()
         # Read first, since answering takes the GIL from it.
-        is_running = _fields(f"{self._proc}/task/{self._thread}/stat")[:1] == ["R"]
+        is_running = stat_fields(f"{self.process.pid}/task/{self._thread}")[:1] == ["R"]
         if not (brief := stack_reader.ask_briefly(self._job, self._host, self.process.pid)):
             return False
         threads = [
@@ -143,8 +143,8 @@ class ProcessWatch:
         return dict(stacks.most_common(most))
 
     def _used(self, thread: int | None) -> Usage:
-        folder = f"{self._proc}/task/{thread}" if thread else self._proc
-        stat, io = _fields(f"{folder}/stat"), read_text(f"{folder}/io").split()
+        task = f"{self.process.pid}/task/{thread}" if thread else self.process.pid
+        stat, io = stat_fields(task), read_text(f"/proc/{task}/io").split()
         if not stat:
             return Usage()
         counts = dict(zip(io[::2], map(int, io[1::2])))
@@ -175,8 +175,3 @@ def _program_of(proc: str) -> str:
         return os.readlink(f"{proc}/exe")
     except OSError:
         return ""
-
-
-def _fields(stat_path: str) -> list[str]:
-    """Returns the fields of a `stat` file of /proc, from the process's state on."""
-    return read_text(stat_path).rpartition(")")[2].split()

@@ -1,0 +1,30 @@
+"""Tells the user what an attempt resumes from."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable
+
+from raybootstrap.core.checkpoints.resuming import headline
+from raybootstrap.onhost.checkpoints.restoring import Restored
+from raybootstrap.onhost.controller.ports import Resumption
+
+
+def announce(restored: Restored, is_restart: bool, was_warned: bool, say: Callable[[str], None]) -> Resumption:
+    manifest, setback = restored.manifest, ""
+    if manifest:
+        saved = time.strftime("%b %d %H:%M:%S", time.localtime(manifest.saved))
+        if restored.setback:
+            setback = f"falls back to {headline(manifest)}, saved {saved}, since {restored.setback}"
+        elif manifest.standing == "first":
+            doubt = "That is its first save, so no other shows that it has all its files"
+            setback = f"resumes from {headline(manifest)}, saved {saved}. {doubt}"
+        say(f"the job {setback}" if setback else f"the job resumes from {headline(manifest)}, saved {saved}")
+    elif restored.setback or (is_restart and restored.has_set_aside):
+        setback = f"starts from nothing, since {restored.setback or 'it had no save that was proven whole'}"
+        say(f"the job {setback}")
+    elif is_restart and was_warned:
+        # Its files were not named as a checkpoint's, or lay elsewhere, so it may have no need of one.
+        setback = "restarts with no snapshot of its work"
+        say(f"the job {setback}")
+    return Resumption(manifest.saved if manifest else None, setback, is_protected=bool(manifest or setback))
