@@ -5,12 +5,13 @@ SEEDS=N tries more.
 
 import os
 import random
+from dataclasses import replace
 
 import pytest
 
 NAMINGS = ["out/{name}.pt", "out/{name}_{step}.pt", "out/step_{step}/{name}.pt"]
 NOTES = ["out/status.json", "out/state.json", "latest"]
-ONCE_FAILED = [149, 192, 247, 365, 403, 466, 477]
+ONCE_FAILED = []
 MOMENTS = ["start", "epoch", "before", "between", "after"]
 
 
@@ -21,8 +22,12 @@ class Killed(Exception):
 class Loop:
     def __init__(self, job, chance):
         self.job, self.chance = job, chance
-        self.naming, self.note = chance.choice(NAMINGS), chance.choice(NOTES)
+        self.note = chance.choice(NOTES)
         self.weights = ["model", "optim", "ema"][: chance.choice([1, 2, 2, 3])]
+        usual = chance.choice(NAMINGS)
+        self.namings = {name: chance.choice([usual, usual, *NAMINGS]) for name in self.weights}
+        # Files are numbered by step, or by an epoch that could be a rank. The optimizer may be on another host.
+        self.steps_a_number, self.last_host = chance.choice([1, 100]), chance.choice("aab")
         self.moments = [moment for moment in MOMENTS if chance.random() < 0.45]
         self.best = chance.choice(["", "", "first", "last"])
         self.startup, self.period = chance.choice([2, 20, 200]), chance.choice([25, 40, 90])
@@ -60,7 +65,7 @@ class Loop:
         if self._write_note("before", f"{step} saving"):
             self._wait()
         for name in self.weights:
-            self._write_weights(self.naming.format(name=name, step=step), step)
+            self._write_weights(self._path(name, step), step, self._host(name))
             if name != self.weights[-1]:
                 self._write_note("between", f"{step} saving")
                 self._wait()
@@ -69,19 +74,25 @@ class Loop:
             self._wait()
             self._write_note("after", f"{step} saved")
         self.step = step
-        for name in self.weights if self.rotates and "{step}" in self.naming else ():
-            (self.job.folder("a") / self.naming.format(name=name, step=step - 100)).unlink(missing_ok=True)
+        for name in (name for name in self.weights if self.rotates and "{step}" in self.namings[name]):
+            (self.job.folder(self._host(name)) / self._path(name, step - 100)).unlink(missing_ok=True)
         if self.best == "last" and is_best:
             self._write_weights("out/best.pt", step)
         self._move()
 
-    def _write_weights(self, name, step):
+    def _path(self, name, step):
+        return self.namings[name].format(name=name, step=step // self.steps_a_number)
+
+    def _host(self, name):
+        return self.last_host if name == "optim" else "a"
+
+    def _write_weights(self, name, step, host="a"):
         draft = f"{name}.tmp" if self.renames else name
-        self.job.write("a", draft, "PK\3\4", closes=False)
+        self.job.write(host, draft, "PK\3\4", closes=False)
         self.job.idle(self.write_seconds, runs=True, step=self.write_seconds / 3) if self.write_seconds else None
         self._move()
-        self.job.write("a", draft, step)
-        os.rename(self.job.folder("a") / draft, self.job.folder("a") / name)
+        self.job.write(host, draft, step)
+        os.rename(self.job.folder(host) / draft, self.job.folder(host) / name)
 
     def _write_note(self, moment, text):
         if moment in self.moments:
@@ -101,11 +112,8 @@ class Loop:
             raise Killed
 
     def resume(self, files):
-        loaded = [
-            [files.get(self.naming.format(name=name, step=step)) for name in self.weights]
-            for step in range(self.step + 100, 0, -100)
-        ]
-        [step] = {int(text or 0) for text in next(filter(any, loaded), [0])}
+        steps = range(100, self.step + 200, 100)
+        [step] = {max(int(files.get(self._path(name, step), 0)) for step in steps) for name in self.weights}
         assert step in self.completed and step >= self.promised
         if step and {"before", "after"}.intersection(self.moments):
             noted, state = files[self.note].split()
@@ -117,8 +125,12 @@ class Loop:
 
 
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("SEEDS", "40"))), *ONCE_FAILED}))
-def test_every_restore_is_the_last_whole_save_with_its_note(job, seed):
-    loop = Loop(job, random.Random(seed))
+def test_every_restore_is_the_last_whole_save_with_its_note(make_world, seed):
+    job, chance = make_world(), random.Random(seed)
+    processes = chance.choice([1, 2, 8])
+    job.spec = replace(job.spec, slots=[{**slot, "processes": processes} for slot in job.spec.slots])
+    job.start("ab")
+    loop = Loop(job, chance)
     for _ in range(2):
         with pytest.raises(Killed):
             loop.run()

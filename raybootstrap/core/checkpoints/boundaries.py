@@ -7,12 +7,12 @@ weights, so it goes with the weights that it is close to.
 from __future__ import annotations
 
 from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING, Candidate
 from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
-from raybootstrap.core.checkpoints.pauses import Pauses
+from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR, Pauses
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Standing
 from raybootstrap.core.checkpoints.sorting import Sorter
@@ -47,7 +47,7 @@ class Boundaries:
             if weights.are_outranked_by(write):
                 self._start_over()
             if save.is_repeated_by(write, going_on):
-                self._take_repeat(write)
+                self._take_repeat(write, going_on)
             if weights.include(write):
                 if not save.has_weights:
                     save.set_apart_notes(write.at)
@@ -63,6 +63,8 @@ class Boundaries:
         """Whether these writes begin the next save, which proves that the candidate was whole."""
         save, pauses = self._save, self._pauses
         if not writes or not save.is_repeated_by(writes[0], going_on):
+            return False
+        if candidate.has_state and self._has_begun_the_next(writes[0], going_on):
             return False
         is_one_save = save.is_apart or len(candidate.writes) == 1 or bool(going_on and going_on.trained)
         quiet = writes[0].at - candidate.written_at
@@ -81,6 +83,12 @@ class Boundaries:
         may_open_the_next = not pauses.is_short(pauses.before(writes[0])) or pauses.is_first_save
         return may_open_the_next and not candidate.verdict.doubt and bool(save.state_names)
 
+    def _has_begun_the_next(self, repeat: Write, going_on: GoingOn | None) -> bool:
+        """Whether the unproven weights came long after the proven ones and just before this, as a new EMA may."""
+        is_near = SHORT_FACTOR * self._pauses.before(repeat) < self._pauses.before_burst
+        has_trained = bool(going_on and going_on.trained >= SIGNS_OF_TRAINING and not going_on.is_saving)
+        return self._save.has_proven_weights and is_near and not has_trained
+
     def _can_wait(self, write: Write, candidate: Candidate, going_on: GoingOn | None) -> bool:
         if self._weights.include(write) or self._pauses.is_short(self._pauses.before(write)):
             return False
@@ -90,13 +98,13 @@ class Boundaries:
 
     def _start_over(self) -> None:
         """Forgets the saves so far, which were only notes that came before the job's first weights."""
-        self._weights.forget(list(self._weights.patterns))
+        self._weights.forget(list(filter(names.is_text, self._weights.patterns)))
         self._habits.forget_notes_alone()
         self._save.note_first_weights()
         self.first = FirstSave(self._files.kind_of, self._weights.include, "whole", is_over=False)
         self.missed_saves = 0
 
-    def _take_repeat(self, write: Write) -> None:
+    def _take_repeat(self, write: Write, going_on: GoingOn | None) -> None:
         save, pauses = self._save, self._pauses
         # After a whole save, a best model and then this note may be the start of the next, so any pause counts.
         lag = max(pauses.before(write), pauses.in_save if save.has_proven_weights else 0)
@@ -104,15 +112,14 @@ class Boundaries:
         if save.has_weights and may_go_on and not self._weights.include(write):
             save.repeated_notes[write.place] = lag
             return
-        self._begin_next_save(write)
+        self._begin_next_save(write, going_on)
         if names.is_checkpoint(write.place[1], write.stamp.size):
             self._files.endless.note_next_save()
 
-    def _begin_next_save(self, write: Write) -> None:
+    def _begin_next_save(self, write: Write, going_on: GoingOn | None) -> None:
         save = self._save
-        self.first.note_next_save(save.burst.values())
-        # If the longest pause was earlier, the next save began with what came after that.
-        has_begun = self._pauses.before(write) < self._pauses.in_save
+        has_begun = self._has_begun_the_next(write, going_on)
+        self.first.note_next_save(() if has_begun else save.burst.values())
         notes = ((save.burst[place], lag) for place, lag in save.repeated_notes.items())
         opening = [note for note, lag in notes if write.at - note.at < max(lag, self._pauses.in_save)]
         if save.has_weights:
@@ -130,8 +137,8 @@ class Boundaries:
     def _opens_the_next(self, write: Write, has_begun: bool) -> bool:
         """Whether all that is unproven may be the next save's first files. If not, it is a save that was missed."""
         save = self._save
-        if state := save.state_names:
-            return has_begun and save.has_proven_weights and all(map(names.is_best, state))
+        if save.state_names:
+            return has_begun
         if self._weights.patterns or not save.burst:
             return True
         # In a job that has only small files, one that no save has had yet may come just before this write.

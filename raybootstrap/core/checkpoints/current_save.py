@@ -11,7 +11,7 @@ from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
-from raybootstrap.core.checkpoints.snapshots import Shape, without
+from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 from raybootstrap.core.checkpoints.weights import Weights
 
 # A note from this long before the weights, as from the job's start, does not stand in for one that should follow them.
@@ -32,6 +32,7 @@ class CurrentSave:
         # The patterns of its weights, and of those that are proven.
         self._of_weights: set[str] = set()
         self._of_proven_weights: set[str] = set()
+        self._proven_on_hosts: set[tuple[str, str]] = set()
         # By host: when its last weights were written, apart from a best model.
         self._weights_ns: dict[str, int] = {}
         self.burst: dict[Place, Write] = {}
@@ -89,6 +90,8 @@ class CurrentSave:
 
     def note_proof(self, shape: Shape) -> None:
         self.note_stop()
+        weights = (place for place, write in self.burst.items() if self._weights.include(write))
+        self._proven_on_hosts.update((host, self._kind_of(name).pattern) for host, name in weights)
         self._of_proven_weights, self.repeated_notes = set(self._of_weights), {}
         self.proven, self.burst, self._began_apart, self._times_written = shape, {}, True, Counter()
 
@@ -124,6 +127,16 @@ class CurrentSave:
         """Drops patterns that have turned out to be no part of a save from the bursts that are proven."""
         self.proven = without(self.proven, is_forgotten)
 
+    def rename(self, old: str, place: Place) -> None:
+        """Takes note that its one file of the pattern `old` has got another."""
+        if old not in self._steps:
+            return
+        kind = self._kind_of(place[1])
+        self.proven = renamed(self.proven, old, kind.pattern)
+        self._steps[kind.pattern], self._common[kind.pattern] = {kind.steps}, set(enumerate(kind.steps))
+        for patterns in (self._of_weights, self._of_proven_weights):
+            patterns.update([kind.pattern] * (old in patterns))
+
     def is_repeated_by(self, write: Write, going_on: GoingOn | None) -> bool:
         """Whether it writes one of this save's files again, in place or under the next step.
 
@@ -133,6 +146,9 @@ class CurrentSave:
             return write.was_finished or not write.was_there
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)
+        if not kind.steps and not write.was_there and not names.PIECE_NUMBER.search(kind.pattern):
+            # In `ckpt_1_0.pt` either number could be a rank. A host's files of one save come together.
+            return (write.place[0], kind.pattern) in self._proven_on_hosts
         if not steps or kind.steps in steps:
             return False
         has_paused = kind.pattern not in self._unpaused if self._weights.include(write) else not self._unpaused

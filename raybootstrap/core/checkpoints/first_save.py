@@ -18,7 +18,6 @@ from raybootstrap.core.checkpoints.snapshots import Standing
 MOST_PARTS = 4
 # Nor is one that has trained for this long since.
 LONGEST_PAUSE_SECONDS = 600
-PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
 # What a script may save beside a file that is named like a whole checkpoint.
 COMPANION = re.compile(r"optim|sched|scaler|rng|ema|shard|rank|loader")
 
@@ -71,7 +70,7 @@ class FirstSave:
             return False
         if any(writer == host and self._pattern_of(other) == pattern for writer, other in self._weights):
             # `ckpt_2.pt` after `ckpt_1.pt` is the next save.
-            return bool(PIECE_NUMBER.search(pattern))
+            return bool(names.PIECE_NUMBER.search(pattern))
         if COMPANION.search(names.base_name(name)):
             return True
         return not self._looks_whole and any(self._belong_together(name, other) for _, other in self._weights)

@@ -10,7 +10,7 @@ from operator import and_
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
-from raybootstrap.core.checkpoints.snapshots import Shape, without
+from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 
 REMEMBERED_SHAPES, LONE_SAVES = 8, 10
 # Notes are a save by themselves, in a job with weights, once they have been written alone so often in a row.
@@ -83,7 +83,7 @@ class Habits:
         self._unproven, self._unproven_saves = Counter(), 0
 
     def _is_of_notes(self, shape: Shape) -> bool:
-        return bool(self._weights) and _patterns(shape).isdisjoint(self._weights)
+        return any(map(names.is_named_as_save, self._weights)) and _patterns(shape).isdisjoint(self._weights)
 
     def note_unproven(self, written: Counter[str]) -> None:
         self._unproven |= Counter({key: count for key, count in written.items() if not key.startswith(CLOSING)})
@@ -100,6 +100,9 @@ class Habits:
         """Drops patterns that have turned out to be no part of a save."""
         self._shapes = [rest for shape in self._shapes if (rest := without(shape, is_forgotten))]
         self._unproven = Counter({key: count for key, count in self._unproven.items() if not is_forgotten(key)})
+
+    def rename(self, old: str, new: str) -> None:
+        self._shapes = [renamed(shape, old, new) for shape in self._shapes]
 
     def judge(self, written: Mapping[str, int]) -> Verdict:
         """Says what is missing from a save that has written so many files of each pattern."""

@@ -8,7 +8,7 @@ from typing import Iterable
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Write
-from raybootstrap.core.checkpoints.snapshots import SavedFile
+from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
 
 # Each sample goes through all of a save's files, so a cache that is smaller than the save would never be hit.
 CACHED_NAMES, SHARED_KINDS = 1 << 18, 1 << 10
@@ -19,14 +19,21 @@ MOST_PIECES, PIECE_SECONDS = 64, 3
 
 
 class Kinds:
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: int, habits: Iterable[Shape]) -> None:
         self._ranks = ranks
+        # Patterns whose numbers count saves, even while they are small enough to be ranks.
+        saved = {pattern for shape in habits for burst in shape for pattern in burst}
+        self._of_steps = {pattern for pattern in saved if as_pieces(pattern) not in saved}
         # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
         self._of_pieces: set[str] = set()
         self.of = functools.lru_cache(CACHED_NAMES)(self._of)
 
     def count_as_pieces(self, pattern: str) -> None:
         self._of_pieces.add(pattern)
+        self.of.cache_clear()
+
+    def count_as_steps(self, pattern: str) -> None:
+        self._of_steps.add(pattern)
         self.of.cache_clear()
 
     def pieces_rewritten_by(self, writes: Iterable[Write], files: Iterable[SavedFile]) -> dict[str, list[SavedFile]]:
@@ -46,6 +53,8 @@ class Kinds:
 
     def _of(self, name: str) -> Kind:
         kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
+        if not kind.steps and "*" in kind.pattern and (rankless := without_ranks(name)).pattern in self._of_steps:
+            kind = rankless
         return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 
 
@@ -53,6 +62,11 @@ class Kinds:
 def _shared(kind: Kind) -> Kind:
     """Returns one object for all equal kinds, which saves memory for each file."""
     return kind
+
+
+def without_ranks(name: str) -> Kind:
+    """Returns its kind if no number in its name is taken for a rank merely for being small."""
+    return names.kind_of(names.without_temporary_mark(name), 1)
 
 
 def as_pieces(pattern: str) -> str:

@@ -34,6 +34,8 @@ HASH = re.compile(r"(?<![a-z\d])([\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|[\da-f]{
 STEP_LABEL = re.compile(r"(steps?|epoch|iter|iteration|version)$")
 RANK_LABEL = re.compile(r"(rank|node|worker|proc|process|gpu|host)$")
 PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piece)$|^(of|tp|pp|mp|dp|ep)$")
+# Finds such a number in a pattern.
+PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
 STEP_FOLDER = re.compile(r"(.*/)?(global_)?(step|epoch|iter|iteration|checkpoint|ckpt)[-_=]?\d+(?=/)")
 # A file with such a name is seldom all of a save.

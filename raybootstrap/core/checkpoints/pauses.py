@@ -20,6 +20,8 @@ class Pauses:
         self._before_saves: deque[float] = deque(maxlen=2)
         # The longest since the current save's first weights, and since the first that are not proven.
         self.in_save = self.in_burst = 0.0
+        # The one between the save's proven weights and the rest.
+        self.before_burst = 0.0
 
     @property
     def is_first_save(self) -> bool:
@@ -37,6 +39,8 @@ class Pauses:
     def note_weights(self, write: Write, *, is_first_of_save: bool, is_first_of_burst: bool) -> None:
         pause = self.before(write)
         self.in_burst = 0 if is_first_of_save or is_first_of_burst else max(self.in_burst, pause)
+        if is_first_of_save or is_first_of_burst:
+            self.before_burst = 0 if is_first_of_save else pause
         if not is_first_of_save:
             self.in_save = max(self.in_save, pause)
         elif self._before_saves:

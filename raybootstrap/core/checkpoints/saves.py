@@ -147,7 +147,9 @@ class SaveTracker:
 
     def _has_results_due(self, now: float) -> bool:
         is_busy = self._weights.are_unproven or self._weights.are_gone or now - self._proven_at < RESULTS_SECONDS
-        return not is_busy and any(map(self._side.is_finished, self.endless.new_results))
+        # With no regular checkpoint, a file that looked like a report may be all that the job resumes from.
+        has_news = self._side.has_new_reports and not self._weights.are_regular
+        return not is_busy and (has_news or any(map(self._side.is_finished, self.endless.new_results)))
 
     def _has_gone_on(self, candidate: Candidate, quiet: float, going_on: GoingOn) -> bool:
         is_usual = self._judge.is_usual(self._save)
@@ -166,6 +168,7 @@ class SaveTracker:
 
     def _prove(self, candidate: Candidate) -> Candidate:
         self.endless.note_proof(candidate)
+        self._side.has_new_reports = False
         self._boundaries.first.note_proof(candidate.writes.values())
         candidate.standing = self._boundaries.first.standing
         self._judge.note_proof(candidate.files)

@@ -38,6 +38,7 @@ class SideFiles:
         # Files with no step count one by one, since ranks may take turns to write theirs within one save.
         self._paces: dict[tuple[str, Place | None], _Pace] = {}
         self._reports: set[str] = set()
+        self.has_new_reports = False
         self.streams = Streams()
         # Writes that are passed over until their files are closed.
         self.held_open: dict[Place, Write] = {}
@@ -72,6 +73,7 @@ class SideFiles:
         if has_state:
             self._paces.clear()
         self._reports |= found
+        self.has_new_reports |= any(kind.pattern in self._reports for _, kind in writes)
         return found
 
     def forget_reports(self) -> None:

@@ -104,6 +104,10 @@ def without(shape: Shape, is_left_out: Callable[[str], bool]) -> Shape:
     return [burst for burst in bursts if burst]
 
 
+def renamed(shape: Shape, old: str, new: str) -> Shape:
+    return [{new if pattern == old else pattern: count for pattern, count in burst.items()} for burst in shape]
+
+
 def order_of(snapshot: str) -> tuple[int, ...]:
     return tuple(int(number) for number in snapshot.split("-"))
 

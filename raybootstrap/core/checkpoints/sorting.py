@@ -8,7 +8,7 @@ from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
-from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces
+from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, without_ranks
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.side_files import SideFiles
@@ -39,7 +39,7 @@ class Sorter:
     ) -> None:
         self.samples = {host: Sample(listing) for host, listing in listings.items()}
         self.sampled_at: float | None = None
-        self._kinds = Kinds(ranks)
+        self._kinds = Kinds(ranks, habits)
         self.kind_of = self._kinds.of
         self.contents = Contents(restored)
         places = ((file.writer, file.name) for file in self.contents)
@@ -68,6 +68,7 @@ class Sorter:
         self.samples, self.sampled_at, self._has_found_side_files = {**self.samples, **samples}, now, False
         self.side.observe(now, samples)
         self._look_for_pieces(writes)
+        self._look_for_small_steps(writes)
         self._look_for_streams(now, writes)
         self._look_for_endless_series(now, writes)
         return Changes(self._without_side_files(now, writes), bool(deleted), self._has_found_side_files)
@@ -121,6 +122,24 @@ class Sorter:
                 # Each piece was taken for a save, so the habits are wrong, and the next save begins now.
                 self.habits.forget({pattern, as_pieces(pattern)}.__contains__)
                 self.save.begin(list(self.save.burst.values()))
+
+    def _look_for_small_steps(self, writes: list[Write]) -> None:
+        """Finds that `model_1.pt` was no rank's, as its host writes `model_2.pt` after that save has been proven."""
+        firsts = {self.pattern(write.place[1]): write.place for write in writes if not write.was_there}
+        for host, name in firsts.values():
+            new = without_ranks(name).pattern
+            old = as_pieces(new)
+            if new == old or self.habits.knows(new) or not (self.habits.knows(old) or self.save.has_pattern(old)):
+                continue
+            earlier = [(file.writer, file.name) for file in self.contents if self.pattern(file.name) in (old, new)]
+            if len(earlier) != 1 or earlier[0][0] != host or earlier[0] in self.save.burst:
+                continue
+            if self.pattern(earlier[0][1]) == new or without_ranks(earlier[0][1]).pattern != new:
+                continue
+            self._kinds.count_as_steps(new)
+            self.habits.rename(old, new)
+            self.weights.rename(old, new)
+            self.save.rename(old, earlier[0])
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:
         others = [write for write in writes if not streams.item_of(write.place[1])]

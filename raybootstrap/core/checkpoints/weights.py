@@ -18,8 +18,9 @@ class Weights:
         self._pattern_of, self._needs_every_rank = pattern_of, needs_every_rank
         files = [file for file in restored if file.role != "log"]
         state = [file for file in files if names.is_state(file.name, file.size)]
-        self._binary = {pattern_of(file.name) for file in state if not names.is_text(file.name, file.size)}
-        self.patterns = self._binary.copy() or {pattern_of(file.name) for file in state}
+        # The patterns of its regular checkpoints, beside which text is only a note.
+        self._regular = {pattern_of(file.name) for file in state if _is_regular(file.name, file.size)}
+        self.patterns = {pattern_of(file.name) for file in state if self._includes(file.name, file.size)}
         self._proven_patterns = set(self.patterns)
         self._newest_save = max(self._saves(files), default=0)
         # The patterns of those that were written since the last proof, each with its files that are still there.
@@ -37,23 +38,28 @@ class Weights:
         return [name for places in self._unproven.values() for _, name in places]
 
     @property
+    def are_regular(self) -> bool:
+        return bool(self._regular)
+
+    @property
     def are_gone(self) -> bool:
         return bool(self._gone)
 
     def include(self, write: Write) -> bool:
         """Whether it is of weights, and not of a note. A job that has no others may keep its state as text."""
-        name, size = write.place[1], write.stamp.size
-        return names.is_state(name, size) and not (self._binary and names.is_text(name, size))
+        return self._includes(write.place[1], write.stamp.size)
+
+    def _includes(self, name: str, size: int) -> bool:
+        return names.is_state(name, size) and not (self._regular and names.is_text(name, size))
 
     def are_outranked_by(self, write: Write) -> bool:
-        """Whether this is the job's first file of real weights, so that its state so far was only notes."""
-        is_binary = self.include(write) and not names.is_text(write.place[1], write.stamp.size)
-        return is_binary and not self._binary
+        """Whether this is the job's first file of a regular checkpoint, so that its text so far was only notes."""
+        return not self._regular and _is_regular(write.place[1], write.stamp.size)
 
     def note_write(self, write: Write) -> None:
         if self.include(write):
             pattern = self._pattern_of(write.place[1])
-            self._binary.update([pattern] * (not names.is_text(write.place[1], write.stamp.size)))
+            self._regular.update([pattern] * _is_regular(write.place[1], write.stamp.size))
             self.patterns.add(pattern)
             self._unproven.setdefault(pattern, set()).add(write.place)
             self._gone = None
@@ -82,8 +88,14 @@ class Weights:
         for pattern in patterns:
             self._unproven.pop(pattern, None)
             self.patterns.discard(pattern)
-            self._binary.discard(pattern)
+            self._regular.discard(pattern)
             self._proven_patterns.discard(pattern)
+
+    def rename(self, old: str, new: str) -> None:
+        for patterns in (self.patterns, self._proven_patterns, self._regular):
+            if old in patterns:
+                patterns.remove(old)
+                patterns.add(new)
 
     def are_gone_for_good(self, now: float, signs: Signs) -> bool:
         if not self._gone:
@@ -115,3 +127,8 @@ class Weights:
 
     def _saves(self, files: Iterable[SavedFile]) -> set[int]:
         return {file.save for file in files if file.role == "save" and self._pattern_of(file.name) in self.patterns}
+
+
+def _is_regular(name: str, size: int) -> bool:
+    """A best model or an array of results may come only now and then, beside a job's real state."""
+    return names.is_checkpoint(name, size) and not names.is_text(name, size) and not names.is_best(name)

@@ -1,0 +1,90 @@
+"""Files that are numbered by epoch, with numbers that could be ranks, and weights that join a save later on."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+
+def world_of(make_world, ranks):
+    job = make_world()
+    job.spec = replace(job.spec, slots=[{**slot, "processes": ranks // 2} for slot in job.spec.slots])
+    job.start("ab")
+    return job
+
+
+def save(job, name, step, seconds=1):
+    job.write("a", name, "PK\3\4", closes=False)
+    job.idle(seconds, runs=True, step=seconds / 3)
+    job.write("a", name, step)
+
+
+@pytest.mark.parametrize(("ranks", "first"), [(2, 1), (16, 0)])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("checkpoint{}.pt", "checkpoint_last.pt"),
+        ("model_{}.pt", "last_checkpoint"),
+        ("model_{}.pt", "optimizer.pt"),
+    ],
+    ids=["fairseq", "pointer", "optimizer in place"],
+)
+def test_an_epoch_number_that_outgrows_the_ranks(make_world, names, ranks, first):
+    job, last = world_of(make_world, ranks), ranks + 8
+    for epoch in range(first, last + 1):
+        job.train(120, step=10)
+        save(job, "out/" + names[0].format(epoch), epoch)
+        job.write("a", "out/" + names[1], epoch)
+    job.train(100, step=10)
+    warnings = job.guard.warnings
+    assert job.restart("cb", lost="a")[0].get("out/" + names[1]) == str(last), (warnings, job.log)
+
+
+@pytest.mark.parametrize("ranks", [2, 16])
+def test_timm(make_world, ranks):
+    job, last = world_of(make_world, ranks), ranks + 8
+    out = job.folder("a") / "out"
+    for epoch in range(last + 1):
+        job.train(120, step=10)
+        save(job, "out/tmp.pth.tar", epoch)
+        (out / "last.pth.tar").unlink(missing_ok=True)
+        os.rename(out / "tmp.pth.tar", out / "last.pth.tar")
+        os.link(out / "last.pth.tar", out / f"checkpoint-{epoch}.pth.tar")
+    job.train(100, step=10)
+    warnings = job.guard.warnings
+    assert job.restart("cb", lost="a")[0].get("out/last.pth.tar") == str(last), (warnings, job.log)
+
+
+@pytest.mark.parametrize("ranks", [2, 16])
+def test_a_cut_between_numbered_weights_and_an_optimizer_in_place(make_world, ranks):
+    job = world_of(make_world, ranks)
+    for epoch in range(1, 7):
+        job.train(120, step=10)
+        save(job, f"out/model_{epoch}.pt", epoch)
+        job.idle(8 if epoch == 6 else 0.3, runs=True, step=1)
+        if epoch < 6:
+            save(job, "out/optimizer.pt", epoch)
+    files = job.restart("cb", lost="a")[0]
+    newest = max(text for name, text in files.items() if "model_" in name)
+    assert newest == files["out/optimizer.pt"], (files, job.log)
+
+
+def test_a_restart_gives_other_hosts_only_the_newest_of_epochs_that_could_be_ranks(make_world):
+    job = world_of(make_world, 16)
+    for epochs in (range(4), range(4, 6)):
+        for epoch in epochs:
+            save(job, f"model_{epoch}.pt", epoch)
+            job.train(60, step=10)
+        assert job.restart("ab")[1] == {f"model_{epoch}.pt": str(epoch)}
+
+
+@pytest.mark.parametrize("last", [5, 9])
+def test_weights_that_open_each_save_after_a_warm_up(job, last):
+    for epoch in range(1, last):
+        job.train(120, step=10)
+        for name in ["ema.pt"] * (epoch >= 4) + ["model.pt", "optim.pt"]:
+            save(job, name, epoch)
+    job.train(120, step=10)
+    save(job, "ema.pt", last)
+    job.idle(8, runs=True, step=1)
+    assert set(job.restart("cb", lost="a")[0].values()) == {str(last - 1)}
