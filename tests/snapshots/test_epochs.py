@@ -71,11 +71,11 @@ def test_a_cut_between_numbered_weights_and_an_optimizer_in_place(make_world, ra
 
 def test_a_restart_gives_other_hosts_only_the_newest_of_epochs_that_could_be_ranks(make_world):
     job = world_of(make_world, 16)
-    for epochs in (range(4), range(4, 6)):
+    for epochs, hosts in ((range(4), "ab"), (range(4, 6), "ac")):
         for epoch in epochs:
             save(job, f"model_{epoch}.pt", epoch)
             job.train(60, step=10)
-        assert job.restart("ab")[1] == {f"model_{epoch}.pt": str(epoch)}
+        assert job.restart(hosts)[1] == {f"model_{epoch}.pt": str(epoch)}
 
 
 @pytest.mark.parametrize("last", [5, 9])

@@ -16,6 +16,8 @@ from raybootstrap.core.checkpoints.weights import Weights
 
 # A note from this long before the weights, as from the job's start, does not stand in for one that should follow them.
 STALE_NOTE_SECONDS = 10
+# Writes on two hosts that are closer than this may have come in either order.
+BETWEEN_HOSTS_SECONDS = 0.25
 
 
 class CurrentSave:
@@ -33,8 +35,8 @@ class CurrentSave:
         self._of_weights: set[str] = set()
         self._of_proven_weights: set[str] = set()
         self._proven_on_hosts: set[tuple[str, str]] = set()
-        # By host: when its last weights were written, apart from a best model.
-        self._weights_ns: dict[str, int] = {}
+        # By host, and apart from a best model.
+        self._last_weights: dict[str, Write] = {}
         self.burst: dict[Place, Write] = {}
         # The burst's notes that came again after the weights, each with the pause before it.
         self.repeated_notes: dict[Place, float] = {}
@@ -57,7 +59,7 @@ class CurrentSave:
             self._of_weights.add(kind.pattern)
             self._unpaused.add(kind.pattern)
             if not names.is_best(names.base_name(write.place[1])):
-                self._weights_ns[write.place[0]] = write.stamp.mtime_ns
+                self._last_weights[write.place[0]] = write
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
         self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))
 
@@ -194,12 +196,18 @@ class CurrentSave:
         for (host, name), write in self.burst.items():
             closing = as_closing(self._kind_of(name).pattern)
             is_twice = (host, name) in self.repeated_notes or self._habits.has_proven(closing)
-            if is_twice and self.has_weights and write.stamp.mtime_ns >= self._weights_ns.get(host, 0):
+            if is_twice and self.has_weights and all(_follows(write, other) for other in self._last_weights.values()):
                 yield closing
 
     @property
     def counts(self) -> Counter[str]:
         return sum(map(Counter, self.shape), Counter()) - self._stale_notes
+
+
+def _follows(write: Write, other: Write) -> bool:
+    if write.place[0] == other.place[0]:
+        return write.stamp.mtime_ns >= other.stamp.mtime_ns
+    return write.at > other.at - BETWEEN_HOSTS_SECONDS
 
 
 def _final(place: Place) -> Place:

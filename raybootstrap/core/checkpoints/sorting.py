@@ -15,6 +15,9 @@ from raybootstrap.core.checkpoints.side_files import SideFiles
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
 from raybootstrap.core.checkpoints.weights import Weights
 
+# A rank begins its file of a save at most so long after the others on its host have ended theirs.
+LATE_RANK_SECONDS = 10
+
 
 class Changes(NamedTuple):
     # Those that may be part of a save, in their order.
@@ -124,22 +127,26 @@ class Sorter:
                 self.save.begin(list(self.save.burst.values()))
 
     def _look_for_small_steps(self, writes: list[Write]) -> None:
-        """Finds that `model_1.pt` was no rank's, as its host writes `model_2.pt` after that save has been proven."""
-        firsts = {self.pattern(write.place[1]): write.place for write in writes if not write.was_there}
-        for host, name in firsts.values():
-            new = without_ranks(name).pattern
+        """Finds that the number in `model_1.pt` was no rank, as its host writes `model_2.pt` in a later save."""
+        for write in {self.pattern(write.place[1]): write for write in writes if not write.was_there}.values():
+            new = without_ranks(write.place[1]).pattern
             old = as_pieces(new)
             if new == old or self.habits.knows(new) or not (self.habits.knows(old) or self.save.has_pattern(old)):
                 continue
             earlier = [(file.writer, file.name) for file in self.contents if self.pattern(file.name) in (old, new)]
-            if len(earlier) != 1 or earlier[0][0] != host or earlier[0] in self.save.burst:
-                continue
-            if self.pattern(earlier[0][1]) == new or without_ranks(earlier[0][1]).pattern != new:
-                continue
-            self._kinds.count_as_steps(new)
-            self.habits.rename(old, new)
-            self.weights.rename(old, new)
-            self.save.rename(old, earlier[0])
+            if len(earlier) == 1 and self._is_of_an_earlier_save(earlier[0], write):
+                self._kinds.count_as_steps(new)
+                self.habits.rename(old, new)
+                self.weights.rename(old, new)
+                self.save.rename(old, earlier[0])
+
+    def _is_of_an_earlier_save(self, place: Place, write: Write) -> bool:
+        if place[0] != write.place[0] or self.kind_of(place[1]).steps:
+            return False
+        if place not in (burst := self.save.burst):
+            return True
+        weights_at = max((other.at for other in burst.values() if self.weights.include(other)), default=write.at)
+        return len(burst) > 1 and write.at - weights_at > LATE_RANK_SECONDS
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:
         others = [write for write in writes if not streams.item_of(write.place[1])]

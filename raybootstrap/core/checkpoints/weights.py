@@ -96,6 +96,8 @@ class Weights:
             if old in patterns:
                 patterns.remove(old)
                 patterns.add(new)
+        if old in self._unproven:
+            self._unproven[new] = self._unproven.pop(old)
 
     def are_gone_for_good(self, now: float, signs: Signs) -> bool:
         if not self._gone:
