@@ -11,7 +11,7 @@ import pytest
 
 NAMINGS = ["out/{name}.pt", "out/{name}_{step}.pt", "out/step_{step}/{name}.pt"]
 NOTES = ["out/status.json", "out/state.json", "latest"]
-ONCE_FAILED = []
+ONCE_FAILED = [105, 147, 198, 229, 256]
 MOMENTS = ["start", "epoch", "before", "between", "after"]
 
 

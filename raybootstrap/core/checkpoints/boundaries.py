@@ -101,6 +101,7 @@ class Boundaries:
         self._weights.forget(list(filter(names.is_text, self._weights.patterns)))
         self._habits.forget_notes_alone()
         self._save.note_first_weights()
+        self._pauses = Pauses()
         self.first = FirstSave(self._files.kind_of, self._weights.include, "whole", is_over=False)
         self.missed_saves = 0
 

@@ -37,7 +37,7 @@ class Pauses:
         self._busy_until = max(now, self._busy_until)
 
     def note_weights(self, write: Write, *, is_first_of_save: bool, is_first_of_burst: bool) -> None:
-        pause = self.before(write)
+        pause = self.before(write) if math.isfinite(self._busy_until) else 0
         self.in_burst = 0 if is_first_of_save or is_first_of_burst else max(self.in_burst, pause)
         if is_first_of_save or is_first_of_burst:
             self.before_burst = 0 if is_first_of_save else pause

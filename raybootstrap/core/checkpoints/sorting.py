@@ -71,7 +71,7 @@ class Sorter:
         self.samples, self.sampled_at, self._has_found_side_files = {**self.samples, **samples}, now, False
         self.side.observe(now, samples)
         self._look_for_pieces(writes)
-        self._look_for_small_steps(writes)
+        self._look_for_small_steps(writes, [place for place in deleted if not names.is_temporary(place[1])])
         self._look_for_streams(now, writes)
         self._look_for_endless_series(now, writes)
         return Changes(self._without_side_files(now, writes), bool(deleted), self._has_found_side_files)
@@ -126,14 +126,15 @@ class Sorter:
                 self.habits.forget({pattern, as_pieces(pattern)}.__contains__)
                 self.save.begin(list(self.save.burst.values()))
 
-    def _look_for_small_steps(self, writes: list[Write]) -> None:
+    def _look_for_small_steps(self, writes: list[Write], deleted: list[Place]) -> None:
         """Finds that the number in `model_1.pt` was no rank, as its host writes `model_2.pt` in a later save."""
         for write in {self.pattern(write.place[1]): write for write in writes if not write.was_there}.values():
             new = without_ranks(write.place[1]).pattern
             old = as_pieces(new)
             if new == old or self.habits.knows(new) or not (self.habits.knows(old) or self.save.has_pattern(old)):
                 continue
-            earlier = [(file.writer, file.name) for file in self.contents if self.pattern(file.name) in (old, new)]
+            places = [*deleted, *((file.writer, file.name) for file in self.contents)]
+            earlier = [place for place in places if self.pattern(place[1]) in (old, new)]
             if len(earlier) == 1 and self._is_of_an_earlier_save(earlier[0], write):
                 self._kinds.count_as_steps(new)
                 self.habits.rename(old, new)
