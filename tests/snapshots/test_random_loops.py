@@ -3,6 +3,7 @@
 SEEDS=N tries more.
 """
 
+import math
 import os
 import random
 from dataclasses import replace
@@ -37,6 +38,8 @@ class Loop:
         self.renames = chance.random() < 0.3
         self.is_silent = chance.random() < 0.25
         self.has_barriers = not self.is_silent and chance.random() < 0.4
+        # The first save that the job trained on after.
+        self.first_followed = math.inf
         self.step, self.promised, self.completed, self.moves_left = 0, 0, {0}, 0
 
     def __str__(self):
@@ -44,6 +47,7 @@ class Loop:
 
     def run(self):
         self.moves_left = self.chance.randrange(2, 5 * (3 + 2 * len(self.weights)))
+        resumed = self.step
         self.job.idle(self.startup, runs=True, step=self.startup / 2)
         self._write_note("start", f"{self.step} saved")
         while True:
@@ -53,8 +57,12 @@ class Loop:
                     self.job.write("a", "out/alive.json", beat)
                 self.job.idle(self.period / self.beats, trains=not self.is_silent, runs=True, step=self.period / 16)
             # A first save in a silent script takes a minute to count, and a slow one as long again as it took.
-            if len(self.completed) > 3 or (not self.is_silent and self.period > 60):
+            is_known = len(self.completed) > 3 or (not self.is_silent and self.period > 60)
+            # An attempt's first save may wait for a file that followed earlier ones, and that has a pace of its own.
+            if is_known and (self.step != resumed + 100 or self.beats == 1):
                 self.promised = self.step
+            if self.step != resumed:
+                self.first_followed = min(self.first_followed, self.step)
             self._move()
             self._save(self.step + 100)
 
@@ -118,8 +126,9 @@ class Loop:
         if step and {"before", "after"}.intersection(self.moments):
             noted, state = files[self.note].split()
             assert int(noted) == step
-            # Nothing shows that a first save has a note to come, or that one is written twice in an instant.
-            assert state == "saved" or "after" not in self.moments or step == 100 or not self.pause
+            # Nothing shows that a note is to come again until a save has had it, or if it comes twice in an instant.
+            is_foreseen = "after" in self.moments and self.pause and step > self.first_followed
+            assert state == "saved" or not is_foreseen
         self.step = self.promised = step
         self.completed = {done for done in self.completed if done <= step}
 
