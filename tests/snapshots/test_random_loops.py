@@ -12,7 +12,7 @@ import pytest
 
 NAMINGS = ["out/{name}.pt", "out/{name}_{step}.pt", "out/step_{step}/{name}.pt"]
 NOTES = ["out/status.json", "out/state.json", "latest"]
-ONCE_FAILED = [105, 147, 198, 229, 256]
+ONCE_FAILED = [105, 147, 165, 198, 229, 256]
 MOMENTS = ["start", "epoch", "before", "between", "after"]
 
 
@@ -58,6 +58,10 @@ class Loop:
                 self.job.idle(self.period / self.beats, trains=not self.is_silent, runs=True, step=self.period / 16)
             # A first save in a silent script takes a minute to count, and a slow one as long again as it took.
             is_known = len(self.completed) > 3 or (not self.is_silent and self.period > 60)
+            # Until it has trained for as long as it took to start, `model_2.pt` may be a piece of its first save.
+            is_known &= (
+                not self.is_silent or self.steps_a_number == 1 or self.startup < 4 * self.period or self.step > 1000
+            )
             # An attempt's first save may wait for a file that followed earlier ones, and that has a pace of its own.
             if is_known and (self.step != resumed + 100 or self.beats == 1):
                 self.promised = self.step

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.snapshots.test_epochs import wait
+
 
 @pytest.mark.parametrize("last", [9, 30])
 def test_a_json_state_beside_a_best_model_that_improves_again(job, last):
@@ -52,3 +54,35 @@ def test_a_cut_between_two_json_files_beside_a_best_model(job):
             job.write("a", "out/best_model.pkl", trial)
     files = job.restart("ab")[0]
     assert (files["out/state.json"], files["out/trials.json"]) == ("9", "9"), job.log
+
+
+@pytest.mark.parametrize("last", [15, 30])
+@pytest.mark.parametrize("every", [3, 10])
+def test_a_json_checkpoint_beside_a_milestone_model(job, last, every):
+    for step in range(1, last + 1):
+        job.train(200, step=20)
+        job.write("a", "out/checkpoint.json", step)
+        if step % every == 1:
+            wait(job, 1)
+            job.write("a", f"out/model_{step * 500}.pkl", step)
+    job.train(100, step=10)
+    warnings = job.guard.warnings
+    assert job.restart("cb", lost="a")[0].get("out/checkpoint.json") == str(last), (warnings, job.log)
+
+
+@pytest.mark.parametrize(
+    ("weights", "cut"), [("unet.h5", True), ("q_table.npy", True), ("q_table.npy", False), ("best_run/model.pt", False)]
+)
+def test_a_state_note_around_weights_with_a_plain_name(job, weights, cut):
+    for epoch in range(1, 6 if cut else 2):
+        job.train(200, step=20)
+        job.write("a", "out/state.json", epoch)
+        wait(job, 1)
+        job.write("a", f"out/{weights}", epoch)
+        wait(job, 2)
+        job.write("a", "out/state.json", epoch)
+    job.train(200, step=10)
+    if cut:
+        job.write("a", "out/state.json", 6)
+        wait(job, 8)
+    assert set(job.restart("cb", lost="a")[0].values()) == {str(epoch)}, job.log

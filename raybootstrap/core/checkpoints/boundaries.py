@@ -6,13 +6,16 @@ weights, so it goes with the weights that it is close to.
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING, Candidate
 from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
-from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR, Pauses
+from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Standing
 from raybootstrap.core.checkpoints.sorting import Sorter
@@ -24,7 +27,7 @@ APART_FACTOR = 2
 class Boundaries:
     def __init__(self, files: Sorter, standing: Standing) -> None:
         self._files, self._save, self._weights, self._habits = files, files.save, files.weights, files.habits
-        self._pauses = Pauses()
+        self._pauses = files.pauses
         self._put_off: dict[Place, Write] = {}
         has_saved = any(map(self._habits.has_proven, self._weights.patterns))
         self.first = FirstSave(files.kind_of, self._weights.include, standing, is_over=has_saved)
@@ -86,8 +89,7 @@ class Boundaries:
     def _has_begun_the_next(self, repeat: Write, going_on: GoingOn | None) -> bool:
         """Whether the unproven weights came long after the proven ones and just before this, as a new EMA may."""
         is_near = SHORT_FACTOR * self._pauses.before(repeat) < self._pauses.before_burst
-        has_trained = bool(going_on and going_on.trained >= SIGNS_OF_TRAINING and not going_on.is_saving)
-        return self._save.has_proven_weights and is_near and not has_trained
+        return self._save.has_proven_weights and is_near and not _has_trained(going_on)
 
     def _can_wait(self, write: Write, candidate: Candidate, going_on: GoingOn | None) -> bool:
         if self._weights.include(write) or self._pauses.is_short(self._pauses.before(write)):
@@ -101,7 +103,7 @@ class Boundaries:
         self._weights.forget(list(filter(names.is_text, self._weights.patterns)))
         self._habits.forget_notes_alone()
         self._save.note_first_weights()
-        self._pauses = Pauses()
+        self._pauses.start_over()
         self.first = FirstSave(self._files.kind_of, self._weights.include, "whole", is_over=False)
         self.missed_saves = 0
 
@@ -123,6 +125,8 @@ class Boundaries:
         self.first.note_next_save(() if has_begun else save.burst.values())
         notes = ((save.burst[place], lag) for place, lag in save.repeated_notes.items())
         opening = [note for note, lag in notes if write.at - note.at < max(lag, self._pauses.in_save)]
+        began = math.inf if _has_trained(going_on) else self._pauses.split_burst(write)
+        begun = [other for other in save.burst.values() if other.at >= began]
         if save.has_weights:
             self._pauses.note_next_save()
         if self._opens_the_next(write, has_begun):
@@ -131,8 +135,8 @@ class Boundaries:
             save.begin(list(save.burst.values()), save.is_apart)
             return
         self.missed_saves += any(not streams.item_of(name) for _, name in save.burst)
-        self._habits.note_unproven(save.counts)
-        save.begin(opening, is_apart=False)
+        self._habits.note_unproven(save.counts - Counter(self._files.pattern(other.place[1]) for other in begun))
+        save.begin([*opening, *begun], is_apart=bool(begun))
         self._files.contents.last_save += 1
 
     def _opens_the_next(self, write: Write, has_begun: bool) -> bool:
@@ -147,3 +151,7 @@ class Boundaries:
             write.at - other.at < PIECE_SECONDS and not self._habits.knows(self._files.pattern(other.place[1]))
             for other in save.burst.values()
         )
+
+
+def _has_trained(going_on: GoingOn | None) -> bool:
+    return bool(going_on and going_on.trained >= SIGNS_OF_TRAINING and not going_on.is_saving)

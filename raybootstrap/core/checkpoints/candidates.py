@@ -42,5 +42,7 @@ class Candidate:
             return bool(going_on.trained) or (is_apart and quiet >= USUAL_SECONDS)
         seconds = STILL_SAVING_SECONDS if going_on.is_saving else DOUBTED_SECONDS if doubt else NEW_SECONDS
         has_trained = going_on.trained >= SIGNS_OF_TRAINING
-        has_run = going_on.ran >= SIGNS_OF_RUNNING and quiet >= RUNNING_SECONDS and self.note_lag < USUAL_SECONDS
+        # Ranks that hang after the first note of the next save may run too.
+        is_running_enough = self.note_lag < USUAL_SECONDS and doubt < Doubt.UNTIL_TRAINING
+        has_run = is_running_enough and going_on.ran >= SIGNS_OF_RUNNING and quiet >= RUNNING_SECONDS
         return quiet >= max(seconds, min(self.seconds, RUNNING_SECONDS)) and (has_trained or has_run)

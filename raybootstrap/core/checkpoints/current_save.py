@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Callable, Iterable, Iterator, Mapping
+from typing import Callable, Collection, Iterable, Iterator, Mapping
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
-from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
+from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 from raybootstrap.core.checkpoints.weights import Weights
@@ -21,8 +22,8 @@ BETWEEN_HOSTS_SECONDS = 0.25
 
 
 class CurrentSave:
-    def __init__(self, kind_of: Callable[[str], Kind], weights: Weights, habits: Habits) -> None:
-        self._kind_of, self._weights, self._habits = kind_of, weights, habits
+    def __init__(self, kind_of: Callable[[str], Kind], weights: Weights, habits: Habits, pauses: Pauses) -> None:
+        self._kind_of, self._weights, self._habits, self._pauses = kind_of, weights, habits, pauses
         self.begin()
 
     def begin(self, first: Iterable[Write] = (), is_apart: bool = True) -> None:
@@ -34,7 +35,8 @@ class CurrentSave:
         # The patterns of its weights, and of those that are proven.
         self._of_weights: set[str] = set()
         self._of_proven_weights: set[str] = set()
-        self._proven_on_hosts: set[tuple[str, str]] = set()
+        # The hosts and patterns of the weights that a pause has followed, whatever their numbers are taken for.
+        self._stopped_on_hosts: set[tuple[str, str]] = set()
         # By host, and apart from a best model.
         self._last_weights: dict[str, Write] = {}
         self.burst: dict[Place, Write] = {}
@@ -58,7 +60,7 @@ class CurrentSave:
         if self._weights.include(write):
             self._of_weights.add(kind.pattern)
             self._unpaused.add(kind.pattern)
-            if not names.is_best(names.base_name(write.place[1])):
+            if not names.is_best(write.place[1]):
                 self._last_weights[write.place[0]] = write
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
         self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))
@@ -89,11 +91,11 @@ class CurrentSave:
 
     def note_stop(self) -> None:
         self._unpaused.clear()
+        weights = (place for place, write in self.burst.items() if self._weights.include(write))
+        self._stopped_on_hosts.update((host, as_pieces(self._kind_of(name).pattern)) for host, name in weights)
 
     def note_proof(self, shape: Shape) -> None:
         self.note_stop()
-        weights = (place for place, write in self.burst.items() if self._weights.include(write))
-        self._proven_on_hosts.update((host, self._kind_of(name).pattern) for host, name in weights)
         self._of_proven_weights, self.repeated_notes = set(self._of_weights), {}
         self.proven, self.burst, self._began_apart, self._times_written = shape, {}, True, Counter()
 
@@ -140,7 +142,7 @@ class CurrentSave:
             patterns.update([kind.pattern] * (old in patterns))
 
     def is_repeated_by(self, write: Write, going_on: GoingOn | None) -> bool:
-        """Whether it writes one of this save's files again, in place or under the next step.
+        """Whether it writes one of this save's files again, in place or under the next step, or else opens a save.
 
         `going_on` has what the ranks did since the burst stopped.
         """
@@ -148,11 +150,10 @@ class CurrentSave:
             return write.was_finished or not write.was_there
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)
-        if not kind.steps and not write.was_there and not names.PIECE_NUMBER.search(kind.pattern):
-            # In `ckpt_1_0.pt` either number could be a rank. A host's files of one save come together.
-            return (write.place[0], kind.pattern) in self._proven_on_hosts
         if not steps or kind.steps in steps:
-            return False
+            return self._is_numbered_anew(write, kind.pattern) or (
+                not steps and self._opens_a_save(write, kind.pattern)
+            )
         has_paused = kind.pattern not in self._unpaused if self._weights.include(write) else not self._unpaused
         if kind.is_labelled or not has_paused:
             return kind.is_labelled
@@ -168,6 +169,24 @@ class CurrentSave:
             return bool(going_on.trained)
         # In `ckpt_200_0.pt`, the number that all files of the proven save had in common is its step.
         return not self._common[kind.pattern].issubset(enumerate(kind.steps))
+
+    def _is_numbered_anew(self, write: Write, pattern: str) -> bool:
+        """In `ckpt_1_0.pt` either number could be a rank. But a host's files of one save come together."""
+        is_alike = (write.place[0], as_pieces(pattern)) in self._stopped_on_hosts
+        if not is_alike or write.was_there or names.PIECE_NUMBER.search(pattern):
+            return False
+        # A file that the save has not had may have come just before.
+        pause = max(self._pauses.before(write), self._pauses.before_burst if self._weights.are_unproven else 0)
+        return self._pauses.could_be_training(pause)
+
+    def _opens_a_save(self, write: Write, pattern: str) -> bool:
+        """Whether it is of weights that only some saves have, and that have always come first in those."""
+        is_late = self.has_proven_weights and not self._weights.are_unproven and self._weights.include(write)
+        return is_late and self._pauses.could_be_training(self._pauses.before(write)) and self._habits.opens(pattern)
+
+    @property
+    def patterns(self) -> Collection[str]:
+        return self._steps.keys()
 
     def _was_written_after(self, time: float) -> bool:
         return any(write.at > time for write in reversed(self.burst.values()))

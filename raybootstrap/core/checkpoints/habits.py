@@ -10,6 +10,7 @@ from operator import and_
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.kinds import as_pieces
 from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 
 REMEMBERED_SHAPES, LONE_SAVES = 8, 10
@@ -27,10 +28,12 @@ class Doubt(enum.IntEnum):
     NONE = 0
     # A file that may well be optional has not come. Training on for a while settles it.
     SLIGHT = 1
+    # Weights have not come with the job's JSON state, which may be a save by itself. Running on does not settle that.
+    UNTIL_TRAINING = 2
     # A file that has always come has not, or still has the last save's content. Only the next save settles it.
-    GRAVE = 2
+    GRAVE = 3
     # Nothing can: the save is not whole.
-    CUT = 3
+    CUT = 4
 
 
 class Verdict(NamedTuple):
@@ -53,11 +56,24 @@ class Habits:
     def shapes(self) -> list[Shape]:
         return list(self._shapes)
 
+    @property
+    def patterns(self) -> set[str]:
+        return set().union(*map(_patterns, self._shapes))
+
     def knows(self, pattern: str) -> bool:
         return pattern in self._unproven or self.has_proven(pattern)
 
     def has_proven(self, pattern: str) -> bool:
         return any(pattern in burst for shape in self._shapes for burst in shape)
+
+    def opens(self, pattern: str) -> bool:
+        """Whether other weights have followed it in each save that had it. A shape keeps the order of its files."""
+        alike = as_pieces(pattern)
+        orders = [
+            [as_pieces(key) for burst in shape for key in burst if key in self._weights] for shape in self._shapes
+        ]
+        orders = [order for order in orders if alike in order]
+        return bool(orders) and all(order[0] == alike and len(order) > 1 for order in orders)
 
     def has_come_with_weights(self, pattern: str) -> bool:
         return any(pattern in _patterns(shape) and not self._is_of_notes(shape) for shape in self._shapes)
@@ -113,13 +129,17 @@ class Habits:
             (tuple(_first_burst(shape, pattern) for shape in self._shapes), pattern in state) for pattern in known
         }
         has_weights, verdict = any(pattern in state for pattern in written), Verdict()
+        is_text_state = not has_weights and any(map(names.is_state, written))
         for bursts, is_of_weights in places:
+            own_bursts = [shape[at] for shape, at in zip(self._shapes, bursts) if at is not None]
             seen = [_from(shape, at, state) for shape, at in zip(self._shapes, bursts) if at is not None]
             for pattern, count in reduce(and_, seen or [self._unproven]).items():
                 # Notes may have come together by chance.
                 is_expected = is_of_weights or not has_weights or pattern in state
                 if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
                     doubt = _doubt_of(pattern, pattern in written, pattern in state, len(seen))
+                    if is_text_state and pattern in state and all(pattern in burst for burst in own_bursts):
+                        doubt = Doubt.UNTIL_TRAINING
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))
         return verdict if verdict.doubt else Verdict()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from typing import Iterable
 
 from raybootstrap.core.checkpoints import names
@@ -23,7 +24,8 @@ class Kinds:
         self._ranks = ranks
         # Patterns whose numbers count saves, even while they are small enough to be ranks.
         saved = {pattern for shape in habits for burst in shape for pattern in burst}
-        self._of_steps = {pattern for pattern in saved if as_pieces(pattern) not in saved}
+        alike = Counter(map(as_pieces, saved))
+        self._of_steps = {pattern for pattern in saved if "#" in pattern and alike[as_pieces(pattern)] == 1}
         # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
         self._of_pieces: set[str] = set()
         self.of = functools.lru_cache(CACHED_NAMES)(self._of)
@@ -53,7 +55,7 @@ class Kinds:
 
     def _of(self, name: str) -> Kind:
         kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
-        if not kind.steps and "*" in kind.pattern and (rankless := without_ranks(name)).pattern in self._of_steps:
+        if self._of_steps and "*" in kind.pattern and (rankless := without_ranks(name)).pattern in self._of_steps:
             kind = rankless
         return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 
@@ -79,11 +81,13 @@ def may_be_pieces(files: list[SavedFile]) -> bool:
 
 
 def _are_pieces(files: list[SavedFile], rewrite: Write) -> bool:
-    if len(files) < 2 or (pause := _longest_pause_ns(files)) >= PIECE_SECONDS * 1e9:
+    if len(files) < 2:
         return False
     # A script that saves its last epoch again begins with the newest.
     newest = max(files, key=lambda file: file.mtime_ns)
-    return newest.name != rewrite.place[1] and rewrite.stamp.mtime_ns - newest.mtime_ns > PAUSE_FACTOR * pause
+    return newest.name != rewrite.place[
+        1
+    ] and rewrite.stamp.mtime_ns - newest.mtime_ns > PAUSE_FACTOR * _longest_pause_ns(files)
 
 
 def _longest_pause_ns(files: list[SavedFile]) -> int:

@@ -38,6 +38,7 @@ PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piec
 PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
 STEP_FOLDER = re.compile(r"(.*/)?(global_)?(step|epoch|iter|iteration|checkpoint|ckpt)[-_=]?\d+(?=/)")
+BARE_STEP_FOLDER = re.compile(r"((^|/)|(save|model|snapshot|weights|state)[-_=]?)\d+/$")
 # A file with such a name is seldom all of a save.
 PIECE = re.compile(r"model|optim|sched|shard|rank|rng|ema|actor|critic|\d")
 
@@ -62,6 +63,9 @@ def kind_of(name: str, ranks: int) -> Kind:
     labelled = [number for number in numbers if _says_step(name, number)]
     # Timestamps and scores share the step's part of the path. With no label, the first large number is the step.
     leading = labelled or [number for number in numbers if not _says_piece(number, ranks)][:1]
+    if leading and not labelled and not BARE_STEP_FOLDER.search(name[: name.find("/", leading[0].end()) + 1]):
+        # The folder may be the run's, like `resnet50`, so the file's own number counts too.
+        leading += [number for number in numbers if "/" not in name[number.end() :] and not _says_piece(number, ranks)]
     depths = {name.count("/", 0, number.start()) for number in leading}
     pattern, steps, end = "", [], 0
     for number in numbers:
@@ -115,7 +119,7 @@ def is_checkpoint(name: str, size: int = 0) -> bool:
 
 
 def is_best(name: str) -> bool:
-    return "best" in name.lower()
+    return "best" in base_name(name).lower()
 
 
 def is_log(name: str) -> bool:

@@ -11,10 +11,18 @@ from raybootstrap.core.checkpoints.samples import Write
 SHORT_FACTOR = 4
 # The time that a script takes to start says nothing of its pace, so this stands for the pause before its first save.
 FIRST_SECONDS = 40
+# A pause within a burst is taken for training only if it is longer than this, whatever the job's pace.
+TRAINING_SECONDS = 20
 
 
 class Pauses:
     def __init__(self) -> None:
+        self._started = math.inf
+        self.start_over()
+
+    def start_over(self) -> None:
+        # From the attempt's start to its first weights.
+        self._lead_in = 0.0
         self._busy_until = -math.inf
         # The longest before each of the last two saves, since one may follow another at once as an epoch ends.
         self._before_saves: deque[float] = deque(maxlen=2)
@@ -22,6 +30,8 @@ class Pauses:
         self.in_save = self.in_burst = 0.0
         # The one between the save's proven weights and the rest.
         self.before_burst = 0.0
+        # When the burst's longest pause ended, and the longest since.
+        self._resumed_at = self._since_resumed = 0.0
 
     @property
     def is_first_save(self) -> bool:
@@ -33,11 +43,31 @@ class Pauses:
     def is_short(self, pause: float) -> bool:
         return SHORT_FACTOR * pause < max(self._before_saves, default=FIRST_SECONDS)
 
+    def could_be_training(self, pause: float) -> bool:
+        """Errs the other way for a first save, whose pieces may have an evaluation between them."""
+        has_outlasted_its_start = self._busy_until + pause - self._started >= 2 * self._lead_in
+        is_like_the_start = SHORT_FACTOR * pause >= self._lead_in or has_outlasted_its_start
+        return not self.is_short(pause) and (is_like_the_start or not self.is_first_save)
+
+    def split_burst(self, repeat: Write) -> float:
+        """Returns when the next save began, if that was after a long pause within the burst, or else infinity."""
+        since = max(self._since_resumed, self.before(repeat))
+        return self._resumed_at if self.in_burst > max(TRAINING_SECONDS, SHORT_FACTOR * since) else math.inf
+
+    def note_sample(self, now: float) -> None:
+        self._started = min(now, self._started)
+
     def note_busy(self, now: float) -> None:
         self._busy_until = max(now, self._busy_until)
 
     def note_weights(self, write: Write, *, is_first_of_save: bool, is_first_of_burst: bool) -> None:
-        pause = self.before(write) if math.isfinite(self._busy_until) else 0
+        pause = self.before(write)
+        if pause == math.inf:
+            pause, self._lead_in = 0, write.at - self._started
+        if pause > self.in_burst or is_first_of_save or is_first_of_burst:
+            self._resumed_at, self._since_resumed = write.at, 0
+        else:
+            self._since_resumed = max(self._since_resumed, pause)
         self.in_burst = 0 if is_first_of_save or is_first_of_burst else max(self.in_burst, pause)
         if is_first_of_save or is_first_of_burst:
             self.before_burst = 0 if is_first_of_save else pause
@@ -49,4 +79,4 @@ class Pauses:
 
     def note_next_save(self) -> None:
         self._before_saves.append(self.in_save)
-        self.in_save = 0
+        self.in_save = self.in_burst = 0

@@ -20,6 +20,8 @@ OPEN_SECONDS, STATE_OPEN_SECONDS = 3, 600
 OWN_PACE_WRITES = 3
 # A write that follows another within this time counts as half, since it may begin an epoch as the other ends a save.
 OWN_PACE_SECONDS = 1
+# A file like `checkpoint.json` is a report only if it comes more often than this.
+STATE_PACE_SECONDS = 10
 
 
 class _Pace(NamedTuple):
@@ -61,6 +63,8 @@ class SideFiles:
             pace = self._paces.get(key, _Pace())
             if self._weights.include(write):
                 began = min(began, write.at)
+            elif names.is_state(write.place[1]) and write.at - pace.at > STATE_PACE_SECONDS:
+                again[key] = _Pace(1, write.at, kind.steps)
             elif (write.was_finished and not kind.steps) or kind.steps != pace.steps:
                 again[key] = _Pace(
                     pace.writes + (1 if write.at - pace.at > OWN_PACE_SECONDS else 0.5), write.at, kind.steps

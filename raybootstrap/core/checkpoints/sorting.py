@@ -9,14 +9,12 @@ from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, without_ranks
+from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.side_files import SideFiles
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
 from raybootstrap.core.checkpoints.weights import Weights
-
-# A rank begins its file of a save at most so long after the others on its host have ended theirs.
-LATE_RANK_SECONDS = 10
 
 
 class Changes(NamedTuple):
@@ -50,7 +48,8 @@ class Sorter:
         self.weights = Weights(self.contents, self.pattern, needs_every_rank)
         self.side = SideFiles(self.endless, self.weights)
         self.habits = Habits(habits, self.weights.patterns, may_end_early=standing == "first")
-        self.save = CurrentSave(self.kind_of, self.weights, self.habits)
+        self.pauses = Pauses()
+        self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses)
         self._has_found_side_files = False
 
     def pattern(self, name: str) -> str:
@@ -70,6 +69,7 @@ class Sorter:
             self.weights.note_moved(host, self.samples[host].listing[name])
         self.samples, self.sampled_at, self._has_found_side_files = {**self.samples, **samples}, now, False
         self.side.observe(now, samples)
+        self.pauses.note_sample(now)
         self._look_for_pieces(writes)
         self._look_for_small_steps(writes, [place for place in deleted if not names.is_temporary(place[1])])
         self._look_for_streams(now, writes)
@@ -78,6 +78,12 @@ class Sorter:
 
     def add(self, write: Write) -> None:
         """Applies a write of the current save."""
+        pattern = self.pattern(write.place[1])
+        if "#" in pattern and not self.save.has_pattern(pattern) and not self.habits.knows(pattern):
+            # `optim_1_0.pt` gets another pattern once its epoch is too large for a rank.
+            for old in self.habits.patterns.difference(self.save.patterns):
+                if as_pieces(old) == as_pieces(pattern) and old.count("#") < pattern.count("#"):
+                    self.habits.rename(old, pattern)
         self.save.add(write)
         self.contents.write(*write.place, write.stamp, write.was_there)
         self.weights.note_write(write)
@@ -128,26 +134,26 @@ class Sorter:
 
     def _look_for_small_steps(self, writes: list[Write], deleted: list[Place]) -> None:
         """Finds that the number in `model_1.pt` was no rank, as its host writes `model_2.pt` in a later save."""
-        for write in {self.pattern(write.place[1]): write for write in writes if not write.was_there}.values():
+        new_files = {self.pattern(write.place[1]): write for write in writes if not write.was_there}
+        known = {as_pieces(pattern) for pattern in (*self.habits.patterns, *self.save.patterns)} if new_files else ()
+        for pattern, write in new_files.items():
             new = without_ranks(write.place[1]).pattern
-            old = as_pieces(new)
-            if new == old or self.habits.knows(new) or not (self.habits.knows(old) or self.save.has_pattern(old)):
+            if as_pieces(pattern) not in known or "#" not in new or self.habits.knows(new):
                 continue
             places = [*deleted, *((file.writer, file.name) for file in self.contents)]
-            earlier = [place for place in places if self.pattern(place[1]) in (old, new)]
+            earlier = [place for place in places if as_pieces(self.pattern(place[1])) == as_pieces(new)]
             if len(earlier) == 1 and self._is_of_an_earlier_save(earlier[0], write):
+                old = self.pattern(earlier[0][1])
                 self._kinds.count_as_steps(new)
                 self.habits.rename(old, new)
                 self.weights.rename(old, new)
                 self.save.rename(old, earlier[0])
 
     def _is_of_an_earlier_save(self, place: Place, write: Write) -> bool:
-        if place[0] != write.place[0] or self.kind_of(place[1]).steps:
+        pattern = self.pattern(place[1])
+        if place[0] != write.place[0] or pattern == without_ranks(place[1]).pattern:
             return False
-        if place not in (burst := self.save.burst):
-            return True
-        weights_at = max((other.at for other in burst.values() if self.weights.include(other)), default=write.at)
-        return len(burst) > 1 and write.at - weights_at > LATE_RANK_SECONDS
+        return not self.save.has_pattern(pattern) or self.pauses.could_be_training(self.pauses.before(write))
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:
         others = [write for write in writes if not streams.item_of(write.place[1])]

@@ -18,7 +18,7 @@ class Weights:
         self._pattern_of, self._needs_every_rank = pattern_of, needs_every_rank
         files = [file for file in restored if file.role != "log"]
         state = [file for file in files if names.is_state(file.name, file.size)]
-        # The patterns of its regular checkpoints, beside which text is only a note.
+        # The patterns of its binary weights, beside which text is only a note.
         self._regular = {pattern_of(file.name) for file in state if _is_regular(file.name, file.size)}
         self.patterns = {pattern_of(file.name) for file in state if self._includes(file.name, file.size)}
         self._proven_patterns = set(self.patterns)
@@ -39,7 +39,7 @@ class Weights:
 
     @property
     def are_regular(self) -> bool:
-        return bool(self._regular)
+        return any(map(names.is_named_as_save, self._regular))
 
     @property
     def are_gone(self) -> bool:
@@ -53,7 +53,7 @@ class Weights:
         return names.is_state(name, size) and not (self._regular and names.is_text(name, size))
 
     def are_outranked_by(self, write: Write) -> bool:
-        """Whether this is the job's first file of a regular checkpoint, so that its text so far was only notes."""
+        """Whether this is the job's first file of binary weights, so that its text so far was only notes."""
         return not self._regular and _is_regular(write.place[1], write.stamp.size)
 
     def note_write(self, write: Write) -> None:
@@ -132,5 +132,5 @@ class Weights:
 
 
 def _is_regular(name: str, size: int) -> bool:
-    """A best model or an array of results may come only now and then, beside a job's real state."""
-    return names.is_checkpoint(name, size) and not names.is_text(name, size) and not names.is_best(name)
+    """A best model may come only now and then, beside a job's real state."""
+    return names.is_state(name, size) and not names.is_text(name, size) and not names.is_best(name)
