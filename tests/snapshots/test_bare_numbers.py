@@ -76,14 +76,15 @@ def test_background_saves_of_which_one_rank_is_early(make_world):
     assert set(job.restart("cb", lost="a")[0].values()) == {"5"}, f"warnings={warnings}"
 
 
-def test_a_first_save_whose_other_ranks_wait_for_rank_0(make_world):
+@pytest.mark.parametrize("seconds", [20, 200])
+def test_a_first_save_whose_other_ranks_wait_for_rank_0(make_world, seconds):
     job = world_of(make_world, 16)
     job.train(600, step=40)
     job.write("a", "model.pt", 1)
     for rank in range(16):
         job.write("ab"[rank // 8], f"optim_{rank}.pt", 1)
         job.idle(0.3, runs=True)
-        wait(job, 20 * (rank == 0))
+        wait(job, seconds * (rank == 0))
     job.train(100, step=10)
     names = ["model.pt", *(f"optim_{rank}.pt" for rank in range(16))]
     assert [sorted(set(names) - set(files)) for files in job.restart("cb", lost="a")] == [[], []]

@@ -157,8 +157,8 @@ def run_with_failures(job, chance):
             return
         if folders is None:
             return
-        if full:
-            # Copies that give way are no longer promised.
+        if full or "attempts failed as soon as" in job.restored.setback:
+            # Copies that give way are no longer promised, and nor is a save that the script seems to fail on.
             script.promised = 0
         script.resume(folders)
         if lost:

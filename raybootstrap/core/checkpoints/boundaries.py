@@ -7,7 +7,6 @@ weights, so it goes with the weights that it is close to.
 from __future__ import annotations
 
 import math
-from collections import Counter
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING, Candidate
@@ -15,7 +14,7 @@ from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
-from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR
+from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR, TRAINING_SECONDS
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Standing
 from raybootstrap.core.checkpoints.sorting import Sorter
@@ -127,6 +126,10 @@ class Boundaries:
         opening = [note for note, lag in notes if write.at - note.at < max(lag, self._pauses.in_save)]
         began = math.inf if _has_trained(going_on) else self._pauses.split_burst(write)
         begun = [other for other in save.burst.values() if other.at >= began]
+        spans_saves = self._pauses.in_burst > TRAINING_SECONDS
+        is_apart = bool(begun) or (
+            save.has_weights and self._pauses.before(write) > TRAINING_SECONDS and self._weights.include(write)
+        )
         if save.has_weights:
             self._pauses.note_next_save()
         if self._opens_the_next(write, has_begun):
@@ -135,8 +138,9 @@ class Boundaries:
             save.begin(list(save.burst.values()), save.is_apart)
             return
         self.missed_saves += any(not streams.item_of(name) for _, name in save.burst)
-        self._habits.note_unproven(save.counts - Counter(self._files.pattern(other.place[1]) for other in begun))
-        save.begin([*opening, *begun], is_apart=bool(begun))
+        if not spans_saves:
+            self._habits.note_unproven(save.counts)
+        save.begin([*opening, *begun], is_apart)
         self._files.contents.last_save += 1
 
     def _opens_the_next(self, write: Write, has_begun: bool) -> bool:

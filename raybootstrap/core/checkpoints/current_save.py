@@ -37,6 +37,8 @@ class CurrentSave:
         self._of_proven_weights: set[str] = set()
         # The hosts and patterns of the weights that a pause has followed, whatever their numbers are taken for.
         self._stopped_on_hosts: set[tuple[str, str]] = set()
+        # The first of them that is no best model, whatever its numbers are taken for.
+        self.opener = ""
         # By host, and apart from a best model.
         self._last_weights: dict[str, Write] = {}
         self.burst: dict[Place, Write] = {}
@@ -62,6 +64,7 @@ class CurrentSave:
             self._unpaused.add(kind.pattern)
             if not names.is_best(write.place[1]):
                 self._last_weights[write.place[0]] = write
+                self.opener = self.opener or as_pieces(kind.pattern)
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
         self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))
 
@@ -172,7 +175,7 @@ class CurrentSave:
 
     def _is_numbered_anew(self, write: Write, pattern: str) -> bool:
         """In `ckpt_1_0.pt` either number could be a rank. But a host's files of one save come together."""
-        is_alike = (write.place[0], as_pieces(pattern)) in self._stopped_on_hosts
+        is_alike = as_pieces(pattern) == self.opener and (write.place[0], self.opener) in self._stopped_on_hosts
         if not is_alike or write.was_there or names.PIECE_NUMBER.search(pattern):
             return False
         # A file that the save has not had may have come just before.

@@ -142,18 +142,21 @@ class Sorter:
                 continue
             places = [*deleted, *((file.writer, file.name) for file in self.contents)]
             earlier = [place for place in places if as_pieces(self.pattern(place[1])) == as_pieces(new)]
-            if len(earlier) == 1 and self._is_of_an_earlier_save(earlier[0], write):
+            if len(earlier) == 1 and self._is_of_an_earlier_save(earlier[0], write, writes):
                 old = self.pattern(earlier[0][1])
                 self._kinds.count_as_steps(new)
                 self.habits.rename(old, new)
                 self.weights.rename(old, new)
                 self.save.rename(old, earlier[0])
 
-    def _is_of_an_earlier_save(self, place: Place, write: Write) -> bool:
+    def _is_of_an_earlier_save(self, place: Place, write: Write, writes: list[Write]) -> bool:
         pattern = self.pattern(place[1])
         if place[0] != write.place[0] or pattern == without_ranks(place[1]).pattern:
             return False
-        return not self.save.has_pattern(pattern) or self.pauses.could_be_training(self.pauses.before(write))
+        if not self.save.has_pattern(pattern):
+            return True
+        begins_alike = any(as_pieces(self.pattern(other.place[1])) == self.save.opener for other in writes)
+        return begins_alike and self.pauses.could_be_training(self.pauses.before(write))
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:
         others = [write for write in writes if not streams.item_of(write.place[1])]
