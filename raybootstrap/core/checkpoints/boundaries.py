@@ -120,28 +120,31 @@ class Boundaries:
 
     def _begin_next_save(self, write: Write, going_on: GoingOn | None) -> None:
         save = self._save
-        has_begun = self._has_begun_the_next(write, going_on)
+        has_begun, had_weights = self._has_begun_the_next(write, going_on), save.has_weights
         self.first.note_next_save(() if has_begun else save.burst.values())
-        notes = ((save.burst[place], lag) for place, lag in save.repeated_notes.items())
-        opening = [note for note, lag in notes if write.at - note.at < max(lag, self._pauses.in_save)]
-        began = math.inf if _has_trained(going_on) else self._pauses.split_burst(write)
-        begun = [other for other in save.burst.values() if other.at >= began]
-        spans_saves = self._pauses.in_burst > TRAINING_SECONDS
-        is_apart = bool(begun) or (
-            save.has_weights and self._pauses.before(write) > TRAINING_SECONDS and self._weights.include(write)
-        )
-        if save.has_weights:
-            self._pauses.note_next_save()
         if self._opens_the_next(write, has_begun):
             if save.proven:
                 self._habits.learn(save.proven)
             save.begin(list(save.burst.values()), save.is_apart)
-            return
+        else:
+            self._pass_over_save(write, going_on)
+        if had_weights:
+            self._pauses.note_next_save()
+
+    def _pass_over_save(self, write: Write, going_on: GoingOn | None) -> None:
+        """Ends a save that was never proven. The next takes over those of its latest writes that are rather its own."""
+        save, pauses = self._save, self._pauses
         self.missed_saves += any(not streams.item_of(name) for _, name in save.burst)
-        if not spans_saves:
-            self._habits.note_unproven(save.counts)
-        save.begin([*opening, *begun], is_apart)
         self._files.contents.last_save += 1
+        # A burst with so long a pause may hold several saves, and says nothing of what one has.
+        if pauses.in_burst <= TRAINING_SECONDS:
+            self._habits.note_unproven(save.counts)
+        notes = ((save.burst[place], lag) for place, lag in save.repeated_notes.items())
+        opening = [note for note, lag in notes if write.at - note.at < max(lag, pauses.in_save)]
+        began = math.inf if _has_trained(going_on) else pauses.split_burst(write)
+        begun = [other for other in save.burst.values() if other.at >= began]
+        has_paused = save.has_weights and self._weights.include(write) and pauses.before(write) > TRAINING_SECONDS
+        save.begin([*opening, *begun], is_apart=bool(begun) or has_paused)
 
     def _opens_the_next(self, write: Write, has_begun: bool) -> bool:
         """Whether all that is unproven may be the next save's first files. If not, it is a save that was missed."""

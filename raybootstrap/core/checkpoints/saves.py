@@ -148,7 +148,7 @@ class SaveTracker:
     def _has_results_due(self, now: float) -> bool:
         is_busy = self._weights.are_unproven or self._weights.are_gone or now - self._proven_at < RESULTS_SECONDS
         # With no regular checkpoint, a file that looked like a report may be all that the job resumes from.
-        has_news = self._side.has_new_reports and not self._weights.are_regular
+        has_news = self._side.has_new_reports and not self._weights.has_a_checkpoint
         return not is_busy and (has_news or any(map(self._side.is_finished, self.endless.new_results)))
 
     def _has_gone_on(self, candidate: Candidate, quiet: float, going_on: GoingOn) -> bool:

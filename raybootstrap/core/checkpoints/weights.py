@@ -19,7 +19,7 @@ class Weights:
         files = [file for file in restored if file.role != "log"]
         state = [file for file in files if names.is_state(file.name, file.size)]
         # The patterns of its binary weights, beside which text is only a note.
-        self._regular = {pattern_of(file.name) for file in state if _is_regular(file.name, file.size)}
+        self._binary = {pattern_of(file.name) for file in state if _outranks_text(file.name, file.size)}
         self.patterns = {pattern_of(file.name) for file in state if self._includes(file.name, file.size)}
         self._proven_patterns = set(self.patterns)
         self._newest_save = max(self._saves(files), default=0)
@@ -38,8 +38,9 @@ class Weights:
         return [name for places in self._unproven.values() for _, name in places]
 
     @property
-    def are_regular(self) -> bool:
-        return any(map(names.is_named_as_save, self._regular))
+    def has_a_checkpoint(self) -> bool:
+        """Whether it has binary weights that are named as a save, and not only arrays or a best model."""
+        return any(map(names.is_named_as_save, self._binary))
 
     @property
     def are_gone(self) -> bool:
@@ -50,16 +51,16 @@ class Weights:
         return self._includes(write.place[1], write.stamp.size)
 
     def _includes(self, name: str, size: int) -> bool:
-        return names.is_state(name, size) and not (self._regular and names.is_text(name, size))
+        return names.is_state(name, size) and not (self._binary and names.is_text(name, size))
 
     def are_outranked_by(self, write: Write) -> bool:
         """Whether this is the job's first file of binary weights, so that its text so far was only notes."""
-        return not self._regular and _is_regular(write.place[1], write.stamp.size)
+        return not self._binary and _outranks_text(write.place[1], write.stamp.size)
 
     def note_write(self, write: Write) -> None:
         if self.include(write):
             pattern = self._pattern_of(write.place[1])
-            self._regular.update([pattern] * _is_regular(write.place[1], write.stamp.size))
+            self._binary.update([pattern] * _outranks_text(write.place[1], write.stamp.size))
             self.patterns.add(pattern)
             self._unproven.setdefault(pattern, set()).add(write.place)
             self._gone = None
@@ -88,11 +89,11 @@ class Weights:
         for pattern in patterns:
             self._unproven.pop(pattern, None)
             self.patterns.discard(pattern)
-            self._regular.discard(pattern)
+            self._binary.discard(pattern)
             self._proven_patterns.discard(pattern)
 
     def rename(self, old: str, new: str) -> None:
-        for patterns in (self.patterns, self._proven_patterns, self._regular):
+        for patterns in (self.patterns, self._proven_patterns, self._binary):
             if old in patterns:
                 patterns.remove(old)
                 patterns.add(new)
@@ -131,6 +132,6 @@ class Weights:
         return {file.save for file in files if file.role == "save" and self._pattern_of(file.name) in self.patterns}
 
 
-def _is_regular(name: str, size: int) -> bool:
+def _outranks_text(name: str, size: int) -> bool:
     """A best model may come only now and then, beside a job's real state."""
     return names.is_state(name, size) and not names.is_text(name, size) and not names.is_best(name)
