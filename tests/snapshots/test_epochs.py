@@ -77,13 +77,14 @@ def test_a_cut_between_numbered_weights_and_an_optimizer_in_place(make_world, ra
     assert newest == files["out/optimizer.pt"], (files, job.log)
 
 
-def test_a_restart_gives_other_hosts_only_the_newest_of_epochs_that_could_be_ranks(make_world):
+@pytest.mark.parametrize("folder", ["out", "runs/resnet50"])
+def test_a_restart_gives_other_hosts_only_the_newest_of_epochs_that_could_be_ranks(make_world, folder):
     job = world_of(make_world, 16)
     for epochs, hosts in ((range(4), "ab"), (range(4, 6), "ac")):
         for epoch in epochs:
-            save(job, f"model_{epoch}.pt", epoch)
+            save(job, f"{folder}/model_{epoch}.pt", epoch)
             job.train(60, step=10)
-        assert job.restart(hosts)[1] == {f"model_{epoch}.pt": str(epoch)}
+        assert job.restart(hosts)[1] == {f"{folder}/model_{epoch}.pt": str(epoch)}
 
 
 @pytest.mark.parametrize("last", [5, 9])

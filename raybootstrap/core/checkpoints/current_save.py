@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Callable, Collection, Iterable, Iterator, Mapping
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, as_pieces
@@ -166,12 +167,15 @@ class CurrentSave:
         # A number with no label may count the files of one save. Those come with no pause, or from one call that saves.
         if going_on and going_on.is_saving and self._was_written_after(write.at - PIECE_SECONDS):
             return False
+        common, is_soon = self._common[kind.pattern], self._pauses.is_short(self._pauses.before(write))
         if len(steps) == 1:
-            return True
-        if going_on:
-            return bool(going_on.trained)
-        # In `ckpt_200_0.pt`, the number that all files of the proven save had in common is its step.
-        return not self._common[kind.pattern].issubset(enumerate(kind.steps))
+            # `unet256_500.pt` may follow `unet64_500.pt`.
+            is_untrained = going_on is not None and going_on.trained < SIGNS_OF_TRAINING
+            shares_a_step = not common.isdisjoint(enumerate(kind.steps))
+            return not (self._weights.include(write) and is_soon and is_untrained and shares_a_step)
+        # In `ckpt_200_0.pt`, the number that all files of the save had in common is its step.
+        has_a_new_step = not common.issubset(enumerate(kind.steps))
+        return bool(going_on.trained) or (has_a_new_step and not is_soon) if going_on else has_a_new_step
 
     def _is_numbered_anew(self, write: Write, pattern: str) -> bool:
         """In `ckpt_1_0.pt` either number could be a rank. But a host's files of one save come together."""

@@ -122,17 +122,15 @@ class Habits:
 
     def judge(self, written: Mapping[str, int]) -> Verdict:
         """Says what is missing from a save that has written so many files of each pattern."""
-        state = self._weights
+        state, shapes = self._weights, self._typical_shapes()
         # Patterns that come in the same bursts expect the same, so each such set is worked out once.
         known = filter(self.knows, written)
-        places = {
-            (tuple(_first_burst(shape, pattern) for shape in self._shapes), pattern in state) for pattern in known
-        }
+        places = {(tuple(_first_burst(shape, pattern) for shape in shapes), pattern in state) for pattern in known}
         has_weights, verdict = any(pattern in state for pattern in written), Verdict()
         is_text_state = not has_weights and any(map(names.is_state, written))
         for bursts, is_of_weights in places:
-            own_bursts = [shape[at] for shape, at in zip(self._shapes, bursts) if at is not None]
-            seen = [_from(shape, at, state) for shape, at in zip(self._shapes, bursts) if at is not None]
+            own_bursts = [shape[at] for shape, at in zip(shapes, bursts) if at is not None]
+            seen = [_from(shape, at, state) for shape, at in zip(shapes, bursts) if at is not None]
             for pattern, count in reduce(and_, seen or [self._unproven]).items():
                 # Notes may have come together by chance.
                 is_expected = is_of_weights or not has_weights or pattern in state
@@ -142,6 +140,12 @@ class Habits:
                         doubt = Doubt.UNTIL_TRAINING
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))
         return verdict if verdict.doubt else Verdict()
+
+    def _typical_shapes(self) -> list[Shape]:
+        """Leaves out the first if all since have had more weights, as after a model that is saved untrained."""
+        weights = [_patterns(shape).intersection(self._weights) for shape in self._shapes]
+        is_outgrown = len(weights) > 1 and all(weights[0] < later for later in weights[1:])
+        return self._shapes[1:] if is_outgrown and weights[0] else self._shapes
 
 
 def as_closing(pattern: str) -> str:

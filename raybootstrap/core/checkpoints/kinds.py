@@ -22,7 +22,7 @@ MOST_PIECES, PIECE_SECONDS = 64, 3
 class Kinds:
     def __init__(self, ranks: int, habits: Iterable[Shape]) -> None:
         self._ranks = ranks
-        # Patterns whose numbers count saves, even while they are small enough to be ranks.
+        # Patterns whose numbers count saves, though they could be ranks or pieces.
         saved = {pattern for shape in habits for burst in shape for pattern in burst}
         alike = Counter(map(as_pieces, saved))
         self._of_steps = {pattern for pattern in saved if "#" in pattern and alike[as_pieces(pattern)] == 1}
@@ -55,8 +55,8 @@ class Kinds:
 
     def _of(self, name: str) -> Kind:
         kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
-        if self._of_steps and "*" in kind.pattern and (rankless := without_ranks(name)).pattern in self._of_steps:
-            kind = rankless
+        if self._of_steps and "*" in kind.pattern and (stepped := with_most_steps(name)).pattern in self._of_steps:
+            kind = stepped
         return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 
 
@@ -66,9 +66,9 @@ def _shared(kind: Kind) -> Kind:
     return kind
 
 
-def without_ranks(name: str) -> Kind:
-    """Returns its kind if no number in its name is taken for a rank merely for being small."""
-    return names.kind_of(names.without_temporary_mark(name), 1)
+def with_most_steps(name: str) -> Kind:
+    """Returns its kind if no number is ruled out as a step for being small, or for following a folder's."""
+    return names.kind_of(names.without_temporary_mark(name), 1, may_be_in_a_run=True)
 
 
 def as_pieces(pattern: str) -> str:

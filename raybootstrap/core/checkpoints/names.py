@@ -38,7 +38,6 @@ PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piec
 PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
 STEP_FOLDER = re.compile(r"(.*/)?(global_)?(step|epoch|iter|iteration|checkpoint|ckpt)[-_=]?\d+(?=/)")
-BARE_STEP_FOLDER = re.compile(r"((^|/)|(save|model|snapshot|weights|state)[-_=]?)\d+/$")
 # A file with such a name is seldom all of a save.
 PIECE = re.compile(r"model|optim|sched|shard|rank|rng|ema|actor|critic|\d")
 
@@ -52,8 +51,11 @@ class Kind(NamedTuple):
     is_labelled: bool
 
 
-def kind_of(name: str, ranks: int) -> Kind:
-    """Tells the numbers that change from save to save from those that count the pieces of one save."""
+def kind_of(name: str, ranks: int, *, may_be_in_a_run: bool = False) -> Kind:
+    """Tells the numbers that change from save to save from those that count the pieces of one save.
+
+    `may_be_in_a_run`: a folder like `resnet50` may be the run's, so the file's own numbers are steps too.
+    """
     # Or each file that is named by a hash would have a pattern of its own, which never comes again.
     name = HASH.sub(lambda found: str(int(found[0].replace("-", ""), 16)), name)
     numbers = list(NUMBER.finditer(name))
@@ -63,8 +65,7 @@ def kind_of(name: str, ranks: int) -> Kind:
     labelled = [number for number in numbers if _says_step(name, number)]
     # Timestamps and scores share the step's part of the path. With no label, the first large number is the step.
     leading = labelled or [number for number in numbers if not _says_piece(number, ranks)][:1]
-    if leading and not labelled and not BARE_STEP_FOLDER.search(name[: name.find("/", leading[0].end()) + 1]):
-        # The folder may be the run's, like `resnet50`, so the file's own number counts too.
+    if may_be_in_a_run and not labelled:
         leading += [number for number in numbers if "/" not in name[number.end() :] and not _says_piece(number, ranks)]
     depths = {name.count("/", 0, number.start()) for number in leading}
     pattern, steps, end = "", [], 0

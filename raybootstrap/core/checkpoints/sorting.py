@@ -8,7 +8,7 @@ from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
-from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, without_ranks
+from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
@@ -137,7 +137,7 @@ class Sorter:
         new_files = {self.pattern(write.place[1]): write for write in writes if not write.was_there}
         known = {as_pieces(pattern) for pattern in (*self.habits.patterns, *self.save.patterns)} if new_files else ()
         for pattern, write in new_files.items():
-            new = without_ranks(write.place[1]).pattern
+            new = with_most_steps(write.place[1]).pattern
             if as_pieces(pattern) not in known or "#" not in new or self.habits.knows(new):
                 continue
             places = [*deleted, *((file.writer, file.name) for file in self.contents)]
@@ -151,7 +151,7 @@ class Sorter:
 
     def _is_of_an_earlier_save(self, place: Place, write: Write, writes: list[Write]) -> bool:
         pattern = self.pattern(place[1])
-        if place[0] != write.place[0] or pattern == without_ranks(place[1]).pattern:
+        if place[0] != write.place[0] or pattern == with_most_steps(place[1]).pattern:
             return False
         if not self.save.has_pattern(pattern):
             return True

@@ -1,0 +1,58 @@
+"""Names with several numbers, and a model that is saved untrained. Each file holds the number of its save."""
+
+import pytest
+
+from tests.snapshots.test_epochs import world_of
+
+HYDRA = "outputs/2026-03-14/10-22-31/"
+
+
+def save(job, names, number):
+    job.train(150, step=30)
+    for at, name in enumerate(names):
+        if at:
+            job.idle(2, runs=True, step=0.5)
+        job.write("a", name.format(step=500 * number, epoch=number, minute=10 + 3 * number), number)
+
+
+def cut_and_check(job, names, last, written=1, hang=8):
+    for number in range(1, last):
+        save(job, names, number)
+    save(job, names[:written], last)
+    job.idle(hang, runs=True, step=1)
+    files = job.restart("cb", lost="a")[0]
+    newest = max(map(int, files.values()))
+    assert newest == last - 1, ({name: n for name, n in files.items() if int(n) >= last - 1}, job.log[-1:])
+
+
+@pytest.mark.parametrize("last", [3, 12])
+@pytest.mark.parametrize(
+    "names",
+    [
+        [HYDRA + "unet64_{step}.pt", HYDRA + "unet256_{step}.pt"],
+        ["out/unet64_{step}.pt", "out/unet256_{step}.pt"],
+        ["runs/resnet50/model_{step}_fp32.pt", "runs/resnet50/model_{step}_fp16.pt"],
+        [HYDRA + "model_{step}.pt", HYDRA + "ema_0.999_{step}.pt", HYDRA + "ema_0.9999_{step}.pt"],
+        ["ckpts/20260314_10{minute}00/unet_64.pt", "ckpts/20260314_10{minute}00/unet_256.pt"],
+    ],
+    ids=["cascade", "cascade in a plain folder", "precisions", "two emas", "a dated folder for each save"],
+)
+def test_files_that_differ_by_a_fixed_number(make_world, names, last):
+    cut_and_check(world_of(make_world, 8), names, last, written=len(names) - 1)
+
+
+@pytest.mark.parametrize("last", [2, 5, 12])
+@pytest.mark.parametrize(
+    "names", [["model_{step}.pt", "optim.pt"], ["model_{epoch}.pt", "optim.pt"]], ids=["step", "epoch"]
+)
+def test_a_cut_save_after_initial_weights_were_saved_alone(make_world, names, last):
+    job = world_of(make_world, 8)
+    job.idle(20, runs=True, step=5)
+    job.write("a", "out/model_0.pt", 0)
+    cut_and_check(job, ["out/" + name for name in names], last)
+
+
+@pytest.mark.parametrize("folder", [HYDRA, "out/"])
+def test_guided_diffusions_names_with_two_ema_rates(make_world, folder):
+    names = ["model{step:06d}.pt", "ema_0.999_{step:06d}.pt", "ema_0.9999_{step:06d}.pt", "opt{step:06d}.pt"]
+    cut_and_check(world_of(make_world, 8), [folder + name for name in names], 4)
