@@ -56,3 +56,21 @@ def test_a_cut_save_after_initial_weights_were_saved_alone(make_world, names, la
 def test_guided_diffusions_names_with_two_ema_rates(make_world, folder):
     names = ["model{step:06d}.pt", "ema_0.999_{step:06d}.pt", "ema_0.9999_{step:06d}.pt", "opt{step:06d}.pt"]
     cut_and_check(world_of(make_world, 8), [folder + name for name in names], 4)
+
+
+def test_the_second_save_after_a_slow_start_and_initial_weights(make_world):
+    job = world_of(make_world, 8)
+    job.idle(920, runs=True, step=100)
+    job.write("a", "out/model_0.pt", 0)
+    for number in (1, 2):
+        save(job, ["out/model_{epoch}.pt", "out/optim.pt"], number)
+    job.train(100, step=20)
+    assert job.restart("cb", lost="a")[0].get("out/optim.pt") == "2", job.log
+
+
+def test_the_save_after_a_first_milestone_becomes_safe(make_world):
+    job = world_of(make_world, 16)
+    for number in (1, 2, 3):
+        save(job, ["latest_net_G.pth", *["{epoch}_net_G.pth"] * (number == 2)], number)
+    job.train(100, step=20)
+    assert job.restart("cb", lost="a")[0]["latest_net_G.pth"] == "3", job.log

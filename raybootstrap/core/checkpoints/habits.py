@@ -136,6 +136,9 @@ class Habits:
                 is_expected = is_of_weights or not has_weights or pattern in state
                 if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
                     doubt = _doubt_of(pattern, pattern in written, pattern in state, len(seen))
+                    if len(shapes) == 1 < len(self._shapes):
+                        # It may as well be a milestone that came with the second save.
+                        doubt = min(doubt, Doubt.SLIGHT) if pattern not in written else doubt
                     if is_text_state and pattern in state and all(pattern in burst for burst in own_bursts):
                         doubt = Doubt.UNTIL_TRAINING
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))

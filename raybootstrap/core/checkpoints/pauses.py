@@ -11,6 +11,8 @@ from raybootstrap.core.checkpoints.samples import Write
 SHORT_FACTOR = 4
 # The time that a script takes to start says nothing of its pace, so this stands for the pause before its first save.
 FIRST_SECONDS = 40
+# A longer wait for the first save may be mostly the loading of data, so it counts as this.
+LONGEST_LEAD_IN_SECONDS = 480
 # A pause within a burst is taken for training only if it is longer than this, whatever the job's pace.
 TRAINING_SECONDS = 20
 
@@ -21,8 +23,8 @@ class Pauses:
         self.start_over()
 
     def start_over(self) -> None:
-        # From the attempt's start to its first weights.
-        self._lead_in = 0.0
+        # How long after the attempt's start its first weights came, and when.
+        self._lead_in = self._first_at = 0.0
         self._busy_until = -math.inf
         # The longest before each of the last two saves, since one may follow another at once as an epoch ends.
         self._before_saves: deque[float] = deque(maxlen=2)
@@ -45,7 +47,7 @@ class Pauses:
 
     def could_be_training(self, pause: float) -> bool:
         """Errs the other way for a first save, whose pieces may have an evaluation between them."""
-        has_outlasted_its_start = self._busy_until + pause - self._started >= 2 * self._lead_in
+        has_outlasted_its_start = self._busy_until + pause - self._first_at >= self._lead_in
         is_like_the_start = SHORT_FACTOR * pause >= self._lead_in or has_outlasted_its_start
         return not self.is_short(pause) and (is_like_the_start or not self.is_first_save)
 
@@ -63,7 +65,8 @@ class Pauses:
     def note_weights(self, write: Write, *, is_first_of_save: bool, is_first_of_burst: bool) -> None:
         pause = self.before(write)
         if pause == math.inf:
-            pause, self._lead_in = 0, write.at - self._started
+            self._first_at = write.at
+            pause, self._lead_in = 0, min(write.at - self._started, LONGEST_LEAD_IN_SECONDS)
         if pause > self.in_burst or is_first_of_save or is_first_of_burst:
             self._resumed_at, self._since_resumed = write.at, 0
         else:
