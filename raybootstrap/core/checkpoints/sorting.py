@@ -102,9 +102,8 @@ class Sorter:
     def is_current(self, write: Write) -> bool:
         """Whether its file is still as it left it, and is still taken for a part of a save."""
         host, name = write.place
-        return self.samples[host].listing.get(name) == write.stamp and not self.side.is_log(
-            write.place, self.pattern(name)
-        )
+        is_unchanged = self.samples[host].listing.get(name) == write.stamp
+        return is_unchanged and not self.side.is_log(write.place, self.pattern(name))
 
     @property
     def is_writing(self) -> bool:
@@ -136,12 +135,13 @@ class Sorter:
         """Finds that the number in `model_1.pt` was no rank, as its host writes `model_2.pt` in a later save."""
         new_files = {self.pattern(write.place[1]): write for write in writes if not write.was_there}
         known = {as_pieces(pattern) for pattern in (*self.habits.patterns, *self.save.patterns)} if new_files else ()
-        for pattern, write in new_files.items():
-            new = with_most_steps(write.place[1]).pattern
-            if as_pieces(pattern) not in known or "#" not in new or self.habits.knows(new):
-                continue
-            places = [*deleted, *((file.writer, file.name) for file in self.contents)]
-            earlier = [place for place in places if as_pieces(self.pattern(place[1])) == as_pieces(new)]
+        stepped = {with_most_steps(write.place[1]).pattern: write for write in new_files.values()}
+        unknown = [new for new in stepped if "#" in new and as_pieces(new) in known and not self.habits.knows(new)]
+        alike: dict[str, list[Place]] = {as_pieces(new): [] for new in unknown}
+        for place in [*deleted, *((file.writer, file.name) for file in self.contents)] if unknown else ():
+            alike.get(as_pieces(self.pattern(place[1])), []).append(place)
+        for new in unknown:
+            earlier, write = alike[as_pieces(new)], stepped[new]
             if len(earlier) == 1 and self._is_of_an_earlier_save(earlier[0], write, writes):
                 old = self.pattern(earlier[0][1])
                 self._kinds.count_as_steps(new)
