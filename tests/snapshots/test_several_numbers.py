@@ -74,3 +74,59 @@ def test_the_save_after_a_first_milestone_becomes_safe(make_world):
         save(job, ["latest_net_G.pth", *["{epoch}_net_G.pth"] * (number == 2)], number)
     job.train(100, step=20)
     assert job.restart("cb", lost="a")[0]["latest_net_G.pth"] == "3", job.log
+
+
+def newest_after_a_loss(job):
+    files = job.restart("cb", lost="a")[0]
+    newest = max(map(int, files.values()), default=0)
+    return newest, sorted(name[-22:] for name, number in files.items() if int(number) == newest), job.log[-1:]
+
+
+@pytest.mark.parametrize("kept", ["model_epoch{}.pt", "model.pt"])
+def test_the_first_epoch_that_does_not_improve_becomes_safe(make_world, kept):
+    """`last.pt` is saved before training and after each epoch, and the model too if its score improved."""
+    job = world_of(make_world, 8)
+    job.train(20, step=5)
+    job.write("a", "out/last.pt", 0)
+    for epoch in (1, 2, 3, 4):
+        job.train(3600, step=400)
+        job.write("a", "out/last.pt", epoch)
+        if epoch < 4:
+            job.idle(1, runs=True, step=0.5)
+            job.write("a", "out/" + kept.format(epoch), epoch)
+    job.train(3000, step=200)
+    warnings = list(job.guard.warnings)
+    assert job.restart("cb", lost="a")[0]["out/last.pt"] == "4", (warnings, job.log[-1:])
+
+
+@pytest.mark.parametrize("folder", ["runs/resnet50/", HYDRA, "runs/81234/"])
+@pytest.mark.parametrize("last", [3])
+def test_a_cut_save_whose_step_is_a_folder_in_a_numbered_run(make_world, folder, last):
+    """Saves come every 400 s, and the last comes 80 s after the one before, as when an epoch ends."""
+    job = world_of(make_world, 8)
+    for number in range(1, last + 1):
+        job.train(80 if number == last else 400, step=20)
+        job.write("a", f"{folder}{500 * number}/model.pt", number)
+        job.idle(2, runs=True, step=0.5)
+        if number < last:
+            job.write("a", f"{folder}{500 * number}/optim.pt", number)
+    job.idle(8, runs=True, step=1)
+    found = newest_after_a_loss(job)
+    assert found[0] == last - 1, found
+
+
+@pytest.mark.parametrize("folder", ["runs/resnet50/", HYDRA, "runs/81234/"])
+@pytest.mark.parametrize("written", [8, 7], ids=["whole", "cut"])
+def test_step_and_rank_in_a_numbered_run(make_world, folder, written):
+    job = world_of(make_world, 8)
+    for number in (1, 2, 3, 4):
+        job.train(150, step=30)
+        for rank in range(written if number == 4 else 8):
+            job.write("ab"[rank // 4], f"{folder}ckpt_{500 * number}_rank{rank}.pt", number)
+    job.train(100, step=20) if written == 8 else job.idle(8, runs=True, step=1)
+    files = job.restart("cb", lost="a")
+    wanted = 4 if written == 8 else 3
+    names = {f"{folder}ckpt_{500 * wanted}_rank{rank}.pt" for rank in range(8)}
+    seen = [sorted(set(host.values())) for host in files], job.log
+    assert all(names <= host.keys() for host in files), seen
+    assert max(int(number) for host in files for number in host.values()) == wanted, seen

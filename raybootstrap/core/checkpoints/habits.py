@@ -28,7 +28,7 @@ class Doubt(enum.IntEnum):
     NONE = 0
     # A file that may well be optional has not come. Training on for a while settles it.
     SLIGHT = 1
-    # Weights have not come with the job's JSON state, which may be a save by itself. Running on does not settle that.
+    # Weights that usually come have not, though the job has done without them. Ranks that merely run may be hung.
     UNTIL_TRAINING = 2
     # A file that has always come has not, or still has the last save's content. Only the next save settles it.
     GRAVE = 3
@@ -123,6 +123,8 @@ class Habits:
     def judge(self, written: Mapping[str, int]) -> Verdict:
         """Says what is missing from a save that has written so many files of each pattern."""
         state, shapes = self._weights, self._typical_shapes()
+        # What only the first save did without may as well be a best model or a milestone.
+        lacked_once = self.patterns - _patterns(self._shapes[0]) if len(shapes) < len(self._shapes) else ()
         # Patterns that come in the same bursts expect the same, so each such set is worked out once.
         known = filter(self.knows, written)
         places = {(tuple(_first_burst(shape, pattern) for shape in shapes), pattern in state) for pattern in known}
@@ -136,9 +138,8 @@ class Habits:
                 is_expected = is_of_weights or not has_weights or pattern in state
                 if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
                     doubt = _doubt_of(pattern, pattern in written, pattern in state, len(seen))
-                    if len(shapes) == 1 < len(self._shapes):
-                        # It may as well be a milestone that came with the second save.
-                        doubt = min(doubt, Doubt.SLIGHT) if pattern not in written else doubt
+                    if pattern not in written and pattern in lacked_once:
+                        doubt = min(doubt, Doubt.UNTIL_TRAINING)
                     if is_text_state and pattern in state and all(pattern in burst for burst in own_bursts):
                         doubt = Doubt.UNTIL_TRAINING
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))

@@ -38,6 +38,9 @@ PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piec
 PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
 STEP_FOLDER = re.compile(r"(.*/)?(global_)?(step|epoch|iter|iteration|checkpoint|ckpt)[-_=]?\d+(?=/)")
+# This may be a step or a run, like a Slurm job's id. Only a large number within it is taken for a step too.
+BARE_STEP_FOLDER = re.compile(r"((^|/)|(save|model|snapshot|weights|state)[-_=]?)\d+/$")
+LEAST_STEP_IN_A_STEP = 100
 # A file with such a name is seldom all of a save.
 PIECE = re.compile(r"model|optim|sched|shard|rank|rng|ema|actor|critic|\d")
 
@@ -54,19 +57,22 @@ class Kind(NamedTuple):
 def kind_of(name: str, ranks: int, *, may_be_in_a_run: bool = False) -> Kind:
     """Tells the numbers that change from save to save from those that count the pieces of one save.
 
-    `may_be_in_a_run`: a folder like `resnet50` may be the run's, so the file's own numbers are steps too.
+    `may_be_in_a_run`: even a folder that is only a number may be the run's, so all numbers within it are steps too.
     """
     # Or each file that is named by a hash would have a pattern of its own, which never comes again.
     name = HASH.sub(lambda found: str(int(found[0].replace("-", ""), 16)), name)
     numbers = list(NUMBER.finditer(name))
-    if any(RANK_LABEL.search(number[1].lower()) for number in numbers):
+    if has_a_rank := any(RANK_LABEL.search(number[1].lower()) for number in numbers):
         # The name says which number is the rank, so no other is one.
         ranks = 1
     labelled = [number for number in numbers if _says_step(name, number)]
     # Timestamps and scores share the step's part of the path. With no label, the first large number is the step.
     leading = labelled or [number for number in numbers if not _says_piece(number, ranks)][:1]
-    if may_be_in_a_run and not labelled:
-        leading += [number for number in numbers if "/" not in name[number.end() :] and not _says_piece(number, ranks)]
+    if leading and not labelled:
+        # The first may be in the run's folder, like `resnet50`, so later ones count too. `100/w5.pt` is a piece.
+        is_bare = BARE_STEP_FOLDER.search(name[: name.find("/", leading[0].end()) + 1])
+        least = LEAST_STEP_IN_A_STEP if is_bare and not has_a_rank and not may_be_in_a_run else 0
+        leading += [number for number in numbers if not _says_piece(number, ranks) and float(number[2]) >= least]
     depths = {name.count("/", 0, number.start()) for number in leading}
     pattern, steps, end = "", [], 0
     for number in numbers:
@@ -88,7 +94,8 @@ def _says_step(name: str, number: re.Match[str]) -> bool:
 def _says_piece(number: re.Match[str], ranks: int) -> bool:
     label = number[1].lower()
     could_be_rank = ranks > 1 and number[2].isdigit() and int(number[2]) < ranks
-    return could_be_rank or bool(RANK_LABEL.search(label) or PIECE_LABEL.search(label))
+    is_one_of = number.string.startswith(("-of-", "_of_"), number.end())
+    return could_be_rank or is_one_of or bool(RANK_LABEL.search(label) or PIECE_LABEL.search(label))
 
 
 def step_folder(name: str) -> str | None:
