@@ -58,6 +58,33 @@ def test_guided_diffusions_names_with_two_ema_rates(make_world, folder):
     cut_and_check(world_of(make_world, 8), [folder + name for name in names], 4)
 
 
+@pytest.mark.parametrize("step", ["{step}", "step{step}"])
+@pytest.mark.parametrize("pair", [("ema_0.999_", "ema_0.9999_"), ("unet64_", "unet256_")], ids=["rates", "sizes"])
+def test_slow_files_that_differ_by_a_number_before_their_step(make_world, pair, step):
+    job = world_of(make_world, 8)
+    for number in (1, 2, 3):
+        job.train(150, step=30)
+        for name in [*pair, "opt_"][: 2 if number == 3 else 3]:
+            job.write("a", f"out/{name}{step.format(step=500 * number)}.pt", number)
+            job.idle(12, runs=True, step=2)
+    found = newest_after_a_loss(job)
+    assert found[0] == 2, found
+
+
+@pytest.mark.parametrize("folder", ["out/", "runs/resnet50/", "runs/run_42/", HYDRA])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_silent_script_that_saves_every_few_seconds(make_world, folder, first):
+    job = world_of(make_world, 8)
+    for number in range(first, 6):
+        job.idle(8, runs=True, step=1)
+        job.write("a", f"{folder}G_{500 * number}.pth", number)
+        job.idle(2, runs=True, step=0.5)
+        if number < 5:
+            job.write("a", f"{folder}D_{500 * number}.pth", number)
+    found = newest_after_a_loss(job)
+    assert found[0] == 4, found
+
+
 def test_the_second_save_after_a_slow_start_and_initial_weights(make_world):
     job = world_of(make_world, 8)
     job.idle(920, runs=True, step=100)

@@ -9,7 +9,7 @@ from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
-from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, as_pieces
+from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, as_pieces, looks_like_a_later_step
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.samples import Place, Write
@@ -167,11 +167,14 @@ class CurrentSave:
         # A number with no label may count the files of one save. Those come with no pause, or from one call that saves.
         if going_on and going_on.is_saving and self._was_written_after(write.at - PIECE_SECONDS):
             return False
-        common, is_soon = self._common[kind.pattern], self._pauses.is_short(self._pauses.before(write))
+        common, pause = self._common[kind.pattern], self._pauses.before(write)
+        is_soon = self._pauses.is_short(pause)
         if len(steps) == 1:
-            # `unet256_500.pt` may follow `unet64_500.pt`.
+            # `model_500_fp16.pt` may follow `model_500_fp32.pt`. `run_42/ckpt_1000.pt` shares only its run's number.
+            *_, last = enumerate(kind.steps)
+            has_counted_on = last not in common and looks_like_a_later_step(kind, pause)
+            shares_a_step = not common.isdisjoint(enumerate(kind.steps)) and not has_counted_on
             is_untrained = going_on is not None and going_on.trained < SIGNS_OF_TRAINING
-            shares_a_step = not common.isdisjoint(enumerate(kind.steps))
             return not (self._weights.include(write) and is_soon and is_untrained and shares_a_step)
         # In `ckpt_200_0.pt`, the number that all files of the save had in common is its step.
         has_a_new_step = not common.issubset(enumerate(kind.steps))
@@ -181,6 +184,9 @@ class CurrentSave:
         """In `ckpt_1_0.pt` either number could be a rank. But a host's files of one save come together."""
         is_alike = as_pieces(pattern) == self.opener and (write.place[0], self.opener) in self._stopped_on_hosts
         if not is_alike or write.was_there or names.PIECE_NUMBER.search(pattern):
+            return False
+        if "#" in pattern and self.counts[pattern] < self._habits.usual_count(pattern):
+            # It shares its step with the others, and earlier saves had so many.
             return False
         # A file that the save has not had may have come just before.
         pause = max(self._pauses.before(write), self._pauses.before_burst if self._weights.are_unproven else 0)

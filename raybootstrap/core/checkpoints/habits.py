@@ -66,6 +66,11 @@ class Habits:
     def has_proven(self, pattern: str) -> bool:
         return any(pattern in burst for shape in self._shapes for burst in shape)
 
+    def usual_count(self, pattern: str) -> int:
+        """Returns how many such files each save had, at the least, that had any."""
+        counts = (sum(burst.get(pattern, 0) for burst in shape) for shape in self._shapes)
+        return min(filter(None, counts), default=0)
+
     def opens(self, pattern: str) -> bool:
         """Whether other weights have followed it in each save that had it. A shape keeps the order of its files."""
         alike = as_pieces(pattern)

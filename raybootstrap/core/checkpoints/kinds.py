@@ -67,8 +67,13 @@ def _shared(kind: Kind) -> Kind:
 
 
 def with_most_steps(name: str) -> Kind:
-    """Returns its kind if no number is ruled out as a step for being small, or for following a folder's."""
-    return names.kind_of(names.without_temporary_mark(name), 1, may_be_in_a_run=True)
+    """Returns its kind if no number is ruled out as a step for being small, or for the place where it stands."""
+    return names.kind_of(names.without_temporary_mark(name), 1, takes_most_steps=True)
+
+
+def looks_like_a_later_step(kind: Kind, pause: float) -> bool:
+    """Whether a last number that has changed is too large, and has come too late, to count the pieces of a save."""
+    return bool(kind.steps) and float(kind.steps[-1]) >= names.LEAST_STEP_IN_A_STEP and pause > PIECE_SECONDS
 
 
 def as_pieces(pattern: str) -> str:

@@ -22,7 +22,7 @@ LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
     r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"
 )
-WEIGHTS_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pth\.tar)$")
+WEIGHTS_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pth\.tar|keras|nemo|pdparams|flax|eqx)$")
 # A folder like `tmp_run` is somebody's choice of name. `tmp-checkpoint-5` and `tmp_model.pt` are about to be renamed.
 TEMPORARY = re.compile(
     r"(?<![^/])\.?te?mp[-_.](?=[^/]*(\d|$))"
@@ -32,6 +32,8 @@ TEMPORARY = re.compile(
 NUMBER = re.compile(r"([a-z]*)[-_=.]*?(\d+(?:\.\d+(?![\d.]*\.distcp))?)", re.IGNORECASE)
 HASH = re.compile(r"(?<![a-z\d])([\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|[\da-f]{16,})(?![a-z\d])")
 STEP_LABEL = re.compile(r"(steps?|epoch|iter|iteration|version)$")
+# A number that is joined to one of these may be a step.
+STEP_WORD = re.compile(r"(ckpt|checkpoint|snapshot|model|weights|state|save)$|^(e|ep|i|it|s|t|gen|round)$")
 RANK_LABEL = re.compile(r"(rank|node|worker|proc|process|gpu|host)$")
 PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piece)$|^(of|tp|pp|mp|dp|ep)$")
 # Finds such a number in a pattern.
@@ -54,10 +56,10 @@ class Kind(NamedTuple):
     is_labelled: bool
 
 
-def kind_of(name: str, ranks: int, *, may_be_in_a_run: bool = False) -> Kind:
-    """Tells the numbers that change from save to save from those that count the pieces of one save.
+def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
+    """Tells the numbers that change from save to save from those that count the pieces of one save, or never change.
 
-    `may_be_in_a_run`: even a folder that is only a number may be the run's, so all numbers within it are steps too.
+    `takes_most_steps`: no number is ruled out as a step for the place where it stands.
     """
     # Or each file that is named by a hash would have a pattern of its own, which never comes again.
     name = HASH.sub(lambda found: str(int(found[0].replace("-", ""), 16)), name)
@@ -66,23 +68,44 @@ def kind_of(name: str, ranks: int, *, may_be_in_a_run: bool = False) -> Kind:
         # The name says which number is the rank, so no other is one.
         ranks = 1
     labelled = [number for number in numbers if _says_step(name, number)]
-    # Timestamps and scores share the step's part of the path. With no label, the first large number is the step.
-    leading = labelled or [number for number in numbers if not _says_piece(number, ranks)][:1]
-    if leading and not labelled:
-        # The first may be in the run's folder, like `resnet50`, so later ones count too. `100/w5.pt` is a piece.
-        is_bare = BARE_STEP_FOLDER.search(name[: name.find("/", leading[0].end()) + 1])
-        least = LEAST_STEP_IN_A_STEP if is_bare and not has_a_rank and not may_be_in_a_run else 0
-        leading += [number for number in numbers if not _says_piece(number, ranks) and float(number[2]) >= least]
-    depths = {name.count("/", 0, number.start()) for number in leading}
-    pattern, steps, end = "", [], 0
+    steps = [number for number in numbers if number in labelled or not _says_piece(number, ranks)]
+    if labelled:
+        # Timestamps and scores share the step's part of the path.
+        steps = [number for number in steps if _depth(number) in map(_depth, labelled)]
+    if steps and not takes_most_steps:
+        steps = steps if labelled or has_a_rank else _without_pieces_of_a_step(steps)
+        steps = [number for number in steps if not _is_part_of_a_word(number, steps[-1])]
+    pattern, end = "", 0
     for number in numbers:
-        is_step = number in labelled or (
-            name.count("/", 0, number.start()) in depths and not _says_piece(number, ranks)
-        )
-        pattern += name[end : number.start(2)] + ("#" if is_step else "*")
-        steps += [number[2]] * is_step
+        pattern += name[end : number.start(2)] + ("#" if number in steps else "*")
         end = number.end()
-    return Kind(pattern + name[end:], tuple(steps), bool(labelled))
+    return Kind(pattern + name[end:], tuple(number[2] for number in steps), bool(labelled))
+
+
+def _without_pieces_of_a_step(numbers: list[re.Match[str]]) -> list[re.Match[str]]:
+    """The first may be in the run's folder, so later ones count too. But `100/w5.pt` is a piece."""
+    first = numbers[0]
+    if not BARE_STEP_FOLDER.search(first.string[: first.string.find("/", first.end()) + 1]):
+        return numbers
+    depths = {_depth(number) for number in numbers if number is first or float(number[2]) >= LEAST_STEP_IN_A_STEP}
+    return [number for number in numbers if _depth(number) in depths]
+
+
+def _is_part_of_a_word(number: re.Match[str], step: re.Match[str]) -> bool:
+    """Whether it is like the first number in `unet64_500.pt`, `resnet50/ckpt_500.pt` or `ema_0.999_500.pt`."""
+    if number is step or "." in step[2] or _says_step(step.string, number):
+        return False
+    if _is_joined_to_a_word(step) and not _says_step(step.string, step):
+        return False
+    return "." in number[2] or (_is_joined_to_a_word(number) and not STEP_WORD.search(number[1].lower()))
+
+
+def _is_joined_to_a_word(number: re.Match[str]) -> bool:
+    return bool(number[1]) and number.end(1) == number.start(2)
+
+
+def _depth(number: re.Match[str]) -> int:
+    return number.string.count("/", 0, number.start())
 
 
 def _says_step(name: str, number: re.Match[str]) -> bool:

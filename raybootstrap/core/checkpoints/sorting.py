@@ -8,7 +8,7 @@ from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
-from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, with_most_steps
+from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, looks_like_a_later_step, with_most_steps
 from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
@@ -156,7 +156,10 @@ class Sorter:
         if not self.save.has_pattern(pattern):
             return True
         begins_alike = any(as_pieces(self.pattern(other.place[1])) == self.save.opener for other in writes)
-        return begins_alike and self.pauses.could_be_training(self.pauses.before(write))
+        kind, pause = self.kind_of(write.place[1]), self.pauses.before(write)
+        # As when `G_500.pth` follows `G_0.pth`.
+        has_counted_on = kind.pattern != pattern and looks_like_a_later_step(kind, pause)
+        return begins_alike and (has_counted_on or self.pauses.could_be_training(pause))
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:
         others = [write for write in writes if not streams.item_of(write.place[1])]
