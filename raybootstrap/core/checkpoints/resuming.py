@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
-from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id, order_of
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 
@@ -110,6 +111,32 @@ def _has_failed_at_once(attempt: AttemptRecord, manifest: Manifest) -> bool:
         and attempt.cause != "hardware"
         and (attempt.ended or 0) - attempt.started < SUSPECT_SECONDS
     )
+
+
+def with_available_logs(manifest: Manifest, manifests: Sequence[Manifest], available: Collection[str]) -> Manifest:
+    """Takes a log from an earlier snapshot if its host was lost before this one's version was copied."""
+    if not (lost := {(file.writer, file.name) for file in manifest.files if file.id not in available}):
+        return manifest
+    earlier = (file for other in manifests[::-1] if other.order < manifest.order for file in other.files)
+    spares = {(file.writer, file.name): file for file in earlier if file.id in available}
+    files = [
+        spares.get(place, file)._replace(role="log")
+        if file.role == "log" and (place := (file.writer, file.name)) in lost
+        else file
+        for file in manifest.files
+    ]
+    return replace(manifest, files=files)
+
+
+def as_edited(file: SavedFile, size: int, mtime_ns: int, mode: int, sha256: str) -> SavedFile:
+    identity = file_id(file.writer, file.name, size, mtime_ns)
+    return file._replace(size=size, mtime_ns=mtime_ns, mode=mode, target="", id=identity, sha256=sha256)
+
+
+def as_logs(manifest: Manifest, logs: set[str]) -> Manifest:
+    """A restore takes a log in any version, and does without one that has gone."""
+    files = [file._replace(role="log") if file.name in logs else file for file in manifest.files]
+    return replace(manifest, files=files) if logs else manifest
 
 
 def heirs(before: Sequence[str], now: Sequence[str], keeps_names: bool) -> dict[str, str]:

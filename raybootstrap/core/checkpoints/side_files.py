@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Callable, Iterable, Mapping, NamedTuple
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
@@ -30,6 +30,12 @@ class _Pace(NamedTuple):
     writes: float = 0
     at: float = -math.inf
     steps: tuple[str, ...] = ("",)
+
+
+def is_report(file: SavedFile) -> bool:
+    """Whether it is like a `progress.json` with a pace of its own. It may list results, so it goes back with them."""
+    is_note = names.is_text(file.name, file.size) and not names.is_log(file.name)
+    return file.role == "log" and is_note and not streams.item_of(file.name)
 
 
 class SideFiles:

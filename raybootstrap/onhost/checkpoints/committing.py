@@ -5,11 +5,12 @@ from __future__ import annotations
 import threading
 import time
 from dataclasses import replace
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.saves import SaveTracker
+from raybootstrap.core.checkpoints.side_files import is_report
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
@@ -135,9 +136,16 @@ class Committer:
             self._frozen.update((file.id, file) for file in kept)
         if any(file.role == "save" and file.id not in self._frozen for file in due):
             return None
-        return [
+        kept = [
             _as_kept(file, self._frozen.get(file.id, file)) for file in files if file.target or file.id in self._frozen
         ]
+        return [*kept, *self._earlier_versions(file for file in due if file.id not in self._frozen)]
+
+    def _earlier_versions(self, files: Iterable[SavedFile]) -> list[SavedFile]:
+        """Returns what the current snapshot has of the logs among these, which could not be frozen anew."""
+        logs, current = {(file.writer, file.name) for file in files if file.role == "log"}, self._ledger.current
+        earlier = current.files if current and logs else ()
+        return [file._replace(role="log") for file in earlier if (file.writer, file.name) in logs]
 
     def _freeze_on(self, host: str, files: Sequence[SavedFile], methods: Mapping[str, Method]) -> list[SavedFile]:
         """Returns those of the host's files that the job has not changed, as they are kept."""
@@ -178,7 +186,7 @@ class Committer:
         shared = {host for group in self._holders.groups if len(group) > 1 for host in group}
         for file in files:
             is_shared = file.writer in shared
-            if file.id in self._sources:
+            if file.id in self._sources or is_report(file):
                 methods[file.id] = "copy"
             elif leaves or (is_shared and (file.role != "save" or self._is_a_result(file.name))):
                 methods[file.id] = "leave"

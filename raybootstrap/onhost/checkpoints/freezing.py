@@ -5,10 +5,12 @@ from __future__ import annotations
 import errno
 import os
 from pathlib import Path
+from time import sleep
 from typing import Any, Literal, Mapping
 
+from raybootstrap.core.checkpoints.side_files import is_report
 from raybootstrap.core.checkpoints.snapshots import SavedFile
-from raybootstrap.onhost.checkpoints import disk_room, intake
+from raybootstrap.onhost.checkpoints import disk_room, intake, signs
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
@@ -20,6 +22,7 @@ from raybootstrap.onhost.transfer.local_copy import copy_file
 
 # `share` is for shared storage: a link where one can be made, and else nothing.
 Method = Literal["copy", "link", "share", "leave"]
+REPORT_TRIES, REPORT_RETRY_SECONDS = 4, 0.01
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
@@ -37,7 +40,8 @@ def freeze(
     for method, file in ((method, file) for method, rows in files.items() for file in files_of(rows)):
         source = real_path(folder, sources.get(file.id, file.name))
         try:
-            kept, is_copy = _freeze_file(source, f"{incoming}/{file.id}", file, method, has_room=file.size <= room)
+            freeze_one = _freeze_report if is_report(file) else _freeze_file
+            kept, is_copy = freeze_one(source, f"{incoming}/{file.id}", file, method, has_room=file.size <= room)
         except (FileNotFoundError, NotADirectoryError):
             kept, is_copy = None, False
         room -= file.size * is_copy
@@ -47,6 +51,19 @@ def freeze(
             (incoming / file.id).unlink(missing_ok=True)
     intake.adopt(folder, incoming, list_dir(incoming))
     return frozen
+
+
+def _freeze_report(
+    source: str, target: str, file: SavedFile, method: Method, has_room: bool
+) -> tuple[SavedFile | None, bool]:
+    """The job may write it at any moment, so this tries again if it has caught it between two versions."""
+    for _ in range(REPORT_TRIES - 1):
+        kept, is_copy = _freeze_file(source, target, file, method, has_room)
+        if kept and kept.size and signs.is_whole(source) is not False and is_unchanged(source, kept):
+            return kept, is_copy
+        Path(target).unlink(missing_ok=True)
+        sleep(REPORT_RETRY_SECONDS)
+    return _freeze_file(source, target, file, method, has_room)
 
 
 def _freeze_file(

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.ownership import Ownership
 from raybootstrap.core.checkpoints.samples import Stamp, listing_of
+from raybootstrap.core.checkpoints.side_files import is_report
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import intake, sending
@@ -126,7 +127,8 @@ def _draft(folder: ProtectedFolder) -> Path:
 
 def _is_in_place(folder: ProtectedFolder, file: SavedFile, has_rebooted: bool) -> bool:
     stamp = folder.stamp(file.name)
-    if file.target or (stamp and file.role == "log"):
+    goes_back = is_report(file) and not folder.is_shared_cwd
+    if file.target or (stamp and file.role == "log" and not goes_back):
         return bool(stamp and stamp.target == file.target)
     if not stamp or stamp.target or stamp.is_folder:
         return False

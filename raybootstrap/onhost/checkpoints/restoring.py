@@ -10,7 +10,7 @@ from raybootstrap.core.checkpoints import authors, footprint, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
-from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id, order_of
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
@@ -81,7 +81,9 @@ class Restorer:
         stored = self._manifests()
         manifests = [self._with_edits(manifest) for manifest in stored]
         if self._is_shared_cwd:
-            manifests = [_as_logs(manifest, footprint.notes_apart_from(manifest, touched)) for manifest in manifests]
+            manifests = [
+                resuming.as_logs(manifest, footprint.notes_apart_from(manifest, touched)) for manifest in manifests
+            ]
         if changed := self._changed_by_others(manifests, touched):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
@@ -103,7 +105,7 @@ class Restorer:
             if choice.is_hopeless:
                 raise CannotResume(choice.why)
             self._refuse_if_in_doubt(choice.manifest)
-            manifest = self._as_inherited(choice, available, is_driver)
+            manifest = self._as_inherited(choice, manifests, available, is_driver)
             try:
                 gathered = self._hosts.each(self._holders.writers, partial(self._gatherer.gather, manifest=manifest))
             except Damaged:
@@ -174,7 +176,7 @@ class Restorer:
                 continue
             own = {file.name for file in manifest.files if file.writer == host}
             files = [
-                _as_edited(file, *edits[file.name])
+                resuming.as_edited(file, *edits[file.name])
                 if file.name in edits and (file.writer == host or file.name not in own)
                 else file
                 for file in files
@@ -185,10 +187,12 @@ class Restorer:
         """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
         return next((file.name for manifest in manifests[:1] for file in manifest.needed if file.name in touched), None)
 
-    def _as_inherited(self, choice: Choice, available: set[str], is_driver: bool) -> Manifest | None:
-        if not (manifest := choice.manifest):
+    def _as_inherited(
+        self, choice: Choice, manifests: Sequence[Manifest], available: set[str], is_driver: bool
+    ) -> Manifest | None:
+        if not choice.manifest:
             return None
-        holders = self._holders
+        holders, manifest = self._holders, resuming.with_available_logs(choice.manifest, manifests, available)
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
         files = [_by_writer(file, writers[file.writer]) for file in manifest.files if file.id in available]
@@ -283,17 +287,6 @@ def _as_listing(rows: dict[str, Any], files: Iterable[SavedFile]) -> Listing:
             listing[file.name] = Stamp(*file[1:5])
             del rows[file.name]
     return {**listing, **listing_of(rows)}
-
-
-def _as_edited(file: SavedFile, size: int, mtime_ns: int, mode: int, sha256: str) -> SavedFile:
-    identity = file_id(file.writer, file.name, size, mtime_ns)
-    return file._replace(size=size, mtime_ns=mtime_ns, mode=mode, target="", id=identity, sha256=sha256)
-
-
-def _as_logs(manifest: Manifest, names: set[str]) -> Manifest:
-    """A restore takes a log in any version, and does without one that has gone."""
-    files = [file._replace(role="log") if file.name in names else file for file in manifest.files]
-    return replace(manifest, files=files) if names else manifest
 
 
 def _by_writer(file: SavedFile, writer: str) -> SavedFile:
