@@ -164,12 +164,15 @@ class CurrentSave:
         if write.was_there:
             # A slot, or an earlier run's epoch, if one such file has just proved to be a save by itself.
             return len(steps) == 1 and any(kind.pattern in burst for burst in self.proven)
-        # A number with no label may count the files of one save. Those come with no pause, or from one call that saves.
+        return self._has_a_new_step(write, kind, going_on)
+
+    def _has_a_new_step(self, write: Write, kind: Kind, going_on: GoingOn | None) -> bool:
+        """A number with no label may count the files of one save, which come with no pause, or from one call."""
         if going_on and going_on.is_saving and self._was_written_after(write.at - PIECE_SECONDS):
             return False
         common, pause = self._common[kind.pattern], self._pauses.before(write)
         is_soon = self._pauses.is_short(pause)
-        if len(steps) == 1:
+        if len(self._steps[kind.pattern]) == 1:
             # `model_500_fp16.pt` may follow `model_500_fp32.pt`. `run_42/ckpt_1000.pt` shares only its run's number.
             *_, last = enumerate(kind.steps)
             has_counted_on = last not in common and looks_like_a_later_step(kind, pause)
@@ -185,12 +188,12 @@ class CurrentSave:
         is_alike = as_pieces(pattern) == self.opener and (write.place[0], self.opener) in self._stopped_on_hosts
         if not is_alike or write.was_there or names.PIECE_NUMBER.search(pattern):
             return False
-        if "#" in pattern and self.counts[pattern] < self._habits.usual_count(pattern):
-            # It shares its step with the others, and earlier saves had so many.
-            return False
         # A file that the save has not had may have come just before.
         pause = max(self._pauses.before(write), self._pauses.before_burst if self._weights.are_unproven else 0)
-        return self._pauses.could_be_training(pause)
+        if not self._pauses.could_be_training(pause):
+            return False
+        # One that shares its step with the others is still due, if earlier saves had so many.
+        return "#" not in pattern or self.counts[pattern] >= self._habits.usual_count(pattern)
 
     def _opens_a_save(self, write: Write, pattern: str) -> bool:
         """Whether it is of weights that only some saves have, and that have always come first in those."""

@@ -67,13 +67,13 @@ class Pauses:
         if pause == math.inf:
             self._first_at = write.at
             pause, self._lead_in = 0, min(write.at - self._started, LONGEST_LEAD_IN_SECONDS)
-        if pause > self.in_burst or is_first_of_save or is_first_of_burst:
-            self._resumed_at, self._since_resumed = write.at, 0
-        else:
-            self._since_resumed = max(self._since_resumed, pause)
-        self.in_burst = 0 if is_first_of_save or is_first_of_burst else max(self.in_burst, pause)
         if is_first_of_save or is_first_of_burst:
             self.before_burst = 0 if is_first_of_save else pause
+            self.in_burst, self._resumed_at, self._since_resumed = 0, write.at, 0
+        elif pause > self.in_burst:
+            self.in_burst, self._resumed_at, self._since_resumed = pause, write.at, 0
+        else:
+            self._since_resumed = max(self._since_resumed, pause)
         if not is_first_of_save:
             self.in_save = max(self.in_save, pause)
         elif self._before_saves:
