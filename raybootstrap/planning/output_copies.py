@@ -125,11 +125,11 @@ class _Substitute:
         whole = (manifest for manifest in manifests if all(map(self._source_of, manifest.needed)))
         manifest = next(whole, manifests[0])
         for file in manifest.files:
-            if file.role != "log" or file.writer not in self._listings:
+            if not file.has_its_own_pace or file.writer not in self._listings:
                 self._take(file)
         self._result.saved = manifest.saved
-        saves = {file.name for file in manifest.files if file.role != "log"}
-        logs = {file.name for file in manifest.files if file.role == "log"}
+        saves = {file.name for file in manifest.files if not file.has_its_own_pace}
+        logs = {file.name for file in manifest.files if file.has_its_own_pace}
         has_gaps = False
         for host, entry, run in self._live:
             is_output = run > BEFORE_THE_JOB and self._copies.protects(entry.name) and entry.name not in logs

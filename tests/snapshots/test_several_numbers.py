@@ -157,3 +157,27 @@ def test_step_and_rank_in_a_numbered_run(make_world, folder, written):
     seen = [sorted(set(host.values())) for host in files], job.log
     assert all(names <= host.keys() for host in files), seen
     assert max(int(number) for host in files for number in host.values()) == wanted, seen
+
+
+LAYOUTS = {
+    "ema rates": ["model_{step}.pt", "model_{step}_ema999.pt", "model_{step}_ema9999.pt"],
+    "ema rates apart": ["model_{step}_ema_999.pt", "model_{step}_ema_9999.pt"],
+    "sizes after the step": ["{step}_unet_128.pt", "{step}_unet_256.pt"],
+    "dated folders": ["20260314_10{minute}00/unet_64.pt", "20260314_10{minute}00/unet_256.pt"],
+    "step joined to a word": ["update{step}/unet_64.pt", "update{step}/unet_256.pt"],
+}
+
+
+@pytest.mark.parametrize("last", [2, 12])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_cut_save_whose_files_take_six_seconds_each(make_world, layout, last):
+    job, names = world_of(make_world, 8), LAYOUTS[layout]
+    for number in range(1, last + 1):
+        job.train(300, step=50)
+        for at, name in enumerate(names[:-1] if number == last else names):
+            if at:
+                job.idle(6, runs=True, step=1)
+            job.write("a", "out/" + name.format(step=500 * number, minute=10 + 3 * number), number)
+    job.idle(8, runs=True, step=1)
+    files = job.restart("cb", lost="a")[0]
+    assert max(map(int, files.values())) == last - 1, [name for name in files if files[name] == str(last)]

@@ -9,7 +9,7 @@ from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
-from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, as_pieces, looks_like_a_later_step
+from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.samples import Place, Write
@@ -174,9 +174,10 @@ class CurrentSave:
         is_soon = self._pauses.is_short(pause)
         if len(self._steps[kind.pattern]) == 1:
             # `model_500_fp16.pt` may follow `model_500_fp32.pt`. `run_42/ckpt_1000.pt` shares only its run's number.
-            *_, last = enumerate(kind.steps)
-            has_counted_on = last not in common and looks_like_a_later_step(kind, pause)
-            shares_a_step = not common.isdisjoint(enumerate(kind.steps)) and not has_counted_on
+            shared = [place for place, _ in common.intersection(enumerate(kind.steps))]
+            may_be_the_runs = kind.ends_in_a_large_step and self._pauses.could_be_a_quick_epoch(pause)
+            of_the_run = names.folder_name(kind.pattern).count("#") if may_be_the_runs else 0
+            shares_a_step = any(place >= min(of_the_run, len(kind.steps) - 1) for place in shared)
             is_untrained = going_on is not None and going_on.trained < SIGNS_OF_TRAINING
             return not (self._weights.include(write) and is_soon and is_untrained and shares_a_step)
         # In `ckpt_200_0.pt`, the number that all files of the save had in common is its step.

@@ -119,6 +119,9 @@ def notes_apart_from(manifest: Manifest, touched: Collection[str]) -> set[str]:
     return {
         file.name
         for file in others
-        if (file.name in touched or not names.is_state(file.name, file.size))
-        and not names.SURE_SAVE_WORD.search(file.name.lower())
+        if file.role == "report"
+        or (
+            (file.name in touched or not names.is_state(file.name, file.size))
+            and not names.SURE_SAVE_WORD.search(file.name.lower())
+        )
     }

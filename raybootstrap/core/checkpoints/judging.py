@@ -28,7 +28,7 @@ class Judge:
     def note_proof(self, files: Collection[SavedFile]) -> None:
         self._sizes = {self._pattern_of(file.name): file.size for file in files if file.role == "save"}
         # Folders like `temp_0.7` that held a whole save, and so only look temporary.
-        self._lasting = {names.temporary_folder(file.name) for file in files if file.role != "log"}
+        self._lasting = {names.temporary_folder(file.name) for file in files if not file.has_its_own_pace}
 
     def verdict(self, save: CurrentSave, samples: Mapping[str, Sample]) -> Verdict:
         burst = save.burst

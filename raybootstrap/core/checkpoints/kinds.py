@@ -71,11 +71,6 @@ def with_most_steps(name: str) -> Kind:
     return names.kind_of(names.without_temporary_mark(name), 1, takes_most_steps=True)
 
 
-def looks_like_a_later_step(kind: Kind, pause: float) -> bool:
-    """Whether a last number that has changed is too large, and has come too late, to count the pieces of a save."""
-    return bool(kind.steps) and float(kind.steps[-1]) >= names.LEAST_STEP_IN_A_STEP and pause > PIECE_SECONDS
-
-
 def as_pieces(pattern: str) -> str:
     return pattern.replace("#", "*")
 

@@ -55,6 +55,10 @@ class Kind(NamedTuple):
     # Whether the name says that its number is a step.
     is_labelled: bool
 
+    @property
+    def ends_in_a_large_step(self) -> bool:
+        return bool(self.steps) and float(self.steps[-1]) >= LEAST_STEP_IN_A_STEP
+
 
 def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
     """Tells the numbers that change from save to save from those that count the pieces of one save, or never change.
@@ -92,8 +96,8 @@ def _without_pieces_of_a_step(numbers: list[re.Match[str]]) -> list[re.Match[str
 
 
 def _is_part_of_a_word(number: re.Match[str], step: re.Match[str]) -> bool:
-    """Whether it is like the first number in `unet64_500.pt`, `resnet50/ckpt_500.pt` or `ema_0.999_500.pt`."""
-    if number is step or "." in step[2] or _says_step(step.string, number):
+    """Whether it is like the first number in `unet64_500.pt` or `ema_0.999_500.pt`."""
+    if number is step or _depth(number) != _depth(step) or "." in step[2] or _says_step(step.string, number):
         return False
     if _is_joined_to_a_word(step) and not _says_step(step.string, step):
         return False
@@ -155,6 +159,11 @@ def is_best(name: str) -> bool:
 
 def is_log(name: str) -> bool:
     return bool(LOG.search(name)) and not WEIGHTS_SUFFIX.search(name)
+
+
+def may_be_a_list(name: str) -> bool:
+    """Whether a script might read it back, to skip the work that its lines name."""
+    return name.endswith((".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".lst", ".list"))
 
 
 def is_cached(name: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 
+from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
 from raybootstrap.core.checkpoints.samples import Write
 
 # A pause is within a save if the one that led up to the save was so many times as long.
@@ -50,6 +51,10 @@ class Pauses:
         has_outlasted_its_start = self._busy_until + pause - self._first_at >= self._lead_in
         is_like_the_start = SHORT_FACTOR * pause >= self._lead_in or has_outlasted_its_start
         return not self.is_short(pause) and (is_like_the_start or not self.is_first_save)
+
+    def could_be_a_quick_epoch(self, pause: float) -> bool:
+        """Whether a pause after the first save is in keeping with a script that came to that save as quickly."""
+        return self.is_first_save and pause > PIECE_SECONDS and SHORT_FACTOR * pause >= self._lead_in
 
     def split_burst(self, repeat: Write) -> float:
         """Returns when the next save began, if that was after a long pause within the burst, or else infinity."""

@@ -73,7 +73,7 @@ def choose(
 
 
 def _has_weights(files: Iterable[SavedFile]) -> bool:
-    return any(names.is_state(file.name, file.size) for file in files)
+    return any(names.is_state(file.name, file.size) and not file.has_its_own_pace for file in files)
 
 
 def has_another_save_to_try(attempts: Sequence[AttemptRecord]) -> bool:
@@ -155,7 +155,7 @@ def share_of(host: str, files: Sequence[SavedFile]) -> list[SavedFile]:
     for file in files:
         other = chosen.get(file.name)
         is_better = not other or (other.writer == host, other.save) < (file.writer == host, file.save)
-        if is_better and (file.writer == host or file.role == "save"):
+        if is_better and (file.writer == host or file.is_needed):
             chosen[file.name] = file
     return list(chosen.values())
 
@@ -174,7 +174,8 @@ def spread(files: Sequence[SavedFile], held: Mapping[str, Collection[str]]) -> d
 
 def headline(manifest: Manifest) -> str:
     """Names a snapshot as its user would: by the folder or the largest file of its latest save."""
-    state = [file for file in manifest.needed if names.is_state(file.name, file.size)] or manifest.needed
+    saved = [file for file in manifest.files if file.role == "save"]
+    state = [file for file in saved if names.is_state(file.name, file.size)] or saved
     if not state:
         return "its logs"
     name = max(state, key=lambda file: (file.save, file.size, file.name)).name

@@ -120,7 +120,9 @@ class SaveTracker:
         # What ranks write as they fail proves nothing of what came before.
         self.candidate = None
         _, has_changed = self._take(now, samples)
-        last = self._new_candidate() if self._save.burst else None
+        # A failure closes a result that is half written, and a note must not come back without the results it lists.
+        are_results_whole = all(was_stopped and self._side.is_finished(place) for place in self.endless.new_results)
+        last = self._new_candidate() if self._save.burst and are_results_whole else None
         if last and not last.verdict.doubt:
             # A script deletes its last save only when it trusts the next.
             is_numbered = all("#" in self._files.pattern(name) for name in self._save.state_names)

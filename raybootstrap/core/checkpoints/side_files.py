@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Callable, Iterable, Mapping, NamedTuple
 
-from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
@@ -32,20 +32,15 @@ class _Pace(NamedTuple):
     steps: tuple[str, ...] = ("",)
 
 
-def is_report(file: SavedFile) -> bool:
-    """Whether it is like a `progress.json` with a pace of its own. It may list results, so it goes back with them."""
-    is_note = names.is_text(file.name, file.size) and not names.is_log(file.name)
-    return file.role == "log" and is_note and not streams.item_of(file.name)
-
-
 class SideFiles:
-    def __init__(self, endless: EndlessSeries, weights: Weights) -> None:
+    def __init__(self, endless: EndlessSeries, weights: Weights, reports: Iterable[str]) -> None:
+        """`reports` has the patterns of those that earlier attempts found."""
         self._endless, self._weights = endless, weights
         self._open_since: dict[Place, float] = {}
         self._growing: set[Place] = set()
         # Files with no step count one by one, since ranks may take turns to write theirs within one save.
         self._paces: dict[tuple[str, Place | None], _Pace] = {}
-        self._reports: set[str] = set()
+        self._reports = set(reports)
         self.has_new_reports = False
         self.streams = Streams()
         # Writes that are passed over until their files are closed.
@@ -113,11 +108,19 @@ class SideFiles:
                 continue
             if self.streams.has(file.name) and self.is_open(place):
                 continue
-            if file.role == "log" or is_held_open or self.is_log(place, pattern):
+            if file.role == "report" or (not is_held_open and self._is_report(file, pattern)):
+                others.append(file._replace(role="report"))
+            elif file.role == "log" or is_held_open or self.is_log(place, pattern):
                 others.append(file._replace(role="log"))
             else:
                 saved.append(file)
         return [*with_roles(saved, kind_of), *others]
+
+    def _is_report(self, file: SavedFile, pattern: str) -> bool:
+        """Whether it is written anew each time, unlike a log, and under one name, unlike a series of samples."""
+        is_a_log = file.role == "log" or (file.writer, file.name) in self._growing or names.is_log(file.name)
+        is_one_note = "#" not in pattern and names.is_text(file.name, file.size) and not self.streams.has(file.name)
+        return pattern in self._reports and is_one_note and not is_a_log
 
     def is_log(self, place: Place, pattern: str) -> bool:
         is_aside = pattern in self._reports or self.streams.has(place[1])

@@ -10,7 +10,8 @@ from typing import Any, Callable, Dict, List, Literal, NamedTuple
 from raybootstrap.core.codec import WrongShape
 
 # `save` is what a restart needs. `older` belongs to a save that a later one has superseded. `log` is no part of a save.
-Role = Literal["save", "older", "log"]
+# `report` is a note that the job rewrites at its own pace. A save has it as it was just afterwards.
+Role = Literal["save", "older", "log", "report"]
 # `first` is a first save, which no other has shown to be whole. `part` is one that the job went on to add files to.
 Standing = Literal["whole", "first", "part"]
 # How one save went: its bursts of writes in order, each with how many files of each kind it wrote.
@@ -35,6 +36,14 @@ class SavedFile(NamedTuple):
     # Empty for a file that was left where it lay, unread.
     sha256: str = ""
 
+    @property
+    def is_needed(self) -> bool:
+        return self.role in ("save", "report")
+
+    @property
+    def has_its_own_pace(self) -> bool:
+        return self.role in ("log", "report")
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -55,7 +64,7 @@ class Manifest:
 
     @property
     def needed(self) -> list[SavedFile]:
-        return [file for file in self.files if file.role == "save"]
+        return [file for file in self.files if file.is_needed]
 
     @property
     def size(self) -> int:

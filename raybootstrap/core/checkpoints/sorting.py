@@ -8,7 +8,7 @@ from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
-from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, looks_like_a_later_step, with_most_steps
+from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
@@ -46,7 +46,8 @@ class Sorter:
         places = ((file.writer, file.name) for file in self.contents)
         self.endless = EndlessSeries(self.kind_of, places, habits, needs_every_rank)
         self.weights = Weights(self.contents, self.pattern, needs_every_rank)
-        self.side = SideFiles(self.endless, self.weights)
+        reports = {self.pattern(file.name) for file in self.contents if file.role == "report"}
+        self.side = SideFiles(self.endless, self.weights, reports)
         self.habits = Habits(habits, self.weights.patterns, may_end_early=standing == "first")
         self.pauses = Pauses()
         self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses)
@@ -158,7 +159,9 @@ class Sorter:
         begins_alike = any(as_pieces(self.pattern(other.place[1])) == self.save.opener for other in writes)
         kind, pause = self.kind_of(write.place[1]), self.pauses.before(write)
         # As when `G_500.pth` follows `G_0.pth`.
-        has_counted_on = kind.pattern != pattern and looks_like_a_later_step(kind, pause)
+        has_counted_on = (
+            kind.pattern != pattern and kind.ends_in_a_large_step and self.pauses.could_be_a_quick_epoch(pause)
+        )
         return begins_alike and (has_counted_on or self.pauses.could_be_training(pause))
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:

@@ -16,7 +16,7 @@ GONE_SECONDS, SIGNS_OF_TRAINING = 300, 3
 class Weights:
     def __init__(self, restored: Iterable[SavedFile], pattern_of: Callable[[str], str], needs_every_rank: bool) -> None:
         self._pattern_of, self._needs_every_rank = pattern_of, needs_every_rank
-        files = [file for file in restored if file.role != "log"]
+        files = [file for file in restored if not file.has_its_own_pace]
         state = [file for file in files if names.is_state(file.name, file.size)]
         # The patterns of its binary weights, beside which text is only a note.
         self._binary = {pattern_of(file.name) for file in state if _outranks_text(file.name, file.size)}

@@ -11,7 +11,7 @@ from typing import Collection
 
 from raybootstrap.core.checkpoints import footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
-from raybootstrap.onhost.checkpoints import signs
+from raybootstrap.onhost.checkpoints import done_lists, signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.scanning import OURS, is_same
 from raybootstrap.onhost.rpc.session import Session
@@ -75,10 +75,24 @@ class Clearing:
                 shutil.copy2(self._shipped / name, self._folder.path(name), follow_symlinks=False)
             elif names.is_state(name, stamp.size):
                 self.ruined.append(name)
+        self._cut_lists(written, files, staying)
         # A script may take an empty `checkpoint-300` for its newest.
         for name in sorted((name for name, stamp in leftovers.items() if stamp.is_folder), reverse=True):
             if not os.listdir(self._folder.path(name)):
                 os.rmdir(self._folder.path(name))
+
+    def _cut_lists(self, written: Listing, removed: Listing, staying: Collection[str]) -> None:
+        """Takes the results that were set aside off lists like `done.txt`, or the script would not make them again."""
+        lists = {name: stamp for name, stamp in written.items() if names.may_be_a_list(name) and name not in removed}
+        results = done_lists.results_among(removed, staying) if lists and removed else []
+        for name, stamp in lists.items() if results else ():
+            if stamp.target or stamp.is_folder or not self._is_own(name, stamp):
+                continue
+            earlier = [result for result in results if removed[result].mtime_ns <= stamp.mtime_ns]
+            path = self._folder.path(name)
+            if (size := done_lists.size_without(path, earlier)) is not None:
+                shutil.copy2(path, self._place_aside(name))
+                os.truncate(path, size)
 
     def make_way(self, name: str) -> None:
         if not (stamp := self._folder.stamp(name)):
@@ -88,14 +102,17 @@ class Clearing:
         if is_as_given or (self._was_shipped(name) and is_same(self._before[name], stamp)):
             os.unlink(path)
             return
+        shutil.move(path, self._place_aside(name))
+
+    def _place_aside(self, name: str) -> Path:
         target = self.aside / os.path.normpath(f"/{name}").lstrip("/")
         while os.path.lexists(target):
             target = target.with_name(f"{target.name}~")
         make_private_dir(target.parent)
         if self.aside.parent == self._in_the_cwd and not self.set_aside:
             (self._in_the_cwd / ".gitignore").write_text("*\n")
-        shutil.move(path, target)
         self.set_aside.append(name)
+        return target
 
     def _is_own(self, name: str, stamp: Stamp) -> bool:
         if stamp.is_folder and self.authors.record["is_there"]:

@@ -7,10 +7,9 @@ import time
 from dataclasses import replace
 from typing import Callable, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.saves import SaveTracker
-from raybootstrap.core.checkpoints.side_files import is_report
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
@@ -134,7 +133,7 @@ class Committer:
         answers = self._holders.hosts.each(writers, lambda host: self._freeze_on(host, by_writer[host], methods))
         for kept in answers.or_raise().values():
             self._frozen.update((file.id, file) for file in kept)
-        if any(file.role == "save" and file.id not in self._frozen for file in due):
+        if any(file.is_needed and file.id not in self._frozen for file in due):
             return None
         kept = [
             _as_kept(file, self._frozen.get(file.id, file)) for file in files if file.target or file.id in self._frozen
@@ -167,8 +166,8 @@ class Committer:
             )
             for file in (file for file in batch if file.id in frozen):
                 size, mtime_ns, sha256 = frozen[file.id]
-                # Only a log may have changed. Any other keeps its own numbers, which then take memory only once.
-                changes = {"size": size, "mtime_ns": mtime_ns} if file.role == "log" else {}
+                # Any other has not changed, and keeps its own numbers, which then take memory only once.
+                changes = {"size": size, "mtime_ns": mtime_ns} if file.has_its_own_pace else {}
                 kept.append(file._replace(sha256=sha256, **changes))
         return kept
 
@@ -178,7 +177,7 @@ class Committer:
         earlier = {(file.writer, file.name): file.id for file in before}
         ids = {file.id for file in files}
         others = (file for file in before if file.id not in ids and file.id not in self._restored)
-        series = {self._pattern(file) for file in others if file.role != "log"}
+        series = {self._pattern(file) for file in others if not file.has_its_own_pace}
         self._rewritten.update(
             self._pattern(file) for file in files if earlier.get((file.writer, file.name), file.id) != file.id
         )
@@ -186,15 +185,21 @@ class Committer:
         shared = {host for group in self._holders.groups if len(group) > 1 for host in group}
         for file in files:
             is_shared = file.writer in shared
-            if file.id in self._sources or is_report(file):
+            if file.id in self._sources or file.role == "report":
                 methods[file.id] = "copy"
-            elif leaves or (is_shared and (file.role != "save" or self._is_a_result(file.name))):
+            elif leaves or (is_shared and self._lasts_where_it_lies(file)):
                 methods[file.id] = "leave"
             elif file.role != "log" and (series or is_shared) and self._is_written_once(file, series, is_shared):
                 methods[file.id] = "share" if is_shared else "link"
             else:
                 methods[file.id] = "copy"
         return methods
+
+    def _lasts_where_it_lies(self, file: SavedFile) -> bool:
+        """Whether a file on shared storage needs no copy. A restore knows other logs only by their copies."""
+        if file.role == "log":
+            return names.is_log(file.name) or bool(streams.item_of(file.name))
+        return file.role == "older" or self._is_a_result(file.name)
 
     def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:
         kind = names.kind_of(file.name, self._ranks)
@@ -217,10 +222,8 @@ class Committer:
     def _tidy(self) -> None:
         holders, ledger, self._ledger.must_tidy = self._holders, self._ledger, False
         manifests, tiers = ledger.tiers()
-        tiers[0] += (file.id for candidate in self._due if candidate for file in candidate.files if file.role == "save")
-        tiers[-1] += (
-            file.id for candidate in self._due if candidate for file in candidate.files if file.role != "save"
-        )
+        tiers[0] += (file.id for candidate in self._due if candidate for file in candidate.files if file.is_needed)
+        tiers[-1] += (file.id for candidate in self._due if candidate for file in candidate.files if not file.is_needed)
         kept = {identity for tier in tiers for identity in tier}
         self._frozen = {identity: file for identity, file in self._frozen.items() if identity in kept}
 

@@ -53,7 +53,7 @@ class Copier:
         ledger = self._ledger
         counts = ledger.count_holders(manifest.files)
         single = [file for file in manifest.files if counts[file.id] == 1 and not self._holders.is_alone]
-        needed = [file for file in single if file.role == "save"]
+        needed = [file for file in single if file.is_needed]
         has_copied = bool(needed) and self._copy(needed)
         is_news = ledger.check(manifest)
         if is_news and not self._holders.is_alone and not self._holders.is_on_shared_storage:

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import sleep
 from typing import Any, Literal, Mapping
 
-from raybootstrap.core.checkpoints.side_files import is_report
+from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.onhost.checkpoints import disk_room, intake, signs
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
@@ -40,8 +40,10 @@ def freeze(
     for method, file in ((method, file) for method, rows in files.items() for file in files_of(rows)):
         source = real_path(folder, sources.get(file.id, file.name))
         try:
-            freeze_one = _freeze_report if is_report(file) else _freeze_file
-            kept, is_copy = freeze_one(source, f"{incoming}/{file.id}", file, method, has_room=file.size <= room)
+            freeze_one = _freeze_report if file.role == "report" else _freeze_file
+            kept, is_copy = freeze_one(
+                source, f"{incoming}/{file.id}", file, method, has_room=file.size <= room or file.role == "report"
+            )
         except (FileNotFoundError, NotADirectoryError):
             kept, is_copy = None, False
         room -= file.size * is_copy
@@ -70,9 +72,8 @@ def _freeze_file(
     source: str, target: str, file: SavedFile, method: Method, has_room: bool
 ) -> tuple[SavedFile | None, bool]:
     """Returns the file as it is kept, or None if it has changed, and whether that took room."""
-    if file.role == "log":
-        status = os.stat(source)
-        file = file._replace(size=status.st_size, mtime_ns=status.st_mtime_ns)
+    if file.has_its_own_pace:
+        file = _as_it_is_now(source, file)
     elif not is_unchanged(source, file):
         return None, False
     sha256, is_copy = "", False
@@ -80,9 +81,20 @@ def _freeze_file(
         sha256 = trees.digest(target) if method == "link" else ""
     elif method in ("copy", "link") and has_room:
         sha256, is_copy = _copy_if_it_fits(source, target, file)
-    if file.role == "log":
-        return (file._replace(sha256=sha256) if is_unchanged(target, file) else None), is_copy
-    return (file._replace(sha256=sha256) if is_unchanged(source, file) else None), is_copy
+    # A log may have changed meanwhile. One that has no copy is of use only if it is written once, as a sample is.
+    may_change = file.has_its_own_pace and (is_copy or not streams.item_of(file.name))
+    is_kept = is_unchanged(target if may_change else source, file)
+    return (file._replace(sha256=sha256) if is_kept else None), is_copy
+
+
+def _as_it_is_now(source: str, file: SavedFile) -> SavedFile:
+    """Leaves out the lines that a log has gained since the sample, which may name results that the snapshot lacks."""
+    with open(source, "rb") as opened:
+        status = os.fstat(opened.fileno())
+        may_be_a_list = file.role == "log" and names.may_be_a_list(file.name) and 0 < file.size < status.st_size
+        if may_be_a_list and os.pread(opened.fileno(), 1, file.size - 1) == b"\n":
+            return file
+    return file._replace(size=status.st_size, mtime_ns=status.st_mtime_ns)
 
 
 def _copy_if_it_fits(source: str, target: str, file: SavedFile) -> tuple[str, bool]:

@@ -43,9 +43,9 @@ class Gatherer:
 
     def gather(self, host: str, manifest: Manifest | None) -> None:
         share = resuming.share_of(host, manifest.files) if manifest else []
-        if needed := [file for file in share if file.role == "save"]:
+        if needed := [file for file in share if file.is_needed]:
             self._fetch(host, needed)
-        if rest := [file for file in share if file.role != "save"]:
+        if rest := [file for file in share if not file.is_needed]:
             try:
                 self._fetch(host, rest)
             except (Failure, Damaged) as problem:

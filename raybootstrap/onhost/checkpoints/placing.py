@@ -11,7 +11,6 @@ from typing import Any, TypedDict
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.ownership import Ownership
 from raybootstrap.core.checkpoints.samples import Stamp, listing_of
-from raybootstrap.core.checkpoints.side_files import is_report
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import intake, sending
@@ -127,8 +126,7 @@ def _draft(folder: ProtectedFolder) -> Path:
 
 def _is_in_place(folder: ProtectedFolder, file: SavedFile, has_rebooted: bool) -> bool:
     stamp = folder.stamp(file.name)
-    goes_back = is_report(file) and not folder.is_shared_cwd
-    if file.target or (stamp and file.role == "log" and not goes_back):
+    if file.target or (stamp and file.role == "log"):
         return bool(stamp and stamp.target == file.target)
     if not stamp or stamp.target or stamp.is_folder:
         return False

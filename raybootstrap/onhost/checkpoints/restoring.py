@@ -214,7 +214,7 @@ class Restorer:
         files = manifest.files if manifest else []
         share, ownership = resuming.share_of(host, files), self._ownership(host)
         # Other hosts' older saves and logs may stay, if they are here.
-        others = [file for file in files if file.role != "save" and file.writer != host]
+        others = [file for file in files if not file.is_needed and file.writer != host]
         here = self._holders.select(host, placing.in_place, others)
         staying = [file.name for file in [*share, *(file for file in others if file.id in here)]]
         for name in self._surveys[host]["edits"].keys() & set(staying):

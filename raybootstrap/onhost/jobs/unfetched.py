@@ -132,4 +132,4 @@ def _legacy_copies(cluster: str, job: str, protected: str) -> Iterator[Spare]:
 
 def _as_spare(file: SavedFile, start: str) -> Spare:
     path = portable(resolve(os.path.normpath(start), file.name))
-    return Spare(FileVersion(path, file.size, file.mtime_ns), is_save=file.role != "log")
+    return Spare(FileVersion(path, file.size, file.mtime_ns), is_save=not file.has_its_own_pace)
