@@ -112,3 +112,28 @@ def test_a_result_that_was_cut_short_is_known_by_its_format(tmp_path, name, cont
     assert signs.is_whole(str(path)) is not False
     path.write_bytes(content[: len(content) // 2])
     assert signs.is_whole(str(path)) is False
+
+
+@pytest.mark.parametrize("form", ["out/part-{:05}.parquet", "out/chunk_{}.pkl", "out/{word}.npy"])
+@pytest.mark.parametrize("trains", [False, True], ids=["silent", "printing"])
+@pytest.mark.parametrize("seconds", [5, 20])
+def test_results_that_are_computed_and_then_written_at_once(job, form, trains, seconds):
+    written = [form.format(number, word="w" * number) for number in range(1, 21)]
+    for name in written:
+        job.idle(seconds, runs=True, trains=trains, step=seconds / 5)
+        job.write("a", name, "result")
+        job.write("a", "out/done.txt", f"{name}\n", appends=True)
+    job.idle(1.5, runs=True, step=0.5)
+    files = job.restart("cb", lost="a")[0]
+    assert set(written[:-2]) <= set(files), job.log
+    assert set(files["out/done.txt"].split()) <= set(files)
+
+
+def test_pieces_that_are_saved_again_after_a_pause_are_no_results(job):
+    for step in (1, 2, 3):
+        job.idle(45, runs=True, step=3)
+        for piece in range(4 if step < 3 else 2):
+            job.write("a", f"out/part_{piece}.pkl", step)
+            job.idle(1, runs=True, step=0.25)
+    job.idle(8, runs=True, step=1)
+    assert set(job.restart("cb", lost="a")[0].values()) == {"2"}

@@ -1,4 +1,4 @@
-"""Finds results or downloads that follow each other with no pause, and so would hold up every snapshot.
+"""Finds results or downloads that follow each other too closely to be proven, and so would hold up every snapshot.
 
 The pieces of a long save look the same for a while. They differ in that they end, and then come again.
 """
@@ -14,7 +14,7 @@ from typing import Callable, Iterable, Iterator, Sequence
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS, Candidate
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
-from raybootstrap.core.checkpoints.kinds import MOST_PIECES, SHARED_KINDS, as_pieces
+from raybootstrap.core.checkpoints.kinds import MOST_PIECES, SHARED_KINDS, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape
@@ -33,7 +33,7 @@ GROWING_SNAPSHOTS = 3
 
 @dataclass
 class _Run:
-    """The files of one pattern that have come with no pause, since the last snapshot."""
+    """The files of one pattern that have come since the last snapshot, with no pause that would end a save."""
 
     began: float
     latest: float
@@ -47,9 +47,13 @@ class _Run:
     was_saving: bool = False
     follows_training: bool | None = None
 
+    def seconds(self, now: float) -> float:
+        """How long it has lasted. A pause counts only once another file has followed it."""
+        return min(now, self.latest + NEW_SECONDS) - self.began
+
     def has_trained(self, now: float) -> bool:
         """A save may have a collective or a line of output for each piece. Training has more, or goes on for longer."""
-        in_the_save = 0 if now - self.began >= STILL_SAVING_SECONDS else 2 * self.successors
+        in_the_save = 0 if self.seconds(now) >= STILL_SAVING_SECONDS else 2 * self.successors
         return self.going_on.trained >= SIGNS_OF_TRAINING + in_the_save
 
 
@@ -59,6 +63,8 @@ class _Series:
     folder: tuple[str, ...]
     is_numbered: bool
     is_like_weights: bool
+    # Whether its names have a number that could be a step. A pause then ends a save, and so holds nothing up.
+    may_have_steps: bool
     # The most files that it had before it came again.
     earlier: int
     # Whether the job has written a checkpoint since it began.
@@ -85,7 +91,7 @@ class _Series:
 
     def is_too_long_for_a_save(self, run: _Run, now: float) -> bool:
         is_like_a_save = run.was_saving or (self.is_like_weights and run.successors < MOST_PIECES)
-        has_lasted = now - run.began >= (STILL_SAVING_SECONDS if is_like_a_save else HELD_UP_SECONDS)
+        has_lasted = run.seconds(now) >= (STILL_SAVING_SECONDS if is_like_a_save else HELD_UP_SECONDS)
         is_many = run.successors >= (SUCCESSORS if self.is_numbered else UNNUMBERED_SUCCESSORS)
         return has_lasted and is_many and len(self.files) > self.earlier
 
@@ -149,7 +155,8 @@ class EndlessSeries:
             series.is_beside_a_checkpoint |= has_saved
             if series.run:
                 _follow(series.run, now, is_open)
-                series.run = series.run if now - series.run.latest < NEW_SECONDS else None
+                if now - series.run.latest >= NEW_SECONDS and (series.may_have_steps or series.is_beside_a_checkpoint):
+                    series.run = None
 
     def note_signs(self, signs: Signs) -> None:
         for run in self._runs():
@@ -191,7 +198,7 @@ class EndlessSeries:
             series.is_beside_training = has_outlasted or run.has_trained(now)
             if series.is_like_weights and not has_outlasted and self._has_a_twin(series):
                 continue
-            may_be_a_save = series.is_beside_a_checkpoint or run.follows_training or now - run.began < series.lead_in
+            may_be_a_save = series.is_beside_a_checkpoint or run.follows_training or run.seconds(now) < series.lead_in
             if has_outlasted or (
                 series.is_too_long_for_a_save(run, now)
                 and (series.is_beside_training or not (may_be_a_save or self._await_proof(unproven())))
@@ -236,7 +243,10 @@ class EndlessSeries:
             earlier = max(series.earlier, len(series.files)) if series else 0
             is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
             is_like_weights = place[1].endswith((".pt", ".pth", ".bin", ".safetensors"))
-            series = self._series[key] = _Series(folder, is_numbered, is_like_weights, earlier, self._has_saved_often)
+            may_have_steps = bool(with_most_steps(place[1]).steps)
+            series = self._series[key] = _Series(
+                folder, is_numbered, is_like_weights, may_have_steps, earlier, self._has_saved_often
+            )
             series.lead_in = min(self._has_run, LONGEST_SAVE_SECONDS)
         series.folder = folder
         return series
