@@ -186,3 +186,24 @@ def test_samples_outlive_a_restart_on_shared_storage(make_world):
             job.write("a", "out/model.pt", step)
     job.train(8, step=1)
     assert {f"out/samples/{step}.json" for step in range(1, 41)} <= job.restart("ab")[0].keys()
+
+
+@pytest.mark.parametrize("note", ["out/progress.yaml", "out/step"])
+def test_a_progress_file_that_is_not_json_or_txt(job, note):
+    for step in range(1, 18):
+        job.train(40, step=8)
+        job.write("a", note, step)
+        if step % 5 == 0:
+            job.write("a", "out/model.pt", step)
+    job.train(8, step=1)
+    files = job.restart("ab")[0]
+    assert (files["out/model.pt"], files[note]) == ("15", "15")
+
+
+@pytest.mark.parametrize("weights", ["out/epoch_{}.pth", "out/unet_{}.pt"])
+def test_metrics_of_a_training_job_keep_their_lines(job, weights):
+    for epoch in range(1, 5):
+        job.train(60, step=12)
+        job.write("a", weights.format(epoch), epoch)
+        job.write("a", "out/metrics.csv", f"{epoch},0.5\n", appends=True)
+    assert job.restart("ac", lost="b")[0]["out/metrics.csv"].count("\n") == 4

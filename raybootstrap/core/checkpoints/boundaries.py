@@ -143,7 +143,8 @@ class Boundaries:
         opening = [note for note, lag in notes if write.at - note.at < max(lag, pauses.in_save)]
         began = math.inf if _has_trained(going_on) else pauses.split_burst(write)
         begun = [other for other in save.burst.values() if other.at >= began]
-        has_paused = save.has_weights and self._weights.include(write) and pauses.before(write) > TRAINING_SECONDS
+        least_pause = min(TRAINING_SECONDS, max(PIECE_SECONDS, SHORT_FACTOR * pauses.in_save))
+        has_paused = save.has_weights and self._weights.include(write) and pauses.before(write) > least_pause
         save.begin([*opening, *begun], is_apart=bool(begun) or has_paused)
 
     def _opens_the_next(self, write: Write, has_begun: bool) -> bool:

@@ -175,7 +175,7 @@ class CurrentSave:
         if len(self._steps[kind.pattern]) == 1:
             # `model_500_fp16.pt` may follow `model_500_fp32.pt`. `run_42/ckpt_1000.pt` shares only its run's number.
             shared = [place for place, _ in common.intersection(enumerate(kind.steps))]
-            may_be_the_runs = kind.ends_in_a_large_step and self._pauses.could_be_a_quick_epoch(pause)
+            may_be_the_runs = self._pauses.could_be_a_quick_epoch(pause)
             of_the_run = names.folder_name(kind.pattern).count("#") if may_be_the_runs else 0
             shares_a_step = any(place >= min(of_the_run, len(kind.steps) - 1) for place in shared)
             is_untrained = going_on is not None and going_on.trained < SIGNS_OF_TRAINING

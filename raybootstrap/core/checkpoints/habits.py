@@ -6,7 +6,7 @@ import enum
 import re
 from collections import Counter
 from functools import reduce
-from operator import and_
+from operator import and_, or_
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
@@ -48,9 +48,9 @@ class Habits:
         self._tentative = shapes[-1] if shapes and may_end_early else None
         # Of saves that were proven whole.
         self._shapes = list(shapes)
-        # All that the saves wrote which followed each other too fast to be proven.
-        self._unproven: Counter[str] = Counter()
-        self._unproven_saves = 0
+        # Of saves that followed each other too fast to be proven. Only the latest count, since the first two may have
+        # been taken for one.
+        self._set_unproven([])
 
     @property
     def shapes(self) -> list[Shape]:
@@ -101,26 +101,29 @@ class Habits:
 
     def forget_notes_alone(self) -> None:
         """Forgets the saves that could not be proven, as the job writes its first weights."""
-        self._unproven, self._unproven_saves = Counter(), 0
+        self._set_unproven([])
 
     def _is_of_notes(self, shape: Shape) -> bool:
         return any(map(names.is_named_as_save, self._weights)) and _patterns(shape).isdisjoint(self._weights)
 
     def note_unproven(self, written: Counter[str]) -> None:
-        self._unproven |= Counter({key: count for key, count in written.items() if not key.startswith(CLOSING)})
-        self._unproven_saves += 1
+        self._set_unproven([*self._unproven_saves, _counts_without(written, lambda key: key.startswith(CLOSING))])
+
+    def _set_unproven(self, saves: list[Counter[str]]) -> None:
+        self._unproven_saves = saves[-LONE_SAVES:]
+        self._unproven: Counter[str] = reduce(or_, self._unproven_saves, Counter())
 
     def is_all_of_every_save(self, pattern: str) -> bool:
         """Whether many saves in a row have each been one file of this pattern."""
         is_alone = self._unproven == {pattern: 1} and all(
             burst == {pattern: 1} for shape in self._shapes for burst in _from_first(shape, pattern)
         )
-        return is_alone and self._unproven_saves >= LONE_SAVES
+        return is_alone and len(self._unproven_saves) == LONE_SAVES
 
     def forget(self, is_forgotten: Callable[[str], bool]) -> None:
         """Drops patterns that have turned out to be no part of a save."""
         self._shapes = [rest for shape in self._shapes if (rest := without(shape, is_forgotten))]
-        self._unproven = Counter({key: count for key, count in self._unproven.items() if not is_forgotten(key)})
+        self._set_unproven([_counts_without(save, is_forgotten) for save in self._unproven_saves])
 
     def rename(self, old: str, new: str) -> None:
         self._shapes = [renamed(shape, old, new) for shape in self._shapes]
@@ -195,6 +198,10 @@ def _doubt_of(pattern: str, has_some: bool, is_state: bool, times_seen: int) -> 
     if has_some:
         return Doubt.CUT if names.is_per_rank(pattern) else Doubt.GRAVE
     return Doubt.GRAVE if times_seen > 1 or (is_state and "#" not in pattern) else Doubt.SLIGHT
+
+
+def _counts_without(counts: Counter[str], is_left_out: Callable[[str], bool]) -> Counter[str]:
+    return Counter({pattern: count for pattern, count in counts.items() if not is_left_out(pattern)})
 
 
 def _patterns(shape: Shape) -> set[str]:

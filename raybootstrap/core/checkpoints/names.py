@@ -18,6 +18,7 @@ SAVE_WORD = re.compile(
 # Results are often called shards or states too, and seldom this.
 SURE_SAVE_WORD = re.compile(r"ckpt|checkpoint|snapshot|model|weights|params|optim|policy|agent|last|latest|best|distcp")
 NEVER_STATE = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".py", ".md", ".png", ".jpg", ".svg", ".pdf", ".html")
+NOTE_SUFFIXES = (".json", ".txt", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml")
 LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
     r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"
@@ -54,10 +55,6 @@ class Kind(NamedTuple):
     steps: tuple[str, ...]
     # Whether the name says that its number is a step.
     is_labelled: bool
-
-    @property
-    def ends_in_a_large_step(self) -> bool:
-        return bool(self.steps) and float(self.steps[-1]) >= LEAST_STEP_IN_A_STEP
 
 
 def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
@@ -145,6 +142,11 @@ def is_text(name: str, size: int = 0) -> bool:
     return size < LARGE_BYTES and name.endswith((".json", ".txt"))
 
 
+def may_be_a_note(name: str, size: int) -> bool:
+    """Whether it is of a format in which a script keeps its progress. A database can't be copied while it is in use."""
+    return size < LARGE_BYTES and (name.endswith(NOTE_SUFFIXES) or "." not in base_name(name))
+
+
 def is_named_as_save(name: str) -> bool:
     return bool(WEIGHTS_SUFFIX.search(name) or SAVE_WORD.search(name.lower()))
 
@@ -163,7 +165,10 @@ def is_log(name: str) -> bool:
 
 def may_be_a_list(name: str) -> bool:
     """Whether a script might read it back, to skip the work that its lines name."""
-    return name.endswith((".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".lst", ".list"))
+    is_of_lines = name.endswith((".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".lst", ".list"))
+    return is_of_lines and not re.search(
+        r"metric|loss|history|stats|std(out|err)|(?<![a-z])logs?(?![a-z])", base_name(name)
+    )
 
 
 def is_cached(name: str) -> bool:

@@ -29,6 +29,8 @@ COLLECTIVES_OF_TRAINING = 50
 LONGEST_SAVE_SECONDS = 600
 # One that so many snapshots have added to, and that has never come again, is written once.
 GROWING_SNAPSHOTS = 3
+# What an evaluation may write into the folder of the save that it has loaded.
+RESULT = re.compile(r"pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np")
 
 
 @dataclass
@@ -63,7 +65,7 @@ class _Series:
     folder: tuple[str, ...]
     is_numbered: bool
     is_like_weights: bool
-    # Whether its names have a number that could be a step. A pause then ends a save, and so holds nothing up.
+    # Whether its names have a bare number that could be a step. A pause then ends a save, and so holds nothing up.
     may_have_steps: bool
     # The most files that it had before it came again.
     earlier: int
@@ -89,6 +91,9 @@ class _Series:
         """Whether a restart can't do without it. Beside a checkpoint, it must not delay the copies."""
         return not self.is_beside_a_checkpoint and not self.is_cache
 
+    def is_running(self, now: float) -> bool:
+        return self.run is not None and now - self.run.latest < NEW_SECONDS
+
     def is_too_long_for_a_save(self, run: _Run, now: float) -> bool:
         is_like_a_save = run.was_saving or (self.is_like_weights and run.successors < MOST_PIECES)
         has_lasted = run.seconds(now) >= (STILL_SAVING_SECONDS if is_like_a_save else HELD_UP_SECONDS)
@@ -107,7 +112,7 @@ class EndlessSeries:
         saved = Counter(pattern for shape in habits for pattern in set().union(*shape) if names.is_checkpoint(pattern))
         self._has_saved_often = any(times > 1 and not _key(pattern) for pattern, times in saved.items())
         for place in restored:
-            if series := self._series_of(place, is_rewrite=False):
+            if series := self._series_of(0, place, is_rewrite=False):
                 series.files.add(place)
 
     @property
@@ -141,7 +146,7 @@ class EndlessSeries:
         self._has_run, has_saved = now - self._started, False
         for write in writes:
             place = (write.place[0], names.without_temporary_mark(write.place[1]))
-            if not (series := self._series_of(place, write.was_finished or not write.was_there)):
+            if not (series := self._series_of(now, place, write.was_finished or not write.was_there)):
                 has_saved |= names.is_checkpoint(place[1])
                 continue
             run = series.run = series.run or _Run(now, now, GoingOn(self._needs_every_rank))
@@ -155,7 +160,7 @@ class EndlessSeries:
             series.is_beside_a_checkpoint |= has_saved
             if series.run:
                 _follow(series.run, now, is_open)
-                if now - series.run.latest >= NEW_SECONDS and (series.may_have_steps or series.is_beside_a_checkpoint):
+                if not series.is_running(now) and (series.may_have_steps or series.is_beside_a_checkpoint):
                     series.run = None
 
     def note_signs(self, signs: Signs) -> None:
@@ -231,7 +236,7 @@ class EndlessSeries:
     def _runs(self) -> list[_Run]:
         return [series.run for series in self._series.values() if series.run]
 
-    def _series_of(self, place: Place, is_rewrite: bool) -> _Series | None:
+    def _series_of(self, now: float, place: Place, is_rewrite: bool) -> _Series | None:
         """Begins the series anew if this file has come before, or comes after a pause in another step's folder."""
         kind = self._kind_of(place[1])
         if not (key := _key(kind.pattern)):
@@ -239,11 +244,11 @@ class EndlessSeries:
         folder, series = kind.steps[: names.folder_name(kind.pattern).count("#")], self._series.get(key)
         # The newest may be opened several times before it is finished.
         is_again = series and is_rewrite and place in series.files and series.newest.get(place[0]) != place[1]
-        if not series or is_again or (folder != series.folder and not series.run):
+        if not series or is_again or (folder != series.folder and not series.is_running(now)):
             earlier = max(series.earlier, len(series.files)) if series else 0
             is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
             is_like_weights = place[1].endswith((".pt", ".pth", ".bin", ".safetensors"))
-            may_have_steps = bool(with_most_steps(place[1]).steps)
+            may_have_steps = not kind.is_labelled and bool(with_most_steps(place[1]).steps)
             series = self._series[key] = _Series(
                 folder, is_numbered, is_like_weights, may_have_steps, earlier, self._has_saved_often
             )
@@ -261,7 +266,8 @@ def _key(pattern: str) -> str:
     is_a_shard = re.search(r"shard.*\.(pt|pth|bin|safetensors)\b", base)
     if names.is_log(example) or is_a_shard or names.SURE_SAVE_WORD.search(base) or streams.PIECE.fullmatch(base):
         return ""
-    if is_in_a_save and (names.is_state(base) or names.kind_of(base, 1).is_labelled or "1" not in base):
+    may_be_saved = names.is_state(base) and not RESULT.match(base)
+    if is_in_a_save and (may_be_saved or names.kind_of(base, 1).is_labelled or "1" not in base):
         return ""
     if "1" in base:
         # The first files of a series have another pattern than the rest, since their numbers could be ranks.

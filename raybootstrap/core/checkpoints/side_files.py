@@ -119,7 +119,9 @@ class SideFiles:
     def _is_report(self, file: SavedFile, pattern: str) -> bool:
         """Whether it is written anew each time, unlike a log, and under one name, unlike a series of samples."""
         is_a_log = file.role == "log" or (file.writer, file.name) in self._growing or names.is_log(file.name)
-        is_one_note = "#" not in pattern and names.is_text(file.name, file.size) and not self.streams.has(file.name)
+        is_one_note = (
+            "#" not in pattern and names.may_be_a_note(file.name, file.size) and not self.streams.has(file.name)
+        )
         return pattern in self._reports and is_one_note and not is_a_log
 
     def is_log(self, place: Place, pattern: str) -> bool:

@@ -159,9 +159,7 @@ class Sorter:
         begins_alike = any(as_pieces(self.pattern(other.place[1])) == self.save.opener for other in writes)
         kind, pause = self.kind_of(write.place[1]), self.pauses.before(write)
         # As when `G_500.pth` follows `G_0.pth`.
-        has_counted_on = (
-            kind.pattern != pattern and kind.ends_in_a_large_step and self.pauses.could_be_a_quick_epoch(pause)
-        )
+        has_counted_on = kind.pattern != pattern and self.pauses.could_be_a_quick_epoch(pause)
         return begins_alike and (has_counted_on or self.pauses.could_be_training(pause))
 
     def _look_for_streams(self, now: float, writes: list[Write]) -> None:

@@ -15,7 +15,7 @@ from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.core.wording import and_more
-from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying
+from raybootstrap.onhost.checkpoints import claiming, copies, done_lists, placing, surveying
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
@@ -220,7 +220,10 @@ class Restorer:
         for name in self._surveys[host]["edits"].keys() & set(staying):
             # From now on it is the job's file again.
             ownership["before"].pop(name, None)
-        outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
+        lists = done_lists.sizes_in(files, share)
+        outcome = self._hosts.call(
+            host, placing.clear, protected=self._protected, staying=staying, lists=lists, ownership=ownership
+        )
         outcome["given"] = _only(ownership["given"], staying)
         parts = list(batches(share)) or [[]]
         for part in parts:
