@@ -207,3 +207,50 @@ def test_metrics_of_a_training_job_keep_their_lines(job, weights):
         job.write("a", weights.format(epoch), epoch)
         job.write("a", "out/metrics.csv", f"{epoch},0.5\n", appends=True)
     assert job.restart("ac", lost="b")[0]["out/metrics.csv"].count("\n") == 4
+
+
+def test_a_report_is_copied_before_the_weights(job, monkeypatch):
+    run(job, "out/model.pt", saves=3)
+    copy_file = freezing.copy_file
+
+    def copy_while_the_job_goes_on(source, *rest):
+        if str(source).endswith("model.pt"):
+            job.write("a", REPORT, 21)
+        return copy_file(source, *rest)
+
+    job.train(40, step=8)
+    monkeypatch.setattr(freezing, "copy_file", copy_while_the_job_goes_on)
+    job.write("a", REPORT, 20)
+    job.write("a", "out/model.pt", 20)
+    job.train(8, step=1)
+    assert job.restart("cb", lost="a")[0][REPORT] == "20"
+
+
+def test_a_save_becomes_safe_though_its_report_is_deleted_as_it_is_copied(job, monkeypatch):
+    run(job, "out/model.pt", saves=3)
+    real_path = freezing.real_path
+
+    def delete_the_report(folder, name):
+        (job.folder("a") / REPORT).unlink(missing_ok=True)
+        return real_path(folder, name)
+
+    job.train(40, step=8)
+    monkeypatch.setattr(freezing, "real_path", delete_the_report)
+    job.write("a", "out/model.pt", 20)
+    job.train(8, step=1)
+    assert job.restart("cb", lost="a")[0]["out/model.pt"] == "20"
+
+
+def test_a_driver_saves_on_after_the_host_of_a_report_is_lost(make_world):
+    job = make_world(launcher="ray")
+    job.start("ab")
+    for step in range(1, 26):
+        job.train(40, step=8)
+        if step < 18:
+            job.write("b", REPORT, step)
+        elif "b" in job.up:
+            job.up.remove("b")
+        if step % 5 == 0:
+            job.write("a", "out/model.pt", step)
+    job.train(8, step=1)
+    assert job.restart("cd", lost="ab")[0]["out/model.pt"] == "25"

@@ -127,22 +127,26 @@ class Committer:
         due = [file for file in files if file.id not in self._frozen and not file.target]
         methods = self._methods(due, leaves)
         by_writer: dict[str, list[SavedFile]] = {}
-        for file in due:
+        # A report moves on while large files are copied, so it goes first.
+        for file in sorted(due, key=lambda file: file.role != "report"):
             by_writer.setdefault(file.writer, []).append(file)
         writers = [host for host in self._holders.answering if host in by_writer]
         answers = self._holders.hosts.each(writers, lambda host: self._freeze_on(host, by_writer[host], methods))
         for kept in answers.or_raise().values():
             self._frozen.update((file.id, file) for file in kept)
-        if any(file.is_needed and file.id not in self._frozen for file in due):
+        lacking = [file for file in due if file.id not in self._frozen]
+        # A report that was deleted is no loss. Nor may one on a lost host hold up a driver, which goes on without it.
+        away = [file for file in lacking if file.role == "report" and file.writer not in writers]
+        if any(file.role == "save" for file in lacking) or (away and leaves):
             return None
         kept = [
             _as_kept(file, self._frozen.get(file.id, file)) for file in files if file.target or file.id in self._frozen
         ]
-        return [*kept, *self._earlier_versions(file for file in due if file.id not in self._frozen)]
+        return [*kept, *self._earlier_versions([*away, *(file for file in lacking if file.role == "log")])]
 
     def _earlier_versions(self, files: Iterable[SavedFile]) -> list[SavedFile]:
-        """Returns what the current snapshot has of the logs among these, which could not be frozen anew."""
-        logs, current = {(file.writer, file.name) for file in files if file.role == "log"}, self._ledger.current
+        """Returns what the current snapshot has of these files, as logs."""
+        logs, current = {(file.writer, file.name) for file in files}, self._ledger.current
         earlier = current.files if current and logs else ()
         return [file._replace(role="log") for file in earlier if (file.writer, file.name) in logs]
 

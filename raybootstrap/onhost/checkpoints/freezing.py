@@ -89,11 +89,11 @@ def _freeze_file(
 
 def _as_it_is_now(source: str, file: SavedFile) -> SavedFile:
     """Leaves out the lines that a log has gained since the sample, which may name results that the snapshot lacks."""
-    with open(source, "rb") as opened:
-        status = os.fstat(opened.fileno())
-        may_be_a_list = file.role == "log" and names.may_be_a_list(file.name) and 0 < file.size < status.st_size
-        if may_be_a_list and os.pread(opened.fileno(), 1, file.size - 1) == b"\n":
-            return file
+    status = os.stat(source)
+    if file.role == "log" and names.may_be_a_list(file.name) and 0 < file.size < status.st_size:
+        with open(source, "rb") as opened:
+            if os.pread(opened.fileno(), 1, file.size - 1) == b"\n":
+                return file
     return file._replace(size=status.st_size, mtime_ns=status.st_mtime_ns)
 
 
