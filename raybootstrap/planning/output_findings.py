@@ -39,7 +39,7 @@ def of_choices(
 def of_writes_after(manifest: Manifest, listings: Mapping[str, HostFiles], timeline: Timeline) -> Iterator[Finding]:
     """Warns of files that changed after the last snapshot, in a job that may have ended in the middle of a save."""
     saved = {(file.name, file.size, file.mtime_ns) for file in manifest.files}
-    saves = {file.name for file in manifest.needed}
+    saves = {file.name for file in manifest.saved_files}
     for host in timeline.runs[-1].hosts:
         files = listings.get(host, HostFiles([]))
         rewritten = [

@@ -79,7 +79,7 @@ class Timeline:
         for manifest in sorted(manifests, key=lambda manifest: manifest.order, reverse=True):
             run = self.run_at(manifest.saved)
             self._saved_in.update({(file.name, file.size, file.mtime_ns): run for file in manifest.files})
-            self._saves.update((file.name, file.size, file.mtime_ns) for file in manifest.needed)
+            self._saves.update((file.name, file.size, file.mtime_ns) for file in manifest.saved_files)
 
     @property
     def hosts(self) -> list[str]:

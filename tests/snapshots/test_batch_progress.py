@@ -56,8 +56,8 @@ def test_a_list_names_the_inputs(job, result, line):
     assert [name for name, entry in items if entry in files["out/done.txt"] and name not in files] == []
 
 
-def test_a_jobs_main_output_keeps_its_lines_beside_a_few_early_files(job):
+def test_a_jobs_main_output_loses_at_most_a_minute_beside_a_few_early_files(job):
     job.write("a", "out/answers.jsonl", "0\n", appends=True)
     batch(job, 20, 4, lambda n: job.write("a", f"out/index_{n}.npy", n))
     batch(job, 20, 30, lambda n: job.write("a", "out/answers.jsonl", f"{n}\n", appends=True))
-    assert job.restart("ac", lost="b")[0]["out/answers.jsonl"].count("\n") == 31
+    assert job.restart("ac", lost="b")[0]["out/answers.jsonl"].count("\n") >= 28

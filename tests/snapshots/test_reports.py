@@ -254,3 +254,13 @@ def test_a_driver_saves_on_after_the_host_of_a_report_is_lost(make_world):
             job.write("a", "out/model.pt", step)
     job.train(8, step=1)
     assert job.restart("cd", lost="ab")[0]["out/model.pt"] == "25"
+
+
+def test_a_note_in_a_text_file_goes_back_with_weights_of_any_name(job):
+    for step in range(11, 28):
+        job.train(40, step=8)
+        job.write("a", "out/progress.txt", step)
+        if step % 5 == 0:
+            job.write("a", "out/net.pt", step)
+    job.train(80, step=4)
+    assert job.restart("ab")[0] == {"out/net.pt": "25", "out/progress.txt": "25"}

@@ -19,6 +19,8 @@ SAVE_WORD = re.compile(
 SURE_SAVE_WORD = re.compile(r"ckpt|checkpoint|snapshot|model|weights|params|optim|policy|agent|last|latest|best|distcp")
 NEVER_STATE = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".py", ".md", ".png", ".jpg", ".svg", ".pdf", ".html")
 NOTE_SUFFIXES = (".json", ".txt", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml")
+LIST_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".lst", ".list")
+METRICS = re.compile(r"metric|loss|history|stats|std(out|err)|^train(ing)?\.|(?<![a-z])logs?(?![a-z])")
 LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
     r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"
@@ -165,10 +167,10 @@ def is_log(name: str) -> bool:
 
 def may_be_a_list(name: str) -> bool:
     """Whether a script might read it back, to skip the work that its lines name."""
-    is_of_lines = name.endswith((".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".lst", ".list"))
-    return is_of_lines and not re.search(
-        r"metric|loss|history|stats|std(out|err)|(?<![a-z])logs?(?![a-z])", base_name(name)
-    )
+    base = base_name(name).lower()
+    if re.search(r"done|processed|completed|finished", base):
+        return base.endswith((*LIST_SUFFIXES, ".log"))
+    return base.endswith(LIST_SUFFIXES) and not METRICS.search(base)
 
 
 def is_cached(name: str) -> bool:

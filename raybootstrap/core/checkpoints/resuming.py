@@ -6,13 +6,15 @@ import re
 from dataclasses import replace
 from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id, order_of
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 
 # A snapshot is suspected when so many attempts in a row have exited this soon after they resumed from it.
 SUSPECT_ATTEMPTS, SUSPECT_SECONDS = 2, 120
+# Fewer files than this are a job's settings, and no series of results.
+LEAST_RESULTS = 3
 MISSING_FILE = re.compile(r"FileNotFoundError|No such file")
 
 
@@ -133,6 +135,16 @@ def as_edited(file: SavedFile, size: int, mtime_ns: int, mode: int, sha256: str)
     return file._replace(size=size, mtime_ns=mtime_ns, mode=mode, target="", id=identity, sha256=sha256)
 
 
+def lists_that_stay(manifest: Manifest, has_neighbours: bool) -> set[str]:
+    """Names the lists that keep their newer lines: those with no results to be ahead of, or that others may add to."""
+    lists = {file.name for file in manifest.files if file.role == "report" and names.may_be_a_list(file.name)}
+    work = [file.name for file in manifest.files if not file.has_its_own_pace] if lists else []
+    if not has_neighbours and sum(not name.endswith(streams.MEDIA) for name in work) >= LEAST_RESULTS:
+        return set()
+    # Beside a checkpoint, `progress.txt` is a note.
+    return set(filter(names.is_log, lists)) if any(map(names.is_checkpoint, work)) else lists
+
+
 def as_logs(manifest: Manifest, logs: set[str]) -> Manifest:
     """A restore takes a log in any version, and does without one that has gone."""
     files = [file._replace(role="log") if file.name in logs else file for file in manifest.files]
@@ -174,7 +186,7 @@ def spread(files: Sequence[SavedFile], held: Mapping[str, Collection[str]]) -> d
 
 def headline(manifest: Manifest) -> str:
     """Names a snapshot as its user would: by the folder or the largest file of its latest save."""
-    saved = [file for file in manifest.files if file.role == "save"]
+    saved = manifest.saved_files or manifest.needed
     state = [file for file in saved if names.is_state(file.name, file.size)] or saved
     if not state:
         return "its logs"

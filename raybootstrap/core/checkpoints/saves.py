@@ -151,6 +151,7 @@ class SaveTracker:
         is_busy = self._weights.are_unproven or self._weights.are_gone or now - self._proven_at < RESULTS_SECONDS
         # With no regular checkpoint, a file that looked like a report may be all that the job resumes from.
         has_news = self._side.has_new_reports and not self._weights.has_a_checkpoint
+        has_news |= self._side.has_lists_due(now - self._proven_at)
         return not is_busy and (has_news or any(map(self._side.is_finished, self.endless.new_results)))
 
     def _has_gone_on(self, candidate: Candidate, quiet: float, going_on: GoingOn) -> bool:
@@ -170,7 +171,7 @@ class SaveTracker:
 
     def _prove(self, candidate: Candidate) -> Candidate:
         self.endless.note_proof(candidate)
-        self._side.has_new_reports = False
+        self._side.note_proof()
         self._boundaries.first.note_proof(candidate.writes.values())
         candidate.standing = self._boundaries.first.standing
         self._judge.note_proof(candidate.files)

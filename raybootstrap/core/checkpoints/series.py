@@ -257,6 +257,10 @@ class EndlessSeries:
         return series
 
 
+def may_be_a_result(pattern: str) -> bool:
+    return bool(_key(pattern))
+
+
 @functools.lru_cache(SHARED_KINDS)
 def _key(pattern: str) -> str:
     """Names the series of this pattern's files, or returns nothing if only a save would be called so."""

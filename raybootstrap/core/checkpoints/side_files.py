@@ -9,7 +9,7 @@ from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
-from raybootstrap.core.checkpoints.series import EndlessSeries
+from raybootstrap.core.checkpoints.series import EndlessSeries, may_be_a_result
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.streams import Streams
 from raybootstrap.core.checkpoints.weights import Weights
@@ -22,6 +22,8 @@ OWN_PACE_WRITES = 3
 OWN_PACE_SECONDS = 1
 # A file like `checkpoint.json` is a report only if it comes more often than this.
 STATE_PACE_SECONDS = 10
+# A list gets a snapshot of its own this often. It is copied whole, so a large one waits for longer.
+LIST_SECONDS, LIST_BYTES_A_SECOND = 15, 1 << 20
 
 
 class _Pace(NamedTuple):
@@ -42,6 +44,8 @@ class SideFiles:
         self._paces: dict[tuple[str, Place | None], _Pace] = {}
         self._reports = set(reports)
         self.has_new_reports = False
+        # The sizes of the lists that have changed since the last snapshot.
+        self._new_lists: dict[Place, int] = {}
         self.streams = Streams()
         # Writes that are passed over until their files are closed.
         self.held_open: dict[Place, Write] = {}
@@ -60,6 +64,8 @@ class SideFiles:
         for write, kind in writes:
             if self.is_output(write.place[1], kind.pattern):
                 continue
+            if names.may_be_a_list(write.place[1]) and self.is_log(write.place, kind.pattern):
+                self._new_lists[write.place] = write.stamp.size
             key = (kind.pattern, None if kind.steps else write.place)
             pace = self._paces.get(key, _Pace())
             if self._weights.include(write):
@@ -81,6 +87,20 @@ class SideFiles:
         self.has_new_reports |= any(kind.pattern in self._reports for _, kind in writes)
         return found
 
+    def note_proof(self) -> None:
+        self.has_new_reports, self._new_lists = False, {}
+
+    def has_lists_due(self, seconds_since_proof: float) -> bool:
+        """A snapshot of them must not give the last weights a newer report."""
+        seconds = max(LIST_SECONDS, sum(self._new_lists.values()) / LIST_BYTES_A_SECOND)
+        is_due = bool(self._new_lists) and seconds_since_proof >= seconds and self._are_lists_its_work
+        return is_due and (not self._weights.has_a_checkpoint or all(map(names.is_log, self._reports)))
+
+    @property
+    def _are_lists_its_work(self) -> bool:
+        """With no checkpoint, a file like `answers.jsonl` or `done.txt` is what a job resumes from."""
+        return all(map(may_be_a_result, self._weights.patterns))
+
     def forget_reports(self) -> None:
         """Counts status files as part of a save again, for a job that turns out to have no weights."""
         self._reports.clear()
@@ -96,7 +116,7 @@ class SideFiles:
 
     def sort_out(self, files: Iterable[SavedFile], kind_of: Callable[[str], Kind]) -> list[SavedFile]:
         """Gives each file its role in a snapshot, and leaves out weights and results that are still being written."""
-        others, saved = [], []
+        others, saved, needs_lists = [], [], self._are_lists_its_work
         for file in files:
             place, pattern = (file.writer, file.name), kind_of(file.name).pattern
             if self._endless.has(pattern):
@@ -111,7 +131,8 @@ class SideFiles:
             if file.role == "report" or (not is_held_open and self._is_report(file, pattern)):
                 others.append(file._replace(role="report"))
             elif file.role == "log" or is_held_open or self.is_log(place, pattern):
-                others.append(file._replace(role="log"))
+                is_needed = needs_lists and names.may_be_a_list(file.name) and not self.streams.has(file.name)
+                others.append(file._replace(role="report" if is_needed else "log"))
             else:
                 saved.append(file)
         return [*with_roles(saved, kind_of), *others]

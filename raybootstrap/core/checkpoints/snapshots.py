@@ -10,7 +10,7 @@ from typing import Any, Callable, Dict, List, Literal, NamedTuple
 from raybootstrap.core.codec import WrongShape
 
 # `save` is what a restart needs. `older` belongs to a save that a later one has superseded. `log` is no part of a save.
-# `report` is a note that the job rewrites at its own pace. A save has it as it was just afterwards.
+# `report` has a pace of its own, like a note of progress or a list of finished work, and yet a restart needs it.
 Role = Literal["save", "older", "log", "report"]
 # `first` is a first save, which no other has shown to be whole. `part` is one that the job went on to add files to.
 Standing = Literal["whole", "first", "part"]
@@ -67,13 +67,17 @@ class Manifest:
         return [file for file in self.files if file.is_needed]
 
     @property
+    def saved_files(self) -> list[SavedFile]:
+        return [file for file in self.files if file.role == "save"]
+
+    @property
     def size(self) -> int:
         return sum(file.size for file in self.needed)
 
     @property
     def digest(self) -> str:
         """Is equal for two snapshots of the same saves, whichever hosts have them. Empty for one of logs alone."""
-        files = sorted({(file.name, file.sha256 or f"{file.size} {file.mtime_ns}") for file in self.needed})
+        files = sorted({(file.name, file.sha256 or f"{file.size} {file.mtime_ns}") for file in self.saved_files})
         return hashlib.sha256(ascii(files).encode()).hexdigest()[:16] if files else ""
 
     def to_json(self) -> dict[str, Any]:

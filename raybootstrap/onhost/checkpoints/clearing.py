@@ -7,7 +7,7 @@ import re
 import shutil
 import time
 from pathlib import Path
-from typing import Collection, Mapping
+from typing import Collection
 
 from raybootstrap.core.checkpoints import footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
@@ -47,8 +47,7 @@ class Clearing:
         self.set_aside: list[str] = []
         self.ruined: list[str] = []
 
-    def clear(self, written: Listing, staying: Collection[str], lists: Mapping[str, int]) -> None:
-        """`lists` has the sizes that lists of finished work had in the snapshot."""
+    def clear(self, written: Listing, staying: Collection[str]) -> None:
         leftovers = {
             name: stamp for name, stamp in written.items() if name not in staying and self._is_own(name, stamp)
         }
@@ -76,28 +75,22 @@ class Clearing:
                 shutil.copy2(self._shipped / name, self._folder.path(name), follow_symlinks=False)
             elif names.is_state(name, stamp.size):
                 self.ruined.append(name)
-        self._cut_lists(written, files, staying, lists)
+        self._cut_lists(written, files, staying)
         # A script may take an empty `checkpoint-300` for its newest.
         for name in sorted((name for name, stamp in leftovers.items() if stamp.is_folder), reverse=True):
             if not os.listdir(self._folder.path(name)):
                 os.rmdir(self._folder.path(name))
 
-    def _cut_lists(
-        self, written: Listing, removed: Listing, staying: Collection[str], sizes: Mapping[str, int]
-    ) -> None:
-        """Takes the results that are gone off lists like `done.txt`, or the script would not make them again."""
+    def _cut_lists(self, written: Listing, removed: Listing, staying: Collection[str]) -> None:
+        """Takes the results that were set aside off lists like `done.txt`, or the script would not make them again."""
         lists = {name: stamp for name, stamp in written.items() if names.may_be_a_list(name) and name not in removed}
         results = done_lists.results_among(removed, staying) if lists and removed else []
-        for name, stamp in lists.items():
+        for name, stamp in lists.items() if results else ():
             if stamp.target or stamp.is_folder or not self._is_own(name, stamp):
                 continue
-            path, size = self._folder.path(name), sizes.get(name)
-            # In a shared `--cwd`, most results stay.
-            if size is None or self._folder.is_shared_cwd or not done_lists.can_go_back(path, size):
-                size = done_lists.size_without(
-                    path, [one for one in results if removed[one].mtime_ns <= stamp.mtime_ns]
-                )
-            if size is not None:
+            earlier = [result for result in results if removed[result].mtime_ns <= stamp.mtime_ns]
+            path = self._folder.path(name)
+            if (size := done_lists.size_without(path, earlier)) is not None:
                 shutil.copy2(path, self._place_aside(name))
                 os.truncate(path, size)
 

@@ -202,8 +202,7 @@ class Committer:
     def _lasts_where_it_lies(self, file: SavedFile) -> bool:
         """Whether a file on shared storage needs no copy. A restore knows other logs only by their copies."""
         if file.role == "log":
-            is_a_list = names.may_be_a_list(file.name) and file.size < names.LARGE_BYTES
-            return (names.is_log(file.name) and not is_a_list) or bool(streams.item_of(file.name))
+            return names.is_log(file.name) or bool(streams.item_of(file.name))
         return file.role == "older" or self._is_a_result(file.name)
 
     def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:

@@ -1,30 +1,18 @@
-"""Finds the lines by which a list of finished work, like `done.txt`, is ahead of the results that a restore leaves."""
+"""Finds the lines by which a list of finished work, like `done.txt`, names results that a restore has set aside.
+
+It serves where a list can't go back to a snapshot's version: before the first snapshot, and in a shared `--cwd`.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import Collection, Iterable
+from typing import Collection
 
-from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.snapshots import SavedFile
+from raybootstrap.core.checkpoints import names
 
-MOST_BYTES_A_LINE, LEAST_RESULTS = 4096, 3
+MOST_BYTES_A_LINE = 4096
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
-
-
-def sizes_in(files: Collection[SavedFile], share: Iterable[SavedFile]) -> dict[str, int]:
-    """Maps a host's lists to their sizes in a snapshot with these files, if that is one of results."""
-    lists = {file.name: file.size for file in share if file.role == "log" and names.may_be_a_list(file.name)}
-    work = [file.name for file in files if not file.has_its_own_pace] if lists else []
-    results = [name for name in results_among(work, ()) if not name.endswith(streams.MEDIA)]
-    return lists if len(results) >= LEAST_RESULTS else {}
-
-
-def can_go_back(path: str, size: int) -> bool:
-    """Whether it has gained whole lines, and fewer than it had. More would be work that no result goes with."""
-    with open(path, "rb") as file:
-        return size < os.fstat(file.fileno()).st_size <= 2 * size and os.pread(file.fileno(), 1, size - 1) == b"\n"
 
 
 def results_among(removed: Collection[str], staying: Collection[str]) -> list[str]:

@@ -22,7 +22,7 @@ from raybootstrap.onhost.transfer.local_copy import copy_file
 
 # `share` is for shared storage: a link where one can be made, and else nothing.
 Method = Literal["copy", "link", "share", "leave"]
-REPORT_TRIES, REPORT_RETRY_SECONDS = 4, 0.01
+NOTE_BYTES, NOTE_TRIES, NOTE_RETRY_SECONDS = 1 << 20, 4, 0.01
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
@@ -40,10 +40,9 @@ def freeze(
     for method, file in ((method, file) for method, rows in files.items() for file in files_of(rows)):
         source = real_path(folder, sources.get(file.id, file.name))
         try:
-            freeze_one = _freeze_report if file.role == "report" else _freeze_file
-            kept, is_copy = freeze_one(
-                source, f"{incoming}/{file.id}", file, method, has_room=file.size <= room or file.role == "report"
-            )
+            is_a_note = file.role == "report" and file.size <= NOTE_BYTES
+            freeze_one = _freeze_note if is_a_note else _freeze_file
+            kept, is_copy = freeze_one(source, f"{incoming}/{file.id}", file, method, is_a_note or file.size <= room)
         except (FileNotFoundError, NotADirectoryError):
             kept, is_copy = None, False
         room -= file.size * is_copy
@@ -55,16 +54,16 @@ def freeze(
     return frozen
 
 
-def _freeze_report(
+def _freeze_note(
     source: str, target: str, file: SavedFile, method: Method, has_room: bool
 ) -> tuple[SavedFile | None, bool]:
     """The job may write it at any moment, so this tries again if it has caught it between two versions."""
-    for _ in range(REPORT_TRIES - 1):
+    for _ in range(NOTE_TRIES - 1):
         kept, is_copy = _freeze_file(source, target, file, method, has_room)
         if kept and kept.size and signs.is_whole(source) is not False and is_unchanged(source, kept):
             return kept, is_copy
         Path(target).unlink(missing_ok=True)
-        sleep(REPORT_RETRY_SECONDS)
+        sleep(NOTE_RETRY_SECONDS)
     return _freeze_file(source, target, file, method, has_room)
 
 
@@ -90,7 +89,7 @@ def _freeze_file(
 def _as_it_is_now(source: str, file: SavedFile) -> SavedFile:
     """Leaves out the lines that a log has gained since the sample, which may name results that the snapshot lacks."""
     status = os.stat(source)
-    if file.role == "log" and names.may_be_a_list(file.name) and 0 < file.size < status.st_size:
+    if names.may_be_a_list(file.name) and 0 < file.size < status.st_size:
         with open(source, "rb") as opened:
             if os.pread(opened.fileno(), 1, file.size - 1) == b"\n":
                 return file

@@ -81,13 +81,11 @@ def gather_from(session: Session, *, protected: Protected, files: Rows, source: 
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
-def clear(
-    session: Session, *, protected: Protected, staying: list[str], lists: dict[str, int], ownership: Ownership
-) -> Placed:
+def clear(session: Session, *, protected: Protected, staying: list[str], ownership: Ownership) -> Placed:
     """Takes the job's files out of the folder, but for those of these names. Nothing is given yet."""
     folder, before = ProtectedFolder(session, protected), listing_of(ownership["before"])
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
-    clearing.clear(folder.written(before, folder.scan(before)), set(staying), lists)
+    clearing.clear(folder.written(before, folder.scan(before)), set(staying))
     return Placed(set_aside=clearing.set_aside, set_aside_in=str(clearing.aside), ruined=clearing.ruined, given={})
 
 
@@ -134,7 +132,8 @@ def _is_in_place(folder: ProtectedFolder, file: SavedFile, has_rebooted: bool) -
         return False
     path = real_path(folder, file.name)
     if not is_unchanged(path, file):
-        return stamp.size > file.size and not names.is_state(file.name, stamp.size) and _has_more_lines(path, file)
+        may_be_a_log = file.role != "report" and not names.is_state(file.name, stamp.size)
+        return may_be_a_log and stamp.size > file.size and _has_more_lines(path, file)
     # After a power cut a file may have its size and time, and not its content.
     return not has_rebooted or trees.digest(path) == file.sha256
 

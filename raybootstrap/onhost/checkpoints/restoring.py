@@ -15,7 +15,7 @@ from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.core.wording import and_more
-from raybootstrap.onhost.checkpoints import claiming, copies, done_lists, placing, surveying
+from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
@@ -80,10 +80,7 @@ class Restorer:
         touched = {name for survey in self._surveys.values() for name in survey["touched"]}
         stored = self._manifests()
         manifests = [self._with_edits(manifest) for manifest in stored]
-        if self._is_shared_cwd:
-            manifests = [
-                resuming.as_logs(manifest, footprint.notes_apart_from(manifest, touched)) for manifest in manifests
-            ]
+        manifests = [resuming.as_logs(manifest, self._left_as_they_are(manifest, touched)) for manifest in manifests]
         if changed := self._changed_by_others(manifests, touched):
             self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
             self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
@@ -124,6 +121,11 @@ class Restorer:
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
             listings = self._begin(order, placed, manifest.files if manifest else [])
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
+
+    def _left_as_they_are(self, manifest: Manifest, touched: set[str]) -> set[str]:
+        if self._is_shared_cwd:
+            return footprint.notes_apart_from(manifest, touched)
+        return resuming.lists_that_stay(manifest, any(survey["other_job"] for survey in self._surveys.values()))
 
     def _counts_as_shared(self, groups: Sequence[Sequence[str]]) -> bool:
         """The first attempt decides, since the claims of a job in a local folder cover only some of its files."""
@@ -220,10 +222,7 @@ class Restorer:
         for name in self._surveys[host]["edits"].keys() & set(staying):
             # From now on it is the job's file again.
             ownership["before"].pop(name, None)
-        lists = done_lists.sizes_in(files, share)
-        outcome = self._hosts.call(
-            host, placing.clear, protected=self._protected, staying=staying, lists=lists, ownership=ownership
-        )
+        outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
         outcome["given"] = _only(ownership["given"], staying)
         parts = list(batches(share)) or [[]]
         for part in parts:
