@@ -181,3 +181,14 @@ def test_a_cut_save_whose_files_take_six_seconds_each(make_world, layout, last):
     job.idle(8, runs=True, step=1)
     files = job.restart("cb", lost="a")[0]
     assert max(map(int, files.values())) == last - 1, [name for name in files if files[name] == str(last)]
+
+
+@pytest.mark.parametrize("last", [2, 3])
+def test_slow_numbered_pieces_in_folders_that_count_saves_from_one(make_world, last):
+    job = world_of(make_world, 2)
+    for number in range(1, last + 1):
+        job.train(30, step=2)
+        for piece in (2, 3, 4)[: 2 if number == last else 3]:
+            job.write("a", f"out/save_{number}/net_{piece}.pt", number)
+            job.idle(9, runs=True, step=3)
+    assert newest_after_a_loss(job)[0] == last - 1

@@ -119,7 +119,8 @@ def _says_step(name: str, number: re.Match[str]) -> bool:
 
 def _says_piece(number: re.Match[str], ranks: int) -> bool:
     label = number[1].lower()
-    could_be_rank = ranks > 1 and number[2].isdigit() and int(number[2]) < ranks
+    counts_saves = label in ("save", "snapshot") and number.string.startswith("/", number.end())
+    could_be_rank = not counts_saves and ranks > 1 and number[2].isdigit() and int(number[2]) < ranks
     is_one_of = number.string.startswith(("-of-", "_of_"), number.end())
     return could_be_rank or is_one_of or bool(RANK_LABEL.search(label) or PIECE_LABEL.search(label))
 
