@@ -20,7 +20,8 @@ SURE_SAVE_WORD = re.compile(r"ckpt|checkpoint|snapshot|model|weights|params|opti
 NEVER_STATE = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".py", ".md", ".png", ".jpg", ".svg", ".pdf", ".html")
 NOTE_SUFFIXES = (".json", ".txt", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xml")
 LIST_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".lst", ".list")
-METRICS = re.compile(r"metric|loss|history|stats|std(out|err)|^train(ing)?\.|(?<![a-z])logs?(?![a-z])")
+METRICS = re.compile(r"metric|std(out|err)|^history|^train(ing)?\.[ct]|(?<![a-z])(logs?|loss(es)?|stats)(?![a-z])")
+DONE = re.compile(r"done|processed|completed|finished")
 LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
     r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"
@@ -166,10 +167,14 @@ def is_log(name: str) -> bool:
     return bool(LOG.search(name)) and not WEIGHTS_SUFFIX.search(name)
 
 
+def is_named_as_done(name: str) -> bool:
+    return bool(DONE.search(base_name(name).lower()))
+
+
 def may_be_a_list(name: str) -> bool:
     """Whether a script might read it back, to skip the work that its lines name."""
     base = base_name(name).lower()
-    if re.search(r"done|processed|completed|finished", base):
+    if is_named_as_done(name):
         return base.endswith((*LIST_SUFFIXES, ".log"))
     return base.endswith(LIST_SUFFIXES) and not METRICS.search(base)
 

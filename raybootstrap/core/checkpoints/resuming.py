@@ -62,7 +62,9 @@ def choose(
     if not has_weights and not away and any(attempt.has_missed_saves for attempt in attempts):
         return Choice(None, "it has saved, but none of its saves could be proven whole", is_hopeless=True)
     # To go back from weights to the settings that the job wrote as it started is to start from nothing.
-    if not whole or (not has_weights and _has_weights(file for file in missed if names.is_named_as_save(file.name))):
+    has_files = bool(whole and whole[0].saved_files)
+    saves = (file for file in missed if names.is_named_as_save(file.name) or not has_files)
+    if not whole or (not has_weights and _has_weights(saves)):
         has_saved = lacks_recorded or _has_weights(missed)
         return Choice(None, why, away, is_hopeless=has_saved and not away)
     earlier = next((manifest for manifest in whole if manifest.saved != whole[0].saved), None)
@@ -138,11 +140,21 @@ def as_edited(file: SavedFile, size: int, mtime_ns: int, mode: int, sha256: str)
 def lists_that_stay(manifest: Manifest, has_neighbours: bool) -> set[str]:
     """Names the lists that keep their newer lines: those with no results to be ahead of, or that others may add to."""
     lists = {file.name for file in manifest.files if file.role == "report" and names.may_be_a_list(file.name)}
+    others = [file.name for file in manifest.files if not names.is_named_as_done(file.name)] if lists else []
     work = [file.name for file in manifest.files if not file.has_its_own_pace] if lists else []
-    if not has_neighbours and sum(not name.endswith(streams.MEDIA) for name in work) >= LEAST_RESULTS:
-        return set()
     # Beside a checkpoint, `progress.txt` is a note.
-    return set(filter(names.is_log, lists)) if any(map(names.is_checkpoint, work)) else lists
+    staying = set(filter(names.is_log, lists)) if any(map(names.is_checkpoint, work)) else lists
+    if has_neighbours:
+        return staying
+    if sum(map(_is_surely_a_result, work)) >= LEAST_RESULTS:
+        return set()
+    return {name for name in staying if not names.is_named_as_done(name) or len(others) < LEAST_RESULTS}
+
+
+def _is_surely_a_result(name: str) -> bool:
+    """Pictures, settings and weights may as well come with a table of metrics."""
+    is_a_setting = names.may_be_a_note(name, 0) and not any(map(str.isdigit, names.base_name(name)))
+    return not (is_a_setting or name.endswith(streams.MEDIA) or names.WEIGHTS_SUFFIX.search(name))
 
 
 def as_logs(manifest: Manifest, logs: set[str]) -> Manifest:

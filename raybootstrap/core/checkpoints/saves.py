@@ -101,9 +101,8 @@ class SaveTracker:
                 proven.append(self._prove(self.candidate))
         elif self._has_results_due(now):
             files = self._side.sort_out(self.contents, self._files.kind_of)
-            results = Candidate(
-                files, [], self._habits.shapes, Verdict(), {}, now, 0, False, self._boundaries.first.standing
-            )
+            habits = self._habits.including(self._save.proven) if self._save.proven else self._habits.shapes
+            results = Candidate(files, [], habits, Verdict(), {}, now, 0, False, self._boundaries.first.standing)
             proven.append(self._prove(results))
         revised = self._revise()
         return [*proven, revised] if revised else proven
@@ -151,7 +150,7 @@ class SaveTracker:
         is_busy = self._weights.are_unproven or self._weights.are_gone or now - self._proven_at < RESULTS_SECONDS
         # With no regular checkpoint, a file that looked like a report may be all that the job resumes from.
         has_news = self._side.has_new_reports and not self._weights.has_a_checkpoint
-        has_news |= self._side.has_lists_due(now - self._proven_at)
+        has_news |= self._side.has_lists_due(now - self._proven_at, has_saved_again=bool(self._habits.shapes))
         return not is_busy and (has_news or any(map(self._side.is_finished, self.endless.new_results)))
 
     def _has_gone_on(self, candidate: Candidate, quiet: float, going_on: GoingOn) -> bool:

@@ -90,10 +90,14 @@ class SideFiles:
     def note_proof(self) -> None:
         self.has_new_reports, self._new_lists = False, {}
 
-    def has_lists_due(self, seconds_since_proof: float) -> bool:
-        """A snapshot of them must not give the last weights a newer report."""
+    def has_lists_due(self, seconds_since_proof: float, has_saved_again: bool) -> bool:
+        """Weights that were written once may be a download. A snapshot must not give them a newer report."""
         seconds = max(LIST_SECONDS, sum(self._new_lists.values()) / LIST_BYTES_A_SECOND)
-        is_due = bool(self._new_lists) and seconds_since_proof >= seconds and self._are_lists_its_work
+        is_due = (
+            bool(self._new_lists)
+            and seconds_since_proof >= seconds
+            and (self._are_lists_its_work or not has_saved_again)
+        )
         return is_due and (not self._weights.has_a_checkpoint or all(map(names.is_log, self._reports)))
 
     @property

@@ -101,7 +101,7 @@ class Committer:
 
     def _publish_candidate(self, candidate: Candidate, files: list[SavedFile] | None, order: tuple[int, ...]) -> None:
         if files is not None:
-            saved = self._saved(candidate)
+            saved = self._saved(candidate, files)
             self._publish(Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
@@ -116,9 +116,12 @@ class Committer:
         changed = (file for file in candidate.files if not _is_same_part(file, known.get(file.id)))
         return any(_is_state(file) and not (file.id in known and _is_state(known[file.id])) for file in changed)
 
-    def _saved(self, candidate: Candidate) -> float:
+    def _saved(self, candidate: Candidate, files: Sequence[SavedFile]) -> float:
         current = self._ledger.current
         if current and not self._has_new_state(candidate) and any(map(_is_state, candidate.files)):
+            return current.saved
+        known = {file.id for file in current.files} if current else set()
+        if current and not candidate.writes and not any(_is_work(file) for file in files if file.id not in known):
             return current.saved
         return time.time() - (self._clock() - candidate.written_at)
 
@@ -139,10 +142,15 @@ class Committer:
         away = [file for file in lacking if file.role == "report" and file.writer not in writers]
         if any(file.role == "save" for file in lacking) or (away and leaves):
             return None
+        logs = [
+            file
+            for file in lacking
+            if file.role == "log" or (file.role == "report" and file.size > freezing.NOTE_BYTES)
+        ]
         kept = [
             _as_kept(file, self._frozen.get(file.id, file)) for file in files if file.target or file.id in self._frozen
         ]
-        return [*kept, *self._earlier_versions([*away, *(file for file in lacking if file.role == "log")])]
+        return [*kept, *self._earlier_versions([*away, *logs])]
 
     def _earlier_versions(self, files: Iterable[SavedFile]) -> list[SavedFile]:
         """Returns what the current snapshot has of these files, as logs."""
@@ -260,6 +268,12 @@ class Committer:
 
 def _is_state(file: SavedFile) -> bool:
     return file.role == "save" and names.is_state(file.name, file.size)
+
+
+def _is_work(file: SavedFile) -> bool:
+    """A table or a text may only say how training goes, so its copy does not make the run look safe."""
+    is_of_work = file.name.endswith((".jsonl", ".ndjson")) or names.is_named_as_done(file.name)
+    return not file.has_its_own_pace or is_of_work
 
 
 def _is_same_part(file: SavedFile, other: SavedFile | None) -> bool:

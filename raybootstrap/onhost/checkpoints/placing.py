@@ -127,7 +127,7 @@ def _draft(folder: ProtectedFolder) -> Path:
 def _is_in_place(folder: ProtectedFolder, file: SavedFile, has_rebooted: bool) -> bool:
     stamp = folder.stamp(file.name)
     if file.target or (stamp and file.role == "log"):
-        return bool(stamp and stamp.target == file.target)
+        return bool(stamp and stamp.target == file.target and not _is_a_broken_list(folder, file, stamp))
     if not stamp or stamp.target or stamp.is_folder:
         return False
     path = real_path(folder, file.name)
@@ -136,6 +136,16 @@ def _is_in_place(folder: ProtectedFolder, file: SavedFile, has_rebooted: bool) -
         return may_be_a_log and stamp.size > file.size and _has_more_lines(path, file)
     # After a power cut a file may have its size and time, and not its content.
     return not has_rebooted or trees.digest(path) == file.sha256
+
+
+def _is_a_broken_list(folder: ProtectedFolder, file: SavedFile, stamp: Stamp) -> bool:
+    """Whether it is from an earlier attempt, was being written anew, or has lost its end in a power cut."""
+    if file.target or stamp.is_folder or folder.is_shared_cwd or not names.may_be_a_list(file.name):
+        return False
+    if stamp.size < file.size:
+        return True
+    with open(real_path(folder, file.name), "rb") as opened:
+        return os.pread(opened.fileno(), 2, max(0, stamp.size - 2)) == b"\0\0"
 
 
 def _has_more_lines(path: str, file: SavedFile) -> bool:
