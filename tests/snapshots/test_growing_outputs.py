@@ -4,12 +4,9 @@ import pytest
 
 from raybootstrap.core.jobs.recovery import with_lost_time
 from raybootstrap.onhost.checkpoints.restoring import HoldersAway
+from tests.snapshots.test_lists import wait
 
 ANSWERS = "out/answers.jsonl"
-
-
-def wait(job, seconds, **how):
-    job.idle(seconds, runs=True, step=max(0.5, seconds / 2), **how)
 
 
 def answers(job, host, first, last, name=ANSWERS, pad=0):

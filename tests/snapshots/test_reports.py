@@ -7,6 +7,15 @@ from raybootstrap.onhost.checkpoints import freezing
 REPORT = "out/progress.json"
 
 
+def train_with_a_note(job, steps, note, weights, saver="a"):
+    """Writes the note at every step, and the weights at every fifth."""
+    for step in steps:
+        job.train(40, step=8)
+        job.write("a", note, step)
+        if step % 5 == 0:
+            job.write(saver, weights, step)
+
+
 def run(job, weights, saves):
     """Reports five times for each save, and then twice more."""
     for step in range(1, 5 * saves + 3):
@@ -144,11 +153,7 @@ def test_a_log_outlives_a_restart_on_shared_storage(make_world, name):
 
 
 def test_weights_do_not_come_back_with_the_progress_file_of_the_save_before(job):
-    for step in range(1, 21):
-        job.train(40, step=8)
-        job.write("a", "out/progress.json", step)
-        if step % 5 == 0:
-            job.write("b", "out/model.pt", step)
+    train_with_a_note(job, range(1, 21), REPORT, "out/model.pt", saver="b")
     job.train(8, step=1, copies=False)
     files = job.restart("cb", lost="a")[0]
     assert files["out/model.pt"] == files.get("out/progress.json"), job.log[-1:]
@@ -190,11 +195,7 @@ def test_samples_outlive_a_restart_on_shared_storage(make_world):
 
 @pytest.mark.parametrize("note", ["out/progress.yaml", "out/step"])
 def test_a_progress_file_that_is_not_json_or_txt(job, note):
-    for step in range(1, 18):
-        job.train(40, step=8)
-        job.write("a", note, step)
-        if step % 5 == 0:
-            job.write("a", "out/model.pt", step)
+    train_with_a_note(job, range(1, 18), note, "out/model.pt")
     job.train(8, step=1)
     files = job.restart("ab")[0]
     assert (files["out/model.pt"], files[note]) == ("15", "15")
@@ -257,10 +258,6 @@ def test_a_driver_saves_on_after_the_host_of_a_report_is_lost(make_world):
 
 
 def test_a_note_in_a_text_file_goes_back_with_weights_of_any_name(job):
-    for step in range(11, 28):
-        job.train(40, step=8)
-        job.write("a", "out/progress.txt", step)
-        if step % 5 == 0:
-            job.write("a", "out/net.pt", step)
+    train_with_a_note(job, range(11, 28), "out/progress.txt", "out/net.pt")
     job.train(80, step=4)
     assert job.restart("ab")[0] == {"out/net.pt": "25", "out/progress.txt": "25"}

@@ -174,9 +174,9 @@ def is_named_as_done(name: str) -> bool:
 def may_be_a_list(name: str) -> bool:
     """Whether a script might read it back, to skip the work that its lines name."""
     base = base_name(name).lower()
-    if is_named_as_done(name):
-        return base.endswith((*LIST_SUFFIXES, ".log"))
-    return base.endswith(LIST_SUFFIXES) and not METRICS.search(base)
+    if base.endswith(LIST_SUFFIXES):
+        return is_named_as_done(base) or not METRICS.search(base)
+    return base.endswith(".log") and is_named_as_done(base)
 
 
 def is_cached(name: str) -> bool:
