@@ -20,6 +20,8 @@ RELAY_VARIABLE = "RAYBOOTSTRAP_RELAY"
 LEASE_VARIABLE = "RAYBOOTSTRAP_LEASE"
 # Tells a job's Pythons where to note the files that they write in a `--cwd`.
 CLAIMS_VARIABLE = "RAYBOOTSTRAP_CLAIMS"
+# Tells the Pythons of a job with snapshots to record when their optimizers step.
+STEPS_VARIABLE = "RAYBOOTSTRAP_RECORD_STEPS"
 # Marks a process that needs what Ray's daemons need. It is not passed on.
 DAEMON_VARIABLE = "RAYBOOTSTRAP_AS_RAY_DAEMON"
 # Set under a scheduler that sends SIGTERM to every process of a job. Ours outlive it, to give ranks time.

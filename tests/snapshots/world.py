@@ -51,6 +51,8 @@ class World(Hosts):
         self.attempts, self.log, self.safe, self.guard = [], [], None, None
         self.open, self.disk_bytes, self.boots = set(), {}, dict.fromkeys(hosts, 0)
         self.collectives, self.work = dict.fromkeys(hosts, 0), dict.fromkeys(hosts, 0)
+        # Whether training steps a torch optimizer, and when it has.
+        self.has_optimizer, self.steps = bool(os.environ.get("OPTIMIZER")), []
         self.is_saving, self.other_job, self.ranks, self._next_sample = False, None, [], 0
         for host in hosts:
             self.folder(host).mkdir(parents=True, exist_ok=True)
@@ -103,7 +105,12 @@ class World(Hosts):
 
             def signs(self):
                 host = self._host
-                return [ProcessSigns(host, world.collectives[host], world.work[host], world.is_saving)]
+                return [
+                    ProcessSigns(host, world.collectives[host], world.work[host], world.is_saving, len(world.steps))
+                ]
+
+            def steps(self):
+                return world.steps
 
             def other_jobs_in(self, folder):
                 return {world.other_job} - {None}
@@ -183,7 +190,7 @@ class World(Hosts):
         """Begins an attempt, and returns what each of its hosts then has."""
         self._sessions = {host: server.open_session({}, "all" if self.shared else host, host) for host in self.all}
         self._close_all()
-        self.ranks, self.is_saving, self._counters = list(ranks), False, []
+        self.ranks, self.is_saving, self._counters, self.steps = list(ranks), False, [], []
         others = [host for host in self.up if host not in ranks]
         holders = Holders(self, folder.protected_by(self.spec), self.ranks, others, is_alone=len(self.all) == 1)
         holders.silent = lambda: [host for host in self.all if host not in self.up]
@@ -280,8 +287,8 @@ class World(Hosts):
     def train(self, seconds, **how):
         self.idle(seconds, trains=True, **how)
 
-    def idle(self, seconds, trains=False, runs=False, copies=True, step=0.05):
-        """Lets time pass, in which the controller does all that is due."""
+    def idle(self, seconds, trains=False, runs=False, copies=True, step=0.05, meets=False):
+        """Lets time pass, in which the controller does all that is due. `meets`: collectives, as in an evaluation."""
         end = self.now + seconds
         while True:
             if self.now >= self._next_sample:
@@ -289,9 +296,14 @@ class World(Hosts):
             if self.now >= end:
                 return
             self.now = min(end, max(self._next_sample, self.now + step))
+            if trains and self.has_optimizer:
+                self.step_the_optimizer()
             for host in self.ranks:
-                self.collectives[host] += trains
-                self.work[host] += trains or runs
+                self.collectives[host] += trains or meets
+                self.work[host] += trains or meets or runs
+
+    def step_the_optimizer(self):
+        self.steps.append((self.now_ns(), len(self.steps) + 1))
 
     def _look(self, copies):
         guard = self.guard

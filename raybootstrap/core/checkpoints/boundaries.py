@@ -29,7 +29,7 @@ class Boundaries:
         self._pauses = files.pauses
         self._put_off: dict[Place, Write] = {}
         has_saved = any(map(self._habits.has_proven, self._weights.patterns))
-        self.first = FirstSave(files.kind_of, self._weights.include, standing, is_over=has_saved)
+        self.first = FirstSave(files.kind_of, self._weights.include, files.pieces, standing, is_over=has_saved)
         # How many saves have been followed by another with no proof, since the last proof.
         self.missed_saves = 0
 
@@ -65,6 +65,8 @@ class Boundaries:
         """Whether these writes begin the next save, which proves that the candidate was whole."""
         save, pauses = self._save, self._pauses
         if not writes or not save.is_repeated_by(writes[0], going_on):
+            return False
+        if self._files.pieces.lacking(self._files.samples, writes):
             return False
         if candidate.has_state and self._has_begun_the_next(writes[0], going_on):
             return False
@@ -103,7 +105,7 @@ class Boundaries:
         self._habits.forget_notes_alone()
         self._save.note_first_weights()
         self._pauses.start_over()
-        self.first = FirstSave(self._files.kind_of, self._weights.include, "whole", is_over=False)
+        self.first = FirstSave(self._files.kind_of, self._weights.include, self._files.pieces, "whole", is_over=False)
         self.missed_saves = 0
 
     def _take_repeat(self, write: Write, going_on: GoingOn | None) -> None:

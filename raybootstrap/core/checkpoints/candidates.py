@@ -32,6 +32,8 @@ class Candidate:
     standing: Standing = "whole"
     # The pause before a note that came again, which may instead be the first file of the next save.
     note_lag: float = 0
+    # The step of the optimizer after which all of its weights were written, or 0 if there is none.
+    step: int = 0
 
     def is_proven_by(self, going_on: GoingOn, quiet: float, *, is_usual: bool, is_apart: bool) -> bool:
         """`quiet` is the time since the last write. `is_apart` is False if it ran into the save before."""
@@ -45,4 +47,6 @@ class Candidate:
         # Ranks that hang after the first note of the next save may run too.
         is_running_enough = self.note_lag < USUAL_SECONDS and doubt < Doubt.UNTIL_TRAINING
         has_run = is_running_enough and going_on.ran >= SIGNS_OF_RUNNING and quiet >= RUNNING_SECONDS
-        return quiet >= max(seconds, min(self.seconds, RUNNING_SECONDS)) and (has_trained or has_run)
+        # A slow save may only have paused again, unless training stopped for it and has now resumed.
+        own_pause = 0 if self.step and going_on.has_stepped else min(self.seconds, RUNNING_SECONDS)
+        return quiet >= max(seconds, own_pause) and (has_trained or has_run)

@@ -26,11 +26,12 @@ class Contents:
     def __iter__(self) -> Iterator[SavedFile]:
         return (file for files in self._files.values() for file in files.values())
 
-    def write(self, host: str, name: str, stamp: Stamp, was_there: bool) -> None:
+    def write(self, host: str, name: str, stamp: Stamp, was_there: bool, save: int = 0) -> None:
+        """`save` is the number of its save, if that may be an earlier one than the next to be proven."""
         if was_there:
             self.delete(host, name)
         identity = file_id(host, name + stamp.target, stamp.size, stamp.mtime_ns)
-        self._files[host][name] = SavedFile(name, *stamp, host, identity, self.last_save + 1)
+        self._files[host][name] = SavedFile(name, *stamp, host, identity, save or self.last_save + 1)
 
     def rename(self, host: str, name: str, new_name: str) -> None:
         if file := self._files[host].pop(name, None):

@@ -12,6 +12,7 @@ from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.pauses import Pauses
+from raybootstrap.core.checkpoints.pieces import Pieces
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 from raybootstrap.core.checkpoints.weights import Weights
@@ -23,8 +24,11 @@ BETWEEN_HOSTS_SECONDS = 0.25
 
 
 class CurrentSave:
-    def __init__(self, kind_of: Callable[[str], Kind], weights: Weights, habits: Habits, pauses: Pauses) -> None:
+    def __init__(
+        self, kind_of: Callable[[str], Kind], weights: Weights, habits: Habits, pauses: Pauses, pieces: Pieces
+    ) -> None:
         self._kind_of, self._weights, self._habits, self._pauses = kind_of, weights, habits, pauses
+        self._pieces = pieces
         self.begin()
 
     def begin(self, first: Iterable[Write] = (), is_apart: bool = True) -> None:
@@ -152,6 +156,10 @@ class CurrentSave:
         """
         if _final(write.place) in self._written:
             return write.was_finished or not write.was_there
+        if self._pieces.are_continued_by(write):
+            return False
+        if any(place in self._written for place in self._pieces.of_the_save_before(write)):
+            return True
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)
         if not steps or kind.steps in steps:
@@ -221,6 +229,12 @@ class CurrentSave:
         state = set(self.state_names)
         times = [write.at for (_, name), write in self.burst.items() if name in state or not state]
         return max(times) - min(times)
+
+    @property
+    def step(self) -> int:
+        """The step of the optimizer after which all of the burst's weights were written, or 0 if there is none."""
+        steps = {write.step for write in self.burst.values() if self._weights.include(write)}
+        return steps.pop() if len(steps) == 1 else 0
 
     @property
     def shape(self) -> Shape:

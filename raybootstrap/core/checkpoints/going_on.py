@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Mapping, NamedTuple, Sequence
+from operator import attrgetter
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints.samples import ProcessSigns
 
 # A rank that has printed this often is one that reports as it trains.
 TALKATIVE_LINES = 3
+COLLECTIVES, STEPS, WORK = attrgetter("collectives"), attrgetter("steps"), attrgetter("work")
 
 
 class Signs(NamedTuple):
@@ -25,7 +27,7 @@ class GoingOn:
         self._enough = all if needs_every_rank else any
         # How many samples have shown that the ranks trained, and how many only that they ran.
         self.trained = self.ran = 0
-        self.is_saving = False
+        self.is_saving = self.has_stepped = False
         self._last_trained: Signs | None = None
         self._last_ran: Signs | None = None
 
@@ -37,33 +39,28 @@ class GoingOn:
         if was_saving and not self.is_saving:
             # Collectives within a save say nothing of its end.
             self.trained, self._last_trained = 0, signs
+        self.has_stepped |= self._has_risen(STEPS, self._last_trained, signs)
         if self._has_trained(self._last_trained, signs):
             self.trained, self._last_trained = self.trained + 1, signs
-        if self._has_risen(_work(self._last_ran), _work(signs)):
+        if self._has_risen(WORK, self._last_ran, signs):
             self.ran, self._last_ran = self.ran + 1, signs
 
     def _has_trained(self, before: Signs, now: Signs) -> bool:
-        if now.barriers > before.barriers or self._has_risen(_collectives(before), _collectives(now)):
+        if now.barriers > before.barriers or any(self._has_risen(count, before, now) for count in (COLLECTIVES, STEPS)):
             return True
         talkative = (rank for rank, count in before.printed.items() if rank is not None and count >= TALKATIVE_LINES)
         has_printed = now.printed != before.printed and all(now.printed[r] > before.printed[r] for r in talkative)
-        return has_printed and self._has_risen(_work(before), _work(now))
+        return has_printed and self._has_risen(WORK, before, now)
 
-    def _has_risen(self, before: Counter[str], now: Counter[str]) -> bool:
+    def _has_risen(self, count: Callable[[ProcessSigns], int], earlier: Signs, later: Signs) -> bool:
         """Whether the counts of enough ranks have risen. A rank that has stopped answering has not gone on."""
+        before, now = _by_rank(count, earlier), _by_rank(count, later)
         ranks = [rank for rank in {*before, *now} if before[rank] or now[rank]]
         return bool(ranks) and self._enough(now[rank] > before[rank] for rank in ranks)
 
 
-def _collectives(signs: Signs) -> Counter[str]:
+def _by_rank(count: Callable[[ProcessSigns], int], signs: Signs) -> Counter[str]:
     counts: Counter[str] = Counter()
     for process in signs.processes:
-        counts[process.rank] += process.collectives
-    return counts
-
-
-def _work(signs: Signs) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for process in signs.processes:
-        counts[process.rank] += process.work
+        counts[process.rank] += count(process)
     return counts

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect
 from collections import Counter
 from functools import reduce
 from operator import or_
@@ -10,6 +12,8 @@ from typing import Any, Collection, Dict, Mapping, NamedTuple, Sequence, Tuple
 FOLDER_SIZE = -1
 # A host, and a file's name there.
 Place = Tuple[str, str]
+# When an optimizer stepped, in nanoseconds by its host's clock, and how often its process then had.
+Step = Tuple[int, int]
 
 
 class Stamp(NamedTuple):
@@ -48,6 +52,12 @@ class Sample(NamedTuple):
     times_written: Mapping[str, int] = {}
     # Whether some of those counts were lost, with a reply or with the host's helper.
     has_gap: bool = False
+    # In order: the last step before each file that has changed, and the latest.
+    steps: Sequence[Step] = ()
+
+    def step_at(self, time_ns: float) -> int:
+        """Returns how many steps the job had made by then, or 0 if that is not known."""
+        return step_before(self.steps, time_ns)[1]
 
 
 class ProcessSigns(NamedTuple):
@@ -59,6 +69,8 @@ class ProcessSigns(NamedTuple):
     work: int
     # Whether one of its threads is in a function that saves.
     is_saving: bool = False
+    # How often its optimizers have stepped.
+    steps: int = 0
 
 
 class Write(NamedTuple):
@@ -69,6 +81,13 @@ class Write(NamedTuple):
     was_there: bool
     # Whether it had been written to its end before, so that this is no further step of one write.
     was_finished: bool
+    # How many steps the job's optimizer had made, or 0 if that is not known.
+    step: int
+
+
+def step_before(steps: Sequence[Step], time_ns: float) -> Step:
+    place = bisect(steps, (time_ns, math.inf))
+    return steps[place - 1] if place else (0, 0)
 
 
 def writes_between(host: str, old: Sample, new: Sample, now: float, seconds: float) -> list[Write]:
@@ -82,7 +101,7 @@ def writes_between(host: str, old: Sample, new: Sample, now: float, seconds: flo
             at = now - age if 0 <= age <= seconds + 1 else now
             had_content = bool(before and (before.size or before.target))
             was_finished = had_content and name not in old.being_written and name not in old.torn
-            writes.append(Write((host, name), stamp, at, before is not None, was_finished))
+            writes.append(Write((host, name), stamp, at, before is not None, was_finished, new.step_at(stamp.mtime_ns)))
     return writes
 
 
@@ -98,4 +117,7 @@ def merged(samples: Sequence[Sample]) -> Sample:
         listing = {**{name: other[name] for name in differing if name in other}, **listing}
     times_written = reduce(or_, (Counter(sample.times_written) for sample in samples))
     has_gap = any(sample.has_gap for sample in samples)
-    return first._replace(listing=listing, being_written=unsettled, times_written=times_written, has_gap=has_gap)
+    steps = sorted(step for sample in samples for step in sample.steps)
+    return first._replace(
+        listing=listing, being_written=unsettled, times_written=times_written, has_gap=has_gap, steps=steps
+    )

@@ -74,7 +74,13 @@ class SaveTracker:
     @property
     def why_unproven(self) -> str:
         why = self._judge.verdict(self._save, self._files.samples).why
+        if not why and self._lacking_pieces:
+            why = f"it has fewer files like {self._lacking_pieces} than earlier saves"
         return why or "its files keep changing, or the ranks have not been seen to go on"
+
+    @property
+    def _lacking_pieces(self) -> str:
+        return self._files.pieces.lacking(self._files.samples)
 
     def add_host(self, host: str, listing: Listing) -> None:
         """`listing` has what the host holds that this attempt did not write."""
@@ -116,13 +122,14 @@ class SaveTracker:
         """
         was_quiet, earlier = bool(self._going_on), self.candidate
         is_finished = bool(earlier and was_quiet and not earlier.verdict.doubt and self._is_usual_and_apart())
+        is_finished &= not self._lacking_pieces
         # What ranks write as they fail proves nothing of what came before.
         self.candidate = None
         _, has_changed = self._take(now, samples)
         # A failure closes a result that is half written, and a note must not come back without the results it lists.
         are_results_whole = all(was_stopped and self._side.is_finished(place) for place in self.endless.new_results)
         last = self._new_candidate() if self._save.burst and are_results_whole else None
-        if last and not last.verdict.doubt:
+        if last and not last.verdict.doubt and (was_stopped or not self._lacking_pieces):
             # A script deletes its last save only when it trusts the next.
             is_numbered = all("#" in self._files.pattern(name) for name in self._save.state_names)
             is_trusted = self._has_rotated and is_numbered and self._is_usual_and_apart()
@@ -154,6 +161,8 @@ class SaveTracker:
         return not is_busy and (has_news or any(map(self._side.is_finished, self.endless.new_results)))
 
     def _has_gone_on(self, candidate: Candidate, quiet: float, going_on: GoingOn) -> bool:
+        if self._lacking_pieces:
+            return False
         is_usual = self._judge.is_usual(self._save)
         return candidate.is_proven_by(going_on, quiet, is_usual=is_usual, is_apart=self._save.is_apart)
 
@@ -217,4 +226,5 @@ class SaveTracker:
             has_state,
             standing,
             max(save.repeated_notes.values(), default=0),
+            save.step,
         )

@@ -10,6 +10,7 @@ from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.pauses import Pauses
+from raybootstrap.core.checkpoints.pieces import Pieces
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.side_files import SideFiles
@@ -50,7 +51,8 @@ class Sorter:
         self.side = SideFiles(self.endless, self.weights, reports)
         self.habits = Habits(habits, self.weights.patterns, may_end_early=standing == "first")
         self.pauses = Pauses()
-        self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses)
+        self.pieces = Pieces(self.kind_of, self.contents)
+        self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses, self.pieces)
         self._has_found_side_files = False
 
     def pattern(self, name: str) -> str:
@@ -86,7 +88,8 @@ class Sorter:
                 if as_pieces(old) == as_pieces(pattern) and old.count("#") < pattern.count("#"):
                     self.habits.rename(old, pattern)
         self.save.add(write)
-        self.contents.write(*write.place, write.stamp, write.was_there)
+        save = self.pieces.add(write, self.contents.last_save + 1)
+        self.contents.write(*write.place, write.stamp, write.was_there, save)
         self.weights.note_write(write)
 
     def finish_sample(self, now: float, samples: Mapping[str, Sample], has_deleted: bool) -> None:
@@ -153,6 +156,8 @@ class Sorter:
     def _is_of_an_earlier_save(self, place: Place, write: Write, writes: list[Write]) -> bool:
         pattern = self.pattern(place[1])
         if place[0] != write.place[0] or pattern == with_most_steps(place[1]).pattern:
+            return False
+        if self.pieces.are_continued_by(write):
             return False
         if not self.save.has_pattern(pattern):
             return True

@@ -9,11 +9,12 @@ import tempfile
 from functools import partial
 from typing import Collection, NamedTuple
 
-from raybootstrap.core.checkpoints.samples import ProcessSigns
+from raybootstrap.core.checkpoints.samples import ProcessSigns, Step
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs.ranks import RANK_VARIABLE
 from raybootstrap.core.names import JOB_VARIABLE, NODE_DIR_VARIABLE
 from raybootstrap.onhost.checkpoints.scanning import OURS
+from raybootstrap.onhost.checkpoints.step_logs import StepLogs
 from raybootstrap.onhost.stacks.job_pids import YOUNG_READINGS
 from raybootstrap.onhost.stacks.stack_reader import BRIEF_SECONDS, OUR_HELPER, Brief, ask_briefly
 from raybootstrap.onhost.system import processes, timeouts
@@ -41,6 +42,7 @@ class JobProcesses:
         self._known: dict[int, tuple[str | None, str, int]] = {}
         # For each pid: the page faults of its children that have ended, and their bytes.
         self._children: dict[int, tuple[list[str], float]] = {}
+        self._step_logs = StepLogs()
 
     def refresh(self) -> None:
         pids = [int(name) for name in list_visible("/proc") if name.isdigit()]
@@ -52,7 +54,14 @@ class JobProcesses:
 
     def open_for_writing(self, jobs: Collection[str] | None = None) -> set[str]:
         """Returns the paths that this job has open for writing, or that the given jobs have."""
-        return {file.path for pid in self._pids(jobs) for file in processes.open_files(pid) if file.is_output}
+        open_files = {pid: list(processes.open_files(pid)) for pid in self._pids(jobs)}
+        if jobs is None:
+            self._step_logs.find(open_files)
+        return {file.path for files in open_files.values() for file in files if file.is_output}
+
+    def steps(self) -> list[Step]:
+        """Returns the latest steps of the processes that `open_for_writing` has seen with an optimizer."""
+        return self._step_logs.latest()
 
     def signs(self) -> list[ProcessSigns]:
         pids = self._pids()
@@ -138,7 +147,8 @@ class JobProcesses:
         at_work = [frames for place, frames in enumerate(threads) if not place or not frames[0][0].endswith(WAITING)]
         is_saving = any(SAVING.search(function) for frames in at_work for _, _, function in frames)
         collectives = answer["collectives"] if answer else 0
-        return ProcessSigns(self._known[pid][1], collectives, sum(map(int, [*switches, *ticks])), is_saving)
+        work = sum(map(int, [*switches, *ticks]))
+        return ProcessSigns(self._known[pid][1], collectives, work, is_saving, self._step_logs.count(pid))
 
 
 def _childrens_faults(pid: int) -> list[str]:

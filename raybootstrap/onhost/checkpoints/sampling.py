@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import shutil
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any, Collection, TypedDict
 
 from raybootstrap.core.checkpoints import names, scope
-from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, listing_of
+from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Step, listing_of, step_before
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.claiming import Claimer
@@ -42,6 +43,7 @@ class Report(TypedDict):
     torn: list[str]
     whole: list[str]
     times_written: dict[str, int]
+    steps: list[Step]
     # Those after the ones that the caller knows of.
     claims: list[str]
     processes: list[ProcessSigns]
@@ -130,6 +132,7 @@ class Sampler:
             torn=sorted(self._torn),
             whole=self._latest_whole,
             times_written=rewritten,
+            steps=self._steps_before(changed) if wants_signs or not all(map(names.is_log, changed)) else [],
             claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._claimer else [],
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,
@@ -138,6 +141,11 @@ class Sampler:
             has_unclaimed_weights=bool(doubt),
             seconds=max(seconds, time.thread_time() - start),
         )
+
+    def _steps_before(self, changed: Listing) -> list[Step]:
+        steps = self.processes.steps()
+        times = [*(stamp.mtime_ns for stamp in changed.values()), math.inf] if steps else []
+        return sorted({step_before(steps, time_ns) for time_ns in times})
 
     def _watch_claimed_folders(self, has_changed: bool) -> None:
         """Another host may have made them, of which this one gets no event."""

@@ -102,6 +102,7 @@ class Watcher:
             whole=set(report["whole"]),
             times_written=report["times_written"],
             has_gap=has_gap,
+            steps=[(time_ns, count) for time_ns, count in report["steps"]],
         )
 
     def _next_pause(self) -> float:

@@ -10,7 +10,7 @@ from typing import TypedDict
 
 from raybootstrap.core.cluster.lease import Lease
 from raybootstrap.core.jobs.records import JobSpec, Restaging, Staged
-from raybootstrap.core.names import CLAIMS_VARIABLE, JOB_VARIABLE, LEASE_VARIABLE
+from raybootstrap.core.names import CLAIMS_VARIABLE, JOB_VARIABLE, LEASE_VARIABLE, STEPS_VARIABLE
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.facts import network, shell
 from raybootstrap.onhost.jobs import job_inputs, job_status
@@ -117,7 +117,7 @@ def recipe_of(spec: JobSpec, env: dict[str, str], subnets: dict[str, str], sourc
     lease = Lease.of(spec.id, spec)
     return Recipe(
         job=spec.id,
-        env=env,
+        env={**env, STEPS_VARIABLE: "1"} if spec.has_snapshots else env,
         expanded=list(spec.expanded),
         is_driver=spec.is_driver,
         subnets=subnets,
