@@ -55,7 +55,7 @@ def test_shards_with_bare_ranks_around_an_evaluation(make_world, ranks, rank_0_i
         job.train(600, step=40)
         job.write("a", "model.pt", epoch)
         for at, group in enumerate([[0], range(1, ranks)][:: -1 if rank_0_is_last else 1]):
-            job.train(20 * at, step=2)
+            job.idle(20 * at, meets=True, step=2)
             for rank in group:
                 job.write("ab"[2 * rank // ranks], f"optim_{rank}.pt", epoch)
                 job.idle(0.3, runs=True)

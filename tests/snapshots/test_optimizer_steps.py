@@ -31,7 +31,7 @@ class Script:
         return [name.format(epoch=number, step=500 * number) for name in self.layout]
 
     def train(self):
-        self.job.train(self.training, step=self.training / 8)
+        self.job.train(self.training, step=self.training / 16)
 
     def wait(self, seconds):
         self.job.idle(seconds, runs=True, meets=self.evaluates, step=max(0.25, seconds / 8))
@@ -81,6 +81,15 @@ def test_a_first_save_outlives_a_crash_in_the_evaluation_that_follows(make_world
     script.save(1)
     script.wait(20)
     assert script.restart(has_exited=True) == 1
+
+
+def test_saves_are_told_apart_once_a_cuda_graph_hides_the_steps(job):
+    for _ in range(12):
+        job.step_the_optimizer()
+    for epoch in range(2, 8):
+        job.write("a", f"model_{epoch}.pt", epoch)
+        job.idle(8, runs=True, step=0.5)
+    assert job.restart("cb", lost="a")[1] == {"model_7.pt": "7"}
 
 
 def test_steps_show_that_a_silent_script_has_gone_on(make_world):

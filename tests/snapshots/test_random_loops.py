@@ -115,7 +115,7 @@ class Loop:
         """The ranks gather the next file's tensors, or meet at a barrier."""
         if self.pause:
             self.job.idle(self.pause / 2, runs=True, step=self.pause / 4)
-            self.job.idle(self.pause / 2, trains=self.has_barriers, runs=True, step=self.pause / 2)
+            self.job.idle(self.pause / 2, meets=self.has_barriers, runs=True, step=self.pause / 2)
         self._move()
 
     def _move(self):
@@ -142,6 +142,7 @@ def test_every_restore_is_the_last_whole_save_with_its_note(make_world, seed):
     job, chance = make_world(), random.Random(seed)
     processes = chance.choice([1, 2, 8])
     job.spec = replace(job.spec, slots=[{**slot, "processes": processes} for slot in job.spec.slots])
+    job.has_optimizer |= seed % 2 == 0
     job.start("ab")
     loop = Loop(job, chance)
     for _ in range(2):

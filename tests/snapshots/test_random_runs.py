@@ -92,9 +92,7 @@ class Script:
             else:
                 # A rank is slow, or all of them gather the next file's tensors.
                 pause = chance.choice([0, 0, 0, 0.3, 1.5, 15])
-                job.idle(
-                    pause, trains=self.uses_collectives and pause < 2 and self.period > 2 and chance.random() < 0.3
-                )
+                job.idle(pause, meets=self.uses_collectives and pause < 2 and self.period > 2 and chance.random() < 0.3)
             self._move()
         for rank, pattern in self.layout if self.rotates else ():
             old = job.folder(job.ranks[rank]) / pattern.format(step=step - 100)
@@ -120,7 +118,9 @@ class Script:
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("SEEDS", "60"))), *ONCE_FAILED}))
 def test_every_restore_is_one_completed_save_and_no_file_is_lost(make_world, seed):
     chance = random.Random(seed)
-    run_with_failures(make_world(shared=chance.random() < 0.15), chance)
+    job = make_world(shared=chance.random() < 0.15)
+    job.has_optimizer |= seed % 2 == 1
+    run_with_failures(job, chance)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "60")) // 3))

@@ -51,7 +51,7 @@ class World(Hosts):
         self.attempts, self.log, self.safe, self.guard = [], [], None, None
         self.open, self.disk_bytes, self.boots = set(), {}, dict.fromkeys(hosts, 0)
         self.collectives, self.work = dict.fromkeys(hosts, 0), dict.fromkeys(hosts, 0)
-        # Whether training steps a torch optimizer, and when it has.
+        # Whether training steps a torch optimizer, and when it has. OPTIMIZER=1 gives every test one.
         self.has_optimizer, self.steps = bool(os.environ.get("OPTIMIZER")), []
         self.is_saving, self.other_job, self.ranks, self._next_sample = False, None, [], 0
         for host in hosts:

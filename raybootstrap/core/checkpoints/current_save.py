@@ -158,7 +158,8 @@ class CurrentSave:
             return write.was_finished or not write.was_there
         if self._pieces.are_continued_by(write):
             return False
-        if any(place in self._written for place in self._pieces.of_the_save_before(write)):
+        earlier = self._pieces.of_the_save_before(write) if self._pauses.before(write) > PIECE_SECONDS else ()
+        if any(place in self._written for place in earlier):
             return True
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)

@@ -10,6 +10,8 @@ from operator import or_
 from typing import Any, Collection, Dict, Mapping, NamedTuple, Sequence, Tuple
 
 FOLDER_SIZE = -1
+# A script that replays a CUDA graph makes up to so many steps as it records it, and none that can be seen after that.
+WARM_UP_STEPS = 12
 # A host, and a file's name there.
 Place = Tuple[str, str]
 # When an optimizer stepped, in nanoseconds by its host's clock, and how often its process then had.
@@ -57,7 +59,8 @@ class Sample(NamedTuple):
 
     def step_at(self, time_ns: float) -> int:
         """Returns how many steps the job had made by then, or 0 if that is not known."""
-        return step_before(self.steps, time_ns)[1]
+        _, steps = step_before(self.steps, time_ns)
+        return steps if steps > WARM_UP_STEPS else 0
 
 
 class ProcessSigns(NamedTuple):
