@@ -12,12 +12,12 @@ IN_PIECES = """
             optimizer.step() if trains else None
             print("works"), time.sleep(0.25)
 
-    work(True), torch.save(1, "w20.pt"), work(False), torch.save(1, "w30.pt")
-    work(True), torch.save(2, "w40.pt"), work(False), os._exit(1)
+    work(True), torch.save(1, "w2_20.pt"), work(False), torch.save(1, "w3_20.pt")
+    work(True), torch.save(2, "w2_40.pt"), work(False), os._exit(1)
 """
 
 
 def test_files_with_no_step_between_them_are_one_save(lab):
     job = lab.detach(IN_PIECES, "--launcher=node", "--hosts=gpu01", "--max-restarts=1")
     log = lab.cli("logs", "-f", job).stdout
-    assert "found w20.pt w30.pt\n" in log, log
+    assert "found w2_20.pt w3_20.pt\n" in log, log

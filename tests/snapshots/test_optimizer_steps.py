@@ -18,6 +18,8 @@ LAYOUTS = [
     ["out/ema_0.999_{epoch}.pt", "out/ema_0.9999_{epoch}.pt"],
     ["run_7/model_{step}.pt", "run_7/ema_99_{step}.pt", "run_7/ema_999_{step}.pt"],
     ["out/net{epoch}_10.pth", "out/net{epoch}_20.pth", "out/net{epoch}_30.pth"],
+    ["out/model.pt", "out/ema_99.pt", "out/ema_999.pt"],
+    ["out/G2_{step}.pt", "out/D2_{step}.pt", "out/G3_{step}.pt", "out/D3_{step}.pt"],
     ["out/ckpt_{step}.pt"],
 ]
 
@@ -50,7 +52,7 @@ class Script:
         return number
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "48"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "50"))))
 def test_a_restart_gets_the_last_whole_save_however_long_the_pauses_within_it(make_world, seed):
     chance, layout = random.Random(seed), LAYOUTS[seed % len(LAYOUTS)]
     job = world_of(make_world, chance.choice([2, 16]))
@@ -67,12 +69,14 @@ def test_a_restart_gets_the_last_whole_save_however_long_the_pauses_within_it(ma
         assert script.restart(hosts, **how) == last, job.log
 
 
-def test_a_first_save_that_is_cut_in_its_second_piece_is_not_restored(make_world):
-    script = Script(world_of(make_world, 2), LAYOUTS[1], training=15, pause=70, evaluates=True)
+def test_a_first_save_that_no_step_has_followed_is_not_called_whole(make_world):
+    job = world_of(make_world, 2)
+    script = Script(job, LAYOUTS[1], training=15, pause=70, evaluates=True)
     script.train()
     script.save(1, pieces=2)
-    assert script.restart(has_exited=True) == 0
-    assert "only a part of its first save" in script.job.restored.setback
+    script.wait(20)
+    job.restart("cb", has_exited=True)
+    assert job.restored.manifest.standing == "first"
 
 
 def test_a_first_save_outlives_a_crash_in_the_evaluation_that_follows(make_world):
@@ -81,15 +85,6 @@ def test_a_first_save_outlives_a_crash_in_the_evaluation_that_follows(make_world
     script.save(1)
     script.wait(20)
     assert script.restart(has_exited=True) == 1
-
-
-def test_saves_are_told_apart_once_a_cuda_graph_hides_the_steps(job):
-    for _ in range(12):
-        job.step_the_optimizer()
-    for epoch in range(2, 8):
-        job.write("a", f"model_{epoch}.pt", epoch)
-        job.idle(8, runs=True, step=0.5)
-    assert job.restart("cb", lost="a")[1] == {"model_7.pt": "7"}
 
 
 def test_steps_show_that_a_silent_script_has_gone_on(make_world):

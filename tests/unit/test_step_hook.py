@@ -67,3 +67,17 @@ for _ in range(5):
 print(before > 0, len(graphs) - before)
 """
     assert start(script).communicate()[0].split() == ["True", "0"]
+
+
+def test_a_data_loaders_workers_add_no_steps(start):
+    script = """
+optimizer.step()
+batches = iter(torch.utils.data.DataLoader(range(99), num_workers=2, multiprocessing_context="fork"))
+print(*(worker.pid for worker in batches._workers), flush=True), input()
+"""
+    logs = StepLogs()
+    with start(script) as rank:
+        pids = [rank.pid, *map(int, rank.stdout.readline().split())]
+        logs.find({pid: list(processes.open_files(pid)) for pid in pids})
+        rank.communicate("\n")
+    assert sorted(map(logs.count, pids)) == [0, 0, 1]

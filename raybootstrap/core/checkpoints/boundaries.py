@@ -29,7 +29,7 @@ class Boundaries:
         self._pauses = files.pauses
         self._put_off: dict[Place, Write] = {}
         has_saved = any(map(self._habits.has_proven, self._weights.patterns))
-        self.first = FirstSave(files.kind_of, self._weights.include, files.pieces, standing, is_over=has_saved)
+        self.first = FirstSave(files.kind_of, self._weights.include, standing, is_over=has_saved)
         # How many saves have been followed by another with no proof, since the last proof.
         self.missed_saves = 0
 
@@ -48,13 +48,16 @@ class Boundaries:
         for write in writes:
             if weights.are_outranked_by(write):
                 self._start_over()
-            if save.is_repeated_by(write, going_on):
+            if save.is_repeated_by(write, going_on) and not self._may_be_the_next_piece(write):
                 self._take_repeat(write, going_on)
             if weights.include(write):
                 if not save.has_weights:
                     save.set_apart_notes(write.at)
                 self._pauses.note_weights(
-                    write, is_first_of_save=not save.has_weights, is_first_of_burst=not weights.are_unproven
+                    write,
+                    is_first_of_save=not save.has_weights,
+                    is_first_of_burst=not weights.are_unproven,
+                    is_a_piece=self._files.pieces.are_continued_by(write),
                 )
             self._files.add(write)
         if any(weights.include(write) for place, write in save.burst.items() if self._files.side.is_open(place)):
@@ -87,6 +90,13 @@ class Boundaries:
         may_open_the_next = not pauses.is_short(pauses.before(writes[0])) or pauses.is_first_save
         return may_open_the_next and not candidate.verdict.doubt and bool(save.state_names)
 
+    def _may_be_the_next_piece(self, write: Write) -> bool:
+        """Whether it follows one like it, with no step between. To part them would leave that one unproven."""
+        last, pieces = self._save.last_weights.get(write.place[0]), self._files.pieces
+        if not last or last.place not in self._save.burst:
+            return False
+        return pieces.may_be_continued_by(write) and pieces.are_alike(last, write)
+
     def _has_begun_the_next(self, repeat: Write, going_on: GoingOn | None) -> bool:
         """Whether the unproven weights came long after the proven ones and just before this, as a new EMA may."""
         is_near = SHORT_FACTOR * self._pauses.before(repeat) < self._pauses.before_burst
@@ -105,7 +115,7 @@ class Boundaries:
         self._habits.forget_notes_alone()
         self._save.note_first_weights()
         self._pauses.start_over()
-        self.first = FirstSave(self._files.kind_of, self._weights.include, self._files.pieces, "whole", is_over=False)
+        self.first = FirstSave(self._files.kind_of, self._weights.include, "whole", is_over=False)
         self.missed_saves = 0
 
     def _take_repeat(self, write: Write, going_on: GoingOn | None) -> None:
@@ -123,7 +133,8 @@ class Boundaries:
     def _begin_next_save(self, write: Write, going_on: GoingOn | None) -> None:
         save = self._save
         has_begun, had_weights = self._has_begun_the_next(write, going_on), save.has_weights
-        self.first.note_next_save(() if has_begun else save.burst.values())
+        if not self._files.pieces.may_be_continued_by(write):
+            self.first.note_next_save(() if has_begun else save.burst.values())
         if self._opens_the_next(write, has_begun):
             if save.proven:
                 self._habits.learn(save.proven)

@@ -42,7 +42,9 @@ class Candidate:
             return False
         if not doubt and is_usual:
             return bool(going_on.trained) or (is_apart and quiet >= USUAL_SECONDS)
-        seconds = STILL_SAVING_SECONDS if going_on.is_saving else DOUBTED_SECONDS if doubt else NEW_SECONDS
+        # What it lacks may come after an evaluation, for as long as the weights have not changed.
+        may_be_saving = going_on.is_saving or (doubt and self.step and not going_on.has_stepped)
+        seconds = STILL_SAVING_SECONDS if may_be_saving else DOUBTED_SECONDS if doubt else NEW_SECONDS
         has_trained = going_on.trained >= SIGNS_OF_TRAINING
         # Ranks that hang after the first note of the next save may run too.
         is_running_enough = self.note_lag < USUAL_SECONDS and doubt < Doubt.UNTIL_TRAINING

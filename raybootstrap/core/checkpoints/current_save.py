@@ -45,7 +45,7 @@ class CurrentSave:
         # The first of them that is no best model, whatever its numbers are taken for.
         self.opener = ""
         # By host, and apart from a best model.
-        self._last_weights: dict[str, Write] = {}
+        self.last_weights: dict[str, Write] = {}
         self.burst: dict[Place, Write] = {}
         # The burst's notes that came again after the weights, each with the pause before it.
         self.repeated_notes: dict[Place, float] = {}
@@ -68,7 +68,7 @@ class CurrentSave:
             self._of_weights.add(kind.pattern)
             self._unpaused.add(kind.pattern)
             if not names.is_best(write.place[1]):
-                self._last_weights[write.place[0]] = write
+                self.last_weights[write.place[0]] = write
                 self.opener = self.opener or as_pieces(kind.pattern)
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
         self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))
@@ -158,8 +158,8 @@ class CurrentSave:
             return write.was_finished or not write.was_there
         if self._pieces.are_continued_by(write):
             return False
-        earlier = self._pieces.of_the_save_before(write) if self._pauses.before(write) > PIECE_SECONDS else ()
-        if any(place in self._written for place in earlier):
+        own_steps = {last.step for last in self.last_weights.values() if last.step}
+        if self._pauses.before(write) > PIECE_SECONDS and self._pieces.comes_again(write, own_steps):
             return True
         kind = self._kind_of(write.place[1])
         steps = self._steps.get(kind.pattern)
@@ -247,7 +247,7 @@ class CurrentSave:
         for (host, name), write in self.burst.items():
             closing = as_closing(self._kind_of(name).pattern)
             is_twice = (host, name) in self.repeated_notes or self._habits.has_proven(closing)
-            if is_twice and self.has_weights and all(_follows(write, other) for other in self._last_weights.values()):
+            if is_twice and self.has_weights and all(_follows(write, other) for other in self.last_weights.values()):
                 yield closing
 
     @property

@@ -11,7 +11,6 @@ from typing import Callable, Collection, Iterable
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.habits import END_MARKERS
 from raybootstrap.core.checkpoints.names import Kind
-from raybootstrap.core.checkpoints.pieces import Pieces
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Standing
 
@@ -25,16 +24,10 @@ COMPANION = re.compile(r"optim|sched|scaler|rng|ema|shard|rank|loader")
 
 class FirstSave:
     def __init__(
-        self,
-        kind_of: Callable[[str], Kind],
-        is_weights: Callable[[Write], bool],
-        pieces: Pieces,
-        standing: Standing,
-        is_over: bool,
+        self, kind_of: Callable[[str], Kind], is_weights: Callable[[Write], bool], standing: Standing, is_over: bool
     ) -> None:
         """`standing` is the restored snapshot's. `is_over`: an earlier attempt has made the first save."""
         self._kind_of, self._is_weights, self._is_over = kind_of, is_weights, is_over
-        self._pieces = pieces
         # Of the latest weights that were proven.
         self.standing = standing
         self._weights: set[Place] = set()
@@ -75,8 +68,6 @@ class FirstSave:
         pattern = self._pattern_of(name)
         if pattern.lower().count("best") > min(other.lower().count("best") for _, other in self._weights):
             return False
-        if any(self._pieces.are_of_one_save(place, other) for other in self._weights):
-            return True
         if any(writer == host and self._pattern_of(other) == pattern for writer, other in self._weights):
             # `ckpt_2.pt` after `ckpt_1.pt` is the next save.
             return bool(names.PIECE_NUMBER.search(pattern))

@@ -26,7 +26,7 @@ class Pauses:
     def start_over(self) -> None:
         # How long after the attempt's start its first weights came, and when.
         self._lead_in = self._first_at = 0.0
-        self._busy_until, self._step = -math.inf, 0
+        self._busy_until = -math.inf
         # The longest before each of the last two saves, since one may follow another at once as an epoch ends.
         self._before_saves: deque[float] = deque(maxlen=2)
         # The longest since the current save's first weights, and since the first that are not proven.
@@ -67,13 +67,13 @@ class Pauses:
     def note_busy(self, now: float) -> None:
         self._busy_until = max(now, self._busy_until)
 
-    def note_weights(self, write: Write, *, is_first_of_save: bool, is_first_of_burst: bool) -> None:
+    def note_weights(self, write: Write, *, is_first_of_save: bool, is_first_of_burst: bool, is_a_piece: bool) -> None:
         pause = self.before(write)
         if pause == math.inf:
             self._first_at = write.at
             pause, self._lead_in = 0, min(write.at - self._started, LONGEST_LEAD_IN_SECONDS)
-        # Only a pause in which the job may have trained can lie between two saves.
-        parting, self._step = 0 if write.step and write.step == self._step else pause, write.step
+        # The pause before a known piece does not lie between two saves.
+        parting = 0 if is_a_piece else pause
         if is_first_of_save or is_first_of_burst:
             self.before_burst = 0 if is_first_of_save else parting
             self.in_burst, self._resumed_at, self._since_resumed = 0, write.at, 0

@@ -1,14 +1,14 @@
-"""Finds the numbered pieces of a save by the job's optimizer: files with no step between them hold the same weights.
+"""Finds the numbered pieces of a save by the steps of the job's optimizer.
 
-Names and pauses can only suggest whether `w2.pt` and `w3.pt` are one save or two. This overrules them.
+Names and pauses can only suggest whether `w2.pt` and `w3.pt` are one save or two. They are one if no step comes between
+them, and their numbers come again after later steps. A script may also save twice with no step, but then counts on.
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Callable, Iterable, Iterator, Mapping
+from typing import Callable, Collection, Iterable, Mapping, Tuple
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import STILL_SAVING_SECONDS
@@ -19,7 +19,26 @@ from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.series import RESULT
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
-COMPARED_SAVES = 3
+# A host, and a pattern with no steps.
+_Key = Tuple[str, str]
+
+
+class _Numbering:
+    """The numbers by which some files differ."""
+
+    def __init__(self, files: Collection[str]) -> None:
+        columns = zip(*map(_numbers, files))
+        self._places = {place for place, column in enumerate(columns) if len(set(column)) > 1}
+        self._pieces = {self._piece(name) for name in files} if self._places else set()
+
+    def __contains__(self, name: str) -> bool:
+        return self._piece(name) in self._pieces
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def _piece(self, name: str) -> tuple[str, ...]:
+        return tuple(number for place, number in enumerate(_numbers(name)) if place in self._places)
 
 
 @dataclass
@@ -32,74 +51,94 @@ class _Group:
     save: int
     # The most steps that the job has made from one such group to the next.
     interval: int
+    # That of the group before, for as long as this one follows it.
+    expected: _Numbering
     names: set[str] = field(default_factory=set)
-    # Files that keep coming for so long are results, or the job has gone on without its optimizer.
-    is_too_slow: bool = False
 
     def admits(self, write: Write) -> bool:
+        """Files that keep coming for long are results, or the job has gone on without its optimizer."""
         return write.step == self.step and write.at - self.began < STILL_SAVING_SECONDS
 
 
 class Pieces:
     def __init__(self, kind_of: Callable[[str], Kind], restored: Iterable[SavedFile]) -> None:
         self._kind_of = kind_of
-        # Both are by host and numberless pattern. The second has how many files each of the latest saves had.
-        self._groups: dict[tuple[str, str], _Group] = {}
-        self._counts: dict[tuple[str, str], deque[int]] = {}
-        saved = Counter((file.save, self._key((file.writer, file.name))) for file in restored if file.role == "save")
-        for (_, key), count in sorted(saved.items()):
-            self._counts[key] = deque([count], COMPARED_SAVES)
+        self._groups: dict[_Key, _Group] = {}
+        for file in sorted((file for file in restored if file.role == "save"), key=lambda file: -file.save):
+            if key := self._key((file.writer, file.name)):
+                group = self._groups.get(key) or _Group(0, -math.inf, file.save, 0, _Numbering(()))
+                group.names.update([file.name] * (file.save == group.save))
+                self._groups[key] = group
+
+    def are_alike(self, write: Write, other: Write) -> bool:
+        return self._key(write.place) == self._key(other.place)
+
+    def may_be_continued_by(self, write: Write) -> bool:
+        """Whether files like it have come since the last step."""
+        group = self._group_of(write)
+        return bool(group and group.admits(write) and _final_name(write.place) not in group.names)
 
     def are_continued_by(self, write: Write) -> bool:
-        group = self._groups.get(self._key(write.place)) if write.step else None
-        return bool(group and group.admits(write) and group.names - {_final_name(write.place)})
+        group = self._group_of(write)
+        return bool(group and self.may_be_continued_by(write) and _final_name(write.place) in group.expected)
 
-    def of_the_save_before(self, write: Write) -> Iterator[Place]:
-        """Yields the files like it, if the job has trained since. A thread that saves is done in a few steps."""
-        group = self._groups.get(self._key(write.place)) if write.step else None
-        if group and SHORT_FACTOR * (write.step - group.step) > group.interval:
-            yield from ((write.place[0], name) for name in group.names)
+    def comes_again(self, write: Write, steps: Collection[int]) -> bool:
+        """Whether files like it came after one of these steps, and the job has trained since.
 
-    def are_of_one_save(self, place: Place, other: Place) -> bool:
-        group = self._groups.get(self._key(place))
-        return bool(group and place[0] == other[0] and {_final_name(place), _final_name(other)} <= group.names)
+        A thread that saves while training goes on takes a small share of the steps between two saves.
+        """
+        if not (group := self._group_of(write)) or group.step not in steps:
+            return False
+        may_be_a_piece = write.was_there or names.PIECE_NUMBER.search(self._kind_of(write.place[1]).pattern)
+        if may_be_a_piece and _final_name(write.place) not in group.names:
+            return False
+        return SHORT_FACTOR * (write.step - group.step) > group.interval
 
     def add(self, write: Write, save: int) -> int:
         """Takes a write that would be of the save with this number, and returns the number of the one that it is of."""
-        if not write.step or not (key := self._key(write.place))[1]:
+        if not write.step or not (key := self._key(write.place)):
             return save
-        group = self._groups.get(key)
-        if not group or group.step != write.step:
-            if group:
-                counts = self._counts.setdefault(key, deque(maxlen=COMPARED_SAVES))
-                counts.append(0 if group.is_too_slow else len(group.names))
-            interval = max(group.interval, write.step - group.step) if group else write.step
-            group = self._groups[key] = _Group(write.step, write.at, save, interval)
-        group.is_too_slow |= not group.admits(write)
-        if group.is_too_slow:
+        group, name = self._groups.get(key), _final_name(write.place)
+        if not group:
+            group = _Group(write.step, write.at, save, write.step, _Numbering(()))
+        elif group.step != write.step:
+            interval = max(group.interval, write.step - group.step)
+            group = _Group(write.step, write.at, save, interval, _Numbering(group.names))
+        self._groups[key] = group
+        if name not in group.expected:
+            group.expected = _Numbering(())
+        if not group.admits(write):
             return save
-        group.names.add(_final_name(write.place))
+        group.names.add(name)
         return group.save
 
     def lacking(self, samples: Mapping[str, Sample], later: Iterable[Write] = ()) -> str:
-        """Returns the pattern of which the save has had too few files, unless the optimizer has stepped since.
+        """Returns a pattern of which the save lacks a piece, unless the optimizer has stepped since.
 
-        `later` has writes that the samples show and that have not been added.
+        `later` has writes that the samples show, and that have not been added.
         """
-        for key, group in self._groups.items():
-            if not group.is_too_slow and len(group.names) < min(self._counts.get(key, [0])):
-                is_continued = any(write.step == group.step and self._key(write.place) == key for write in later)
-                if is_continued or samples[key[0]].step_at(math.inf) == group.step:
-                    return key[1]
+        for (host, pattern), group in self._groups.items():
+            if len(group.names) < len(group.expected):
+                is_continued = any(self._group_of(write) is group and self.are_continued_by(write) for write in later)
+                if is_continued or samples[host].step_at(math.inf) == group.step:
+                    return pattern
         return ""
 
-    def _key(self, place: Place) -> tuple[str, str]:
-        """The pattern is empty for a file that is no such piece, or whose name says which number is its step."""
+    def _group_of(self, write: Write) -> _Group | None:
+        key = self._key(write.place) if write.step else None
+        return self._groups.get(key) if key else None
+
+    def _key(self, place: Place) -> _Key | None:
+        """None for a file that is no part of a save, or whose name says which number is its step."""
         name = _final_name(place)
         if not names.is_checkpoint(name) or names.is_best(name) or RESULT.match(names.base_name(name).lower()):
-            return place[0], ""
+            return None
         kind = self._kind_of(name)
-        return place[0], "" if kind.is_labelled or streams.item_of(name) else as_pieces(kind.pattern)
+        return None if kind.is_labelled or streams.item_of(name) else (place[0], as_pieces(kind.pattern))
+
+
+def _numbers(name: str) -> list[str]:
+    return [number[2] for number in names.NUMBER.finditer(name)]
 
 
 def _final_name(place: Place) -> str:

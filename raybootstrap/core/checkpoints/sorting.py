@@ -68,7 +68,9 @@ class Sorter:
         ]
         unproven = set(self.save.burst)
         deleted = [place for host, sample in samples.items() for place in self._delete(host, sample.listing)]
-        for host, name in set(deleted) - unproven:
+        # Slots that move up by one each take the name of the next.
+        replaced = (write.place for write in writes if write.was_there and self.weights.include(write))
+        for host, name in {*deleted, *replaced} - unproven:
             self.weights.note_moved(host, self.samples[host].listing[name])
         self.samples, self.sampled_at, self._has_found_side_files = {**self.samples, **samples}, now, False
         self.side.observe(now, samples)

@@ -20,25 +20,26 @@ class StepLogs:
 
     def find(self, open_files: dict[int, list[OpenFile]]) -> None:
         """Opens the logs among the processes' files. It closes those of ended processes once others step."""
-        descriptors = {
-            pid: file.descriptor
+        paths = {
+            pid: f"/proc/{pid}/fd/{file.descriptor}"
             for pid, files in open_files.items()
             for file in files
             if file.path.startswith(f"/memfd:{LOG_NAME}")
         }
-        for pid in descriptors.keys() - self._logs.keys():
-            with ignoring(OSError, because="it has ended"):
-                self._logs[pid] = FileIO(f"/proc/{pid}/fd/{descriptors[pid]}")
-        for pid in self._logs.keys() - descriptors.keys() if descriptors else ():
+        for pid in self._logs.keys() - paths.keys() if paths else ():
             self._logs.pop(pid).close()
+        for pid in sorted(paths.keys() - self._logs.keys()):
+            with ignoring(OSError, because="it has ended"):
+                # A data loader has the log of the rank that forked it.
+                if os.stat(paths[pid]).st_ino not in (os.fstat(log.fileno()).st_ino for log in self._logs.values()):
+                    self._logs[pid] = FileIO(paths[pid])
 
     def count(self, pid: int) -> int:
         return max(self._read(self._logs[pid]), default=(0, 0))[1] if pid in self._logs else 0
 
     def latest(self) -> list[Step]:
-        """Returns the latest steps of all processes, in order. A data loader has the log of the rank that forked it."""
-        distinct = {os.fstat(log.fileno()).st_ino: log for log in self._logs.values()}
-        return sorted(step for log in distinct.values() for step in self._read(log))
+        """Returns the latest steps of all processes, in order."""
+        return sorted(step for log in self._logs.values() for step in self._read(log))
 
     def _read(self, log: FileIO) -> Iterable[Step]:
         records = struct.iter_unpack(RECORD, os.pread(log.fileno(), RECORDS * RECORD_BYTES, 0))
