@@ -95,3 +95,14 @@ def test_a_crash_after_the_slots_were_renamed(make_world, is_recorded):
             job.write("a", "ckpt_0.pt", n)
     job.idle(8, runs=True, step=1)
     assert job.restart("cb", lost="a")[0].get("ckpt_0.pt") == "2"
+
+
+@pytest.mark.parametrize("layout", [["out/{n}/w2.pt", "out/{n}/w3.pt"], [*PAIR, "out/rng_{n}.pt"]])
+def test_a_second_save_with_no_step_before_it_is_no_piece_of_the_first(make_world, is_recorded, layout):
+    job = world_of(make_world, 2)
+    job.has_optimizer = is_recorded
+    job.train(40, step=2)
+    save(job, layout, 1)
+    job.idle(40, meets=True, step=3)
+    save(job, layout, 2, pieces=len(layout) - 1)
+    check(job, layout, 1)

@@ -48,7 +48,8 @@ class Boundaries:
         for write in writes:
             if weights.are_outranked_by(write):
                 self._start_over()
-            if save.is_repeated_by(write, going_on) and not self._may_be_the_next_piece(write):
+            # To part it from a piece that is not proven would leave that one so for good.
+            if save.is_repeated_by(write, going_on) and not (weights.are_unproven and self._may_be_a_piece(write)):
                 self._take_repeat(write, going_on)
             if weights.include(write):
                 if not save.has_weights:
@@ -90,12 +91,9 @@ class Boundaries:
         may_open_the_next = not pauses.is_short(pauses.before(writes[0])) or pauses.is_first_save
         return may_open_the_next and not candidate.verdict.doubt and bool(save.state_names)
 
-    def _may_be_the_next_piece(self, write: Write) -> bool:
-        """Whether it follows one like it, with no step between. To part them would leave that one unproven."""
-        last, pieces = self._save.last_weights.get(write.place[0]), self._files.pieces
-        if not last or last.place not in self._save.burst:
-            return False
-        return pieces.may_be_continued_by(write) and pieces.are_alike(last, write)
+    def _may_be_a_piece(self, write: Write) -> bool:
+        last = self._save.last_weights.get(write.place[0])
+        return last is not None and self._files.pieces.may_be_continued_by(write, last)
 
     def _has_begun_the_next(self, repeat: Write, going_on: GoingOn | None) -> bool:
         """Whether the unproven weights came long after the proven ones and just before this, as a new EMA may."""
@@ -133,7 +131,7 @@ class Boundaries:
     def _begin_next_save(self, write: Write, going_on: GoingOn | None) -> None:
         save = self._save
         has_begun, had_weights = self._has_begun_the_next(write, going_on), save.has_weights
-        if not self._files.pieces.may_be_continued_by(write):
+        if not self._may_be_a_piece(write):
             self.first.note_next_save(() if has_begun else save.burst.values())
         if self._opens_the_next(write, has_begun):
             if save.proven:

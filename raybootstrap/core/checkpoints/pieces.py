@@ -6,18 +6,20 @@ them, and their numbers come again after later steps. A script may also save twi
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from dataclasses import dataclass, field
 from typing import Callable, Collection, Iterable, Mapping, Tuple
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import STILL_SAVING_SECONDS
-from raybootstrap.core.checkpoints.kinds import as_pieces
+from raybootstrap.core.checkpoints.contents import Contents
+from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.series import RESULT
-from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # A host, and a pattern with no steps.
 _Key = Tuple[str, str]
@@ -28,8 +30,8 @@ class _Numbering:
 
     def __init__(self, files: Collection[str]) -> None:
         columns = zip(*map(_numbers, files))
-        self._places = {place for place, column in enumerate(columns) if len(set(column)) > 1}
-        self._pieces = {self._piece(name) for name in files} if self._places else set()
+        self.places = {place for place, column in enumerate(columns) if len(set(column)) > 1}
+        self._pieces = {self._piece(name) for name in files} if self.places else set()
 
     def __contains__(self, name: str) -> bool:
         return self._piece(name) in self._pieces
@@ -38,7 +40,7 @@ class _Numbering:
         return len(self._pieces)
 
     def _piece(self, name: str) -> tuple[str, ...]:
-        return tuple(number for place, number in enumerate(_numbers(name)) if place in self._places)
+        return tuple(number for place, number in enumerate(_numbers(name)) if place in self.places)
 
 
 @dataclass
@@ -53,7 +55,8 @@ class _Group:
     interval: int
     # That of the group before, for as long as this one follows it.
     expected: _Numbering
-    names: set[str] = field(default_factory=set)
+    # In the order of their writes.
+    names: dict[str, None] = field(default_factory=dict)
 
     def admits(self, write: Write) -> bool:
         """Files that keep coming for long are results, or the job has gone on without its optimizer."""
@@ -61,26 +64,21 @@ class _Group:
 
 
 class Pieces:
-    def __init__(self, kind_of: Callable[[str], Kind], restored: Iterable[SavedFile]) -> None:
-        self._kind_of = kind_of
+    def __init__(self, kind_of: Callable[[str], Kind], contents: Contents) -> None:
+        self._kind_of, self._contents = kind_of, contents
         self._groups: dict[_Key, _Group] = {}
-        for file in sorted((file for file in restored if file.role == "save"), key=lambda file: -file.save):
-            if key := self._key((file.writer, file.name)):
-                group = self._groups.get(key) or _Group(0, -math.inf, file.save, 0, _Numbering(()))
-                group.names.update([file.name] * (file.save == group.save))
-                self._groups[key] = group
 
-    def are_alike(self, write: Write, other: Write) -> bool:
-        return self._key(write.place) == self._key(other.place)
-
-    def may_be_continued_by(self, write: Write) -> bool:
-        """Whether files like it have come since the last step."""
-        group = self._group_of(write)
-        return bool(group and group.admits(write) and _final_name(write.place) not in group.names)
+    def may_be_continued_by(self, write: Write, last: Write) -> bool:
+        """Whether it is like the host's last weights, with no step between, and their numbers go on in the same way."""
+        group, name = self._group_of(write), _final_name(write.place)
+        if not group or group is not self._group_of(last) or not group.admits(write) or name in group.names:
+            return False
+        first = list(itertools.islice(group.names, 2))
+        return len(first) < 2 or _Numbering([*first, name]).places == _Numbering(first).places
 
     def are_continued_by(self, write: Write) -> bool:
-        group = self._group_of(write)
-        return bool(group and self.may_be_continued_by(write) and _final_name(write.place) in group.expected)
+        group, name = self._group_of(write), _final_name(write.place)
+        return bool(group and group.admits(write) and name not in group.names and name in group.expected)
 
     def comes_again(self, write: Write, steps: Collection[int]) -> bool:
         """Whether files like it came after one of these steps, and the job has trained since.
@@ -100,7 +98,7 @@ class Pieces:
             return save
         group, name = self._groups.get(key), _final_name(write.place)
         if not group:
-            group = _Group(write.step, write.at, save, write.step, _Numbering(()))
+            group = _Group(write.step, write.at, save, write.step, _Numbering(self._restored.get(key, ())))
         elif group.step != write.step:
             interval = max(group.interval, write.step - group.step)
             group = _Group(write.step, write.at, save, interval, _Numbering(group.names))
@@ -109,7 +107,7 @@ class Pieces:
             group.expected = _Numbering(())
         if not group.admits(write):
             return save
-        group.names.add(name)
+        group.names[name] = None
         return group.save
 
     def lacking(self, samples: Mapping[str, Sample], later: Iterable[Write] = ()) -> str:
@@ -124,6 +122,18 @@ class Pieces:
                     return pattern
         return ""
 
+    @functools.cached_property
+    def _restored(self) -> dict[_Key, list[str]]:
+        """Lists the newest files of each pattern that the attempt began with. Only a job that steps pays for this."""
+        saves: dict[_Key, int] = {}
+        newest: dict[_Key, list[str]] = {}
+        for file in sorted(self._contents, key=lambda file: -file.save):
+            is_restored = file.role == "save" and file.save <= self._contents.last_restored
+            key = self._key((file.writer, file.name)) if is_restored else None
+            if key and saves.setdefault(key, file.save) == file.save:
+                newest.setdefault(key, []).append(file.name)
+        return newest
+
     def _group_of(self, write: Write) -> _Group | None:
         key = self._key(write.place) if write.step else None
         return self._groups.get(key) if key else None
@@ -131,10 +141,15 @@ class Pieces:
     def _key(self, place: Place) -> _Key | None:
         """None for a file that is no part of a save, or whose name says which number is its step."""
         name = _final_name(place)
-        if not names.is_checkpoint(name) or names.is_best(name) or RESULT.match(names.base_name(name).lower()):
+        if not _may_be_of_a_save(name) or (kind := self._kind_of(name)).is_labelled:
             return None
-        kind = self._kind_of(name)
-        return None if kind.is_labelled or streams.item_of(name) else (place[0], as_pieces(kind.pattern))
+        return place[0], as_pieces(kind.pattern)
+
+
+@functools.lru_cache(SHARED_KINDS)
+def _may_be_of_a_save(name: str) -> bool:
+    is_a_result = RESULT.match(names.base_name(name).lower()) or streams.item_of(name)
+    return names.is_checkpoint(name) and not names.is_best(name) and not is_a_result
 
 
 def _numbers(name: str) -> list[str]:
