@@ -84,6 +84,11 @@ def send_each(site, job, ranks, *signals):
     return names
 
 
+def await_tasks(site):
+    """Slurm starts a task with no signal ignored, so one that comes before the task's first command ends it."""
+    eventually(lambda: sum("/bin/sh" not in command for command in site.processes("actions.slurm.node")) == 2)
+
+
 def grace_of(site, job):
     return float(re.search(r"the job has (\d+) s for a checkpoint", slurm.output(site, job))[1])
 
@@ -95,7 +100,7 @@ def test_where_slurm_signals_everything_only_the_ranks_hear_it_and_each_signal_o
     line = f"exec raybootstrap slurm {arguments} --no-check --launcher node -- python train.py 5"
     variables = "export SLURM_SPANK_LICENCE=granted SLURM_NETWORK=job_vni"
     job = slurm.sbatch(site, f"{variables}\n{line}", "--gpus=6", "--mem-per-gpu=500")
-    eventually(lambda: site.processes("actions.slurm.node"))
+    await_tasks(site)
     slurm.run(site, "scancel", "--signal=USR1", job)
     slurm.run(site, "scancel", "--signal=USR2", "--batch", job)
     slurm.await_output(site, job, "] started", 2)
@@ -138,8 +143,9 @@ def test_the_warning_before_a_time_limit_and_a_long_preemption_reach_the_workers
     line = "exec raybootstrap slurm --launcher node -- ./wrapper"
     job = slurm.sbatch(site, line, "--signal=USR1@1800", "--time=120")
     # Ray starts, and the check runs, under a rain of signals.
-    eventually(lambda: site.processes("actions.slurm.node"))
+    await_tasks(site)
     while "gave the right values" not in slurm.output(site, job):
+        assert not slurm.has_ended(site, job), slurm.output(site, job)
         slurm.run(site, "scancel", "--signal=USR2", job)
         time.sleep(0.5)
     slurm.await_output(site, job, "] started", 2)
