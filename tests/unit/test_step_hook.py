@@ -1,6 +1,7 @@
 """What a real torch records of its optimizer's steps."""
 
 import os
+import pickle
 import subprocess
 import sys
 
@@ -81,3 +82,18 @@ print(*(worker.pid for worker in batches._workers), flush=True), input()
         logs.find({pid: list(processes.open_files(pid)) for pid in pids})
         rank.communicate("\n")
     assert sorted(map(logs.count, pids)) == [0, 0, 1]
+
+
+def test_a_scripts_own_optimizer_can_be_pickled_for_a_python_with_no_hook(start, tmp_path):
+    script = """
+from ray import cloudpickle
+class Lion(torch.optim.Optimizer):
+    def step(self):
+        return "stepped"
+own = Lion(model.parameters(), {})
+own.step()
+open("sent", "wb").write(cloudpickle.dumps(own))
+"""
+    with start(script) as rank:
+        assert rank.wait() == 0
+    assert pickle.loads((tmp_path / "sent").read_bytes()).step() == "stepped"

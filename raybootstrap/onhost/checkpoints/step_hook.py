@@ -6,6 +6,7 @@ The record is in memory that the host's helper can read while a save holds the G
 
 import os
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -32,31 +33,41 @@ class StepHook:
         is_compiling = getattr(sys.modules.get("torch.compiler"), "is_compiling", None)
         if register and is_compiling:
             self._is_registered = True
-            register(_recorder(is_compiling))
+            register(_recorder(_Log(), is_compiling))
 
 
-def _recorder(is_compiling: "Any") -> "Any":
-    import mmap
-    import struct
-    import time
+class _Log:
+    def __init__(self) -> None:
+        import mmap
+        import struct
 
-    log, steps = None, 0
+        self._map, self._write = mmap.mmap, struct.Struct(RECORD).pack_into
+        self._memory: Any = None
+        self._steps = 0
 
-    def record_step(optimizer: object, arguments: object, options: object) -> None:
-        nonlocal log, steps
-        # A compiled step would be compiled again for each count. Its job is followed by the other signs.
-        if is_compiling():
-            return
+    def __reduce__(self) -> "Any":
+        """Ray pickles a script's own class of optimizer with torch's hooks. The copy gets False for a log."""
+        return bool, ()
+
+    def add_step(self) -> None:
         try:
-            if log is None:
+            if self._memory is None:
                 descriptor = os.memfd_create(LOG_NAME)
                 os.ftruncate(descriptor, RECORDS * RECORD_BYTES)
-                log = mmap.mmap(descriptor, 0)
-            steps += 1
-            struct.pack_into(RECORD, log, steps % RECORDS * RECORD_BYTES, time.clock_gettime_ns(FILE_CLOCK), steps)
+                self._memory = self._map(descriptor, 0)
+            self._steps += 1
+            place = self._steps % RECORDS * RECORD_BYTES
+            self._write(self._memory, place, time.clock_gettime_ns(FILE_CLOCK), self._steps)
         except (OSError, AttributeError):
             # Training must go on in a Python or a sandbox that has no such memory. The other signs serve.
             pass
+
+
+def _recorder(log: _Log, is_compiling: "Any") -> "Any":
+    def record_step(optimizer: object, arguments: object, options: object) -> None:
+        # A compiled step would be compiled again for each count. Its job is followed by the other signs.
+        if not is_compiling() and log:
+            log.add_step()
 
     return record_step
 
