@@ -1,6 +1,7 @@
 """Shards under an epoch's number that could be a rank. Each file holds its save's number."""
 
 import pytest
+
 from tests.snapshots.test_epochs import world_of
 
 SHARDS = "out/{e}/shard{r}.pt"

@@ -61,6 +61,10 @@ def test_an_error_that_another_actor_caught_is_not_why_one_was_killed(actor):
     assert failure.host == "10.78.0.3" and "workers died" in root_cause.as_finding(failure, None).message
 
 
+def test_a_task_that_dies_is_not_blamed_on_the_drivers_host():
+    assert failure_of(log("driver-task-dies"), source="driver").summary == "a worker on 10.78.0.2 failed"
+
+
 def test_a_shell_passes_on_a_crash():
     assert failure_of(["run.sh: line 2: 7 Segmentation fault python train.py"], 139).signal == "SIGSEGV"
 

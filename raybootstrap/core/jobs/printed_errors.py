@@ -47,6 +47,8 @@ OTHER_WORKER = re.compile(
     r"terminated with signal (SIG[A-Z]+)|died with <Signals\.(SIG[A-Z]+)|with return code = -(\d+)"
 )
 RAYS_WORKER = re.compile(r"\(pid=\d+, ip=([^,)]+)|^\s*ip: (\S+)$")
+# The error of a task whose process has died names no host. Only the raylet does.
+DEAD_TASKS_ERROR, DEAD_WORKER = "ray.exceptions.WorkerCrashedError", re.compile(r"Worker IP address: (\S+)")
 DEAD_ACTORS_PID = re.compile(r"\s+pid: (\d+)$")
 
 
@@ -229,6 +231,8 @@ def _rays_address(tail: Sequence[str]) -> str | None:
     for line in reversed(tail):
         if not _origin(line)["actor"] and (found := RAYS_WORKER.search(line)):
             return found[1] or found[2]
+    if any(line.startswith(DEAD_TASKS_ERROR) for line in tail):
+        return next((found[1] for line in reversed(tail) if (found := DEAD_WORKER.search(line))), None)
     return None
 
 
