@@ -23,31 +23,45 @@ def newest(files):
     return max(map(int, files[0].values()), default=None)
 
 
-@pytest.mark.parametrize("ranks, saves", [(16, 2), (16, 4)])
+@pytest.mark.parametrize(("saves", "has_optimizer"), [(2, True), (4, False)])
 @pytest.mark.parametrize(
-    "layout", [SHARDS, "out/{e}/part{r}.pt", "out/ckpt_{e}_shard{r}.pt", "out/model_{e}-{r:05}-of-00016.bin"]
+    "layout",
+    [
+        SHARDS,
+        "out/{e}/part{r}.pt",
+        "out/{e}/shard{r}.pkl",
+        "out/{e}/chunk{r}.pt",
+        "out/{e}/state_shard{r}.npz",
+        "out/ckpt_{e}_shard{r}.pt",
+        "out/model_{e}-{r:05}-of-00016.bin",
+    ],
 )
-def test_a_cut_save_does_not_withdraw_the_epochs_before_it(make_world, layout, ranks, saves):
-    job = start(make_world, ranks)
+def test_a_cut_save_does_not_withdraw_the_epochs_before_it(make_world, layout, saves, has_optimizer):
+    job = start(make_world, 16)
+    job.has_optimizer = has_optimizer
     for number in range(1, saves + 1):
         epoch(job, number, layout)
-    epoch(job, saves + 1, layout, written=ranks // 2)
+    epoch(job, saves + 1, layout, written=8)
     job.idle(8, runs=True, step=1)
     assert newest(job.restart("cb", lost="a")) == saves
 
 
+@pytest.mark.parametrize("layout", [SHARDS, "out/{e}/shard{r}.npz"])
 @pytest.mark.parametrize("ranks", [2, 16])
-def test_the_first_whole_save_after_a_resume_is_kept(make_world, ranks):
+def test_the_first_whole_save_after_a_resume_is_kept(make_world, ranks, layout):
     job = start(make_world, ranks)
-    epoch(job, 0), epoch(job, 1), job.train(200, step=10)
+    epoch(job, 0, layout), epoch(job, 1, layout), job.train(200, step=10)
     assert newest(job.restart("cb", lost="a")) == 1
-    epoch(job, 2), job.train(200, step=10)
+    epoch(job, 2, layout), job.train(200, step=10)
     assert newest(job.restart("db", lost="c")) == 2
 
 
+@pytest.mark.parametrize("layout", [SHARDS, "out/{e}/shard{r}.npz"])
 @pytest.mark.parametrize("written", [1, 8])
-def test_a_part_is_not_restored_after_an_epoch_was_saved_twice(make_world, written):
+def test_a_part_is_not_restored_after_an_epoch_was_saved_twice(make_world, written, layout):
     job = start(make_world, 16)
-    epoch(job, 1), epoch(job, 2), epoch(job, 2, trains=False), epoch(job, 3), epoch(job, 4, written=written)
+    for number, trains in [(1, True), (2, True), (2, False), (3, True)]:
+        epoch(job, number, layout, trains=trains)
+    epoch(job, 4, layout, written)
     job.idle(8, runs=True, step=0.5)
     assert newest(job.restart("cb", has_exited=True)) == 3

@@ -31,6 +31,7 @@ class FirstSave:
         # Of the latest weights that were proven.
         self.standing = standing
         self._weights: set[Place] = set()
+        self._pieces: set[tuple[str, tuple[str, ...]]] = set()
         self._parts = 0
         self._written_at = 0.0
         self._looks_whole = False
@@ -42,6 +43,7 @@ class FirstSave:
         self._is_over |= self._parts > MOST_PARTS
         if not self._is_over:
             self._weights |= weights
+            self._pieces.update((host, names.piece_numbers(name)) for host, name in weights)
             self._written_at = max(write.at for write in burst)
             written = {names.base_name(write.place[1]) for write in burst}
             has_marker = any(marker in written for _, marker in END_MARKERS)
@@ -69,8 +71,8 @@ class FirstSave:
         if pattern.lower().count("best") > min(other.lower().count("best") for _, other in self._weights):
             return False
         if any(writer == host and self._pattern_of(other) == pattern for writer, other in self._weights):
-            # `ckpt_2.pt` after `ckpt_1.pt` is the next save.
-            return bool(names.PIECE_NUMBER.search(pattern))
+            # `ckpt_2.pt` after `ckpt_1.pt` is the next save, and so is `2/shard0.pkl` after `1/shard0.pkl`.
+            return bool(names.PIECE_NUMBER.search(pattern)) and (host, names.piece_numbers(name)) not in self._pieces
         if COMPANION.search(names.base_name(name)):
             return True
         return not self._looks_whole and any(self._belong_together(name, other) for _, other in self._weights)

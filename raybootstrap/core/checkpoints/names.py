@@ -42,10 +42,7 @@ RANK_LABEL = re.compile(r"(rank|node|worker|proc|process|gpu|host)$")
 PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piece)$|^(of|tp|pp|mp|dp|ep)$")
 # Finds such a number in a pattern.
 PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
-# Results are numbered so too, but seldom in these formats.
-SHARD_OF_WEIGHTS = re.compile(
-    r"(shard|part|layer|expert|stage|\d[-_]of)[-_=]?\d[^/]*\.(pt|pth|pth\.tar|ckpt|bin|safetensors)$", re.IGNORECASE
-)
+SHARD = re.compile(r"(shard|part|layer|expert|stage|\d[-_]of)[-_=]?\d")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
 STEP_FOLDER = re.compile(r"(.*/)?(global_)?(step|epoch|iter|iteration|checkpoint|ckpt)[-_=]?\d+(?=/)")
 # This may be a step or a run, like a Slurm job's id. Only a large number within it is taken for a step too.
@@ -73,7 +70,7 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
     name = HASH.sub(lambda found: str(int(found[0].replace("-", ""), 16)), name)
     numbers = list(NUMBER.finditer(name))
     has_a_rank = any(RANK_LABEL.search(number[1].lower()) for number in numbers)
-    if has_a_rank or SHARD_OF_WEIGHTS.search(name):
+    if has_a_rank or _is_a_piece_of_weights(name):
         # The name says which number is the rank, so no other is one.
         ranks = 1
     labelled = [number for number in numbers if _says_step(name, number)]
@@ -89,6 +86,19 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
         pattern += name[end : number.start(2)] + ("#" if number in steps else "*")
         end = number.end()
     return Kind(pattern + name[end:], tuple(number[2] for number in steps), bool(labelled))
+
+
+def _is_a_piece_of_weights(name: str) -> bool:
+    """Results are numbered so too, and may lie in a folder for each rank."""
+    path = name.lower()
+    if not SHARD.search(base_name(path)):
+        return False
+    return bool(WEIGHTS_SUFFIX.search(path) or path.endswith(".bin") or SURE_SAVE_WORD.search(path))
+
+
+def piece_numbers(name: str) -> tuple[str, ...]:
+    """Lists the numbers that its name gives to a rank, a shard or the like."""
+    return tuple(number[2] for number in NUMBER.finditer(name) if _says_piece(number, ranks=1))
 
 
 def _without_pieces_of_a_step(numbers: list[re.Match[str]]) -> list[re.Match[str]]:

@@ -87,10 +87,11 @@ class Pieces:
         """
         if not (group := self._group_of(write)) or group.step not in steps:
             return False
-        may_be_a_piece = write.was_there or names.PIECE_NUMBER.search(self._kind_of(write.place[1]).pattern)
-        if may_be_a_piece and _final_name(write.place) not in group.names:
-            return False
-        return SHORT_FACTOR * (write.step - group.step) > group.interval
+        name = _final_name(write.place)
+        piece = names.piece_numbers(name)
+        is_another_shard = bool(piece) and piece not in map(names.piece_numbers, group.names)
+        may_be_the_next_piece = is_another_shard or (write.was_there and name not in group.names)
+        return not may_be_the_next_piece and SHORT_FACTOR * (write.step - group.step) > group.interval
 
     def add(self, write: Write, save: int) -> int:
         """Takes a write that would be of the save with this number, and returns the number of the one that it is of."""
