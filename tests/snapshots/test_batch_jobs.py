@@ -137,3 +137,13 @@ def test_pieces_that_are_saved_again_after_a_pause_are_no_results(job):
             job.idle(1, runs=True, step=0.25)
     job.idle(8, runs=True, step=1)
     assert set(job.restart("cb", lost="a")[0].values()) == {"2"}
+
+
+@pytest.mark.parametrize("name", ["data/shard_{}_{}.bin", "out/emb_rank{}_{}.npy", "out/{}/part-{}.json"])
+def test_silent_ranks_that_write_results_in_turn_keep_them(job, name):
+    for count in range(20):
+        for rank, host in enumerate("ab"):
+            job.idle(10, runs=True, step=2)
+            job.write(host, name.format(rank, count), count)
+    job.idle(1, runs=True)
+    assert len(job.restart("cb", lost="a")[0]) >= 39

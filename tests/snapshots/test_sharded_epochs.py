@@ -65,3 +65,27 @@ def test_a_part_is_not_restored_after_an_epoch_was_saved_twice(make_world, writt
     epoch(job, 4, layout, written)
     job.idle(8, runs=True, step=0.5)
     assert newest(job.restart("cb", has_exited=True)) == 3
+
+
+@pytest.mark.parametrize("cut", [True, False])
+@pytest.mark.parametrize(
+    ("layout", "lag"),
+    [
+        ("out/ckpt_stage1_epoch{e}_{r}.pt", 0.1),
+        ("out/model_stage2_{r}.pt", 8),
+        ("out/sae_layer12_{r}.pt", 8),
+        ("out/{r}/model-00001-of-00001.bin", 8),
+        ("out/ckpt/layer_01-model_{r:02}-model_states.pt", 8),
+    ],
+)
+def test_a_bare_rank_beside_a_stage_layer_or_shard(make_world, layout, lag, cut):
+    job = start(make_world, 2)
+    for number in (1, 2, 3, 4):
+        job.train(100, step=5)
+        for rank in range(2 if number < 4 else cut):
+            job.idle(lag * rank, runs=True, step=0.5)
+            job.write("ab"[rank], layout.format(e=number, r=rank), number)
+    job.idle(10, runs=True, step=1)
+    for files in job.restart("cb", lost="a"):
+        assert [files.get(layout.format(e=3, r=rank)) for rank in (0, 1)] == ["3", "3"], files
+        assert "4" not in files.values(), files

@@ -20,6 +20,8 @@ MOST_PARTS = 4
 LONGEST_PAUSE_SECONDS = 600
 # What a script may save beside a file that is named like a whole checkpoint.
 COMPANION = re.compile(r"optim|sched|scaler|rng|ema|shard|rank|loader")
+# What it may keep of one save as it begins the next.
+BACKUP = re.compile(r"(?<![a-z])(bak|backup|old|prev|previous)(?![a-z])")
 
 
 class FirstSave:
@@ -69,6 +71,8 @@ class FirstSave:
         host, name = place
         pattern = self._pattern_of(name)
         if pattern.lower().count("best") > min(other.lower().count("best") for _, other in self._weights):
+            return False
+        if BACKUP.search(name.lower()) and not any(BACKUP.search(other.lower()) for _, other in self._weights):
             return False
         if any(writer == host and self._pattern_of(other) == pattern for writer, other in self._weights):
             # `ckpt_2.pt` after `ckpt_1.pt` is the next save, and so is `2/shard0.pkl` after `1/shard0.pkl`.

@@ -42,7 +42,6 @@ RANK_LABEL = re.compile(r"(rank|node|worker|proc|process|gpu|host)$")
 PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piece)$|^(of|tp|pp|mp|dp|ep)$")
 # Finds such a number in a pattern.
 PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
-SHARD = re.compile(r"(shard|part|layer|expert|stage|\d[-_]of)[-_=]?\d")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
 STEP_FOLDER = re.compile(r"(.*/)?(global_)?(step|epoch|iter|iteration|checkpoint|ckpt)[-_=]?\d+(?=/)")
 # This may be a step or a run, like a Slurm job's id. Only a large number within it is taken for a step too.
@@ -69,8 +68,7 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
     # Or each file that is named by a hash would have a pattern of its own, which never comes again.
     name = HASH.sub(lambda found: str(int(found[0].replace("-", ""), 16)), name)
     numbers = list(NUMBER.finditer(name))
-    has_a_rank = any(RANK_LABEL.search(number[1].lower()) for number in numbers)
-    if has_a_rank or _is_a_piece_of_weights(name):
+    if has_a_rank := any(RANK_LABEL.search(number[1].lower()) for number in numbers):
         # The name says which number is the rank, so no other is one.
         ranks = 1
     labelled = [number for number in numbers if _says_step(name, number)]
@@ -86,14 +84,6 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
         pattern += name[end : number.start(2)] + ("#" if number in steps else "*")
         end = number.end()
     return Kind(pattern + name[end:], tuple(number[2] for number in steps), bool(labelled))
-
-
-def _is_a_piece_of_weights(name: str) -> bool:
-    """Results are numbered so too, and may lie in a folder for each rank."""
-    path = name.lower()
-    if not SHARD.search(base_name(path)):
-        return False
-    return bool(WEIGHTS_SUFFIX.search(path) or path.endswith(".bin") or SURE_SAVE_WORD.search(path))
 
 
 def piece_numbers(name: str) -> tuple[str, ...]:

@@ -101,10 +101,13 @@ def writes_between(host: str, old: Sample, new: Sample, now: float, seconds: flo
         if stamp != before and not stamp.is_folder:
             # A file's own time orders the writes between two samples, unless it can't be true.
             age = (new.now_ns - stamp.mtime_ns) / 1e9
-            at = now - age if 0 <= age <= seconds + 1 else now
+            is_fresh = 0 <= age <= seconds + 1
+            at = now - age if is_fresh else now
+            # A backup that has only been renamed has the time of an earlier save.
+            step = new.step_at(stamp.mtime_ns) if is_fresh else 0
             had_content = bool(before and (before.size or before.target))
             was_finished = had_content and name not in old.being_written and name not in old.torn
-            writes.append(Write((host, name), stamp, at, before is not None, was_finished, new.step_at(stamp.mtime_ns)))
+            writes.append(Write((host, name), stamp, at, before is not None, was_finished, step))
     return writes
 
 

@@ -31,6 +31,7 @@ LONGEST_SAVE_SECONDS = 600
 GROWING_SNAPSHOTS = 3
 # What an evaluation may write into the folder of the save that it has loaded.
 RESULT = re.compile(r"pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np")
+DATA_FOLDER = re.compile(r"(^|/)(data|datasets?|tokens|tokenized)$")
 
 
 @dataclass
@@ -249,6 +250,7 @@ class EndlessSeries:
             is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
             is_like_weights = place[1].endswith((".pt", ".pth", ".bin", ".safetensors"))
             may_have_steps = not kind.is_labelled and bool(with_most_steps(place[1]).steps)
+            may_have_steps &= not _is_a_ranks_result(kind.pattern)
             series = self._series[key] = _Series(
                 folder, is_numbered, is_like_weights, may_have_steps, earlier, self._has_saved_often
             )
@@ -267,7 +269,7 @@ def _key(pattern: str) -> str:
     example = re.sub(r"[#*]", "1", pattern)
     folder, base = names.folder_name(example), names.base_name(example).lower()
     is_in_a_save = names.kind_of(example, 1).is_labelled or streams.SAVE_FOLDER.search(folder)
-    is_a_shard = re.search(r"shard.*\.(pt|pth|bin|safetensors)\b", base)
+    is_a_shard = re.search(r"shard.*\.(pt|pth|bin|safetensors)\b", base) and not DATA_FOLDER.search(folder)
     if names.is_log(example) or is_a_shard or names.SURE_SAVE_WORD.search(base) or streams.PIECE.fullmatch(base):
         return ""
     may_be_saved = names.is_state(base) and not RESULT.match(base)
@@ -277,6 +279,13 @@ def _key(pattern: str) -> str:
         # The first files of a series have another pattern than the rest, since their numbers could be ranks.
         return as_pieces(pattern)
     return f"{folder}/?.{base.rpartition('.')[2]}" if folder and "." in base else ""
+
+
+def _is_a_ranks_result(pattern: str) -> bool:
+    """Each rank writes files like `emb_1_40.npy` at its own pace, so the job as a whole may never pause."""
+    base = names.base_name(pattern).lower()
+    is_named_so = RESULT.match(base) or base.startswith("emb") or DATA_FOLDER.search(names.folder_name(pattern))
+    return "*" in pattern and as_pieces(pattern).count("*") > 1 and bool(is_named_so or not names.is_state(base))
 
 
 def _follow(run: _Run, now: float, is_open: Callable[[Place], bool]) -> None:
