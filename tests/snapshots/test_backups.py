@@ -44,3 +44,28 @@ def test_a_crash_after_the_first_save_was_backed_up(make_world, back_up):
     job.idle(3, runs=True, step=0.3)
     for files in job.restart("cb", has_exited=True):
         assert files.get("out/model.pt") == files.get("out/optim.pt") == "1", (files, job.log)
+
+
+@pytest.mark.parametrize("has_optimizer", [False, True])
+@pytest.mark.parametrize("back_up", [os.replace, shutil.copy2])
+@pytest.mark.parametrize("backup", ["model.pt.1", "model_last.pt", "model-earlier.pt"])
+def test_a_backup_of_the_first_save_has_any_name(make_world, backup, back_up, has_optimizer):
+    job = start(make_world)
+    job.has_optimizer, out = has_optimizer, job.folder("a") / "out"
+    job.train(300, step=15)
+    job.write("a", "out/model.pt", 1), job.write("a", "out/optim.pt", 1)
+    job.train(300, step=15)
+    back_up(out / "model.pt", out / backup)
+    job.idle(3, runs=True, step=0.3)
+    for files in job.restart("cb", has_exited=True):
+        assert files.get("out/model.pt") == files.get("out/optim.pt") == "1", (files, job.log)
+
+
+def test_an_old_policy_that_is_saved_with_no_step_between_is_a_part(make_world):
+    job = start(make_world)
+    job.train(300, step=15)
+    job.write("a", "out/policy.pt", 1)
+    job.idle(20, meets=True, step=1)
+    job.write("a", "out/policy_old.pt", 1, closes=False)
+    job.idle(1, runs=True, step=0.3)
+    assert job.restart("cb", lost="a") == [{}, {}]

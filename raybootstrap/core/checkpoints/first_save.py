@@ -11,7 +11,8 @@ from typing import Callable, Collection, Iterable
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.habits import END_MARKERS
 from raybootstrap.core.checkpoints.names import Kind
-from raybootstrap.core.checkpoints.samples import Place, Write
+from raybootstrap.core.checkpoints.pieces import MOST_OF_AN_INTERVAL
+from raybootstrap.core.checkpoints.samples import Place, Stamp, Write
 from raybootstrap.core.checkpoints.snapshots import Standing
 
 # A job that goes on to write weights under ever new names is not still in its first save.
@@ -34,7 +35,8 @@ class FirstSave:
         self.standing = standing
         self._weights: set[Place] = set()
         self._pieces: set[tuple[str, tuple[str, ...]]] = set()
-        self._parts = 0
+        self._stamps: set[tuple[str, Stamp]] = set()
+        self._parts = self._step = 0
         self._written_at = 0.0
         self._looks_whole = False
 
@@ -44,12 +46,15 @@ class FirstSave:
         self._parts += 1
         self._is_over |= self._parts > MOST_PARTS
         if not self._is_over:
-            self._weights |= weights
-            self._pieces.update((host, names.piece_numbers(name)) for host, name in weights)
+            places = [write.place for write in weights]
+            self._weights.update(places)
+            self._pieces.update((host, names.piece_numbers(name)) for host, name in places)
+            self._stamps.update((write.place[0], write.stamp) for write in weights)
+            self._step = max(write.step for write in weights)
             self._written_at = max(write.at for write in burst)
             written = {names.base_name(write.place[1]) for write in burst}
             has_marker = any(marker in written for _, marker in END_MARKERS)
-            self._looks_whole = has_marker or any(names.is_named_as_whole_save(name) for _, name in weights)
+            self._looks_whole = has_marker or any(names.is_named_as_whole_save(name) for _, name in places)
         self.standing = "whole" if self._is_over or self._looks_whole else "first"
 
     def note_next_save(self, unproven: Collection[Write]) -> None:
@@ -67,12 +72,12 @@ class FirstSave:
         soon = (write for write in writes if write.at - self._written_at < LONGEST_PAUSE_SECONDS)
         return any(map(self._may_be_a_part, self._weights_among(soon)))
 
-    def _may_be_a_part(self, place: Place) -> bool:
-        host, name = place
+    def _may_be_a_part(self, write: Write) -> bool:
+        host, name = write.place
         pattern = self._pattern_of(name)
         if pattern.lower().count("best") > min(other.lower().count("best") for _, other in self._weights):
             return False
-        if BACKUP.search(name.lower()) and not any(BACKUP.search(other.lower()) for _, other in self._weights):
+        if self._is_a_backup(write) or (self._step and write.step - self._step > MOST_OF_AN_INTERVAL * self._step):
             return False
         if any(writer == host and self._pattern_of(other) == pattern for writer, other in self._weights):
             # `ckpt_2.pt` after `ckpt_1.pt` is the next save, and so is `2/shard0.pkl` after `1/shard0.pkl`.
@@ -80,6 +85,16 @@ class FirstSave:
         if COMPANION.search(names.base_name(name)):
             return True
         return not self._looks_whole and any(self._belong_together(name, other) for _, other in self._weights)
+
+    def _is_a_backup(self, write: Write) -> bool:
+        """A rename keeps a file's size and time. A copy may not, but comes after further training."""
+        host, name = write.place
+        if (host, write.stamp) in self._stamps:
+            return True
+        is_named_so = BACKUP.search(name.lower()) and not any(
+            BACKUP.search(other.lower()) for _, other in self._weights
+        )
+        return bool(is_named_so) and not (self._step and write.step == self._step)
 
     def _belong_together(self, name: str, saved: str) -> bool:
         """Whether a file may be of one save with `saved`. A result that follows, like `val_logits.npy`, is not."""
@@ -95,8 +110,8 @@ class FirstSave:
         own_folder = names.step_folder(saved) or (folder if names.is_named_as_save(names.base_name(folder)) else "")
         return bool(own_folder) and name.startswith(f"{own_folder}/")
 
-    def _weights_among(self, writes: Iterable[Write]) -> set[Place]:
-        return {write.place for write in writes if self._is_weights(write) and not streams.item_of(write.place[1])}
+    def _weights_among(self, writes: Iterable[Write]) -> list[Write]:
+        return [write for write in writes if self._is_weights(write) and not streams.item_of(write.place[1])]
 
     def _pattern_of(self, name: str) -> str:
         return self._kind_of(name).pattern

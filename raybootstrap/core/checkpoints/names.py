@@ -39,7 +39,9 @@ STEP_LABEL = re.compile(r"(steps?|epoch|iter|iteration|version)$")
 # A number that is joined to one of these may be a step.
 STEP_WORD = re.compile(r"(ckpt|checkpoint|snapshot|model|weights|state|save)$|^(e|ep|i|it|s|t|gen|round)$")
 RANK_LABEL = re.compile(r"(rank|node|worker|proc|process|gpu|host)$")
-PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piece)$|^(of|tp|pp|mp|dp|ep)$")
+PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piece)$|^(of|tp|pp|mp|dp)$")
+# `ep` counts experts beside one of these, and otherwise epochs.
+PARALLELISM = re.compile(r"(?<![a-z])(tp|pp|mp|dp)[-_=]?(rank[-_=]?)?\d", re.IGNORECASE)
 # Finds such a number in a pattern.
 PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
@@ -128,7 +130,8 @@ def _says_piece(number: re.Match[str], ranks: int) -> bool:
     counts_saves = label in ("save", "snapshot") and number.string.startswith("/", number.end())
     could_be_rank = not counts_saves and ranks > 1 and number[2].isdigit() and int(number[2]) < ranks
     is_one_of = number.string.startswith(("-of-", "_of_"), number.end())
-    return could_be_rank or is_one_of or bool(RANK_LABEL.search(label) or PIECE_LABEL.search(label))
+    is_an_expert = label == "ep" and PARALLELISM.search(number.string)
+    return could_be_rank or is_one_of or bool(RANK_LABEL.search(label) or PIECE_LABEL.search(label) or is_an_expert)
 
 
 def step_folder(name: str) -> str | None:

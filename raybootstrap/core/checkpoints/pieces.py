@@ -21,6 +21,8 @@ from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.series import RESULT
 
+# No save is still being written when the job has made this share of the steps that lead up to one.
+MOST_OF_AN_INTERVAL = 0.75
 # A host, and a pattern with no steps.
 _Key = Tuple[str, str]
 
@@ -90,8 +92,11 @@ class Pieces:
         name = _final_name(write.place)
         piece = names.piece_numbers(name)
         is_another_shard = bool(piece) and piece not in map(names.piece_numbers, group.names)
-        may_be_the_next_piece = is_another_shard or (write.was_there and name not in group.names)
-        return not may_be_the_next_piece and SHORT_FACTOR * (write.step - group.step) > group.interval
+        if write.was_there and name not in group.names:
+            return False
+        # The name says that `model_part2.pt` is a piece, unless it counts the parts of the training.
+        least_share = MOST_OF_AN_INTERVAL if is_another_shard else 1 / SHORT_FACTOR
+        return write.step - group.step > least_share * group.interval
 
     def add(self, write: Write, save: int) -> int:
         """Takes a write that would be of the save with this number, and returns the number of the one that it is of."""

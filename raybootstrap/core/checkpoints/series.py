@@ -14,7 +14,7 @@ from typing import Callable, Iterable, Iterator, Sequence
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS, Candidate
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
-from raybootstrap.core.checkpoints.kinds import MOST_PIECES, SHARED_KINDS, as_pieces, with_most_steps
+from raybootstrap.core.checkpoints.kinds import MOST_PIECES, PAUSE_FACTOR, SHARED_KINDS, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape
@@ -54,6 +54,10 @@ class _Run:
         """How long it has lasted. A pause counts only once another file has followed it."""
         return min(now, self.latest + NEW_SECONDS) - self.began
 
+    def has_outwaited_its_files(self, now: float) -> bool:
+        """Whether its pause is like one between two saves. Ranks that write in turn make all pauses alike."""
+        return self.begun != 1 and now - self.latest > PAUSE_FACTOR * (self.latest - self.began)
+
     def has_trained(self, now: float) -> bool:
         """A save may have a collective or a line of output for each piece. Training has more, or goes on for longer."""
         in_the_save = 0 if self.seconds(now) >= STILL_SAVING_SECONDS else 2 * self.successors
@@ -68,6 +72,8 @@ class _Series:
     is_like_weights: bool
     # Whether its names have a bare number that could be a step. A pause then ends a save, and so holds nothing up.
     may_have_steps: bool
+    # Whether it may be of ranks that each write at their own pace, so that the job as a whole never pauses for long.
+    is_by_rank: bool
     # The most files that it had before it came again.
     earlier: int
     # Whether the job has written a checkpoint since it began.
@@ -94,6 +100,10 @@ class _Series:
 
     def is_running(self, now: float) -> bool:
         return self.run is not None and now - self.run.latest < NEW_SECONDS
+
+    def has_paused(self, run: _Run, now: float) -> bool:
+        could_end_a_save = self.may_have_steps and (not self.is_by_rank or run.has_outwaited_its_files(now))
+        return not self.is_running(now) and (could_end_a_save or self.is_beside_a_checkpoint)
 
     def is_too_long_for_a_save(self, run: _Run, now: float) -> bool:
         is_like_a_save = run.was_saving or (self.is_like_weights and run.successors < MOST_PIECES)
@@ -161,7 +171,7 @@ class EndlessSeries:
             series.is_beside_a_checkpoint |= has_saved
             if series.run:
                 _follow(series.run, now, is_open)
-                if not series.is_running(now) and (series.may_have_steps or series.is_beside_a_checkpoint):
+                if series.has_paused(series.run, now):
                     series.run = None
 
     def note_signs(self, signs: Signs) -> None:
@@ -250,9 +260,9 @@ class EndlessSeries:
             is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
             is_like_weights = place[1].endswith((".pt", ".pth", ".bin", ".safetensors"))
             may_have_steps = not kind.is_labelled and bool(with_most_steps(place[1]).steps)
-            may_have_steps &= not _is_a_ranks_result(kind.pattern)
+            is_by_rank = _is_a_ranks_result(kind.pattern)
             series = self._series[key] = _Series(
-                folder, is_numbered, is_like_weights, may_have_steps, earlier, self._has_saved_often
+                folder, is_numbered, is_like_weights, may_have_steps, is_by_rank, earlier, self._has_saved_often
             )
             series.lead_in = min(self._has_run, LONGEST_SAVE_SECONDS)
         series.folder = folder
@@ -282,7 +292,7 @@ def _key(pattern: str) -> str:
 
 
 def _is_a_ranks_result(pattern: str) -> bool:
-    """Each rank writes files like `emb_1_40.npy` at its own pace, so the job as a whole may never pause."""
+    """Whether it is like `emb_1_40.npy`."""
     base = names.base_name(pattern).lower()
     is_named_so = RESULT.match(base) or base.startswith("emb") or DATA_FOLDER.search(names.folder_name(pattern))
     return "*" in pattern and as_pieces(pattern).count("*") > 1 and bool(is_named_so or not names.is_state(base))
