@@ -51,6 +51,8 @@ class CurrentSave:
         self.repeated_notes: dict[Place, float] = {}
         # When each file was last written.
         self._written: dict[Place, float] = {}
+        # Files that lost their names as soon as they were written. A script may use one such name for all its files.
+        self._drafts: set[Place] = set()
         self._stale_notes: Counter[str] = Counter()
         # The patterns of the weights that were written since the burst last stopped.
         self._unpaused: set[str] = set()
@@ -135,6 +137,11 @@ class CurrentSave:
             # It is about to appear under its final name.
             self._written.pop(_final(place), None)
 
+    def note_deleted(self, place: Place) -> None:
+        if place in self.burst and self._kind_of(place[1]).pattern in self._unpaused:
+            self._drafts.add(place)
+        self.remove(place)
+
     def forget(self, is_forgotten: Callable[[str], bool]) -> None:
         """Drops patterns that have turned out to be no part of a save from the bursts that are proven."""
         self.proven = without(self.proven, is_forgotten)
@@ -154,6 +161,8 @@ class CurrentSave:
 
         `going_on` has what the ranks did since the burst stopped.
         """
+        if write.place in self._drafts and not write.was_there:
+            return self._is_a_draft_of_the_next(write)
         if _final(write.place) in self._written:
             return write.was_finished or not write.was_there
         if self._pieces.are_continued_by(write):
@@ -174,6 +183,13 @@ class CurrentSave:
             # A slot, or an earlier run's epoch, if one such file has just proved to be a save by itself.
             return len(steps) == 1 and any(kind.pattern in burst for burst in self.proven)
         return self._has_a_new_step(write, kind, going_on)
+
+    def _is_a_draft_of_the_next(self, write: Write) -> bool:
+        last, final = self.last_weights.get(write.place[0]), _final(write.place)
+        if last and write.step and write.step == last.step:
+            return False
+        names_its_file = final != write.place and final in self._written
+        return names_its_file or not self._pauses.is_short(self._pauses.before(write))
 
     def _has_a_new_step(self, write: Write, kind: Kind, going_on: GoingOn | None) -> bool:
         """A number with no label may count the files of one save, which come with no pause, or from one call."""

@@ -11,7 +11,6 @@ from typing import Callable, Collection, Iterable
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.habits import END_MARKERS
 from raybootstrap.core.checkpoints.names import Kind
-from raybootstrap.core.checkpoints.pieces import MOST_OF_AN_INTERVAL
 from raybootstrap.core.checkpoints.samples import Place, Stamp, Write
 from raybootstrap.core.checkpoints.snapshots import Standing
 
@@ -19,10 +18,8 @@ from raybootstrap.core.checkpoints.snapshots import Standing
 MOST_PARTS = 4
 # Nor is one that has trained for this long since.
 LONGEST_PAUSE_SECONDS = 600
-# What a script may save beside a file that is named like a whole checkpoint.
-COMPANION = re.compile(r"optim|sched|scaler|rng|ema|shard|rank|loader")
-# What it may keep of one save as it begins the next.
-BACKUP = re.compile(r"(?<![a-z])(bak|backup|old|prev|previous)(?![a-z])")
+# What a script may keep of one save as it begins the next.
+BACKUP = re.compile(r"(?<![a-z])(bak|bkp?|backup|copy|old|orig|prev|previous)(?![a-z])")
 
 
 class FirstSave:
@@ -77,12 +74,12 @@ class FirstSave:
         pattern = self._pattern_of(name)
         if pattern.lower().count("best") > min(other.lower().count("best") for _, other in self._weights):
             return False
-        if self._is_a_backup(write) or (self._step and write.step - self._step > MOST_OF_AN_INTERVAL * self._step):
+        if self._is_a_backup(write):
             return False
         if any(writer == host and self._pattern_of(other) == pattern for writer, other in self._weights):
             # `ckpt_2.pt` after `ckpt_1.pt` is the next save, and so is `2/shard0.pkl` after `1/shard0.pkl`.
             return bool(names.PIECE_NUMBER.search(pattern)) and (host, names.piece_numbers(name)) not in self._pieces
-        if COMPANION.search(names.base_name(name)):
+        if names.COMPANION.search(names.base_name(name)):
             return True
         return not self._looks_whole and any(self._belong_together(name, other) for _, other in self._weights)
 

@@ -28,7 +28,7 @@ class Doubt(enum.IntEnum):
     NONE = 0
     # A file that may well be optional has not come. Training on for a while settles it.
     SLIGHT = 1
-    # Weights that usually come have not, though the job has done without them. Ranks that merely run may be hung.
+    # Weights that usually come have not, though a save may do without them. Ranks that merely run may be hung.
     UNTIL_TRAINING = 2
     # A file that has always come has not, or still has the last save's content. Only the next save settles it.
     GRAVE = 3
@@ -146,7 +146,7 @@ class Habits:
                 is_expected = is_of_weights or not has_weights or pattern in state
                 if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
                     doubt = _doubt_of(pattern, pattern in written, pattern in state, len(seen))
-                    if pattern not in written and pattern in lacked_once:
+                    if pattern not in written and (pattern in lacked_once or _may_be_an_extra(pattern, written, state)):
                         doubt = min(doubt, Doubt.UNTIL_TRAINING)
                     if is_text_state and pattern in state and all(pattern in burst for burst in own_bursts):
                         doubt = Doubt.UNTIL_TRAINING
@@ -192,6 +192,14 @@ def _is_optional(pattern: str, written: Collection[str], state: Collection[str])
         return False
     weights = [other for other in written if other in state]
     return any(other.lower().count("best") < marks for other in weights or written)
+
+
+def _may_be_an_extra(pattern: str, written: Collection[str], state: Collection[str]) -> bool:
+    """Whether the pattern is of weights that may come with some saves only, like `epoch=3.ckpt` beside `last.ckpt`."""
+    base, weights = names.base_name(pattern).lower(), [other for other in written if other in state]
+    if pattern not in state or not weights or names.COMPANION.search(base) or names.is_named_as_latest(base):
+        return False
+    return bool(names.OF_AN_EVALUATION.search(base)) or any(map(names.is_named_as_latest, weights))
 
 
 def _doubt_of(pattern: str, has_some: bool, is_state: bool, times_seen: int) -> Doubt:

@@ -40,8 +40,8 @@ STEP_LABEL = re.compile(r"(steps?|epoch|iter|iteration|version)$")
 STEP_WORD = re.compile(r"(ckpt|checkpoint|snapshot|model|weights|state|save)$|^(e|ep|i|it|s|t|gen|round)$")
 RANK_LABEL = re.compile(r"(rank|node|worker|proc|process|gpu|host)$")
 PIECE_LABEL = re.compile(r"(shard|part|chunk|layer|expert|block|stage|slice|piece)$|^(of|tp|pp|mp|dp)$")
-# `ep` counts experts beside one of these, and otherwise epochs.
-PARALLELISM = re.compile(r"(?<![a-z])(tp|pp|mp|dp)[-_=]?(rank[-_=]?)?\d", re.IGNORECASE)
+# `ep` counts experts beside one of these, and otherwise epochs. `dp0.1` is a rate of dropout.
+PARALLELISM = re.compile(r"(?<![a-z])(tp|pp|mp|dp)[-_=]?(rank[-_=]?)?\d(?!\.\d)", re.IGNORECASE)
 # Finds such a number in a pattern.
 PIECE_NUMBER = re.compile(r"(rank|shard|part|chunk|layer|expert|of|node|worker|process)[-_=]?\*")
 # Unlike `version_0` or `lr3_epoch90`, such a folder holds one save and not a whole run.
@@ -50,7 +50,14 @@ STEP_FOLDER = re.compile(r"(.*/)?(global_)?(step|epoch|iter|iteration|checkpoint
 BARE_STEP_FOLDER = re.compile(r"((^|/)|(save|model|snapshot|weights|state)[-_=]?)\d+/$")
 LEAST_STEP_IN_A_STEP = 100
 # A file with such a name is seldom all of a save.
-PIECE = re.compile(r"model|optim|sched|shard|rank|rng|ema|actor|critic|\d")
+PIECE = re.compile(r"model|optim|sched|shard|rank|rng|ema|actor|critic|generator|discrim|(?<![a-z])[gd](?![a-z])|\d")
+# What a script may save beside a file that is named like a whole checkpoint.
+COMPANION = re.compile(r"optim|sched|scaler|rng|ema|shard|rank|loader")
+# What an evaluation leaves: its predictions, or a model that is saved only when its score improves.
+OF_AN_EVALUATION = re.compile(
+    r"(?<![a-z])(preds?|predictions|logits|results"
+    r"|top|val|acc|accuracy|loss|score|reward|dice|m?iou|map|auc|psnr|wer|bleu)(?![a-z])"
+)
 
 
 class Kind(NamedTuple):
@@ -130,7 +137,7 @@ def _says_piece(number: re.Match[str], ranks: int) -> bool:
     counts_saves = label in ("save", "snapshot") and number.string.startswith("/", number.end())
     could_be_rank = not counts_saves and ranks > 1 and number[2].isdigit() and int(number[2]) < ranks
     is_one_of = number.string.startswith(("-of-", "_of_"), number.end())
-    is_an_expert = label == "ep" and PARALLELISM.search(number.string)
+    is_an_expert = label == "ep" and PARALLELISM.search(number.string.split("/")[_depth(number)])
     return could_be_rank or is_one_of or bool(RANK_LABEL.search(label) or PIECE_LABEL.search(label) or is_an_expert)
 
 
@@ -205,8 +212,13 @@ def without_temporary_mark(name: str) -> str:
     return TEMPORARY.sub("", name)
 
 
+def is_named_as_latest(name: str) -> bool:
+    """Whether it is like `last.ckpt` or `checkpoint_latest.pth`, from which alone many scripts resume."""
+    return bool(re.match(r"((ckpt|checkpoint|snapshot|last|latest)[-_]?)+\.", base_name(name)))
+
+
 def is_named_as_whole_save(name: str) -> bool:
-    return bool(re.match(r"(ckpt|checkpoint|snapshot|last|latest)\.", base_name(name))) and could_be_whole_save(name)
+    return is_named_as_latest(name) and could_be_whole_save(name)
 
 
 def could_be_whole_save(name: str) -> bool:

@@ -153,6 +153,9 @@ class SideFiles:
         is_aside = pattern in self._reports or self.streams.has(place[1])
         return is_aside or place in self._growing or names.is_log(place[1])
 
+    def is_growing(self, place: Place) -> bool:
+        return place in self._growing
+
     def is_output(self, name: str, pattern: str) -> bool:
         return self.streams.has(name) or self._endless.has(pattern)
 

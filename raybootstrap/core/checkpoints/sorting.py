@@ -79,6 +79,7 @@ class Sorter:
         self._look_for_small_steps(writes, [place for place in deleted if not names.is_temporary(place[1])])
         self._look_for_streams(now, writes)
         self._look_for_endless_series(now, writes)
+        self._look_for_logs(writes)
         return Changes(self._without_side_files(now, writes), bool(deleted), self._has_found_side_files)
 
     def add(self, write: Write) -> None:
@@ -195,6 +196,18 @@ class Sorter:
                 self.do_without(())
             self._has_found_side_files = True
 
+    def _look_for_logs(self, writes: list[Write]) -> None:
+        """A log like `metrics.json` is taken for a note of each save until it has been seen to grow."""
+        growing = (write for write in writes if self.side.is_growing(write.place) and not self.weights.include(write))
+        if logs := set(filter(self.habits.knows, (self.pattern(write.place[1]) for write in growing))):
+            self._forget_notes(logs)
+            self._has_found_side_files = True
+
+    def _forget_notes(self, patterns: set[str]) -> None:
+        is_forgotten = {*patterns, *map(as_closing, patterns)}.__contains__
+        self.habits.forget(is_forgotten)
+        self.save.forget(is_forgotten)
+
     def _delete(self, host: str, listing: Listing) -> list[Place]:
         """Applies a host's deletions. Returns those of weights, and of files that the burst had written."""
         old, telling = self.samples[host].listing, []
@@ -205,7 +218,7 @@ class Sorter:
                 telling.append((host, name))
             self.weights.note_deleted((host, name))
             self.contents.delete(host, name)
-            self.save.remove((host, name))
+            self.save.note_deleted((host, name))
             self.side.held_open.pop((host, name), None)
             self.endless.note_deleted((host, name))
         if folders := [name for name in gone if old[name].is_folder]:
@@ -215,9 +228,7 @@ class Sorter:
     def _without_side_files(self, now: float, writes: list[Write]) -> list[Write]:
         """Records the writes that are no part of a save, and returns the rest in their order."""
         if reports := self.side.note_writes([(write, self.kind_of(write.place[1])) for write in writes]):
-            is_of_a_report = {*reports, *map(as_closing, reports)}.__contains__
-            self.habits.forget(is_of_a_report)
-            self.save.forget(is_of_a_report)
+            self._forget_notes(reports)
             self._has_found_side_files |= any(self.pattern(name) in reports for _, name in self.save.burst)
         saving = {}
         for write in [*self.save.burst.values(), *self.side.take_closed(), *writes]:
