@@ -199,3 +199,22 @@ def test_a_save_waits_for_what_goes_with_its_last_checkpoint(job, lacking):
             save(job, name, n)
     train(job, 200)
     assert restart(job, "lost") == {"last.pt": "2", lacking: "2"}
+
+
+def test_a_model_that_is_saved_beside_the_checkpoint_only_while_it_improves(job):
+    for n in (1, 2, 3):
+        train(job), evaluate(job), save(job, "checkpoint.pt", n)
+        if n < 3:
+            save(job, "model.pt", n)
+    train(job, 60)
+    assert restart(job, "lost") == {"checkpoint.pt": "3", "model.pt": "2"}
+
+
+def test_a_crash_between_two_uses_of_the_first_files_draft(job):
+    out = job.folder("a")
+    for n in (1, 2):
+        train(job)
+        for name in ("last.pt", "optim.pt") if n == 1 else ("last.pt",):
+            save(job, "last.pt.tmp", n), os.replace(out / "last.pt.tmp", out / name)
+            job.idle(1, runs=True, step=0.3)
+    assert restart(job, "crash") == {"last.pt": "1", "optim.pt": "1"}

@@ -132,7 +132,7 @@ class Boundaries:
         save = self._save
         has_begun, had_weights = self._has_begun_the_next(write, going_on), save.has_weights
         if not self._may_be_a_piece(write):
-            self.first.note_next_save(() if has_begun else save.burst.values())
+            self.first.note_next_save(() if has_begun else save.without_drafts)
         if self._opens_the_next(write, has_begun):
             if save.proven:
                 self._habits.learn(save.proven)

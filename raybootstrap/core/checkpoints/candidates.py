@@ -40,6 +40,8 @@ class Candidate:
         doubt = self.verdict.doubt
         if doubt >= Doubt.GRAVE or quiet < self.note_lag:
             return False
+        if doubt == Doubt.UNTIL_A_STEP and not (self.step and going_on.has_stepped):
+            return False
         if not doubt and is_usual:
             return bool(going_on.trained) or (is_apart and quiet >= USUAL_SECONDS)
         # What it lacks may come after an evaluation, for as long as the weights have not changed.

@@ -65,7 +65,8 @@ class CurrentSave:
     def add(self, write: Write) -> None:
         kind = self._kind_of(write.place[1])
         self.burst[write.place] = write
-        self._written[_final(write.place)] = write.at
+        if write.place not in self._drafts:
+            self._written[_final(write.place)] = write.at
         if self._weights.include(write):
             self._of_weights.add(kind.pattern)
             self._unpaused.add(kind.pattern)
@@ -133,14 +134,15 @@ class CurrentSave:
 
     def remove(self, place: Place) -> None:
         self.repeated_notes.pop(place, None)
-        if self.burst.pop(place, None) and names.is_temporary(place[1]):
+        if self.burst.pop(place, None) and names.is_temporary(place[1]) and place not in self._drafts:
             # It is about to appear under its final name.
             self._written.pop(_final(place), None)
 
     def note_deleted(self, place: Place) -> None:
-        if place in self.burst and self._kind_of(place[1]).pattern in self._unpaused:
-            self._drafts.add(place)
+        is_a_draft = place in self.burst and self._kind_of(place[1]).pattern in self._unpaused
         self.remove(place)
+        if is_a_draft:
+            self._drafts.add(place)
 
     def forget(self, is_forgotten: Callable[[str], bool]) -> None:
         """Drops patterns that have turned out to be no part of a save from the bursts that are proven."""
@@ -189,7 +191,7 @@ class CurrentSave:
         if last and write.step and write.step == last.step:
             return False
         names_its_file = final != write.place and final in self._written
-        return names_its_file or not self._pauses.is_short(self._pauses.before(write))
+        return names_its_file or self._pauses.is_an_interval(self._pauses.before(write))
 
     def _has_a_new_step(self, write: Write, kind: Kind, going_on: GoingOn | None) -> bool:
         """A number with no label may count the files of one save, which come with no pause, or from one call."""
@@ -235,6 +237,11 @@ class CurrentSave:
 
     def has_pattern(self, pattern: str) -> bool:
         return pattern in self._steps
+
+    @property
+    def without_drafts(self) -> list[Write]:
+        """Lists the burst's writes, except those whose names say nothing of what they are."""
+        return [write for place, write in self.burst.items() if place not in self._drafts]
 
     @property
     def state_names(self) -> list[str]:

@@ -30,10 +30,12 @@ class Doubt(enum.IntEnum):
     SLIGHT = 1
     # Weights that usually come have not, though a save may do without them. Ranks that merely run may be hung.
     UNTIL_TRAINING = 2
+    # Such weights may as well follow an evaluation, which only a step of the optimizer shows to be over.
+    UNTIL_A_STEP = 3
     # A file that has always come has not, or still has the last save's content. Only the next save settles it.
-    GRAVE = 3
+    GRAVE = 4
     # Nothing can: the save is not whole.
-    CUT = 4
+    CUT = 5
 
 
 class Verdict(NamedTuple):
@@ -146,8 +148,9 @@ class Habits:
                 is_expected = is_of_weights or not has_weights or pattern in state
                 if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
                     doubt = _doubt_of(pattern, pattern in written, pattern in state, len(seen))
-                    if pattern not in written and (pattern in lacked_once or _may_be_an_extra(pattern, written, state)):
-                        doubt = min(doubt, Doubt.UNTIL_TRAINING)
+                    if pattern not in written:
+                        most = Doubt.UNTIL_TRAINING if pattern in lacked_once else _as_an_extra(pattern, written, state)
+                        doubt = min(doubt, most)
                     if is_text_state and pattern in state and all(pattern in burst for burst in own_bursts):
                         doubt = Doubt.UNTIL_TRAINING
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))
@@ -194,12 +197,15 @@ def _is_optional(pattern: str, written: Collection[str], state: Collection[str])
     return any(other.lower().count("best") < marks for other in weights or written)
 
 
-def _may_be_an_extra(pattern: str, written: Collection[str], state: Collection[str]) -> bool:
-    """Whether the pattern is of weights that may come with some saves only, like `epoch=3.ckpt` beside `last.ckpt`."""
+def _as_an_extra(pattern: str, written: Collection[str], state: Collection[str]) -> Doubt:
+    """Limits the doubt over weights that may come with some saves only, like `epoch=3.ckpt` beside `last.ckpt`."""
     base, weights = names.base_name(pattern).lower(), [other for other in written if other in state]
     if pattern not in state or not weights or names.COMPANION.search(base) or names.is_named_as_latest(base):
-        return False
-    return bool(names.OF_AN_EVALUATION.search(base)) or any(map(names.is_named_as_latest, weights))
+        return Doubt.CUT
+    is_beside_the_latest = any(map(names.is_named_as_latest, weights))
+    if names.OF_AN_EVALUATION.search(base) or (is_beside_the_latest and "*" in as_pieces(base)):
+        return Doubt.UNTIL_TRAINING
+    return Doubt.UNTIL_A_STEP if is_beside_the_latest else Doubt.CUT
 
 
 def _doubt_of(pattern: str, has_some: bool, is_state: bool, times_seen: int) -> Doubt:
@@ -230,10 +236,13 @@ def _from(shape: Shape, start: int, state: Collection[str]) -> Counter[str]:
     counts = Counter(shape[start])
     for burst in shape[start + 1 :]:
         counts.update({pattern: count for pattern, count in burst.items() if pattern in state or not state})
-        counts |= Counter(
-            {pattern: 1 for pattern in burst if pattern.startswith(CLOSING) or as_closing(pattern) in burst}
-        )
+        counts |= Counter({pattern: 1 for pattern in burst if _closes_a_save(pattern, burst)})
     return counts
+
+
+def _closes_a_save(pattern: str, burst: Collection[str]) -> bool:
+    is_twice = pattern.startswith(CLOSING) or as_closing(pattern) in burst
+    return is_twice or bool(names.PROGRESS.match(names.base_name(pattern)))
 
 
 def _without_first(shapes: list[Shape], shape: Shape) -> list[Shape]:

@@ -52,12 +52,14 @@ LEAST_STEP_IN_A_STEP = 100
 # A file with such a name is seldom all of a save.
 PIECE = re.compile(r"model|optim|sched|shard|rank|rng|ema|actor|critic|generator|discrim|(?<![a-z])[gd](?![a-z])|\d")
 # What a script may save beside a file that is named like a whole checkpoint.
-COMPANION = re.compile(r"optim|sched|scaler|rng|ema|shard|rank|loader")
-# What an evaluation leaves: its predictions, or a model that is saved only when its score improves.
+COMPANION = re.compile(r"optim|(?<![a-z])opt(?![a-z])|sched|scaler|rng|ema|shard|rank|loader")
+# The pattern of what an evaluation leaves: its predictions, or a model that is saved only when its score improves.
 OF_AN_EVALUATION = re.compile(
-    r"(?<![a-z])(preds?|predictions|logits|results"
-    r"|top|val|acc|accuracy|loss|score|reward|dice|m?iou|map|auc|psnr|wer|bleu)(?![a-z])"
+    r"(?<![a-z])(preds?|predictions|logits|results|top)(?![a-z])"
+    r"|(?<![a-z])(acc|accuracy|loss|score|reward|dice|m?iou|map|auc|psnr|wer|bleu)[-_=]?[#*]"
 )
+# A note that says how far training has come. A script may write it only after the evaluation that follows a save.
+PROGRESS = re.compile(r"((last|latest|current|global|train|training|trainer)_)?(progress|epoch|step|iter|state)(\.|$)")
 
 
 class Kind(NamedTuple):

@@ -10,6 +10,8 @@ from raybootstrap.core.checkpoints.samples import Write
 
 # A pause is within a save if the one that led up to the save was so many times as long.
 SHORT_FACTOR = 4
+# No save is still being written after this share of the time, or of the steps, between two saves.
+MOST_OF_AN_INTERVAL = 0.75
 # The time that a script takes to start says nothing of its pace, so this stands for the pause before its first save.
 FIRST_SECONDS = 40
 # A longer wait for the first save may be mostly the loading of data, so it counts as this.
@@ -45,6 +47,9 @@ class Pauses:
 
     def is_short(self, pause: float) -> bool:
         return SHORT_FACTOR * pause < max(self._before_saves, default=FIRST_SECONDS)
+
+    def is_an_interval(self, pause: float) -> bool:
+        return pause > MOST_OF_AN_INTERVAL * max(self._before_saves, default=math.inf)
 
     def could_be_training(self, pause: float) -> bool:
         """Errs the other way for a first save, whose pieces may have an evaluation between them."""

@@ -17,12 +17,10 @@ from raybootstrap.core.checkpoints.candidates import STILL_SAVING_SECONDS
 from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
-from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR
+from raybootstrap.core.checkpoints.pauses import MOST_OF_AN_INTERVAL, SHORT_FACTOR
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.series import RESULT
 
-# No save is still being written when the job has made this share of the steps that lead up to one.
-MOST_OF_AN_INTERVAL = 0.75
 # A host, and a pattern with no steps.
 _Key = Tuple[str, str]
 

@@ -17,7 +17,7 @@ from raybootstrap.core.checkpoints.contents import final_names
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Doubt, Verdict
 from raybootstrap.core.checkpoints.judging import Judge
-from raybootstrap.core.checkpoints.samples import Listing, Sample
+from raybootstrap.core.checkpoints.samples import Listing, Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
 from raybootstrap.core.checkpoints.sorting import Sorter
 
@@ -48,7 +48,9 @@ class SaveTracker:
         # The latest candidate that was proven, as it was last handed out, and when.
         self._proven: Candidate | None = None
         self._proven_at = -math.inf
-        self._has_rotated = False
+        self._has_rotated = self._has_deleted_last_save = False
+        # Whether the job has gone on writing weights after it had deleted its last save.
+        self.deletes_before_saving = False
         self.quiet_since = -math.inf
         self._going_on: GoingOn | None = None
         self.candidate: Candidate | None = None
@@ -151,7 +153,15 @@ class SaveTracker:
         self.candidate = None if writes else self.candidate
         self._has_rotated |= has_deleted and bool(self._save.state_names)
         self._files.finish_sample(now, samples, has_deleted)
+        self._follow_last_save(writes, has_deleted)
         return proven, bool(writes) or has_deleted
+
+    def _follow_last_save(self, writes: list[Write], has_deleted: bool) -> None:
+        was_deleted = self._has_deleted_last_save
+        self._has_deleted_last_save |= has_deleted and self._weights.lack_the_last_save(self.contents)
+        if self._has_deleted_last_save:
+            has_written_since = was_deleted and any(map(self._weights.include, writes))
+            self.deletes_before_saving |= has_written_since or self._files.is_writing
 
     def _has_results_due(self, now: float) -> bool:
         is_busy = self._weights.are_unproven or self._weights.are_gone or now - self._proven_at < RESULTS_SECONDS
@@ -187,14 +197,15 @@ class SaveTracker:
         if candidate.writes:
             self._save.note_proof(candidate.shape)
             self.contents.last_save += 1
-        self._has_rotated, self._boundaries.missed_saves = False, 0
+        self._has_rotated = self._has_deleted_last_save = False
+        self._boundaries.missed_saves = 0
         self._proven, self._proven_at = candidate, self._files.sampled_at or 0
         self.candidate = self._going_on = None
         return candidate
 
     def _revise(self) -> Candidate | None:
         """Returns the last proven candidate anew, if what the job has written since changes its standing."""
-        standing = self._boundaries.first.standing_after(self._save.burst.values())
+        standing = self._boundaries.first.standing_after(self._save.without_drafts)
         if not self._proven or self._proven.standing == standing:
             return None
         self._proven = replace(self._proven, standing=standing)

@@ -165,6 +165,9 @@ class Sorter:
         if not self.save.has_pattern(pattern):
             return True
         begins_alike = any(as_pieces(self.pattern(other.place[1])) == self.save.opener for other in writes)
+        # A note may come first in the next save's folder.
+        folder = names.folder_name(as_pieces(pattern))
+        begins_alike |= "*" in folder and folder == names.folder_name(self.save.opener)
         kind, pause = self.kind_of(write.place[1]), self.pauses.before(write)
         # As when `G_500.pth` follows `G_0.pth`.
         has_counted_on = kind.pattern != pattern and self.pauses.could_be_a_quick_epoch(pause)

@@ -23,6 +23,7 @@ class Weights:
         self.patterns = {pattern_of(file.name) for file in state if self._includes(file.name, file.size)}
         self._proven_patterns = set(self.patterns)
         self._newest_save = max(self._saves(files), default=0)
+        self._numbered_saves = self._saves(self._numbered(files))
         # The patterns of those that were written since the last proof, each with its files that are still there.
         self._unproven: dict[str, set[Place]] = {}
         # Files of a whole save that have since lost their names, by which they are known under new ones.
@@ -71,8 +72,9 @@ class Weights:
     def note_moved(self, host: str, stamp: Stamp) -> None:
         self._moved.add((host, stamp))
 
-    def note_proof(self, files: Iterable[SavedFile]) -> None:
+    def note_proof(self, files: Collection[SavedFile]) -> None:
         self._newest_save = max(self._saves(files), default=0)
+        self._numbered_saves = self._saves(self._numbered(files))
         self._proven_patterns, self._unproven, self._moved = set(self.patterns), {}, set()
 
     def forget_scratch_files(self, was_in_a_save: Callable[[str], bool]) -> bool:
@@ -124,9 +126,16 @@ class Weights:
         """Whether the job has deleted its last save, perhaps to make room for the next."""
         return bool(self.patterns) and not any(number >= self._newest_save for number in self._saves(files))
 
+    def lack_the_last_save(self, files: Iterable[SavedFile]) -> bool:
+        """Whether none of its numbered weights is left. A pointer like `last_checkpoint` outlasts them."""
+        return self._newest_save in self._numbered_saves and self._newest_save not in self._saves(self._numbered(files))
+
     def are_only_renamed(self, writes: Collection[Write]) -> bool:
         state = [(write.place[0], write.stamp) for write in writes if self.include(write)]
         return bool(state) and self._moved.issuperset(state)
+
+    def _numbered(self, files: Iterable[SavedFile]) -> Iterable[SavedFile]:
+        return (file for file in files if "#" in self._pattern_of(file.name))
 
     def _saves(self, files: Iterable[SavedFile]) -> set[int]:
         return {file.save for file in files if file.role == "save" and self._pattern_of(file.name) in self.patterns}

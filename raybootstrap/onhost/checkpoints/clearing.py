@@ -53,9 +53,7 @@ class Clearing:
         }
         files = {name: stamp for name, stamp in leftovers.items() if not stamp.is_folder}
         if self._folder.is_shared_cwd:
-            torn = [
-                name for name in files if name not in self._before and signs.is_whole(self._folder.path(name)) is False
-            ]
+            torn = [name for name in files if name not in self._before and signs.is_cut(self._folder.path(name))]
             files = footprint.of_a_cut_save(files, staying, set(torn))
             # Other jobs may count on any other folder.
             leftovers = {name: stamp for name, stamp in leftovers.items() if re.search(r"\d", name)}

@@ -42,7 +42,10 @@ class Committer:
         self._due: tuple[Candidate | None, Candidate | None] = (None, None)
         self._tried: Candidate | None = None
         self._is_finished = False
+        self._tracker = tracker
         self._sources, self._is_a_result = tracker.contents.sources, tracker.endless.is_written_once
+        # An earlier attempt may have found that the job writes over these, or deletes them too early.
+        self._copied = {self._pattern(file) for file in self._frozen.values() if file.sha256 and _is_state(file)}
 
     @property
     def uncommitted(self) -> Candidate | None:
@@ -215,9 +218,13 @@ class Committer:
 
     def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:
         kind = names.kind_of(file.name, self._ranks)
-        if not kind.steps or kind.pattern in self._rewritten:
+        # The home may be on another disk than shared storage, where no link keeps a save that the job deletes.
+        if not kind.steps or kind.pattern in self._rewritten or (is_shared and self._tracker.deletes_before_saving):
             return False
-        return kind.pattern in series or (is_shared and bool(names.step_folder(file.name)))
+        folder = names.base_name(names.step_folder(file.name) or "")
+        # A script may save several times in one epoch, but only once in a step.
+        is_of_one_step = bool(folder) and not folder.startswith("epoch") and kind.pattern not in self._copied
+        return kind.pattern in series or (is_shared and is_of_one_step)
 
     def _publish(self, manifest: Manifest) -> None:
         holders, ledger = self._holders, self._ledger

@@ -50,6 +50,23 @@ def is_whole(path: str) -> bool | None:
     return None
 
 
+def is_cut(path: str) -> bool:
+    """Also takes a numbered JSON file with no whole record for cut, which `is_whole` allows of one that still grows."""
+    verdict = is_whole(path)
+    if verdict is None and re.search(r"\d[^/]*\.json$", path):
+        with ignoring(OSError, because="it can't be loaded either"), open(path, errors="replace") as file:
+            return os.fstat(file.fileno()).st_size <= MOST_JSON_BYTES and not _has_a_record(file.read())
+    return verdict is False
+
+
+def _has_a_record(text: str) -> bool:
+    try:
+        json.JSONDecoder().raw_decode(text.lstrip())
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _lacks_what_torch_was_saving(file: IO[bytes]) -> bool:
     """Whether `torch.save` was broken off by an error, such as a GPU's. It then still gives the archive its end."""
     with ignoring(Exception, because="an archive of another kind is judged by its end"), zipfile.ZipFile(

@@ -1,0 +1,173 @@
+"""Saves that a script rewrites, deletes early, or finishes after an evaluation. Each file holds its save's number."""
+
+import errno
+import os
+import shutil
+
+import pytest
+
+CUT = "PK\3\4"
+STORAGE = {
+    "local": {},
+    "shared-home": {"shared": True},
+    "shared-cwd": {"shared": True, "shares_cwd": True, "cwd": "/project"},
+}
+
+
+@pytest.fixture
+def start(make_world):
+    def begin(has_optimizer=True, **options):
+        job = make_world(**options)
+        job.has_optimizer = has_optimizer
+        job.start("ab")
+        return job
+
+    return begin
+
+
+def other_disk(*_, **__):
+    raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+
+def train(job, seconds=300):
+    job.train(6, step=1)
+    job.train(seconds - 6, step=12)
+
+
+def save(job, name, number, is_cut=False):
+    job.write("a", name, CUT, closes=False)
+    job.idle(1, runs=True, step=0.3)
+    if not is_cut:
+        job.write("a", name, number)
+
+
+@pytest.mark.parametrize("lost", ["", "a"])
+@pytest.mark.parametrize("storage", STORAGE)
+def test_a_second_save_in_one_epochs_folder_is_cut(start, storage, lost):
+    job = start(**STORAGE[storage])
+    train(job), save(job, "out/epoch_0/model.pt", 1)
+    train(job), save(job, "out/epoch_0/model.pt", 2, is_cut=True)
+    assert job.restart("cb", lost=lost, has_exited=not lost)[0] == {"out/epoch_0/model.pt": "1"}
+
+
+@pytest.mark.parametrize("keeps_one", [False, True])
+@pytest.mark.parametrize("storage", STORAGE)
+def test_mmengine_writes_its_epoch_again_after_a_new_best(start, storage, keeps_one):
+    job = start(**STORAGE[storage])
+    for n in (1, 2, 3):
+        train(job)
+        if keeps_one and n > 1:
+            (job.folder("a") / f"w/epoch_{n - 1}.pth").unlink()
+        save(job, f"w/epoch_{n}.pth", n), job.write("a", "w/last_checkpoint", n)
+        job.idle(90, meets=True, step=2)
+        if n != 2:
+            save(job, f"w/best_mAP_epoch_{n}.pth", n), save(job, f"w/epoch_{n}.pth", n, is_cut=n == 3)
+    assert job.restart("cb", lost="a")[0].get("w/epoch_3.pth") == "3", job.log
+
+
+@pytest.mark.parametrize(("has_optimizer", "evaluation"), [(False, 45), (True, 400)])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("latest.pt", "training_state.pt"), ("checkpoint.pt", "opt.pt"), ("policy.pkl", "reward_model.pkl")],
+)
+def test_a_part_that_follows_the_evaluation_is_no_extra(start, first, second, has_optimizer, evaluation):
+    job = start(has_optimizer)
+    for n in (1, 2, 3, 4):
+        train(job, 1800), save(job, f"out/{first}", n)
+        job.idle(evaluation, meets=True, step=2)
+        if n < 4:
+            save(job, f"out/{second}", n)
+    assert job.restart("cb", lost="a")[0] == {f"out/{first}": "3", f"out/{second}": "3"}
+
+
+@pytest.mark.parametrize("draft", ["tmp.pt", "ckpt.tmp", ".tmp_ckpt.pt"])
+def test_one_draft_name_with_an_evaluation_between(start, draft):
+    job = start(has_optimizer=False)
+    out = job.folder("a") / "out"
+    for n in (1, 2, 3, 4):
+        train(job, 120), save(job, f"out/{draft}", n), os.replace(out / draft, out / "model.pt")
+        job.idle(45, meets=True, step=2)
+        if n < 4:
+            save(job, f"out/{draft}", n), os.replace(out / draft, out / "optim.pt")
+    assert job.restart("cb", lost="a")[0] == {"out/model.pt": "3", "out/optim.pt": "3"}
+
+
+@pytest.mark.parametrize("saves", [1, 2, 5])
+@pytest.mark.parametrize("folder", ["out/round_{}", "out/ckpt{}", "out/{}", "out/ep{}", "out/save_{}", "out/{}00"])
+def test_a_folder_for_each_save_whose_settings_come_first(start, folder, saves):
+    job = start()
+    for n in range(1, saves + 2):
+        train(job), job.write("a", f"{folder.format(n)}/config.json", n)
+        job.idle(4, runs=True, step=0.3)
+        save(job, f"{folder.format(n)}/model.pt", n, is_cut=n > saves)
+    files = job.restart("cb", lost="a")[0]
+    assert max(map(int, files.values())) == saves, files
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("note", ["progress.json", "epoch.txt"])
+def test_the_epochs_note_follows_the_validation(start, note, storage):
+    job = start(**STORAGE[storage])
+    for n in (1, 2, 3, 4):
+        train(job), save(job, "out/model.pt", n)
+        job.idle(20, meets=True, step=1)
+        if n < 4:
+            job.write("a", f"out/{note}", n)
+    assert job.restart("cb", lost="a")[0] == {"out/model.pt": "3", f"out/{note}": "3"}
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("left", ["", '{"population": [1,'])
+def test_numbered_json_is_cut(start, storage, left):
+    job = start(False, **STORAGE[storage])
+    for n in (1, 2, 3):
+        train(job), job.write("a", f"out/gen_{n}.json", f'{{"population": [{n}, 2, 3, 4, 5]}}')
+    train(job), job.write("a", "out/gen_4.json", left, closes=False)
+    job.idle(1, runs=True, step=0.3)
+    assert "out/gen_4.json" not in job.restart("cb", lost="a")[0]
+
+
+@pytest.mark.parametrize("how", ["local", "shared-cwd", "home-on-another-disk", "own-homes-host-lost"])
+def test_diffusers_with_a_limit_of_one_deletes_before_it_saves(start, monkeypatch, how):
+    if how == "home-on-another-disk":
+        monkeypatch.setattr(os, "link", other_disk)
+    options = {} if how == "local" else {"shares_cwd": True, "cwd": "/project", "shared": how != "own-homes-host-lost"}
+    job = start(**options)
+    for n in (1, 2, 3, 4):
+        train(job)
+        shutil.rmtree(job.folder("a") / f"out/checkpoint-{n - 1}00", ignore_errors=True)
+        save(job, f"out/checkpoint-{n}00/diffusion_pytorch_model.bin", n)
+        save(job, f"out/checkpoint-{n}00/optimizer.bin", n, is_cut=n == 4)
+    lost = "" if how == "home-on-another-disk" else "a"
+    assert sorted(job.restart("cb", lost=lost, has_exited=not lost)[0].values()) == ["3", "3"]
+
+
+def test_what_an_attempt_found_of_early_deletions_holds_for_the_next(start, monkeypatch):
+    monkeypatch.setattr(os, "link", other_disk)
+    job = start(**STORAGE["shared-cwd"])
+    for n in (1, 2, 3, 4):
+        train(job)
+        if n == 3:
+            job.restart("ab", has_exited=True), train(job)
+        shutil.rmtree(job.folder("a") / f"out/checkpoint-{n - 1}00", ignore_errors=True)
+        save(job, f"out/checkpoint-{n}00/model.bin", n, is_cut=n == 4)
+    assert job.restart("cb", has_exited=True)[0] == {"out/checkpoint-300/model.bin": "3"}
+
+
+def test_a_script_that_deletes_its_last_save_after_the_next_gets_no_copies(start, monkeypatch):
+    monkeypatch.setattr(os, "link", other_disk)
+    job = start(**STORAGE["shared-cwd"])
+    for n in (1, 2, 3, 4):
+        train(job), save(job, f"out/checkpoint-{n}00/model.bin", n)
+        shutil.rmtree(job.folder("a") / f"out/checkpoint-{n - 1}00", ignore_errors=True)
+    train(job)
+    assert job.copies("a") == []
+    assert job.restart("cb", lost="a")[0] == {"out/checkpoint-400/model.bin": "4"}
+
+
+@pytest.mark.parametrize("draft", ["tmp.pt", "ckpt.new"])
+def test_the_draft_of_a_second_save_is_no_part_of_the_first(start, draft):
+    job = start(has_optimizer=False)
+    train(job), save(job, draft, 1), os.replace(job.folder("a") / draft, job.folder("a") / "model.pt")
+    train(job), save(job, draft, 2, is_cut=True)
+    assert job.restart("cb", lost="a")[0] == {"model.pt": "1"}
