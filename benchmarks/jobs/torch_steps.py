@@ -1,9 +1,14 @@
+import ctypes
 import os
 
 import torch
 import torch.distributed as dist
 from steps import median_step_in_turns
 
+# By chance of the heap's layout, glibc returns each step's tensors to the kernel in some runs, at a cost of 10%.
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 24)
 # Test hosts share their cores.
 torch.set_num_threads(1)
 dist.init_process_group("gloo")

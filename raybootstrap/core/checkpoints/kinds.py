@@ -55,7 +55,10 @@ class Kinds:
 
     def _of(self, name: str) -> Kind:
         kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
-        if self._of_steps and "*" in kind.pattern and (stepped := with_most_steps(name)).pattern in self._of_steps:
+        # Parsing a name is slow, so it is parsed again only if that could give another pattern.
+        alike = as_pieces(kind.pattern)
+        has_a_rival = any(other != kind.pattern and as_pieces(other) == alike for other in self._of_steps)
+        if has_a_rival and (stepped := with_most_steps(name)).pattern in self._of_steps:
             kind = stepped
         return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 

@@ -18,9 +18,10 @@ class Weights:
         self._pattern_of, self._needs_every_rank = pattern_of, needs_every_rank
         files = [file for file in restored if not file.has_its_own_pace]
         state = [file for file in files if names.is_state(file.name, file.size)]
+        kinds = {(pattern_of(file.name), names.is_text(file.name, file.size)): file for file in state}
         # The patterns of its binary weights, beside which text is only a note.
-        self._binary = {pattern_of(file.name) for file in state if _outranks_text(file.name, file.size)}
-        self.patterns = {pattern_of(file.name) for file in state if self._includes(file.name, file.size)}
+        self._binary = {pattern for (pattern, _), file in kinds.items() if _outranks_text(file.name, file.size)}
+        self.patterns = {pattern for (pattern, _), file in kinds.items() if self._includes(file.name, file.size)}
         self._proven_patterns = set(self.patterns)
         self._newest_save = max(self._saves(files), default=0)
         self._numbered_saves = self._saves(self._numbered(files))

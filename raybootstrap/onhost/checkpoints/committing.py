@@ -45,7 +45,8 @@ class Committer:
         self._tracker = tracker
         self._sources, self._is_a_result = tracker.contents.sources, tracker.endless.is_written_once
         # An earlier attempt may have found that the job writes over these, or deletes them too early.
-        self._copied = {self._pattern(file) for file in self._frozen.values() if file.sha256 and _is_state(file)}
+        on_shared = (file for file in self._frozen.values() if len(holders.group_of(file.writer)) > 1)
+        self._copied = {self._pattern(file) for file in on_shared if file.sha256 and _is_state(file)}
 
     @property
     def uncommitted(self) -> Candidate | None:
