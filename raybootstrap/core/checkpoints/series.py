@@ -56,6 +56,7 @@ class _Run:
 
     def has_outwaited_its_files(self, now: float) -> bool:
         """Whether its pause is like one between two saves. Ranks that write in turn make all pauses alike."""
+        # A single file has no pause to compare it with. A run with none has just had a snapshot.
         return self.begun != 1 and now - self.latest > PAUSE_FACTOR * (self.latest - self.began)
 
     def has_trained(self, now: float) -> bool:
