@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from tests.snapshots.scripts import save, train
+
 
 @pytest.fixture
 def job(job):
@@ -11,18 +13,8 @@ def job(job):
     return job
 
 
-def train(job, seconds=300):
-    job.train(6, step=1), job.train(seconds - 6, step=15)
-
-
 def evaluate(job, seconds=40):
     job.idle(seconds, meets=True, step=seconds / 8)
-
-
-def save(job, name, n, host="a"):
-    job.write(host, name, "PK\3\4", closes=False)
-    job.idle(1, runs=True, step=0.3)
-    job.write(host, name, n)
 
 
 def restart(job, how):

@@ -1,17 +1,10 @@
-"""Saves that a script rewrites, deletes early, or finishes after an evaluation. Each file holds its save's number."""
+"""Saves that a script rewrites, or finishes after an evaluation. Each file holds its save's number."""
 
-import errno
 import os
-import shutil
 
 import pytest
 
-CUT = "PK\3\4"
-STORAGE = {
-    "local": {},
-    "shared-home": {"shared": True},
-    "shared-cwd": {"shared": True, "shares_cwd": True, "cwd": "/project"},
-}
+from tests.snapshots.scripts import STORAGE, save, train
 
 
 @pytest.fixture
@@ -23,22 +16,6 @@ def start(make_world):
         return job
 
     return begin
-
-
-def other_disk(*_, **__):
-    raise OSError(errno.EXDEV, "Invalid cross-device link")
-
-
-def train(job, seconds=300):
-    job.train(6, step=1)
-    job.train(seconds - 6, step=12)
-
-
-def save(job, name, number, is_cut=False):
-    job.write("a", name, CUT, closes=False)
-    job.idle(1, runs=True, step=0.3)
-    if not is_cut:
-        job.write("a", name, number)
 
 
 @pytest.mark.parametrize("lost", ["", "a"])
@@ -125,44 +102,6 @@ def test_numbered_json_is_cut(start, storage, left):
     train(job), job.write("a", "out/gen_4.json", left, closes=False)
     job.idle(1, runs=True, step=0.3)
     assert "out/gen_4.json" not in job.restart("cb", lost="a")[0]
-
-
-@pytest.mark.parametrize("how", ["local", "shared-cwd", "home-on-another-disk", "own-homes-host-lost"])
-def test_diffusers_with_a_limit_of_one_deletes_before_it_saves(start, monkeypatch, how):
-    if how == "home-on-another-disk":
-        monkeypatch.setattr(os, "link", other_disk)
-    options = {} if how == "local" else {"shares_cwd": True, "cwd": "/project", "shared": how != "own-homes-host-lost"}
-    job = start(**options)
-    for n in (1, 2, 3, 4):
-        train(job)
-        shutil.rmtree(job.folder("a") / f"out/checkpoint-{n - 1}00", ignore_errors=True)
-        save(job, f"out/checkpoint-{n}00/diffusion_pytorch_model.bin", n)
-        save(job, f"out/checkpoint-{n}00/optimizer.bin", n, is_cut=n == 4)
-    lost = "" if how == "home-on-another-disk" else "a"
-    assert sorted(job.restart("cb", lost=lost, has_exited=not lost)[0].values()) == ["3", "3"]
-
-
-def test_what_an_attempt_found_of_early_deletions_holds_for_the_next(start, monkeypatch):
-    monkeypatch.setattr(os, "link", other_disk)
-    job = start(**STORAGE["shared-cwd"])
-    for n in (1, 2, 3, 4):
-        train(job)
-        if n == 3:
-            job.restart("ab", has_exited=True), train(job)
-        shutil.rmtree(job.folder("a") / f"out/checkpoint-{n - 1}00", ignore_errors=True)
-        save(job, f"out/checkpoint-{n}00/model.bin", n, is_cut=n == 4)
-    assert job.restart("cb", has_exited=True)[0] == {"out/checkpoint-300/model.bin": "3"}
-
-
-def test_a_script_that_deletes_its_last_save_after_the_next_gets_no_copies(start, monkeypatch):
-    monkeypatch.setattr(os, "link", other_disk)
-    job = start(**STORAGE["shared-cwd"])
-    for n in (1, 2, 3, 4):
-        train(job), save(job, f"out/checkpoint-{n}00/model.bin", n)
-        shutil.rmtree(job.folder("a") / f"out/checkpoint-{n - 1}00", ignore_errors=True)
-    train(job)
-    assert job.copies("a") == []
-    assert job.restart("cb", lost="a")[0] == {"out/checkpoint-400/model.bin": "4"}
 
 
 @pytest.mark.parametrize("draft", ["tmp.pt", "ckpt.new"])

@@ -43,8 +43,7 @@ class Committer:
         self._tried: Candidate | None = None
         self._is_finished = False
         self._tracker = tracker
-        self._sources, self._is_a_result = tracker.contents.sources, tracker.endless.is_written_once
-        # An earlier attempt may have found that the job writes over these, or deletes them too early.
+        # An earlier attempt may have found that the job writes over these.
         on_shared = (file for file in self._frozen.values() if len(holders.group_of(file.writer)) > 1)
         self._copied = {self._pattern(file) for file in on_shared if file.sha256 and _is_state(file)}
 
@@ -164,14 +163,14 @@ class Committer:
 
     def _freeze_on(self, host: str, files: Sequence[SavedFile], methods: Mapping[str, Method]) -> list[SavedFile]:
         """Returns those of the host's files that the job has not changed, as they are kept."""
-        holders, kept = self._holders, []
+        holders, all_sources, kept = self._holders, self._tracker.contents.sources, []
         # The first save has to leave room for the second.
         save_bytes = max(self._ledger.save_bytes(host), sum(file.size for file in files))
         for batch in batches(files):
             by_method: dict[Method, list[SavedFile]] = {}
             for file in batch:
                 by_method.setdefault(methods[file.id], []).append(file)
-            sources = {file.id: self._sources[file.id] for file in batch if file.id in self._sources}
+            sources = {file.id: all_sources[file.id] for file in batch if file.id in all_sources}
             frozen = holders.hosts.call(
                 host,
                 freezing.freeze,
@@ -201,12 +200,12 @@ class Committer:
         shared = {host for group in self._holders.groups if len(group) > 1 for host in group}
         for file in files:
             is_shared = file.writer in shared
-            if file.id in self._sources or file.role == "report":
+            if file.id in self._tracker.contents.sources or file.role == "report":
                 methods[file.id] = "copy"
             elif leaves or (is_shared and self._lasts_where_it_lies(file)):
                 methods[file.id] = "leave"
             elif file.role != "log" and (series or is_shared) and self._is_written_once(file, series, is_shared):
-                methods[file.id] = "share" if is_shared else "link"
+                methods[file.id] = self._way_to_share(file, series) if is_shared else "link"
             else:
                 methods[file.id] = "copy"
         return methods
@@ -215,17 +214,20 @@ class Committer:
         """Whether a file on shared storage needs no copy. A restore knows other logs only by their copies."""
         if file.role == "log":
             return names.is_log(file.name) or bool(streams.item_of(file.name))
-        return file.role == "older" or self._is_a_result(file.name)
+        return file.role == "older" or self._tracker.endless.is_written_once(file.name)
 
     def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:
         kind = names.kind_of(file.name, self._ranks)
-        # The home may be on another disk than shared storage, where no link keeps a save that the job deletes.
-        if not kind.steps or kind.pattern in self._rewritten or (is_shared and self._tracker.deletes_before_saving):
+        if not kind.steps or kind.pattern in self._rewritten:
             return False
         folder = names.base_name(names.step_folder(file.name) or "")
         # A script may save several times in one epoch, but only once in a step.
         is_of_one_step = bool(folder) and not folder.startswith("epoch") and kind.pattern not in self._copied
         return kind.pattern in series or (is_shared and is_of_one_step)
+
+    def _way_to_share(self, file: SavedFile, series: set[str]) -> Method:
+        """A disk that takes no links needs copies, until the job is seen to keep each save while it writes the next."""
+        return "share" if self._pattern(file) in series and not self._tracker.deletes_before_saving else "share-or-copy"
 
     def _publish(self, manifest: Manifest) -> None:
         holders, ledger = self._holders, self._ledger

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from typing import Any, Sequence
+from typing import Any, Collection, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
@@ -15,7 +15,7 @@ from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import LEFT_BEHIND, is_unchanged
 from raybootstrap.onhost.system.files import list_dir
-from raybootstrap.onhost.transfer import trees
+from raybootstrap.onhost.transfer import room, trees
 
 Rows = Sequence[Sequence[Any]]
 
@@ -37,7 +37,7 @@ def can_supply(session: Session, *, protected: Protected, files: Rows, has_reboo
     folder = ProtectedFolder(session, protected)
     found: dict[str, list[str]] = {"copies": [], "originals": []}
     # Most hosts have none of a snapshot's files, which is quicker to see for a whole folder.
-    has_copies, has_folder = folder.store.copies.is_dir(), functools.lru_cache(None)(folder.has_folder)
+    has_copies, has_folder = folder.store.may_have_copies, functools.lru_cache(None)(folder.has_folder)
     for file in files_of(files):
         if has_copies and folder.store.copy_of(file):
             found["copies"].append(file.id)
@@ -88,7 +88,7 @@ def tidy(
     not fit. A snapshot whose order is beyond `up_to` was made since the caller decided, and stays.
     """
     folder = ProtectedFolder(session, protected)
-    store, dropped = folder.store, []
+    store, dropped = folder.store, _tidy_shared_links(folder, tiers[0], save_bytes)
     for snapshot in set(store.manifest_ids()).difference(snapshots):
         if order_of(snapshot) <= tuple(up_to):
             store.remove_manifest(snapshot)
@@ -109,6 +109,29 @@ def tidy(
     return dropped
 
 
+def _tidy_shared_links(folder: ProtectedFolder, needed: Collection[str], save_bytes: int) -> list[str]:
+    """Keeps only the newest save, since a script may delete the others to stay within a quota.
+
+    If the next save fits only once that one is deleted, its links go too. Returns their ids.
+    """
+    if not (links := folder.store.shared_links).folder:
+        return []
+    free = room.free_bytes(folder.nearest_folder)
+    dropped = links.ids() if free is not None and free < save_bytes else []
+    links.keep_only(set(needed).difference(dropped))
+    return dropped
+
+
+@operation(300, is_long=True)
+def release_shared_links(session: Session, *, protected: Protected) -> None:
+    """Once an attempt has ended: keeps only the links to files that the job has deleted or replaced."""
+    folder = ProtectedFolder(session, protected)
+    store = folder.store
+    manifests = filter(None, map(store.manifest, store.manifest_ids() if store.shared_links.ids() else ()))
+    files = (file for manifest in manifests for file in manifest.needed)
+    store.shared_links.keep_only({file.id for file in files if not is_unchanged(real_path(folder, file.name), file)})
+
+
 @operation(ENDLESS_SECONDS, is_long=True)
 def discard(session: Session, *, protected: Protected, ids: list[str]) -> None:
     store = ProtectedFolder(session, protected).store
@@ -121,6 +144,7 @@ def delete_all(session: Session, *, protected: Protected) -> None:
     folder = ProtectedFolder(session, protected)
     store = folder.store
     folder.claims.delete_journals()
+    store.shared_links.keep_only(())
     with ignoring(FileNotFoundError, because="a host that shares the home is deleting them too"):
         trees.remove(store.folder / "manifests")
         for name in set(list_dir(store.folder)) - {LEFT_BEHIND}:

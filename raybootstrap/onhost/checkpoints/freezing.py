@@ -14,14 +14,15 @@ from raybootstrap.onhost.checkpoints import disk_room, intake, signs
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
+from raybootstrap.onhost.store.shared_links import SharedLinks
 from raybootstrap.onhost.store.snapshot_store import is_unchanged
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.system.priority import give_way
 from raybootstrap.onhost.transfer import trees
 from raybootstrap.onhost.transfer.local_copy import copy_file
 
-# `share` is for shared storage: a link where one can be made, and else nothing.
-Method = Literal["copy", "link", "share", "leave"]
+# `link` falls back to a copy. `share` is a link on shared storage, which is not read for a hash.
+Method = Literal["copy", "link", "share", "share-or-copy", "leave"]
 NOTE_BYTES, NOTE_TRIES, NOTE_RETRY_SECONDS = 1 << 20, 4, 0.01
 
 
@@ -37,12 +38,14 @@ def freeze(
     give_way()
     folder, frozen = ProtectedFolder(session, protected), {}
     incoming, room = intake.fresh_folder(folder, f"{session.host} freezes"), disk_room.for_copies(folder, save_bytes)
+    links = folder.store.shared_links
     for method, file in ((method, file) for method, rows in files.items() for file in files_of(rows)):
         source = real_path(folder, sources.get(file.id, file.name))
         try:
             is_a_note = file.role == "report" and file.size <= NOTE_BYTES
             freeze_one = _freeze_note if is_a_note else _freeze_file
-            kept, is_copy = freeze_one(source, f"{incoming}/{file.id}", file, method, is_a_note or file.size <= room)
+            has_room = is_a_note or file.size <= room
+            kept, is_copy = freeze_one(source, f"{incoming}/{file.id}", file, method, has_room, links)
         except (FileNotFoundError, NotADirectoryError):
             kept, is_copy = None, False
         room -= file.size * is_copy
@@ -55,20 +58,20 @@ def freeze(
 
 
 def _freeze_note(
-    source: str, target: str, file: SavedFile, method: Method, has_room: bool
+    source: str, target: str, file: SavedFile, method: Method, has_room: bool, links: SharedLinks
 ) -> tuple[SavedFile | None, bool]:
     """The job may write it at any moment, so this tries again if it has caught it between two versions."""
     for _ in range(NOTE_TRIES - 1):
-        kept, is_copy = _freeze_file(source, target, file, method, has_room)
+        kept, is_copy = _freeze_file(source, target, file, method, has_room, links)
         if kept and kept.size and signs.is_whole(source) is not False and is_unchanged(source, kept):
             return kept, is_copy
         Path(target).unlink(missing_ok=True)
         sleep(NOTE_RETRY_SECONDS)
-    return _freeze_file(source, target, file, method, has_room)
+    return _freeze_file(source, target, file, method, has_room, links)
 
 
 def _freeze_file(
-    source: str, target: str, file: SavedFile, method: Method, has_room: bool
+    source: str, target: str, file: SavedFile, method: Method, has_room: bool, links: SharedLinks
 ) -> tuple[SavedFile | None, bool]:
     """Returns the file as it is kept, or None if it has changed, and whether that took room."""
     if file.has_its_own_pace:
@@ -76,10 +79,14 @@ def _freeze_file(
     elif not is_unchanged(source, file):
         return None, False
     sha256, is_copy = "", False
-    if method in ("link", "share") and trees.link(source, target):
-        sha256 = trees.digest(target) if method == "link" else ""
-    elif method in ("copy", "link") and has_room:
-        sha256, is_copy = _copy_if_it_fits(source, target, file)
+    is_linked = method in ("share", "share-or-copy") and (trees.link(source, target) or links.add(source, file.id))
+    if method == "link" and trees.link(source, target):
+        sha256 = trees.digest(target)
+    elif method in ("copy", "link", "share-or-copy") and not is_linked:
+        sha256, is_copy = _copy_if_it_fits(source, target, file) if has_room else ("", False)
+        if not is_copy and file.role == "save":
+            # On shared storage, this still keeps a file that the job deletes, or replaces by renaming another.
+            links.add(source, file.id)
     # A log may have changed meanwhile. One that has no copy is of use only if it is written once, as a sample is.
     may_change = file.has_its_own_pace and (is_copy or not streams.item_of(file.name))
     is_kept = is_unchanged(target if may_change else source, file)

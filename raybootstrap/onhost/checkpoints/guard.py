@@ -10,7 +10,7 @@ from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
-from raybootstrap.onhost.checkpoints import claiming, disk_room, elsewhere, joining, sampling
+from raybootstrap.onhost.checkpoints import claiming, copies, disk_room, elsewhere, joining, sampling
 from raybootstrap.onhost.checkpoints.committing import Committer
 from raybootstrap.onhost.checkpoints.copying import Copier
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger
@@ -144,8 +144,11 @@ class Guard:
         """Once the ranks have gone: commits what is proven, with no copying, so that a stop is not held up."""
         last = None if lost else self.watcher.conclude(has_exited, was_stopped)
         self.committer.finish(last)
-        # A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares.
         holders = self._holders
+        if not lost:
+            sharing = [host for host in holders.writers if len(holders.group_of(host)) > 1]
+            holders.hosts.call_each(sharing, copies.release_shared_links, protected=holders.protected)
+        # A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares.
         if lost and not holders.protected["is_borrowed"]:
             return
         ended = {host for host in holders.ranks if host not in lost}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any, TypedDict
 
 from raybootstrap.core.checkpoints import names, scope
@@ -107,6 +108,10 @@ def begin(
         left=None,
     )
     folder.store_ownership(record)
+    if is_shared:
+        # Not within a folder that was named with --checkpoints, where a script may take each entry for a save.
+        parent = folder.base if folder.top == "." else os.path.dirname(folder.path(folder.top))
+        folder.store.shared_links.place_in(parent, protected["owner"])
     if folder.is_shared_cwd:
         folder.claims.begin_journal()
         folder.claims.take_in_journals()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Iterable, Iterator
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.store import job_files
+from raybootstrap.onhost.store.shared_links import SharedLinks
 from raybootstrap.onhost.system.files import FORMAT, list_dir, make_private_dir, sync_to_disk, write_private
 
 SECOND_NS = 10**9
@@ -25,6 +27,14 @@ class SnapshotStore:
         self.folder = job_files.job_dir(cluster, job) / "snapshots"
         # A copy is moved here only once it is whole on the disk.
         self.copies = self.folder / "files"
+
+    @functools.cached_property
+    def shared_links(self) -> SharedLinks:
+        return SharedLinks(self.folder)
+
+    @property
+    def may_have_copies(self) -> bool:
+        return self.copies.is_dir() or bool(self.shared_links.folder)
 
     def manifest_ids(self) -> list[str]:
         """Lists them, the newest first."""
@@ -74,8 +84,10 @@ class SnapshotStore:
 
     def copy_of(self, file: SavedFile) -> str | None:
         """Returns the path of this host's copy, if it has one that has not changed."""
-        path = f"{self.copies}/{file.id}"
-        return path if is_unchanged(path, file) else None
+        if is_unchanged(path := f"{self.copies}/{file.id}", file):
+            return path
+        links = self.shared_links.folder
+        return path if links and is_unchanged(path := f"{links}/{file.id}", file) else None
 
     def _manifest_path(self, snapshot: str) -> Path:
         return self.folder / "manifests" / f"{snapshot}.json"
