@@ -147,12 +147,12 @@ class Habits:
                 # Notes may have come together by chance.
                 is_expected = is_of_weights or not has_weights or pattern in state
                 if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
-                    doubt = _doubt_of(pattern, pattern in written, pattern in state, len(seen))
-                    if pattern not in written:
-                        most = Doubt.UNTIL_TRAINING if pattern in lacked_once else _as_an_extra(pattern, written, state)
-                        doubt = min(doubt, most)
-                    if is_text_state and pattern in state and all(pattern in burst for burst in own_bursts):
-                        doubt = Doubt.UNTIL_TRAINING
+                    is_for_training = is_text_state and pattern in state and all(pattern in one for one in own_bursts)
+                    doubt = (
+                        Doubt.UNTIL_TRAINING
+                        if is_for_training
+                        else _doubt_of(pattern, written, state, len(seen), pattern in lacked_once)
+                    )
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))
         return verdict if verdict.doubt else Verdict()
 
@@ -197,21 +197,26 @@ def _is_optional(pattern: str, written: Collection[str], state: Collection[str])
     return any(other.lower().count("best") < marks for other in weights or written)
 
 
-def _as_an_extra(pattern: str, written: Collection[str], state: Collection[str]) -> Doubt:
-    """Limits the doubt over weights that may come with some saves only, like `epoch=3.ckpt` beside `last.ckpt`."""
+def _doubt_as_an_extra(pattern: str, written: Collection[str], state: Collection[str]) -> Doubt | None:
+    """None unless they are weights that may come with some saves only, like `epoch=3.ckpt` beside `last.ckpt`."""
     base, weights = names.base_name(pattern).lower(), [other for other in written if other in state]
     if pattern not in state or not weights or names.COMPANION.search(base) or names.is_named_as_latest(base):
-        return Doubt.CUT
+        return None
     is_beside_the_latest = any(map(names.is_named_as_latest, weights))
     if names.OF_AN_EVALUATION.search(base) or (is_beside_the_latest and "*" in as_pieces(base)):
         return Doubt.UNTIL_TRAINING
-    return Doubt.UNTIL_A_STEP if is_beside_the_latest else Doubt.CUT
+    return Doubt.UNTIL_A_STEP if is_beside_the_latest else None
 
 
-def _doubt_of(pattern: str, has_some: bool, is_state: bool, times_seen: int) -> Doubt:
-    if has_some:
+def _doubt_of(
+    pattern: str, written: Collection[str], state: Collection[str], times_seen: int, was_lacked_once: bool
+) -> Doubt:
+    """Says how much it matters that a save has too few files of this pattern."""
+    if pattern in written:
         return Doubt.CUT if names.is_per_rank(pattern) else Doubt.GRAVE
-    return Doubt.GRAVE if times_seen > 1 or (is_state and "#" not in pattern) else Doubt.SLIGHT
+    if times_seen <= 1 and (pattern not in state or "#" in pattern):
+        return Doubt.SLIGHT
+    return Doubt.UNTIL_TRAINING if was_lacked_once else _doubt_as_an_extra(pattern, written, state) or Doubt.GRAVE
 
 
 def _counts_without(counts: Counter[str], is_left_out: Callable[[str], bool]) -> Counter[str]:

@@ -22,10 +22,11 @@ MOST_PIECES, PIECE_SECONDS = 64, 3
 class Kinds:
     def __init__(self, ranks: int, habits: Iterable[Shape]) -> None:
         self._ranks = ranks
-        # Patterns whose numbers count saves, though they could be ranks or pieces.
+        # Patterns whose numbers count saves, though they could be ranks or pieces. Alike ones are kept together.
         saved = {pattern for shape in habits for burst in shape for pattern in burst}
         alike = Counter(map(as_pieces, saved))
-        self._of_steps = {pattern for pattern in saved if "#" in pattern and alike[as_pieces(pattern)] == 1}
+        of_steps = (pattern for pattern in saved if "#" in pattern and alike[as_pieces(pattern)] == 1)
+        self._of_steps = {as_pieces(pattern): {pattern} for pattern in of_steps}
         # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
         self._of_pieces: set[str] = set()
         self.of = functools.lru_cache(CACHED_NAMES)(self._of)
@@ -35,7 +36,7 @@ class Kinds:
         self.of.cache_clear()
 
     def count_as_steps(self, pattern: str) -> None:
-        self._of_steps.add(pattern)
+        self._of_steps.setdefault(as_pieces(pattern), set()).add(pattern)
         self.of.cache_clear()
 
     def pieces_rewritten_by(self, writes: Iterable[Write], files: Iterable[SavedFile]) -> dict[str, list[SavedFile]]:
@@ -56,9 +57,8 @@ class Kinds:
     def _of(self, name: str) -> Kind:
         kind = names.kind_of(names.without_temporary_mark(name), self._ranks)
         # Parsing a name is slow, so it is parsed again only if that could give another pattern.
-        alike = as_pieces(kind.pattern)
-        has_a_rival = any(other != kind.pattern and as_pieces(other) == alike for other in self._of_steps)
-        if has_a_rival and (stepped := with_most_steps(name)).pattern in self._of_steps:
+        alike = self._of_steps.get(as_pieces(kind.pattern), set())
+        if alike - {kind.pattern} and (stepped := with_most_steps(name)).pattern in alike:
             kind = stepped
         return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 

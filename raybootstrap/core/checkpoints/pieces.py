@@ -18,8 +18,8 @@ from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.pauses import MOST_OF_AN_INTERVAL, SHORT_FACTOR
+from raybootstrap.core.checkpoints.result_names import RESULT
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
-from raybootstrap.core.checkpoints.series import RESULT
 
 # A host, and a pattern with no steps.
 _Key = Tuple[str, str]

@@ -5,17 +5,16 @@ The pieces of a long save look the same for a while. They differ in that they en
 
 from __future__ import annotations
 
-import functools
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Callable, Iterable, Iterator, Sequence
 
-from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS, Candidate
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
-from raybootstrap.core.checkpoints.kinds import MOST_PIECES, PAUSE_FACTOR, SHARED_KINDS, as_pieces, with_most_steps
+from raybootstrap.core.checkpoints.kinds import MOST_PIECES, PAUSE_FACTOR, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.result_names import is_a_ranks_result, series_key
 from raybootstrap.core.checkpoints.samples import Place, Write
 from raybootstrap.core.checkpoints.snapshots import Shape
 
@@ -29,9 +28,6 @@ COLLECTIVES_OF_TRAINING = 50
 LONGEST_SAVE_SECONDS = 600
 # One that so many snapshots have added to, and that has never come again, is written once.
 GROWING_SNAPSHOTS = 3
-# What an evaluation may write into the folder of the save that it has loaded.
-RESULT = re.compile(r"pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np")
-DATA_FOLDER = re.compile(r"(^|/)(data|datasets?|tokens|tokenized)$")
 
 
 @dataclass
@@ -122,7 +118,7 @@ class EndlessSeries:
         self._started: float | None = None
         self._has_run = 0.0
         saved = Counter(pattern for shape in habits for pattern in set().union(*shape) if names.is_checkpoint(pattern))
-        self._has_saved_often = any(times > 1 and not _key(pattern) for pattern, times in saved.items())
+        self._has_saved_often = any(times > 1 and not series_key(pattern) for pattern, times in saved.items())
         for place in restored:
             if series := self._series_of(0, place, is_rewrite=False):
                 series.files.add(place)
@@ -135,21 +131,21 @@ class EndlessSeries:
                 yield from series.unsaved
 
     def has(self, pattern: str) -> bool:
-        series = self._series.get(_key(pattern))
+        series = self._series.get(series_key(pattern))
         return bool(series and series.is_endless)
 
     def is_needed(self, pattern: str) -> bool:
-        return self._series[_key(pattern)].is_needed
+        return self._series[series_key(pattern)].is_needed
 
     def is_written_once(self, name: str) -> bool:
-        if not (series := self._series.get(_key(self._kind_of(name).pattern))):
+        if not (series := self._series.get(self._key_of(name))):
             return False
         return series.is_endless or (
             series.is_numbered and series.snapshots >= GROWING_SNAPSHOTS and not series.earlier
         )
 
     def is_latest_of_several(self, place: Place) -> bool:
-        series = self._series.get(_key(self._kind_of(place[1]).pattern))
+        series = self._series.get(self._key_of(place[1]))
         return bool(series and series.is_numbered and len(series.files) > 1 and series.newest.get(place[0]) == place[1])
 
     def observe(self, now: float, writes: Iterable[Write], is_open: Callable[[Place], bool]) -> None:
@@ -188,13 +184,13 @@ class EndlessSeries:
                 run.at_next_save = run.successors
 
     def note_deleted(self, place: Place) -> None:
-        if series := self._series.get(_key(self._kind_of(place[1]).pattern)):
+        if series := self._series.get(self._key_of(place[1])):
             series.unsaved.discard(place)
             series.is_cache |= not names.is_temporary(place[1])
 
     def note_proof(self, candidate: Candidate) -> None:
         saved = {(file.writer, file.name) for file in candidate.files} if self._series else set()
-        checkpoints = {_key(self._kind_of(name).pattern) for _, name in candidate.writes if names.is_checkpoint(name)}
+        checkpoints = {self._key_of(name) for _, name in candidate.writes if names.is_checkpoint(name)}
         for key, series in self._series.items():
             series.snapshots += not saved.isdisjoint(series.unsaved)
             series.is_beside_a_checkpoint |= bool(checkpoints - {key, ""})
@@ -242,8 +238,11 @@ class EndlessSeries:
 
     def _await_proof(self, weights: Iterable[str]) -> bool:
         """Whether a checkpoint is among these, apart from series that are still coming."""
-        found = (self._series.get(_key(self._kind_of(name).pattern)) for name in weights if names.is_checkpoint(name))
+        found = (self._series.get(self._key_of(name)) for name in weights if names.is_checkpoint(name))
         return not all(series and series.run and series.run.successors >= SUCCESSORS for series in found)
+
+    def _key_of(self, name: str) -> str:
+        return series_key(self._kind_of(name).pattern)
 
     def _runs(self) -> list[_Run]:
         return [series.run for series in self._series.values() if series.run]
@@ -251,7 +250,7 @@ class EndlessSeries:
     def _series_of(self, now: float, place: Place, is_rewrite: bool) -> _Series | None:
         """Begins the series anew if this file has come before, or comes after a pause in another step's folder."""
         kind = self._kind_of(place[1])
-        if not (key := _key(kind.pattern)):
+        if not (key := series_key(kind.pattern)):
             return None
         folder, series = kind.steps[: names.folder_name(kind.pattern).count("#")], self._series.get(key)
         # The newest may be opened several times before it is finished.
@@ -261,42 +260,13 @@ class EndlessSeries:
             is_numbered = "*" in names.base_name(as_pieces(kind.pattern))
             is_like_weights = place[1].endswith((".pt", ".pth", ".bin", ".safetensors"))
             may_have_steps = not kind.is_labelled and bool(with_most_steps(place[1]).steps)
-            is_by_rank = _is_a_ranks_result(kind.pattern)
+            is_by_rank = is_a_ranks_result(kind.pattern)
             series = self._series[key] = _Series(
                 folder, is_numbered, is_like_weights, may_have_steps, is_by_rank, earlier, self._has_saved_often
             )
             series.lead_in = min(self._has_run, LONGEST_SAVE_SECONDS)
         series.folder = folder
         return series
-
-
-def may_be_a_result(pattern: str) -> bool:
-    return bool(_key(pattern))
-
-
-@functools.lru_cache(SHARED_KINDS)
-def _key(pattern: str) -> str:
-    """Names the series of this pattern's files, or returns nothing if only a save would be called so."""
-    example = re.sub(r"[#*]", "1", pattern)
-    folder, base = names.folder_name(example), names.base_name(example).lower()
-    is_in_a_save = names.kind_of(example, 1).is_labelled or streams.SAVE_FOLDER.search(folder)
-    is_a_shard = re.search(r"shard.*\.(pt|pth|bin|safetensors)\b", base) and not DATA_FOLDER.search(folder)
-    if names.is_log(example) or is_a_shard or names.SURE_SAVE_WORD.search(base) or streams.PIECE.fullmatch(base):
-        return ""
-    may_be_saved = names.is_state(base) and not RESULT.match(base)
-    if is_in_a_save and (may_be_saved or names.kind_of(base, 1).is_labelled or "1" not in base):
-        return ""
-    if "1" in base:
-        # The first files of a series have another pattern than the rest, since their numbers could be ranks.
-        return as_pieces(pattern)
-    return f"{folder}/?.{base.rpartition('.')[2]}" if folder and "." in base else ""
-
-
-def _is_a_ranks_result(pattern: str) -> bool:
-    """Whether it is like `emb_1_40.npy`."""
-    base = names.base_name(pattern).lower()
-    is_named_so = RESULT.match(base) or base.startswith("emb") or DATA_FOLDER.search(names.folder_name(pattern))
-    return "*" in pattern and as_pieces(pattern).count("*") > 1 and bool(is_named_so or not names.is_state(base))
 
 
 def _follow(run: _Run, now: float, is_open: Callable[[Place], bool]) -> None:

@@ -8,8 +8,9 @@ from typing import Callable, Iterable, Mapping, NamedTuple
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.result_names import may_be_a_result
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
-from raybootstrap.core.checkpoints.series import EndlessSeries, may_be_a_result
+from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.streams import Streams
 from raybootstrap.core.checkpoints.weights import Weights

@@ -23,8 +23,7 @@ class Weights:
         self._binary = {pattern for (pattern, _), file in kinds.items() if _outranks_text(file.name, file.size)}
         self.patterns = {pattern for (pattern, _), file in kinds.items() if self._includes(file.name, file.size)}
         self._proven_patterns = set(self.patterns)
-        self._newest_save = max(self._saves(files), default=0)
-        self._numbered_saves = self._saves(self._numbered(files))
+        self._note_last_save(files)
         # The patterns of those that were written since the last proof, each with its files that are still there.
         self._unproven: dict[str, set[Place]] = {}
         # Files of a whole save that have since lost their names, by which they are known under new ones.
@@ -74,9 +73,12 @@ class Weights:
         self._moved.add((host, stamp))
 
     def note_proof(self, files: Collection[SavedFile]) -> None:
-        self._newest_save = max(self._saves(files), default=0)
-        self._numbered_saves = self._saves(self._numbered(files))
+        self._note_last_save(files)
         self._proven_patterns, self._unproven, self._moved = set(self.patterns), {}, set()
+
+    def _note_last_save(self, files: Collection[SavedFile]) -> None:
+        self._newest_save = max(self._saves(files), default=0)
+        self._is_newest_numbered = self._has_numbered_files_of_the_newest(files)
 
     def forget_scratch_files(self, was_in_a_save: Callable[[str], bool]) -> bool:
         """Forgets the kinds of file that have all been deleted, and were in no save. Returns whether there were any."""
@@ -115,7 +117,8 @@ class Weights:
         left = [file for file in files if file.role == "save"]
         deleted = self.patterns.difference(self._pattern_of(file.name) for file in left)
         self.forget(deleted)
-        self._newest_save, self._gone = max(self._saves(left), default=0), None
+        self._note_last_save(left)
+        self._gone = None
         return deleted
 
     def note_deletions_done(self, now: float, files: Iterable[SavedFile]) -> None:
@@ -129,14 +132,16 @@ class Weights:
 
     def lack_the_last_save(self, files: Iterable[SavedFile]) -> bool:
         """Whether none of its numbered weights is left. A pointer like `last_checkpoint` outlasts them."""
-        return self._newest_save in self._numbered_saves and self._newest_save not in self._saves(self._numbered(files))
+        return self._is_newest_numbered and not self._has_numbered_files_of_the_newest(files)
 
     def are_only_renamed(self, writes: Collection[Write]) -> bool:
         state = [(write.place[0], write.stamp) for write in writes if self.include(write)]
         return bool(state) and self._moved.issuperset(state)
 
-    def _numbered(self, files: Iterable[SavedFile]) -> Iterable[SavedFile]:
-        return (file for file in files if "#" in self._pattern_of(file.name))
+    def _has_numbered_files_of_the_newest(self, files: Iterable[SavedFile]) -> bool:
+        numbered = {pattern for pattern in self.patterns if "#" in pattern}
+        newest = (file for file in files if file.role == "save" and file.save == self._newest_save)
+        return bool(numbered) and any(self._pattern_of(file.name) in numbered for file in newest)
 
     def _saves(self, files: Iterable[SavedFile]) -> set[int]:
         return {file.save for file in files if file.role == "save" and self._pattern_of(file.name) in self.patterns}

@@ -52,11 +52,13 @@ def is_whole(path: str) -> bool | None:
 
 def is_cut(path: str) -> bool:
     """Also takes a numbered JSON file with no whole record for cut, which `is_whole` allows of one that still grows."""
-    verdict = is_whole(path)
-    if verdict is None and re.search(r"\d[^/]*\.json$", path):
-        with ignoring(OSError, because="it can't be loaded either"), open(path, errors="replace") as file:
-            return os.fstat(file.fileno()).st_size <= MOST_JSON_BYTES and not _has_a_record(file.read())
-    return verdict is False
+    if not re.search(r"\d[^/]*\.json$", path):
+        return is_whole(path) is False
+    with ignoring(OSError, because="it can't be loaded either"), open(path, "rb") as file:
+        if len(text := file.read(MOST_JSON_BYTES + 1)) <= MOST_JSON_BYTES:
+            verdict = _is_whole_json(text)
+            return not _has_a_record(text.decode(errors="replace")) if verdict is None else not verdict
+    return False
 
 
 def _has_a_record(text: str) -> bool:
