@@ -1,3 +1,5 @@
+import errno
+import os
 from functools import partial
 
 import pytest
@@ -15,3 +17,24 @@ def job(make_world):
     world = make_world()
     assert world.start("ab") == [{}, {}]
     return world
+
+
+@pytest.fixture
+def on_shared(make_world, monkeypatch):
+    """The project is on shared storage, and the homes on another disk."""
+    link = os.link
+
+    def begin(has_links=True, home_bytes=None, **options):
+        def link_within_a_disk(source, target):
+            if not has_links or "/.raybootstrap/" in str(target):
+                raise OSError(errno.EXDEV, "Invalid cross-device link")
+            link(source, target)
+
+        monkeypatch.setattr(os, "link", link_within_a_disk)
+        job = make_world(**{"shares_cwd": True, "cwd": "/project", **options})
+        job.has_optimizer = True
+        job.disk_bytes = dict.fromkeys([*job.all, "all"], home_bytes) if home_bytes else {}
+        job.start(job.all[:2])
+        return job
+
+    return begin

@@ -110,3 +110,26 @@ def test_the_draft_of_a_second_save_is_no_part_of_the_first(start, draft):
     train(job), save(job, draft, 1), os.replace(job.folder("a") / draft, job.folder("a") / "model.pt")
     train(job), save(job, draft, 2, is_cut=True)
     assert job.restart("cb", lost="a")[0] == {"model.pt": "1"}
+
+
+@pytest.mark.parametrize("saves", [2, 3, 4, 5])
+@pytest.mark.parametrize("has_optimizer", [False, True])
+@pytest.mark.parametrize("name", ["out/ckpt_{}/{}.pt", "out/{1}_{0}.pt"])
+def test_two_slots_that_are_used_in_turn(start, name, has_optimizer, saves):
+    job = start(has_optimizer)
+    for n in range(1, saves + 2):
+        train(job, 600)
+        for part in ("model", "optim"):
+            save(job, name.format("ab"[n % 2], part), n, is_cut=(n, part) == (saves + 1, "optim"))
+    assert sorted(job.restart("cb", lost="a")[0].values()) == [str(saves - 1)] * 2 + [str(saves)] * 2
+
+
+@pytest.mark.parametrize(("has_optimizer", "evaluation"), [(False, 45), (True, 400)])
+def test_two_models_named_a_and_b_are_no_slots(start, has_optimizer, evaluation):
+    job = start(has_optimizer)
+    for n in (1, 2, 3, 4):
+        train(job, 600), save(job, "out/net_G_A.pth", n)
+        job.idle(evaluation, meets=True, step=4)
+        if n < 4:
+            save(job, "out/net_G_B.pth", n)
+    assert list(job.restart("cb", lost="a")[0].values()) == ["3", "3"]

@@ -224,9 +224,17 @@ class CurrentSave:
         return "#" not in pattern or self.counts[pattern] >= self._habits.usual_count(pattern)
 
     def _opens_a_save(self, write: Write, pattern: str) -> bool:
-        """Whether it is of weights that only some saves have, and that have always come first in those."""
+        """Whether it is of another slot, or of weights that come first in the saves that have them."""
         is_late = self.has_proven_weights and not self._weights.are_unproven and self._weights.include(write)
-        return is_late and self._pauses.could_be_training(self._pauses.before(write)) and self._habits.opens(pattern)
+        if not is_late or not self._pauses.could_be_training(self._pauses.before(write)):
+            return False
+        return self._habits.opens(pattern) or self._is_of_another_slot(write, pattern)
+
+    def _is_of_another_slot(self, write: Write, pattern: str) -> bool:
+        """Whether it is like `ckpt_b.pt` after `ckpt_a.pt`, with training in between."""
+        if write.step and any(write.step == last.step for last in self.last_weights.values()):
+            return False
+        return names.SLOT.sub("", pattern) in {names.SLOT.sub("", other) for other in self._of_proven_weights}
 
     @property
     def patterns(self) -> Collection[str]:

@@ -58,6 +58,8 @@ OF_AN_EVALUATION = re.compile(
     r"(?<![a-z])(preds?|predictions|logits|results|top)(?![a-z])"
     r"|(?<![a-z])(acc|accuracy|loss|score|reward|dice|m?iou|map|auc|psnr|wer|bleu)[-_=]?[#*]"
 )
+# What tells the slots apart that a script saves to in turn.
+SLOT = re.compile(r"(?<![a-z])([abc]|even|odd|ping|pong)(?![a-z])", re.IGNORECASE)
 # A note that says how far training has come. A script may write it only after the evaluation that follows a save.
 PROGRESS = re.compile(r"((last|latest|current|global|train|training|trainer)_)?(progress|epoch|step|iter|state)(\.|$)")
 

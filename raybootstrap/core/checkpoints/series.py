@@ -140,9 +140,9 @@ class EndlessSeries:
     def is_written_once(self, name: str) -> bool:
         if not (series := self._series.get(self._key_of(name))):
             return False
-        return series.is_endless or (
-            series.is_numbered and series.snapshots >= GROWING_SNAPSHOTS and not series.earlier
-        )
+        # Saves with plain names, like `net_600.pt`, grow too, unless the job deletes them.
+        only_grows = series.is_numbered and not series.earlier and not series.is_cache
+        return series.is_endless or (only_grows and series.snapshots >= GROWING_SNAPSHOTS)
 
     def is_latest_of_several(self, place: Place) -> bool:
         series = self._series.get(self._key_of(place[1]))

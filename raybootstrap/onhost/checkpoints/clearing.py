@@ -40,10 +40,11 @@ class Clearing:
             f"{time.strftime('%Y%m%d-%H%M%S')}-{session.host}",
         )
         # A save on shared storage may be larger than the whole home.
-        self._in_the_cwd = Path(folder.base, f"{OURS}-set-aside-{protected['owner']}")
-        is_far = folder.is_shared_cwd and os.stat(folder.base).st_dev != job_dir.stat().st_dev
-        stays_near = is_far and os.access(folder.base, os.W_OK)
-        self.aside = Path(aside) if aside else (self._in_the_cwd if stays_near else job_dir / "set-aside") / name
+        beside, disk = folder.beside, folder.nearest_folder.stat().st_dev
+        self._near = beside / f"{OURS}-set-aside-{protected['owner']}"
+        is_far = (folder.is_shared_cwd or folder.store.shared_copies.folder) and disk != job_dir.stat().st_dev
+        stays_near = is_far and os.access(beside, os.W_OK) and beside.stat().st_dev == disk
+        self.aside = Path(aside) if aside else (self._near if stays_near else job_dir / "set-aside") / name
         self.set_aside: list[str] = []
         self.ruined: list[str] = []
 
@@ -107,8 +108,8 @@ class Clearing:
         while os.path.lexists(target):
             target = target.with_name(f"{target.name}~")
         make_private_dir(target.parent)
-        if self.aside.parent == self._in_the_cwd and not self.set_aside:
-            (self._in_the_cwd / ".gitignore").write_text("*\n")
+        if self.aside.parent == self._near and not self.set_aside:
+            (self._near / ".gitignore").write_text("*\n")
         self.set_aside.append(name)
         return target
 

@@ -42,9 +42,11 @@ class Committer:
         self._due: tuple[Candidate | None, Candidate | None] = (None, None)
         self._tried: Candidate | None = None
         self._is_finished = False
+        # A file of the newest snapshot that the job writes over, and for whose copy there was no room.
+        self.uncopied = ""
         self._tracker = tracker
         # An earlier attempt may have found that the job writes over these.
-        on_shared = (file for file in self._frozen.values() if len(holders.group_of(file.writer)) > 1)
+        on_shared = (file for file in self._frozen.values() if holders.is_shared(file.writer))
         self._copied = {self._pattern(file) for file in on_shared if file.sha256 and _is_state(file)}
 
     @property
@@ -96,6 +98,10 @@ class Committer:
                 return
             self._due = (None if self._due[0] is candidate else self._due[0], self._due[1])
             order = self._next_order()
+        if files is not None:
+            left = (file for file in files if self._rewritten and not file.sha256 and not file.target)
+            in_place = (file.name for file in left if _is_state(file) and self._pattern(file) in self._rewritten)
+            self.uncopied = next(in_place, "")
         self._publish_candidate(candidate, files, order)
 
     def _next_order(self) -> tuple[int, ...]:
@@ -197,7 +203,7 @@ class Committer:
             self._pattern(file) for file in files if earlier.get((file.writer, file.name), file.id) != file.id
         )
         methods: dict[str, Method] = {}
-        shared = {host for group in self._holders.groups if len(group) > 1 for host in group}
+        shared = {host for group in self._holders.groups if self._holders.is_shared(group[0]) for host in group}
         for file in files:
             is_shared = file.writer in shared
             if file.id in self._tracker.contents.sources or file.role == "report":

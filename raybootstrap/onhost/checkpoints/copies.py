@@ -15,7 +15,7 @@ from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import LEFT_BEHIND, is_unchanged
 from raybootstrap.onhost.system.files import list_dir
-from raybootstrap.onhost.transfer import room, trees
+from raybootstrap.onhost.transfer import trees
 
 Rows = Sequence[Sequence[Any]]
 
@@ -88,7 +88,7 @@ def tidy(
     not fit. A snapshot whose order is beyond `up_to` was made since the caller decided, and stays.
     """
     folder = ProtectedFolder(session, protected)
-    store, dropped = folder.store, _tidy_shared_links(folder, tiers[0], save_bytes)
+    store, dropped = folder.store, _tidy_shared_copies(folder, tiers[0], save_bytes)
     for snapshot in set(store.manifest_ids()).difference(snapshots):
         if order_of(snapshot) <= tuple(up_to):
             store.remove_manifest(snapshot)
@@ -109,27 +109,33 @@ def tidy(
     return dropped
 
 
-def _tidy_shared_links(folder: ProtectedFolder, needed: Collection[str], save_bytes: int) -> list[str]:
+def _tidy_shared_copies(folder: ProtectedFolder, needed: Collection[str], save_bytes: int) -> list[str]:
     """Keeps only the newest save, since a script may delete the others to stay within a quota.
 
-    If the next save fits only once that one is deleted, its links go too. Returns their ids.
+    If the next save fits only once the job has deleted this one, its links go too. Returns their ids.
     """
-    if not (links := folder.store.shared_links).folder:
+    shared = folder.store.shared_copies
+    shared.keep_only(set(needed))
+    # What only we still have is the only whole save, and goes when the next is whole.
+    sizes = shared.own_bytes()
+    if not sizes or disk_room.fits_beside_the_job(folder, save_bytes - sum(sizes.values())):
         return []
-    free = room.free_bytes(folder.nearest_folder)
-    dropped = links.ids() if free is not None and free < save_bytes else []
-    links.keep_only(set(needed).difference(dropped))
-    return dropped
+    shared.keep_only({identity for identity, size in sizes.items() if size})
+    return [identity for identity, size in sizes.items() if not size]
 
 
 @operation(300, is_long=True)
-def release_shared_links(session: Session, *, protected: Protected) -> None:
-    """Once an attempt has ended: keeps only the links to files that the job has deleted or replaced."""
+def release_shared_copies(session: Session, *, protected: Protected) -> None:
+    """Once an attempt has ended: keeps only what the newest whole save lacks in the job's own folder."""
     folder = ProtectedFolder(session, protected)
     store = folder.store
-    manifests = filter(None, map(store.manifest, store.manifest_ids() if store.shared_links.ids() else ()))
-    files = (file for manifest in manifests for file in manifest.needed)
-    store.shared_links.keep_only({file.id for file in files if not is_unchanged(real_path(folder, file.name), file)})
+    lacking: set[str] = set()
+    for manifest in filter(None, map(store.manifest, store.manifest_ids() if store.shared_copies.ids() else ())):
+        changed = [file for file in manifest.needed if not is_unchanged(real_path(folder, file.name), file)]
+        lacking.update(file.id for file in changed)
+        if all(file.target or store.copy_of(file) for file in changed):
+            break
+    store.shared_copies.keep_only(lacking)
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
@@ -137,6 +143,7 @@ def discard(session: Session, *, protected: Protected, ids: list[str]) -> None:
     store = ProtectedFolder(session, protected).store
     for identity in ids:
         store.remove_copy(identity)
+        store.shared_copies.remove(identity)
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
@@ -144,7 +151,7 @@ def delete_all(session: Session, *, protected: Protected) -> None:
     folder = ProtectedFolder(session, protected)
     store = folder.store
     folder.claims.delete_journals()
-    store.shared_links.keep_only(())
+    store.shared_copies.keep_only(())
     with ignoring(FileNotFoundError, because="a host that shares the home is deleting them too"):
         trees.remove(store.folder / "manifests")
         for name in set(list_dir(store.folder)) - {LEFT_BEHIND}:

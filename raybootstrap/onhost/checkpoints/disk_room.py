@@ -24,6 +24,12 @@ def next_save_fits(folder: ProtectedFolder, save_bytes: int) -> bool:
     return free is None or free >= _needs(folder, save_bytes)
 
 
+def fits_beside_the_job(folder: ProtectedFolder, size: int) -> bool:
+    """Whether so many bytes are free on the disk that the job saves to."""
+    free = room.free_bytes(folder.nearest_folder)
+    return free is None or free >= size
+
+
 def is_short(free_bytes: int, disk_bytes: int, save_bytes: int) -> bool:
     """Whether a disk has less free than copies must leave."""
     return bool(disk_bytes) and free_bytes < _spare_bytes(disk_bytes, save_bytes)

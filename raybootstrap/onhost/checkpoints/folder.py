@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from pathlib import Path
 from typing import TypedDict
 from urllib.parse import quote
 
@@ -44,6 +45,17 @@ class ProtectedFolder(ScannedFolder):
         self._authors_path = self.store.folder / "authors" / self.record_path.name
         base = job_files.staged(node_state.require(session), protected["job"]).folder
         super().__init__(base, protected["path"], protected["is_borrowed"], Claims(self.store, session.host, base))
+
+    @property
+    def beside(self) -> Path:
+        """A folder on the disk that the job saves to, for hidden folders of ours.
+
+        It is not one that was named with `--checkpoints`, where a script may take each entry for a save.
+        """
+        top, job_dir = Path(self.path(self.top)).resolve(), self.store.folder.parent
+        if job_dir.resolve() in top.parents:
+            return job_dir
+        return top if self.top == "." else top.parent
 
     def scan_afresh(self, ownership: Ownership) -> Listing:
         """Scans between two attempts, with all that other hosts have claimed and written."""

@@ -14,9 +14,8 @@ from raybootstrap.onhost.checkpoints import disk_room, intake, signs
 from raybootstrap.onhost.checkpoints.copies import Rows, files_of, real_path
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
-from raybootstrap.onhost.store.shared_links import SharedLinks
 from raybootstrap.onhost.store.snapshot_store import is_unchanged
-from raybootstrap.onhost.system.files import list_dir
+from raybootstrap.onhost.system.files import list_dir, sync_to_disk
 from raybootstrap.onhost.system.priority import give_way
 from raybootstrap.onhost.transfer import trees
 from raybootstrap.onhost.transfer.local_copy import copy_file
@@ -37,60 +36,84 @@ def freeze(
     """
     give_way()
     folder, frozen = ProtectedFolder(session, protected), {}
-    incoming, room = intake.fresh_folder(folder, f"{session.host} freezes"), disk_room.for_copies(folder, save_bytes)
-    links = folder.store.shared_links
+    freezer = _Freezer(folder, intake.fresh_folder(folder, f"{session.host} freezes"), save_bytes)
     for method, file in ((method, file) for method, rows in files.items() for file in files_of(rows)):
-        source = real_path(folder, sources.get(file.id, file.name))
-        try:
-            is_a_note = file.role == "report" and file.size <= NOTE_BYTES
-            freeze_one = _freeze_note if is_a_note else _freeze_file
-            has_room = is_a_note or file.size <= room
-            kept, is_copy = freeze_one(source, f"{incoming}/{file.id}", file, method, has_room, links)
-        except (FileNotFoundError, NotADirectoryError):
-            kept, is_copy = None, False
-        room -= file.size * is_copy
-        if kept:
+        if kept := freezer.freeze(real_path(folder, sources.get(file.id, file.name)), file, method):
             frozen[file.id] = (kept.size, kept.mtime_ns, kept.sha256)
-        else:
-            (incoming / file.id).unlink(missing_ok=True)
-    intake.adopt(folder, incoming, list_dir(incoming))
+    intake.adopt(folder, freezer.incoming, list_dir(freezer.incoming))
     return frozen
 
 
-def _freeze_note(
-    source: str, target: str, file: SavedFile, method: Method, has_room: bool, links: SharedLinks
-) -> tuple[SavedFile | None, bool]:
-    """The job may write it at any moment, so this tries again if it has caught it between two versions."""
-    for _ in range(NOTE_TRIES - 1):
-        kept, is_copy = _freeze_file(source, target, file, method, has_room, links)
-        if kept and kept.size and signs.is_whole(source) is not False and is_unchanged(source, kept):
-            return kept, is_copy
-        Path(target).unlink(missing_ok=True)
-        sleep(NOTE_RETRY_SECONDS)
-    return _freeze_file(source, target, file, method, has_room, links)
+class _Freezer:
+    def __init__(self, folder: ProtectedFolder, incoming: Path, save_bytes: int) -> None:
+        self._folder, self.incoming, self._save_bytes = folder, incoming, save_bytes
+        self._shared, self._room = folder.store.shared_copies, disk_room.for_copies(folder, save_bytes)
+
+    def freeze(self, source: str, file: SavedFile, method: Method) -> SavedFile | None:
+        """Returns the file as it is kept, or None if it has changed."""
+        try:
+            kept = (self._freeze_note if _is_a_note(file) else self._freeze_file)(source, file, method)
+        except (FileNotFoundError, NotADirectoryError):
+            kept = None
+        if not kept:
+            (self.incoming / file.id).unlink(missing_ok=True)
+        return kept
+
+    def _freeze_note(self, source: str, file: SavedFile, method: Method) -> SavedFile | None:
+        """The job may write it at any moment, so this tries again if it has caught it between two versions."""
+        for _ in range(NOTE_TRIES - 1):
+            kept = self._freeze_file(source, file, method)
+            if kept and kept.size and signs.is_whole(source) is not False and is_unchanged(source, kept):
+                return kept
+            (self.incoming / file.id).unlink(missing_ok=True)
+            sleep(NOTE_RETRY_SECONDS)
+        return self._freeze_file(source, file, method)
+
+    def _freeze_file(self, source: str, file: SavedFile, method: Method) -> SavedFile | None:
+        if file.has_its_own_pace:
+            file = _as_it_is_now(source, file)
+        elif not is_unchanged(source, file):
+            return None
+        sha256, target = self._keep(source, file, method), f"{self.incoming}/{file.id}"
+        # A log may have changed meanwhile. One that has no copy is of use only if it is written once, as a sample is.
+        may_change = file.has_its_own_pace and (sha256 or not streams.item_of(file.name))
+        return file._replace(sha256=sha256) if is_unchanged(target if may_change else source, file) else None
+
+    def _keep(self, source: str, file: SavedFile, method: Method) -> str:
+        """Returns the file's hash, or nothing if it was not read."""
+        target = f"{self.incoming}/{file.id}"
+        if method == "link" and trees.link(source, target):
+            return trees.digest(target)
+        if method in ("share", "share-or-copy") and self._link_on_shared_disk(source, file):
+            return ""
+        if method in ("share", "leave"):
+            return ""
+        if (_is_a_note(file) or file.size <= self._room) and (sha256 := _copy_if_it_fits(source, target, file)):
+            self._room -= file.size
+            return sha256
+        if file.role != "save" or not self._shared.folder:
+            return ""
+        if not (sha256 := self._copy_on_shared_disk(source, file)):
+            # This still keeps a file that the job deletes, or replaces by renaming another.
+            self._link_on_shared_disk(source, file)
+        return sha256
+
+    def _link_on_shared_disk(self, source: str, file: SavedFile) -> bool:
+        target = self._shared.free_path(source, file.id)
+        return bool(target and trees.link(source, target))
+
+    def _copy_on_shared_disk(self, source: str, file: SavedFile) -> str:
+        fits = disk_room.fits_beside_the_job(self._folder, file.size + self._save_bytes)
+        if not (draft := fits and self._shared.free_path(source, f"{file.id}.draft")):
+            return ""
+        if sha256 := _copy_if_it_fits(source, draft, file):
+            sync_to_disk(Path(draft))
+            os.replace(draft, Path(draft).with_name(file.id))
+        return sha256
 
 
-def _freeze_file(
-    source: str, target: str, file: SavedFile, method: Method, has_room: bool, links: SharedLinks
-) -> tuple[SavedFile | None, bool]:
-    """Returns the file as it is kept, or None if it has changed, and whether that took room."""
-    if file.has_its_own_pace:
-        file = _as_it_is_now(source, file)
-    elif not is_unchanged(source, file):
-        return None, False
-    sha256, is_copy = "", False
-    is_linked = method in ("share", "share-or-copy") and (trees.link(source, target) or links.add(source, file.id))
-    if method == "link" and trees.link(source, target):
-        sha256 = trees.digest(target)
-    elif method in ("copy", "link", "share-or-copy") and not is_linked:
-        sha256, is_copy = _copy_if_it_fits(source, target, file) if has_room else ("", False)
-        if not is_copy and file.role == "save":
-            # On shared storage, this still keeps a file that the job deletes, or replaces by renaming another.
-            links.add(source, file.id)
-    # A log may have changed meanwhile. One that has no copy is of use only if it is written once, as a sample is.
-    may_change = file.has_its_own_pace and (is_copy or not streams.item_of(file.name))
-    is_kept = is_unchanged(target if may_change else source, file)
-    return (file._replace(sha256=sha256) if is_kept else None), is_copy
+def _is_a_note(file: SavedFile) -> bool:
+    return file.role == "report" and file.size <= NOTE_BYTES
 
 
 def _as_it_is_now(source: str, file: SavedFile) -> SavedFile:
@@ -103,7 +126,8 @@ def _as_it_is_now(source: str, file: SavedFile) -> SavedFile:
     return file._replace(size=status.st_size, mtime_ns=status.st_mtime_ns)
 
 
-def _copy_if_it_fits(source: str, target: str, file: SavedFile) -> tuple[str, bool]:
+def _copy_if_it_fits(source: str, target: str, file: SavedFile) -> str:
+    """Returns its hash, or nothing if it does not fit."""
     try:
         sha256 = copy_file(source, target, file.size)
     except OSError as error:
@@ -111,6 +135,6 @@ def _copy_if_it_fits(source: str, target: str, file: SavedFile) -> tuple[str, bo
             raise
         # A quota does not show in the free space. The file stays where it lies, and other hosts copy it from there.
         Path(target).unlink(missing_ok=True)
-        return "", False
+        return ""
     os.utime(target, ns=(file.mtime_ns, file.mtime_ns))
-    return sha256, True
+    return sha256

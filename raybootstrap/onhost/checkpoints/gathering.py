@@ -56,7 +56,9 @@ class Gatherer:
         due = self._holders.select(host, placing.lacking, files, has_rebooted=self._has_rebooted[host])
         if not due:
             return
-        self.due_bytes[host] = sum(file.size for file in files if file.id in due)
+        # A file with no hash is held as a hard link, and is linked back.
+        copied = (file for file in files if file.sha256 or file.id not in self.held[host])
+        self.due_bytes[host] = sum(file.size for file in copied if file.id in due)
         self._hosts.call(host, placing.make_draft, protected=self._protected, size=self.due_bytes[host])
         own = [file for file in files if file.id in due and file.id in self.held[host]]
         due -= self._holders.select(host, placing.gather_own, own)

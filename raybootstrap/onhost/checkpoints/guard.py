@@ -79,7 +79,14 @@ class Guard:
 
     @property
     def warnings(self) -> list[str]:
-        return [warning for warning in (self._contested, self._elsewhere, self._behind) if warning]
+        return [warning for warning in (self._contested, self._elsewhere, self._behind, self._no_room) if warning]
+
+    @property
+    def _no_room(self) -> str:
+        """With no second host to copy to, only a copy beside it keeps a file that the job writes over."""
+        name = self.committer.uncopied if self._holders.is_alone or self._holders.is_on_shared_storage else ""
+        why = f"no disk has room for a copy of {name}, which it writes over. Free some space"
+        return name and f"its copies have fallen behind, so a save that is cut short would set it back: {why}"
 
     def watch_step(self) -> None:
         try:
@@ -144,13 +151,24 @@ class Guard:
         """Once the ranks have gone: commits what is proven, with no copying, so that a stop is not held up."""
         last = None if lost else self.watcher.conclude(has_exited, was_stopped)
         self.committer.finish(last)
-        holders = self._holders
+        holders, quiet = self._holders, self._quiet_hosts(lost)
         if not lost:
-            sharing = [host for host in holders.writers if len(holders.group_of(host)) > 1]
-            holders.hosts.call_each(sharing, copies.release_shared_links, protected=holders.protected)
-        # A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares.
+            sharing = filter(holders.is_shared, holders.writers)
+            holders.hosts.call_each(list(sharing), copies.release_shared_copies, protected=holders.protected)
+        noted = holders.hosts.call_each(quiet, sampling.note_end, protected=holders.protected).values
+        if holders.protected["is_borrowed"] and len(noted) == len(holders.ranks):
+            # Every host has now read them, and the job may not run again.
+            holders.hosts.call_each(holders.writers, claiming.delete_journals, protected=holders.protected)
+        answering = [host for host in holders.answering if host not in lost]
+        unsure = [host for host in answering if host not in quiet and set(holders.group_of(host)) & set(holders.ranks)]
+        one_of_each = {holders.group_of(host)[0]: host for host in unsure}
+        holders.hosts.call_each(list(one_of_each.values()), sampling.note_present, protected=holders.protected)
+
+    def _quiet_hosts(self, lost: Sequence[str]) -> list[str]:
+        """A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares."""
+        holders = self._holders
         if lost and not holders.protected["is_borrowed"]:
-            return
+            return []
         ended = {host for host in holders.ranks if host not in lost}
         if self._spec.is_driver:
             answers = holders.hosts.call_each(
@@ -158,11 +176,7 @@ class Guard:
             )
             ended = {host for host, has_ended in answers.values.items() if has_ended}
         still_writing = set(holders.ranks) - ended
-        quiet = [host for host in holders.ranks if still_writing.isdisjoint(holders.group_of(host))]
-        noted = holders.hosts.call_each(quiet, sampling.note_end, protected=holders.protected).values
-        if holders.protected["is_borrowed"] and len(noted) == len(holders.ranks):
-            # Every host has now read them, and the job may not run again.
-            holders.hosts.call_each(holders.writers, claiming.delete_journals, protected=holders.protected)
+        return [host for host in holders.ranks if still_writing.isdisjoint(holders.group_of(host))]
 
     def _check_room(self) -> None:
         """Has copies dropped if a disk is short of room, so that they give way between saves too."""

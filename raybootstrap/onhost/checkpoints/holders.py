@@ -38,6 +38,8 @@ class Holders:
     is_alone: bool = False
     # The hosts that share the protected folder. Each group begins with the one that acts for it.
     groups: Sequence[list[str]] = ()
+    # Whether that one host has the folder on a network's file system.
+    is_alone_on_remote_disk: bool = False
 
     @property
     def answering(self) -> list[str]:
@@ -86,9 +88,12 @@ class Holders:
     def group_of(self, host: str) -> list[str]:
         return next((group for group in self.groups if host in group), [host])
 
+    def is_shared(self, host: str) -> bool:
+        return self.is_alone_on_remote_disk or len(self.group_of(host)) > 1
+
     @property
     def is_on_shared_storage(self) -> bool:
-        return len(self.writers) == 1 and len(self.group_of(self.writers[0])) > 1
+        return len(self.writers) == 1 and self.is_shared(self.writers[0])
 
 
 class Ledger:

@@ -168,6 +168,8 @@ def _has_arrived(path: str, file: SavedFile) -> bool:
 def _copy_from_store(folder: ProtectedFolder, file: SavedFile, target: str) -> bool:
     if not (copy := folder.store.copy_of(file)):
         return False
+    if not file.sha256 and trees.link(copy, target):
+        return True
     if file.sha256 not in ("", copy_file(copy, target, file.size)):
         os.unlink(target)
         os.unlink(copy)

@@ -63,6 +63,7 @@ class Restorer:
             raise Failure(error("host-unreachable", silent, "It has fallen silent.", "Check that it is up."))
         # A folder that takes no mark takes no checkpoint either, so it does not matter who shares it.
         holders.groups = [*groups, *([host] for host in self._surveys if not any(host in group for group in groups))]
+        holders.is_alone_on_remote_disk = holders.is_alone and any(one["is_remote"] for one in self._surveys.values())
         # Whether an earlier attempt may have left anything to restore or to set aside.
         self.has_history = any(survey["snapshots"] or survey["ownership"] for survey in self._surveys.values())
         self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
@@ -270,7 +271,7 @@ class Restorer:
                 order=list(order),
                 before=self._ownership(writer)["before"],
                 given=placed[writer]["given"],
-                is_shared=len(self._holders.group_of(writer)) > 1,
+                is_shared=self._holders.is_shared(writer),
             )
             return _as_listing(rows, files)
 

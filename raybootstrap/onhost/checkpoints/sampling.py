@@ -233,3 +233,15 @@ def note_end(session: Session, *, protected: Protected) -> None:
     folder = ProtectedFolder(session, protected)
     if ownership := folder.ownership():
         folder.store_ownership({**ownership, "left": folder.scan_afresh(ownership)})
+
+
+@operation(300)
+def note_present(session: Session, *, protected: Protected) -> None:
+    """Records which of the job's weights are still here, to tell later which of them the user has deleted."""
+    folder = ProtectedFolder(session, protected)
+    if ownership := folder.ownership():
+        written = folder.written(listing_of(ownership["before"]), folder.scan_afresh(ownership))
+        present = [name for name, stamp in written.items() if names.is_state(name, stamp.size) and not stamp.is_folder]
+        # The restart does not wait for a long scan, and may have made a new record.
+        if folder.ownership() == ownership:
+            folder.store_ownership({**ownership, "present": present})

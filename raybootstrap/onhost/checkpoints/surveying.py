@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
+from pathlib import Path
 from typing import Any, TypedDict
 
 from raybootstrap.core.checkpoints import names, scope
@@ -41,7 +41,7 @@ class Survey(TypedDict):
     other_job: str
     doubtful: dict[str, Stamp | None]
     others_weights: list[str]
-    # Whether it is a `--cwd` on a network's file system. If only the job's claims count there, these are they.
+    # Whether it is on a network's file system. If only the job's claims count in a `--cwd`, these are they.
     is_remote: bool
     claims: list[str] | None
 
@@ -57,6 +57,8 @@ def survey(session: Session, *, protected: Protected) -> Survey:
     if ownership and needs_scan:
         others = _written_by_others(folder, ownership, now)
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
+        if ownership["job"] != protected["job"]:
+            touched += (name for name in ownership["present"] if name not in now and _was_deleted_later(folder, name))
         ownership["before"].update(others)
         if folder.is_shared_cwd:
             # Other jobs may add to the same results, which makes no new checkpoint.
@@ -81,7 +83,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         other_job=authors.record["other_job"],
         doubtful=doubtful,
         others_weights=authors.others_weights(),
-        is_remote=protected["is_borrowed"] and storage.is_remote(folder.base),
+        is_remote=storage.is_remote(str(folder.nearest_folder)),
         claims=list(folder.claims.read()) if folder.is_shared_cwd else None,
     )
 
@@ -106,12 +108,11 @@ def begin(
         before=before,
         given=given,
         left=None,
+        present=[],
     )
     folder.store_ownership(record)
     if is_shared:
-        # Not within a folder that was named with --checkpoints, where a script may take each entry for a save.
-        parent = folder.base if folder.top == "." else os.path.dirname(folder.path(folder.top))
-        folder.store.shared_links.place_in(parent, protected["owner"])
+        folder.store.shared_copies.place_in(folder.beside, protected["owner"])
     if folder.is_shared_cwd:
         folder.claims.begin_journal()
         folder.claims.take_in_journals()
@@ -127,7 +128,14 @@ def disown(session: Session, *, protected: Protected) -> Ownership:
     folder = ProtectedFolder(session, protected)
     before = dict(folder.first_scan())
     record = Ownership(
-        order=[], job=protected["job"], boot_id=boot_id(), is_shared=False, before=before, given={}, left=None
+        order=[],
+        job=protected["job"],
+        boot_id=boot_id(),
+        is_shared=False,
+        before=before,
+        given={},
+        left=None,
+        present=[],
     )
     folder.store_ownership(record)
     return record
@@ -156,6 +164,12 @@ def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listi
     last_seen = _last_seen(folder) + UNSEEN_SECONDS
     unknown = written_since(listing_of(ownership["before"]), now)
     return {name: stamp for name, stamp in unknown.items() if stamp.mtime_ns > last_seen * 1e9}
+
+
+def _was_deleted_later(folder: ProtectedFolder, name: str) -> bool:
+    """Whether its folder has changed since even a host that was cut off could have deleted it."""
+    parent = next(path for path in Path(folder.path(name)).parents if path.is_dir())
+    return parent.stat().st_mtime > _last_seen(folder) + UNSEEN_SECONDS
 
 
 def _last_seen(folder: ProtectedFolder) -> float:

@@ -14,6 +14,7 @@ from raybootstrap.core.file_entries import Entry, FolderLink
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.transfer import trees
 
+OUR_FOLDER = re.compile(r"(^|/)\.raybootstrap-(copies|claims)-")
 WILDCARD = re.compile(r"[*?[]")
 
 
@@ -59,6 +60,12 @@ class PathPattern:
         )
 
     def scan(self) -> trees.Tree:
+        """Leaves out the copies and claims of jobs on shared storage, which only repeat or list their files."""
+        tree = self._scan_all()
+        tree.entries[:] = [entry for entry in tree.entries if not OUR_FOLDER.search(entry.name)]
+        return tree
+
+    def _scan_all(self) -> trees.Tree:
         tree = trees.Tree(self.base, [], [], [])
         if not self._is_glob:
             return (

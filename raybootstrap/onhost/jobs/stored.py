@@ -15,7 +15,7 @@ from raybootstrap.onhost.jobs import job_status, unfetched
 from raybootstrap.onhost.rpc.service_calls import ServiceClient, Unanswered
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import job_files, node_state, record_store
-from raybootstrap.onhost.store.shared_links import SharedLinks
+from raybootstrap.onhost.store.shared_copies import SharedCopies
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import list_dir, read_text, state_root
 from raybootstrap.onhost.system.refusal import Refusal
@@ -107,7 +107,7 @@ def delete(session: Session, *, paths: list[str]) -> None:
             # Out of the way first, so that nothing takes a half of it for the whole.
             doomed = path if path.name.startswith(".") else path.rename(path.with_name(f".{path.name}.deleted"))
             (doomed / "job.json").unlink(missing_ok=True)
-            SharedLinks(doomed / "snapshots").keep_only(())
+            SharedCopies(doomed / "snapshots").keep_only(())
             trees.remove(doomed)
 
 

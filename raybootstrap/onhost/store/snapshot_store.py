@@ -13,7 +13,7 @@ from typing import Iterable, Iterator
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.store import job_files
-from raybootstrap.onhost.store.shared_links import SharedLinks
+from raybootstrap.onhost.store.shared_copies import SharedCopies
 from raybootstrap.onhost.system.files import FORMAT, list_dir, make_private_dir, sync_to_disk, write_private
 
 SECOND_NS = 10**9
@@ -29,12 +29,12 @@ class SnapshotStore:
         self.copies = self.folder / "files"
 
     @functools.cached_property
-    def shared_links(self) -> SharedLinks:
-        return SharedLinks(self.folder)
+    def shared_copies(self) -> SharedCopies:
+        return SharedCopies(self.folder)
 
     @property
     def may_have_copies(self) -> bool:
-        return self.copies.is_dir() or bool(self.shared_links.folder)
+        return self.copies.is_dir() or bool(self.shared_copies.folder)
 
     def manifest_ids(self) -> list[str]:
         """Lists them, the newest first."""
@@ -86,8 +86,8 @@ class SnapshotStore:
         """Returns the path of this host's copy, if it has one that has not changed."""
         if is_unchanged(path := f"{self.copies}/{file.id}", file):
             return path
-        links = self.shared_links.folder
-        return path if links and is_unchanged(path := f"{links}/{file.id}", file) else None
+        shared = self.shared_copies.folder
+        return path if shared and is_unchanged(path := f"{shared}/{file.id}", file) else None
 
     def _manifest_path(self, snapshot: str) -> Path:
         return self.folder / "manifests" / f"{snapshot}.json"

@@ -1,10 +1,11 @@
-"""Hard links to a job's newest save, on the shared disk where it lies. They keep a save that the script deletes early.
+"""A job's newest save, kept on the shared disk where it lies: as hard links, or as copies for which no home has room.
 
-A link in a home would be on another disk, and a copy there could be larger than the whole home.
+A link in a home would be on another disk, and a save may be larger than the whole home.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Collection
@@ -12,37 +13,45 @@ from typing import Collection
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.system.files import list_dir, make_private_dir
 
-PREFIX, IGNORE_FILE = ".raybootstrap-links-", ".gitignore"
+PREFIX, IGNORE_FILE = ".raybootstrap-copies-", ".gitignore"
 
 
-class SharedLinks:
+class SharedCopies:
     """Each is named by its file's id. A symbolic link in the store says where they are, for `fetch` and `clean`."""
 
     def __init__(self, store: Path) -> None:
-        self._pointer = store / "shared-links"
+        self._pointer = store / "shared-copies"
         self.folder: Path | None = None
         with ignoring(OSError, because="the job does not save to shared storage"):
             target = Path(os.readlink(self._pointer))
             # All that is in this folder will be deleted, so it must be one of ours.
             self.folder = target if target.name.startswith(PREFIX) else None
 
-    def place_in(self, parent: str, job: str) -> None:
+    def place_in(self, parent: Path, job: str) -> None:
         if not self.folder:
-            self.folder = Path(parent, PREFIX + job)
+            self.folder = parent / f"{PREFIX}{job}"
             make_private_dir(self._pointer.parent)
             with ignoring(FileExistsError, because="a host that shares the home has just made it"):
                 self._pointer.symlink_to(self.folder)
 
-    def add(self, source: str, identity: str) -> bool:
-        """Returns False if that folder is on another disk than the file, can't be written to, or takes no links."""
-        with ignoring(OSError, because="the caller copies the file, or leaves it"):
+    def free_path(self, source: str, name: str) -> str | None:
+        """Returns a path in the folder. None if that would be on another disk than `source`, or can't be made."""
+        with ignoring(OSError, because="the caller copies the file to the home, or leaves it"):
             if self.folder and os.stat(source).st_dev == self.folder.parent.stat().st_dev:
                 if not self.folder.is_dir():
                     (make_private_dir(self.folder) / IGNORE_FILE).write_text("*\n")
-                self.remove(identity)
-                os.link(source, self.folder / identity)
-                return True
-        return False
+                self.remove(name)
+                return f"{self.folder}/{name}"
+        return None
+
+    def own_bytes(self) -> dict[str, int]:
+        """Maps each id to the room that it takes, which is none for a link to a file that the job still has."""
+        sizes = {}
+        for identity in self.ids():
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(f"{self.folder}/{identity}")
+                sizes[identity] = status.st_size * (status.st_nlink == 1)
+        return sizes
 
     def ids(self) -> list[str]:
         return [name for name in list_dir(self.folder) if name != IGNORE_FILE] if self.folder else []
