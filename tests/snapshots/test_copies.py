@@ -233,7 +233,10 @@ def test_shared_storage_gets_no_copies_and_a_cut_save_is_set_aside_there(make_wo
     job.start("ab")
     series(job, 10, 20)
     assert job.safe and job.used("a") < 10_000 and not job.log
-    assert {path.stat().st_nlink for path in job.folder("a").rglob("*.tar")} == {2}
+    assert {(path.parent.name, path.stat().st_nlink) for path in job.folder("a").rglob("*.tar")} == {
+        ("step-10", 1),
+        ("step-20", 2),
+    }
     shards(job, 30, "step-30", hosts="a")
     job.train(100, step=1)
     assert job.restart("cd", lost="ab") == [{**both(10, "step-10"), **both(20, "step-20")}] * 2

@@ -266,7 +266,9 @@ class World(Hosts):
     def read(self, host):
         root = self.folder(host)
         found = (path for path in root.rglob("*") if not path.is_dir() or path.is_symlink())
-        found = (path for path in found if not path.parent.name.startswith(".raybootstrap-claims"))
+        found = (
+            path for path in found if not path.parent.name.startswith((".raybootstrap-claims", ".raybootstrap-copies"))
+        )
         return {
             str(path.relative_to(root)): f"-> {os.readlink(path)}" if path.is_symlink() else path.read_text()
             for path in found
