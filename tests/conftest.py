@@ -15,10 +15,15 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a cluster run in one process, so that it is made once."""
+    """Tests that share a cluster run in one process, so that it is made once.
+
+    So do those on a fake clock. Their process then keeps no cluster, whose idle daemons would take a fifth of a core.
+    """
     for item in items:
         if "lab" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        elif item.path.parent.name in ("snapshots", "simulation"):
+            item.add_marker(pytest.mark.xdist_group("fake-clock"))
 
 
 @pytest.hookimpl(wrapper=True)

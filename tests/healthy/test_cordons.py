@@ -1,6 +1,7 @@
 """A person's cordon, the watchers, and `check-gpus` on CPUs."""
 
 import pexpect
+import pytest
 
 from tests.bed.site import CONTROL_ENV, blame, eventually
 
@@ -13,6 +14,7 @@ WAITS = """
 ON_ALL = ("--launcher", "node", "--cwd", "/tmp")
 
 
+@pytest.mark.long
 def test_a_persons_cordon_leaves_running_work_alone_and_only_they_lift_it(lab):
     job = lab.detach(WAITS, "--launcher", "node")
     lab.await_log(job, "started", 4)

@@ -26,6 +26,7 @@ def said(report, code):
     return next(finding["message"] for finding in report["findings"] if finding["code"] == code)
 
 
+@pytest.mark.long
 def test_a_host_that_sends_wrong_values_is_told_from_those_that_get_them(lab, check):
     report = check(faults.misbehave(lab.hosts[2], faults.SENDS_WRONG_VALUES))
     assert blame(report) == {"collective-wrong-values": ["gpu03"], "bad-host": ["gpu03"]}

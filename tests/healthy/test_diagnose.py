@@ -56,6 +56,7 @@ def test_the_odd_rank_a_stopped_one_and_one_that_holds_the_gil(lab):
     lab.cli("stop", job, "--grace", "0")
 
 
+@pytest.mark.long
 def test_a_silent_mpi_job_is_diagnosed_failed_and_restarted_unattached(lab):
     script = """
         import os, time

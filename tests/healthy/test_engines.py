@@ -105,6 +105,7 @@ def test_an_mpi_rank_starts_as_it_would_under_a_plain_mpiexec(lab):
     assert ranks == [{"niceness": 0, "blocked_signals": [], "modules_of_the_launcher": [], **machine}] * 2
 
 
+@pytest.mark.long
 def test_a_worker_alone_on_its_host_gets_all_its_cores(lab):
     script = """
         import os, signal

@@ -6,6 +6,7 @@ import os
 import zipfile
 
 import pexpect
+import pytest
 
 from tests.bed.machine import HOME
 from tests.bed.site import CONTROL_ENV, blame, printed
@@ -134,6 +135,7 @@ def test_outputs_are_where_the_next_job_runs_and_stay_until_they_are_fetched(lab
     assert job not in str(lab.json("clean", "--older-than=0")["findings"])
 
 
+@pytest.mark.long
 def test_a_jobs_own_packages_reach_ranks_and_actors_and_no_other_job(lab):
     own, newer = wheel(lab, "own", "1.0", "torch", "numpy", "helper"), wheel(lab, "tqdm", "99.0")
     wheel(lab, "helper", "2.0")

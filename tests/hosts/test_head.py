@@ -56,6 +56,7 @@ def test_supervise_replaces_a_lost_head_and_every_job_and_log_is_still_there(sit
     eventually(lambda: stored_state(third, job) == "succeeded")
 
 
+@pytest.mark.long
 def test_a_killed_service_and_a_flapping_link_cost_nothing_and_an_ending_outlasts_a_full_home(site):
     head, worker, _ = (site.add_host() for _ in range(3))
     head.sh(f"mkdir {STATE}; mount -t tmpfs -o size=16m,uid=4242 small {STATE}")

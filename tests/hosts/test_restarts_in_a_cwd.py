@@ -173,6 +173,7 @@ sys.exit(1)
 )
 
 
+@pytest.mark.long
 def test_settings_that_the_user_pushes_stay_the_users(lab):
     host = lab.hosts[0]
     host.write("local/job.py", WITH_A_SUBPROCESS), host.write("local/config.yaml", "lr: 1")

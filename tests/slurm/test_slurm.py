@@ -71,6 +71,7 @@ def test_two_allocations_share_the_nodes_and_each_ends_as_its_job_does(lab):
     assert slurm.output(lab, second).count("] saved") == 2, slurm.output(lab, second)
 
 
+@pytest.mark.long
 def test_a_cluster_that_is_held_takes_jobs_from_the_login_node_until_the_time_limit(lab):
     job = slurm.sbatch(lab, "raybootstrap slurm --no-check", "--time=30")
     slurm.await_output(lab, job, "Holding it up")

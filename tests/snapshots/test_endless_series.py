@@ -56,7 +56,7 @@ def test_progress_never_comes_back_without_the_results_that_it_counts(job):
 
 
 @pytest.mark.parametrize("form", ["data/chunk{:05}.bin", "tokens/{:05}.npy"])
-@pytest.mark.parametrize(("evicts", "files_a_save"), [(False, 40), (True, 160)])
+@pytest.mark.parametrize(("evicts", "files_a_save"), [(False, 40), pytest.param(True, 160, marks=pytest.mark.long)])
 def test_endless_downloads_hold_up_no_checkpoint(job, form, evicts, files_a_save):
     for step in range(1, 4):
         job.write("a", "out/model.pt", step)

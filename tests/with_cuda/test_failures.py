@@ -108,6 +108,7 @@ def test_diagnose_asks_each_jobs_own_ras_service(lab):
             lab.cli("stop", job, "--grace", "0")
 
 
+@pytest.mark.long
 def test_the_head_alone_finds_the_bad_gpu_among_those_that_a_job_holds(lab):
     script = """
         import json, os, pathlib, time

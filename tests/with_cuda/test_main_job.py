@@ -39,6 +39,7 @@ def test_the_ddp_example_learns(lab):
     assert "8 ranks on nccl" in done.stdout and losses[-1] < losses[0] / 10
 
 
+@pytest.mark.long
 def test_an_idle_desktop_is_no_obstacle_nor_is_work_that_is_ignored(lab):
     desktop = {"gpu": 0, "pid": 2165, "process_name": "/usr/bin/kwin_wayland", "used_gpu_memory": "25 MiB"}
     lab.hosts[0].change_gpus(apps=[desktop], nvlink=True)

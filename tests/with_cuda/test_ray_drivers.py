@@ -67,6 +67,7 @@ def test_a_driver_that_copies_its_environment_leaves_each_host_its_own(lab):
     assert_each_has_its_own(lab.submit(COPIES_ITS_ENVIRONMENT, "--env", "MINE=kept").stdout)
 
 
+@pytest.mark.long
 def test_so_does_one_that_is_started_in_a_shell_on_a_worker(lab):
     worker = lab.hosts[2]
     worker.write("copies.py", textwrap.dedent(COPIES_ITS_ENVIRONMENT))
@@ -92,6 +93,7 @@ def test_so_does_one_from_ray_job_submit_by_the_lines_that_dashboard_prints(lab)
     assert_each_has_its_own(lab.cli("logs").stdout)
 
 
+@pytest.mark.long
 def test_a_job_from_rays_command_line_is_a_job_like_any_other(lab):
     lab.hosts[1].write("rl/job.py", textwrap.dedent(HOLDS_GPUS))
     in_a_login(lab.hosts[1], "ray job submit --no-wait --submission-id grpo --working-dir rl -- python job.py")
@@ -211,6 +213,7 @@ def test_a_line_for_ray_job_submit_needs_only_other_first_words(lab):
     ]
 
 
+@pytest.mark.long
 def test_a_job_file_runs_and_is_resubmitted_with_changes(lab):
     script = "import os, sys; print(sys.argv[1:], os.environ['A'], os.environ['B']); sys.exit(len(sys.argv) - 2)"
     job_file = "name: filed\nlauncher: node\nnodes: 1\ncommand: python job.py one\nenv: {A: a, B: b}"
@@ -225,6 +228,7 @@ def test_a_job_file_runs_and_is_resubmitted_with_changes(lab):
     assert lab.json("jobs", "--since", "2999-01-01")["jobs"] == []
 
 
+@pytest.mark.long
 def test_a_program_behind_tee_can_still_print_and_save_when_it_is_stopped(lab):
     script = """
         import signal, sys, time

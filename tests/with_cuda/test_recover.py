@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.bed import steps
 
 OUT_OF_MEMORY = 'raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 GiB")'
@@ -30,6 +32,7 @@ def test_a_gpus_fault_costs_a_spare_and_the_programs_own_ends_the_job_when_it_re
     assert details["state"] == "failed" and sorted(lab.cordons()) == ["gpu02", "gpu04"]
 
 
+@pytest.mark.long
 def test_the_host_of_a_drivers_failed_actor_is_tested_and_left_out_only_if_it_fails(lab):
     script = """
         import os, time
@@ -51,6 +54,7 @@ def test_the_host_of_a_drivers_failed_actor_is_tested_and_left_out_only_if_it_fa
     assert [one["cause"] for one in details["attempts"]] == ["hardware", None] and list(lab.cordons()) == ["gpu02"]
 
 
+@pytest.mark.long
 def test_a_driver_goes_to_a_spare_when_its_error_points_at_a_host_that_passes_its_test(lab):
     script = """
         import os, time, ray

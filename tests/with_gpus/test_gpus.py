@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.bed.site import blame, eventually, printed
 
 SHOW = "import json, os; print(json.dumps(dict(os.environ)))"
@@ -76,6 +78,7 @@ def test_jobs_share_neither_gpus_nor_ports_and_one_that_waits_says_why(lab):
     eventually(lambda: not lab.processes("job.py"))
 
 
+@pytest.mark.long
 def test_two_worker_groups_side_by_side(lab):
     script = """
         import json, os, time
