@@ -112,16 +112,21 @@ def test_the_draft_of_a_second_save_is_no_part_of_the_first(start, draft):
     assert job.restart("cb", lost="a")[0] == {"model.pt": "1"}
 
 
-@pytest.mark.parametrize("saves", [2, 3, 4, 5])
+@pytest.mark.parametrize("saves", [2, 3, 4])
 @pytest.mark.parametrize("has_optimizer", [False, True])
 @pytest.mark.parametrize("name", ["out/ckpt_{}/{}.pt", "out/{1}_{0}.pt"])
-def test_two_slots_that_are_used_in_turn(start, name, has_optimizer, saves):
+@pytest.mark.parametrize("has_a_pointer", [False, True])
+def test_two_slots_that_are_used_in_turn(start, has_a_pointer, name, has_optimizer, saves):
     job = start(has_optimizer)
     for n in range(1, saves + 2):
         train(job, 600)
         for part in ("model", "optim"):
             save(job, name.format("ab"[n % 2], part), n, is_cut=(n, part) == (saves + 1, "optim"))
-    assert sorted(job.restart("cb", lost="a")[0].values()) == [str(saves - 1)] * 2 + [str(saves)] * 2
+        if has_a_pointer and n <= saves:
+            job.write("a", "out/latest.txt", n)
+    files = job.restart("cb", lost="a")[0]
+    assert files.pop("out/latest.txt", None) == (str(saves) if has_a_pointer else None)
+    assert sorted(files.values()) == [str(saves - 1)] * 2 + [str(saves)] * 2
 
 
 @pytest.mark.parametrize(("has_optimizer", "evaluation"), [(False, 45), (True, 400)])

@@ -3,9 +3,9 @@
 import os
 import shutil
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,10 +21,19 @@ def bytes_in(root, least=100):
 
 
 def limit_the_project(job, monkeypatch, size):
-    real = room.free_bytes
-    monkeypatch.setattr(
-        room, "free_bytes", lambda path: size - bytes_in(job.folder("a")) if "/project" in str(path) else real(path)
-    )
+    """Returns the project's disk, whose size the test may change."""
+    real, disk = room.free_bytes, SimpleNamespace(size=size)
+
+    def free_bytes(path):
+        return max(0, disk.size - bytes_in(job.folder("a"))) if "/project" in str(path) else real(path)
+
+    monkeypatch.setattr(room, "free_bytes", free_bytes)
+    return disk
+
+
+def resubmit(job):
+    job.spec = replace(job.spec, id="job2", continues="job", submitted=job.spec.submitted + 1)
+    job.attempts, job.safe = [], None
 
 
 def save_2000_bytes(job, n, files=("model", "optimizer")):
@@ -139,7 +148,119 @@ def test_a_save_that_is_deleted_after_a_lost_host_comes_back_only_if_that_host_m
     train(job)
     job.fail(lost="a")
     shutil.rmtree(job.folder("a") / "out/checkpoint-300")
-    os.utime(job.folder("a") / "out", (time.time() + seconds,) * 2)
-    job.spec = replace(job.spec, id="job2", continues="job", submitted=job.spec.submitted + seconds)
-    job.attempts, job.safe = [], None
+    os.utime(job.folder("a") / "out", (job.now + seconds,) * 2)
+    resubmit(job)
     assert sorted(saves_in(job.start("cb")[0])) == (["1", "2", "3"] if seconds == 10 else ["1", "2"]), job.log
+
+
+def test_a_save_with_no_room_for_links_is_copied_to_the_home(on_shared, monkeypatch):
+    job = on_shared()
+    limit_the_project(job, monkeypatch, 3500)
+    for n in (1, 2, 3, 4):
+        save_2000_bytes(job, n)
+    train(job)
+    assert not job.guard.warnings
+    shutil.rmtree(job.folder("a") / "out")
+    save(job, "out/checkpoint-500/model.bin", 5, is_cut=True)
+    assert saves_in(job.restart("ab", has_exited=True)[0]) == ["4" * 1000] * 2
+
+
+def test_links_give_way_when_the_shared_disk_fills_between_saves(on_shared, monkeypatch):
+    job = on_shared()
+    disk = limit_the_project(job, monkeypatch, 100_000)
+    for n in (1, 2, 3):
+        save_2000_bytes(job, n)
+    train(job)
+    disk.size = 2500
+    train(job)
+    shutil.rmtree(job.folder("a") / "out")
+    job.idle(10, runs=True, step=0.3)
+    assert room.free_bytes(job.folder("a")) >= 2000
+
+
+def test_a_copy_on_the_shared_disk_gives_way(on_shared, monkeypatch):
+    job = on_shared(home_bytes=1)
+    disk = limit_the_project(job, monkeypatch, 100_000)
+    for n in (1, 2, 3):
+        save(job, "out/ckpt.pt", str(n) * 1000), train(job)
+    disk.size = 2100
+    train(job)
+    assert room.free_bytes(job.folder("a")) >= 1000
+
+
+def test_a_save_by_rename_gets_no_warning(on_shared, monkeypatch):
+    job = on_shared(home_bytes=1)
+    limit_the_project(job, monkeypatch, 2500)
+    out = job.folder("a") / "out"
+    for n in (1, 2, 3):
+        save(job, "out/ckpt.pt.tmp", str(n) * 1000)
+        job._claim("a", "out/ckpt.pt"), os.replace(out / "ckpt.pt.tmp", out / "ckpt.pt")
+        train(job)
+    warnings = job.guard.warnings
+    save(job, "out/ckpt.pt.tmp", 4, is_cut=True)
+    assert job.restart("cb", lost="a")[0]["out/ckpt.pt"] == "3" * 1000
+    assert not warnings
+
+
+def test_room_for_three_and_a_half_saves_protects_each_save(on_shared, monkeypatch):
+    job = on_shared(home_bytes=1)
+    limit_the_project(job, monkeypatch, 3500)
+    for n in (1, 2, 3, 4):
+        save(job, "out/ckpt.pt", str(n) * 1000), train(job)
+        assert not job.guard.warnings
+    save(job, "out/ckpt.pt", 5, is_cut=True)
+    assert saves_in(job.restart("ab", has_exited=True)[0]) == ["4" * 1000]
+
+
+def test_freeing_space_as_the_warning_says_protects_the_save(on_shared, monkeypatch):
+    job = on_shared(home_bytes=1)
+    disk = limit_the_project(job, monkeypatch, 1500)
+    for n in (1, 2, 3):
+        save(job, "out/ckpt.pt", str(n) * 1000), train(job)
+    assert job.guard.warnings
+    disk.size = 1 << 40
+    train(job, 1500)
+    assert not job.guard.warnings
+    save(job, "out/ckpt.pt", 4, is_cut=True)
+    assert saves_in(job.restart("ab", has_exited=True)[0]) == ["3" * 1000]
+
+
+@pytest.mark.parametrize("hosts", ["a", "ab"])
+def test_a_save_deleted_a_day_after_all_hosts_were_lost_stays_deleted(on_shared, monkeypatch, hosts):
+    monkeypatch.setattr(storage, "is_remote", lambda path: True)
+    job = on_shared(hosts=hosts, shared=True)
+    for n in (1, 2, 3):
+        train(job), save(job, f"out/checkpoint-{n}00/model.bin", n)
+    train(job)
+    job.up = []  # The controller is lost with them, so nothing runs at the end.
+    shutil.rmtree(job.folder("a") / "out/checkpoint-300")
+    os.utime(job.folder("a") / "out", (job.now + 86400,) * 2)
+    job.up = list(hosts)
+    resubmit(job)
+    assert sorted(saves_in(job.start(hosts)[0])) == ["1", "2"], job.log
+
+
+def test_a_cut_second_save_of_the_step_that_was_restored_by_a_link(on_shared):
+    job = on_shared()
+    keep_one_save(job, 4)
+    assert saves_in(job.restart("ab", has_exited=True)[0]) == ["3", "3"]
+    job.idle(20, runs=True, step=1)
+    save(job, "out/checkpoint-300/model.bin", 3, is_cut=True)
+    assert saves_in(job.restart("ab", has_exited=True)[0]) == ["3", "3"]
+
+
+def test_a_script_that_deletes_early_is_warned_if_no_disk_has_room(on_shared, monkeypatch):
+    job = on_shared(home_bytes=1)
+    limit_the_project(job, monkeypatch, 3500)
+    save_2000_bytes(job, 1), save_2000_bytes(job, 2), train(job)
+    [warning] = job.guard.warnings
+    assert "no disk has room for a copy of out/checkpoint-200/" in warning
+
+
+def test_a_save_that_the_job_deleted_itself_outlasts_a_later_change_of_its_folder(on_shared):
+    job = on_shared()
+    keep_one_save(job, 3)
+    job.fail(lost="a")
+    os.utime(job.folder("a") / "out", (job.now + 86400,) * 2)
+    resubmit(job)
+    assert saves_in(job.start("cb")[0]) == ["2", "2"]

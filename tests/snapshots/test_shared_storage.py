@@ -268,3 +268,20 @@ def test_an_unlisted_file_that_the_job_only_opens_stays(make_world, monkeypatch)
     job._claim("a", "pretrained/model.bin")
     job.train(1)
     assert job.restart("ab")[0] == {"pretrained/model.bin": "theirs"}
+
+
+@pytest.mark.parametrize("ranks", ["a", "ab"])
+def test_a_host_that_has_not_watched_takes_no_save_for_somebody_elses(make_world, ranks):
+    """One is a spare all along, and one comes back long after it was lost."""
+    job = make_world(cwd="/project", shares_cwd=True)
+    job.start(ranks)
+    for lost, spare, first in (("a", "c", 1), ("c", "d", 4)):
+        for step in (first, first + 1, first + 2):
+            job.train(10), job.train(300, step=10)
+            for name in ("model.pt", "optimizer.pt")[: 1 if step == first + 2 else 2]:
+                job.write(lost, name, step)
+        job.idle(0.5)
+        job.fail(lost)
+        ranks = ranks.replace(lost, spare)
+        assert job.start(ranks)[0] == dict.fromkeys(("model.pt", "optimizer.pt"), str(first + 1)), job.log
+        job.reboot(lost)

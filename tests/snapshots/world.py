@@ -133,9 +133,20 @@ class World(Hosts):
         patch.setattr(intake, "sync", lambda folder, names: None)
         for module in (intake, files):
             patch.setattr(module, "sync_to_disk", lambda path: None)
-        clock = SimpleNamespace(time=lambda: self.now, time_ns=self.now_ns, monotonic=lambda: 0, thread_time=lambda: 0)
-        patch.setattr(sampling, "time", clock)
-        patch.setattr(committing, "time", clock)
+        clock = SimpleNamespace(time=lambda: self.now, time_ns=self.now_ns, thread_time=lambda: 0)
+        clock.monotonic = clock.time
+        for module in (sampling, surveying, committing):
+            patch.setattr(module, "time", clock)
+        store_ownership = folder.ProtectedFolder.store_ownership
+
+        def note_presence(protected):
+            if protected.record_path.exists():
+                os.utime(protected.record_path, (self.now, self.now))
+
+        patch.setattr(folder.ProtectedFolder, "note_presence", note_presence)
+        patch.setattr(
+            folder.ProtectedFolder, "store_ownership", lambda *args: (store_ownership(*args), note_presence(args[0]))
+        )
 
     def now_ns(self):
         return round(self.now * 1e6) * 1000
@@ -203,7 +214,7 @@ class World(Hosts):
         self.attempts.append(
             AttemptRecord(len(self.attempts), self.ranks, self.now, resumed_from=manifest and manifest.saved)
         )
-        self._next_sample = self.now
+        self._next_sample = self._next_presence = self.now
         self.idle(0.01)
         return [self.read(host) for host in ranks]
 
@@ -226,7 +237,9 @@ class World(Hosts):
         """Brings a host back. What the job wrote there last has its size and time, and not its content."""
         self.up = sorted({*self.up, host})
         for record in (self.job_dir(host) / "snapshots/hosts").glob(f"{host}.json"):
+            last_seen = record.stat().st_mtime
             record.write_text(json.dumps({**json.loads(record.read_text()), "boot_id": "earlier"}))
+            os.utime(record, (last_seen, last_seen))
 
     def write(self, host, name, text, closes=True, appends=False, by_other=False, by="python"):
         """`by` is `python`, `compiled` or `shell` in the job, or `user`. Only a Python claims what it writes."""
@@ -309,6 +322,9 @@ class World(Hosts):
 
     def _look(self, copies):
         guard = self.guard
+        if self.now >= self._next_presence:
+            self._next_presence = self.now + sampling.TOUCH_SECONDS
+            guard.presence_step()
         for step in (guard.watch_step, guard.committer.step, *[guard.copier.step] * (3 * copies)):
             try:
                 step()

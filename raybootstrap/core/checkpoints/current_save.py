@@ -234,7 +234,7 @@ class CurrentSave:
         """Whether it is like `ckpt_b.pt` after `ckpt_a.pt`, with training in between."""
         if write.step and any(write.step == last.step for last in self.last_weights.values()):
             return False
-        return names.SLOT.sub("", pattern) in {names.SLOT.sub("", other) for other in self._of_proven_weights}
+        return names.without_slot(pattern) in map(names.without_slot, self._of_proven_weights)
 
     @property
     def patterns(self) -> Collection[str]:

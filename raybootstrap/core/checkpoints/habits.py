@@ -146,7 +146,8 @@ class Habits:
             for pattern, count in reduce(and_, seen or [self._unproven]).items():
                 # Notes may have come together by chance.
                 is_expected = is_of_weights or not has_weights or pattern in state
-                if is_expected and written.get(pattern, 0) < count and not _is_optional(pattern, written, state):
+                is_lacking = is_expected and written.get(pattern, 0) < count
+                if is_lacking and not _is_optional(pattern, written, state) and not self._is_in_turn(pattern, written):
                     is_for_training = is_text_state and pattern in state and all(pattern in one for one in own_bursts)
                     doubt = (
                         Doubt.UNTIL_TRAINING
@@ -155,6 +156,14 @@ class Habits:
                     )
                     verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))
         return verdict if verdict.doubt else Verdict()
+
+    def _is_in_turn(self, pattern: str, written: Collection[str]) -> bool:
+        """Whether the save has written another slot in its place, with which it has never come together."""
+        if (slotless := names.without_slot(pattern)) == pattern or pattern in written:
+            return False
+        others = {other for other in written if names.without_slot(other) == slotless}
+        together = (_patterns(shape) for shape in self._shapes if pattern in _patterns(shape))
+        return bool(others) and self.has_proven(pattern) and all(map(others.isdisjoint, together))
 
     def _typical_shapes(self) -> list[Shape]:
         """Leaves out the first if all since have had more weights, as after a model that is saved untrained."""

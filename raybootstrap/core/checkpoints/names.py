@@ -145,6 +145,10 @@ def _says_piece(number: re.Match[str], ranks: int) -> bool:
     return could_be_rank or is_one_of or bool(RANK_LABEL.search(label) or PIECE_LABEL.search(label) or is_an_expert)
 
 
+def without_slot(pattern: str) -> str:
+    return SLOT.sub("?", pattern)
+
+
 def step_folder(name: str) -> str | None:
     found = STEP_FOLDER.match(name)
     return found[0] if found else None

@@ -15,10 +15,8 @@ class Ownership(TypedDict):
     before: Dict[str, Any]
     given: Dict[str, Any]
     left: Optional[Dict[str, Any]]
-    # In place of `left`, if a lost host may have gone on writing: the names that were there at the end.
-    present: List[str]
 
 
 def latest(records: Iterable[Ownership]) -> Ownership:
     """Picks the record of the latest attempt, among those of hosts that share the folder."""
-    return max(records, key=lambda record: (record["order"], record["left"] is not None, bool(record["present"])))
+    return max(records, key=lambda record: (record["order"], record["left"] is not None))

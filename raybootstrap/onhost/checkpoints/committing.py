@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from dataclasses import replace
 from typing import Callable, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger, batches
+from raybootstrap.onhost.checkpoints.methods import Methods, is_state
 
 # Files that are not weights make a snapshot at most once in this share of the attempt's time, up to a limit.
 SMALL_FILES_SHARE, SMALL_FILES_SECONDS = 0.05, 60
+RETRY_SECONDS, RETRY_FACTOR = 60, 4
 
 
 class Committer:
@@ -30,24 +33,20 @@ class Committer:
         tracker: SaveTracker,
     ) -> None:
         """`order` is the attempt's part of each manifest's order."""
-        self._holders, self._ledger, self._order, self._ranks, self._clock = holders, ledger, order, ranks, clock
+        self._holders, self._ledger, self._order, self._clock = holders, ledger, order, clock
         self._lock, self._count = threading.Lock(), 0
         self._started = self._committed_at = clock()
         # By id, for the files of the latest candidates and snapshots.
         self._frozen = {file.id: file for file in (ledger.current.files if ledger.current else ())}
-        self._rewritten: set[str] = set()
-        # A script that makes a folder for each run gives a new number to a file that it then saves in place.
-        self._restored = set(self._frozen)
+        self._methods = Methods(holders, ledger, tracker, ranks)
         # The latest candidate that is proven and not yet committed, and the latest that is not proven.
         self._due: tuple[Candidate | None, Candidate | None] = (None, None)
         self._tried: Candidate | None = None
         self._is_finished = False
-        # A file of the newest snapshot that the job writes over, and for whose copy there was no room.
-        self.uncopied = ""
+        # A file of the newest snapshot that the next save replaces, and for whose copy there was no room.
+        self.exposed_name = ""
+        self._retry_at, self._retry_seconds = math.inf, float(RETRY_SECONDS)
         self._tracker = tracker
-        # An earlier attempt may have found that the job writes over these.
-        on_shared = (file for file in self._frozen.values() if holders.is_shared(file.writer))
-        self._copied = {self._pattern(file) for file in on_shared if file.sha256 and _is_state(file)}
 
     @property
     def uncommitted(self) -> Candidate | None:
@@ -67,6 +66,8 @@ class Committer:
             self._tried, self._ledger.must_tidy = candidate, True
         if self._ledger.must_tidy:
             self._tidy()
+        if self._clock() >= self._retry_at and not self._is_finished and not self._tracker.is_in_a_save:
+            self._copy_exposed()
 
     def finish(self, last: Candidate | None) -> None:
         """Commits what is left. Files that are not frozen yet stay where they lie, which takes no time."""
@@ -81,7 +82,20 @@ class Committer:
         if not (current := self._ledger.current):
             return
         counts = self._ledger.count_holders(current.needed)
-        exposed = [file for file in current.needed if not (file.sha256 and counts[file.id])]
+        self._freeze_again(current, [file for file in current.needed if not (file.sha256 and counts[file.id])])
+
+    def _copy_exposed(self) -> None:
+        """Tries again to copy what had no room. Each try may fill a quota for a moment, so they become rare."""
+        self._retry_at, self._retry_seconds = self._clock() + self._retry_seconds, RETRY_FACTOR * self._retry_seconds
+        if current := self._ledger.current:
+            self._freeze_again(current, self._methods.exposed())
+        self._note_exposed()
+
+    def _note_exposed(self) -> None:
+        self.exposed_name = next((file.name for file in self._methods.exposed()), "")
+        self._retry_at = self._retry_at if self.exposed_name else math.inf
+
+    def _freeze_again(self, current: Manifest, exposed: Sequence[SavedFile]) -> None:
         for file in exposed:
             self._frozen.pop(file.id, None)
         self._freeze(exposed, leaves=False)
@@ -98,11 +112,10 @@ class Committer:
                 return
             self._due = (None if self._due[0] is candidate else self._due[0], self._due[1])
             order = self._next_order()
-        if files is not None:
-            left = (file for file in files if self._rewritten and not file.sha256 and not file.target)
-            in_place = (file.name for file in left if _is_state(file) and self._pattern(file) in self._rewritten)
-            self.uncopied = next(in_place, "")
+        self._methods.note_replaced(files or ())
         self._publish_candidate(candidate, files, order)
+        self._retry_at, self._retry_seconds = self._clock() + RETRY_SECONDS, RETRY_FACTOR * RETRY_SECONDS
+        self._note_exposed()
 
     def _next_order(self) -> tuple[int, ...]:
         self._count += 1
@@ -123,11 +136,11 @@ class Committer:
         known = {file.id: file for file in (current.files if current else ())}
         # Judging a name is slow, so files that have not changed are passed over first.
         changed = (file for file in candidate.files if not _is_same_part(file, known.get(file.id)))
-        return any(_is_state(file) and not (file.id in known and _is_state(known[file.id])) for file in changed)
+        return any(is_state(file) and not (file.id in known and is_state(known[file.id])) for file in changed)
 
     def _saved(self, candidate: Candidate, files: Sequence[SavedFile]) -> float:
         current = self._ledger.current
-        if current and not self._has_new_state(candidate) and any(map(_is_state, candidate.files)):
+        if current and not self._has_new_state(candidate) and any(map(is_state, candidate.files)):
             return current.saved
         known = {file.id for file in current.files} if current else set()
         if current and not candidate.writes and not any(_is_work(file) for file in files if file.id not in known):
@@ -137,7 +150,7 @@ class Committer:
     def _freeze(self, files: Sequence[SavedFile], leaves: bool) -> list[SavedFile] | None:
         """Freezes the files, and returns them as kept. None if the job has changed one that a restart needs."""
         due = [file for file in files if file.id not in self._frozen and not file.target]
-        methods = self._methods(due, leaves)
+        methods = self._methods.choose(due, leaves)
         by_writer: dict[str, list[SavedFile]] = {}
         # A report moves on while large files are copied, so it goes first.
         for file in sorted(due, key=lambda file: file.role != "report"):
@@ -192,49 +205,6 @@ class Committer:
                 kept.append(file._replace(sha256=sha256, **changes))
         return kept
 
-    def _methods(self, files: Sequence[SavedFile], leaves: bool) -> dict[str, Method]:
-        """Chooses how to freeze each file. A hard link will do only if files of its series are written once."""
-        before = self._ledger.current.files if self._ledger.current and files else []
-        earlier = {(file.writer, file.name): file.id for file in before}
-        ids = {file.id for file in files}
-        others = (file for file in before if file.id not in ids and file.id not in self._restored)
-        series = {self._pattern(file) for file in others if not file.has_its_own_pace}
-        self._rewritten.update(
-            self._pattern(file) for file in files if earlier.get((file.writer, file.name), file.id) != file.id
-        )
-        methods: dict[str, Method] = {}
-        shared = {host for group in self._holders.groups if self._holders.is_shared(group[0]) for host in group}
-        for file in files:
-            is_shared = file.writer in shared
-            if file.id in self._tracker.contents.sources or file.role == "report":
-                methods[file.id] = "copy"
-            elif leaves or (is_shared and self._lasts_where_it_lies(file)):
-                methods[file.id] = "leave"
-            elif file.role != "log" and (series or is_shared) and self._is_written_once(file, series, is_shared):
-                methods[file.id] = self._way_to_share(file, series) if is_shared else "link"
-            else:
-                methods[file.id] = "copy"
-        return methods
-
-    def _lasts_where_it_lies(self, file: SavedFile) -> bool:
-        """Whether a file on shared storage needs no copy. A restore knows other logs only by their copies."""
-        if file.role == "log":
-            return names.is_log(file.name) or bool(streams.item_of(file.name))
-        return file.role == "older" or self._tracker.endless.is_written_once(file.name)
-
-    def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:
-        kind = names.kind_of(file.name, self._ranks)
-        if not kind.steps or kind.pattern in self._rewritten:
-            return False
-        folder = names.base_name(names.step_folder(file.name) or "")
-        # A script may save several times in one epoch, but only once in a step.
-        is_of_one_step = bool(folder) and not folder.startswith("epoch") and kind.pattern not in self._copied
-        return kind.pattern in series or (is_shared and is_of_one_step)
-
-    def _way_to_share(self, file: SavedFile, series: set[str]) -> Method:
-        """A disk that takes no links needs copies, until the job is seen to keep each save while it writes the next."""
-        return "share" if self._pattern(file) in series and not self._tracker.deletes_before_saving else "share-or-copy"
-
     def _publish(self, manifest: Manifest) -> None:
         holders, ledger = self._holders, self._ledger
         told = holders.hosts.each(holders.answering, lambda host: holders.send_manifest(host, manifest))
@@ -275,15 +245,9 @@ class Committer:
         ledger.refresh(list(doubtful.values()), outcomes.values)
         for identity in dropped.intersection(tiers[0]):
             self._frozen.pop(identity, None)
+            self._retry_at = min(self._retry_at, self._clock())
         self._ledger.must_tidy |= bool(outcomes.failures)
         outcomes.or_raise()
-
-    def _pattern(self, file: SavedFile) -> str:
-        return names.kind_of(file.name, self._ranks).pattern
-
-
-def _is_state(file: SavedFile) -> bool:
-    return file.role == "save" and names.is_state(file.name, file.size)
 
 
 def _is_work(file: SavedFile) -> bool:

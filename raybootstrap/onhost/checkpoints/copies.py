@@ -112,16 +112,29 @@ def tidy(
 def _tidy_shared_copies(folder: ProtectedFolder, needed: Collection[str], save_bytes: int) -> list[str]:
     """Keeps only the newest save, since a script may delete the others to stay within a quota.
 
-    If the next save fits only once the job has deleted this one, its links go too. Returns their ids.
+    If the next save would not fit, that goes too, unless the job's folder has lost it. Returns the ids of those files.
     """
     shared = folder.store.shared_copies
     shared.keep_only(set(needed))
-    # What only we still have is the only whole save, and goes when the next is whole.
-    sizes = shared.own_bytes()
-    if not sizes or disk_room.fits_beside_the_job(folder, save_bytes - sum(sizes.values())):
+    if not shared.ids() or disk_room.fits_beside_the_job(folder, save_bytes):
         return []
-    shared.keep_only({identity for identity, size in sizes.items() if size})
-    return [identity for identity, size in sizes.items() if not size]
+    manifests = filter(None, map(folder.store.manifest, folder.store.manifest_ids()))
+    files = (file for manifest in manifests for file in manifest.needed)
+    doubled = {file.id for file in files if is_unchanged(real_path(folder, file.name), file)}
+    # What only we still have goes when the next save is whole.
+    only_ours = {identity: size for identity, size in shared.own_bytes().items() if size and identity not in doubled}
+    if disk_room.fits_beside_the_job(folder, save_bytes - sum(only_ours.values())):
+        return []
+    dropped = [identity for identity in shared.ids() if identity not in only_ours]
+    shared.keep_only(only_ours)
+    return dropped
+
+
+@operation(300, is_long=True)
+def kept(session: Session, *, protected: Protected, files: Rows) -> list[str]:
+    """Lists the ids of the files of which this host has a copy or a link, whether or not the original is there."""
+    store = ProtectedFolder(session, protected).store
+    return [file.id for file in files_of(files) if store.copy_of(file)]
 
 
 @operation(300, is_long=True)

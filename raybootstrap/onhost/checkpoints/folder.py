@@ -84,6 +84,15 @@ class ProtectedFolder(ScannedFolder):
     def store_ownership(self, record: Ownership) -> None:
         write_private(self.record_path, json.dumps({**record, "format": FORMAT}))
 
+    def note_presence(self) -> None:
+        """Records that the job may still be writing here."""
+        with ignoring(OSError, because="later files then only count as somebody else's"):
+            os.utime(self.record_path)
+
+    def deletion_mark(self, ownership: Ownership) -> Path:
+        """Returns the file whose time is when this attempt was last seen to delete weights."""
+        return self.store.folder / "deletions" / "-".join(map(str, ownership["order"]))
+
     def authors(self) -> Authors:
         """Reads which files here are other jobs'. Raises Refusal if that record is damaged."""
         return Authors(read_record(self._authors_path, AuthorsRecord))

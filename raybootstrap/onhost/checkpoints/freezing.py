@@ -48,6 +48,9 @@ class _Freezer:
     def __init__(self, folder: ProtectedFolder, incoming: Path, save_bytes: int) -> None:
         self._folder, self.incoming, self._save_bytes = folder, incoming, save_bytes
         self._shared, self._room = folder.store.shared_copies, disk_room.for_copies(folder, save_bytes)
+        # What is kept of the save before goes once this one is whole.
+        self._reclaimable = sum(self._shared.own_bytes().values())
+        self._may_link = bool(self._shared.folder) and self._leaves_room(0)
 
     def freeze(self, source: str, file: SavedFile, method: Method) -> SavedFile | None:
         """Returns the file as it is kept, or None if it has changed."""
@@ -98,12 +101,15 @@ class _Freezer:
             self._link_on_shared_disk(source, file)
         return sha256
 
+    def _leaves_room(self, size: int) -> bool:
+        return disk_room.fits_beside_the_job(self._folder, size + self._save_bytes - self._reclaimable)
+
     def _link_on_shared_disk(self, source: str, file: SavedFile) -> bool:
-        target = self._shared.free_path(source, file.id)
+        target = self._may_link and self._shared.free_path(source, file.id)
         return bool(target and trees.link(source, target))
 
     def _copy_on_shared_disk(self, source: str, file: SavedFile) -> str:
-        fits = disk_room.fits_beside_the_job(self._folder, file.size + self._save_bytes)
+        fits = disk_room.fits_beside_the_job(self._folder, file.size) and self._leaves_room(file.size)
         if not (draft := fits and self._shared.free_path(source, f"{file.id}.draft")):
             return ""
         if sha256 := _copy_if_it_fits(source, draft, file):

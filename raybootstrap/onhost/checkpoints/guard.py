@@ -22,7 +22,7 @@ from raybootstrap.onhost.checkpoints.watching import Watcher
 BEHIND_SAVES, BEHIND_SECONDS, LONG_BEHIND_SECONDS = 3, 30, 900
 # The search for checkpoints elsewhere is repeated after this share of the attempt's time, within these limits.
 SEARCH_SHARE, SEARCH_SECONDS = 0.1, (5, 120)
-ROOM_CHECK_SECONDS = 5
+ROOM_CHECK_SECONDS, SHARED_ROOM_CHECK_SECONDS = 5, 60
 
 
 class Guard:
@@ -65,7 +65,7 @@ class Guard:
         unknown = {file.id: file for file in files if not file.sha256 or file.id not in known}
         self.ledger.refresh(list(unknown.values()), holders.answering)
         self.committer.freeze_restored()
-        self._started = self._searched_at = self._room_checked_at = clock()
+        self._started = self._searched_at = self._room_checked_at = self._shared_checked_at = clock()
         self._found_elsewhere: set[tuple[str, str]] = set()
         # Since when, and since which save, the job has had work that is on one host only.
         self._unsafe_since: tuple[float, int] | None = None
@@ -83,9 +83,9 @@ class Guard:
 
     @property
     def _no_room(self) -> str:
-        """With no second host to copy to, only a copy beside it keeps a file that the job writes over."""
-        name = self.committer.uncopied if self._holders.is_alone or self._holders.is_on_shared_storage else ""
-        why = f"no disk has room for a copy of {name}, which it writes over. Free some space"
+        """With no second host to copy to, only a copy keeps a file that the job writes over or deletes early."""
+        name = self.committer.exposed_name
+        why = f"no disk has room for a copy of {name}, which its next save replaces. Free some space"
         return name and f"its copies have fallen behind, so a save that is cut short would set it back: {why}"
 
     def watch_step(self) -> None:
@@ -116,6 +116,13 @@ class Guard:
         holders.ranks, holders.is_alone = [*holders.ranks, host], False
         self.joined = {**self.joined, host: newcomer.folder}
         self.copier.look_again()
+
+    def presence_step(self) -> None:
+        """Tells hosts that share the folder, and have no rank, that what changes there is still the job's doing."""
+        holders = self._holders
+        sharing = {host for writer in holders.writers for host in holders.group_of(writer)}
+        idle = [host for host in holders.answering if host in sharing and host not in holders.ranks]
+        holders.hosts.call_each(idle, sampling.note_presence, protected=holders.protected)
 
     def search_step(self) -> None:
         """Warns of checkpoints that the job writes outside the protected folder.
@@ -159,10 +166,6 @@ class Guard:
         if holders.protected["is_borrowed"] and len(noted) == len(holders.ranks):
             # Every host has now read them, and the job may not run again.
             holders.hosts.call_each(holders.writers, claiming.delete_journals, protected=holders.protected)
-        answering = [host for host in holders.answering if host not in lost]
-        unsure = [host for host in answering if host not in quiet and set(holders.group_of(host)) & set(holders.ranks)]
-        one_of_each = {holders.group_of(host)[0]: host for host in unsure}
-        holders.hosts.call_each(list(one_of_each.values()), sampling.note_present, protected=holders.protected)
 
     def _quiet_hosts(self, lost: Sequence[str]) -> list[str]:
         """A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares."""
@@ -187,6 +190,10 @@ class Guard:
             disk_room.is_short(report["free_bytes"], report["disk_bytes"], self.ledger.save_bytes(host))
             for host, report in self.watcher.reports.items()
         )
+        # The reports are of the homes. To ask a shared disk for its room is slow, and misleads during a save.
+        is_due = self._holders.is_on_shared_storage and not self.watcher.tracker.is_in_a_save
+        if is_due and self._room_checked_at - self._shared_checked_at >= SHARED_ROOM_CHECK_SECONDS:
+            self._shared_checked_at, self.ledger.must_tidy = self._room_checked_at, True
         if is_short or self.ledger.wanted_room:
             self.ledger.must_tidy = True
             self.copier.look_again()

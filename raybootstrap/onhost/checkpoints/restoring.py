@@ -63,6 +63,8 @@ class Restorer:
             raise Failure(error("host-unreachable", silent, "It has fallen silent.", "Check that it is up."))
         # A folder that takes no mark takes no checkpoint either, so it does not matter who shares it.
         holders.groups = [*groups, *([host] for host in self._surveys if not any(host in group for group in groups))]
+        for group in groups:
+            self._surveys.update(_by_best_witness({host: self._surveys[host] for host in group}))
         holders.is_alone_on_remote_disk = holders.is_alone and any(one["is_remote"] for one in self._surveys.values())
         # Whether an earlier attempt may have left anything to restore or to set aside.
         self.has_history = any(survey["snapshots"] or survey["ownership"] for survey in self._surveys.values())
@@ -276,6 +278,22 @@ class Restorer:
             return _as_listing(rows, files)
 
         return self._hosts.each(writer_of, ask).or_raise()
+
+
+def _by_best_witness(surveys: dict[str, Survey]) -> dict[str, Survey]:
+    """Takes the surveys of hosts that share a folder. One that left the job early takes its later saves for others'."""
+    known = [
+        ((record["order"], record["left"] is not None, survey["has_watched"], -survey["unseen_seconds"]), survey)
+        for survey in surveys.values()
+        if (record := survey["ownership"])
+    ]
+    if len(known) < 2:
+        return {}
+    best = max(known, key=lambda pair: pair[0])[1]
+    return {
+        host: {**survey, "ownership": best["ownership"], "touched": best["touched"], "edits": best["edits"]}
+        for host, survey in surveys.items()
+    }
 
 
 def _only(rows: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from raybootstrap.onhost.checkpoints.neighbours import Neighbours
 from raybootstrap.onhost.checkpoints.rewrites import Rewrites
 from raybootstrap.onhost.checkpoints.scanning import CROWDED
 from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.system.files import make_private_dir
 from raybootstrap.onhost.system.refusal import Refusal
 
 TAIL_BYTES = 64
@@ -79,7 +80,9 @@ class Sampler:
         self._latest_whole: list[str] = []
         # For each small file: its size and last bytes at its last change, and how often in a row it has only grown.
         self._tails: dict[str, tuple[int, bytes, int]] = {}
-        self._next_touch = 0.0
+        self._next_touch, self._deletion_mark = 0.0, self.folder.deletion_mark(ownership)
+        if not self._deletion_mark.exists():
+            self._mark_deletion((0, 0))
         self.rewrites = Rewrites(lambda path: self.folder.is_tools_own(self.folder.name_of(path)))
         self.rewrites.watch(self.folder.folders(listing))
         self._watched_folders = 0
@@ -112,6 +115,8 @@ class Sampler:
                 rewritten = {name: times for name, times in rewritten.items() if name in listing}
         changed = {name: stamp for name, stamp in listing.items() if old.get(name) != stamp}
         gone = [name for name in old if name not in listing]
+        if any(names.is_state(name, old[name].size) and not old[name].is_folder for name in gone):
+            self._mark_deletion()
         self._watch_claimed_folders(has_changed=bool(changed))
         was_open, self._open = self._open, self._being_written(listing, changed)
         files = [name for name in {*changed, *was_open} if name in listing and not listing[name].is_folder]
@@ -191,8 +196,13 @@ class Sampler:
     def _note_presence(self) -> None:
         if time.monotonic() > self._next_touch:
             self._next_touch = time.monotonic() + TOUCH_SECONDS
-            with ignoring(OSError, because="later files then only count as somebody else's"):
-                os.utime(self.folder.record_path)
+            self.folder.note_presence()
+
+    def _mark_deletion(self, times: tuple[int, int] | None = None) -> None:
+        with ignoring(OSError, because="a later deletion then counts as the job's own"):
+            make_private_dir(self._deletion_mark.parent)
+            self._deletion_mark.touch()
+            os.utime(self._deletion_mark, times)
 
 
 class _Current:
@@ -228,20 +238,13 @@ def await_end(session: Session, *, protected: Protected) -> bool:
 
 
 @operation(300)
+def note_presence(session: Session, *, protected: Protected) -> None:
+    ProtectedFolder(session, protected).note_presence()
+
+
+@operation(300)
 def note_end(session: Session, *, protected: Protected) -> None:
     """Records the files as the job has left them. Whatever changes after this is not the job's doing."""
     folder = ProtectedFolder(session, protected)
     if ownership := folder.ownership():
         folder.store_ownership({**ownership, "left": folder.scan_afresh(ownership)})
-
-
-@operation(300)
-def note_present(session: Session, *, protected: Protected) -> None:
-    """Records which of the job's weights are still here, to tell later which of them the user has deleted."""
-    folder = ProtectedFolder(session, protected)
-    if ownership := folder.ownership():
-        written = folder.written(listing_of(ownership["before"]), folder.scan_afresh(ownership))
-        present = [name for name, stamp in written.items() if names.is_state(name, stamp.size) and not stamp.is_folder]
-        # The restart does not wait for a long scan, and may have made a new record.
-        if folder.ownership() == ownership:
-            folder.store_ownership({**ownership, "present": present})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -33,6 +34,9 @@ class Survey(TypedDict):
     snapshots: list[str]
     ownership: Ownership | None
     has_rebooted: bool
+    # Whether it has watched the job's files in that attempt, and how long ago the job was last known to be at work.
+    has_watched: bool
+    unseen_seconds: float
     # What somebody else has changed or deleted since the job was here.
     touched: list[str]
     # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
@@ -57,8 +61,8 @@ def survey(session: Session, *, protected: Protected) -> Survey:
     if ownership and needs_scan:
         others = _written_by_others(folder, ownership, now)
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
-        if ownership["job"] != protected["job"]:
-            touched += (name for name in ownership["present"] if name not in now and _was_deleted_later(folder, name))
+        if ownership["job"] != protected["job"] and ownership["left"] is None:
+            touched += _deleted_by_others(folder, ownership, session.host)
         ownership["before"].update(others)
         if folder.is_shared_cwd:
             # Other jobs may add to the same results, which makes no new checkpoint.
@@ -78,6 +82,8 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         snapshots=folder.store.manifest_ids(),
         ownership=ownership,
         has_rebooted=bool(ownership and not ownership["is_shared"] and ownership["boot_id"] != boot_id()),
+        has_watched=bool(ownership and folder.deletion_mark(ownership).exists()),
+        unseen_seconds=time.time() - _last_seen(folder) if ownership else 0,
         touched=touched,
         edits=edits,
         other_job=authors.record["other_job"],
@@ -108,7 +114,6 @@ def begin(
         before=before,
         given=given,
         left=None,
-        present=[],
     )
     folder.store_ownership(record)
     if is_shared:
@@ -135,7 +140,6 @@ def disown(session: Session, *, protected: Protected) -> Ownership:
         before=before,
         given={},
         left=None,
-        present=[],
     )
     folder.store_ownership(record)
     return record
@@ -164,6 +168,16 @@ def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listi
     last_seen = _last_seen(folder) + UNSEEN_SECONDS
     unknown = written_since(listing_of(ownership["before"]), now)
     return {name: stamp for name, stamp in unknown.items() if stamp.mtime_ns > last_seen * 1e9}
+
+
+def _deleted_by_others(folder: ProtectedFolder, ownership: Ownership, host: str) -> list[str]:
+    """Lists what is missing of the newest snapshot after a host was lost, unless the job may have deleted it."""
+    mark, store = folder.deletion_mark(ownership), folder.store
+    newest = next(filter(None, map(store.manifest, store.manifest_ids())), None)
+    if not newest or not mark.exists() or mark.stat().st_mtime >= store.stored_at(newest.id):
+        return []
+    own = (file.name for file in newest.saved_files if ownership["is_shared"] or file.writer == host)
+    return [name for name in own if not folder.stamp(name) and _was_deleted_later(folder, name)]
 
 
 def _was_deleted_later(folder: ProtectedFolder, name: str) -> bool:

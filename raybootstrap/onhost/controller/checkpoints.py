@@ -23,6 +23,7 @@ from raybootstrap.onhost.checkpoints.folder import protected_by
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restorer
+from raybootstrap.onhost.checkpoints.sampling import TOUCH_SECONDS
 from raybootstrap.onhost.checkpoints.scanning import TOO_MANY_FILES
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ports import Ending, OnWait, Resumption, Safety, Unresumable
@@ -183,11 +184,16 @@ class Checkpoints:
             guard.search_step()
             return 1
 
+        def note_presence() -> float:
+            guard.presence_step()
+            return TOUCH_SECONDS
+
         for step, until in (
             (watch, paused),
             (commit, closed),
             (lambda: 0 if guard.copier.step() else IDLE_SECONDS, closed),
             (search, paused),
+            (note_presence, paused),
         ):
             Task(partial(self._repeat, guard, step, until))
         if self._spec.is_driver and self._hosts:

@@ -44,6 +44,9 @@ class SnapshotStore:
     def manifest(self, snapshot: str) -> Manifest | None:
         return _read(self._manifest_path(snapshot))
 
+    def stored_at(self, snapshot: str) -> float:
+        return self._manifest_path(snapshot).stat().st_mtime
+
     def add_manifest(self, manifest: Manifest) -> None:
         _write(self._manifest_path(manifest.id), manifest)
 
