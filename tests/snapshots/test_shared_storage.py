@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from raybootstrap.onhost.checkpoints import scanning
-from raybootstrap.onhost.checkpoints.restoring import CannotResume
+from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway
 from tests.snapshots.test_endless_series import HALF, write_results
 
 LAYOUTS = ["runs/shard{rank}.pt", "out/step-{step}/rank{rank}.pt", "{step}/part{rank}.bin", "ckpt_{step}_{rank}.pt"]
@@ -285,3 +285,20 @@ def test_a_host_that_has_not_watched_takes_no_save_for_somebody_elses(make_world
         ranks = ranks.replace(lost, spare)
         assert job.start(ranks)[0] == dict.fromkeys(("model.pt", "optimizer.pt"), str(first + 1)), job.log
         job.reboot(lost)
+
+
+def test_a_host_that_missed_an_attempt_waits_for_one_that_saw_its_saves(make_world):
+    job = make_world(hosts="ab", cwd="/project", shares_cwd=True)
+    job.start("a")
+    for host, steps in (("a", (1, 2)), ("b", (3, 4))):
+        for step in steps:
+            job.train(300, step=10), job.write(host, "model.pt", step), job.write(host, "optimizer.pt", step)
+            job.train(10)
+        if host == "a":
+            job.restart("b", lost="a"), job.reboot("a")
+    job.write("b", "model.pt", 5)
+    job.fail(lost="b")
+    with pytest.raises(HoldersAway, match="b"):
+        job.start("a")
+    job.reboot("b")
+    assert job.start("a")[0] == {"model.pt": "4", "optimizer.pt": "4"}

@@ -15,7 +15,7 @@ from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.core.wording import and_more
-from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying
+from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying, witnesses
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
@@ -64,7 +64,7 @@ class Restorer:
         # A folder that takes no mark takes no checkpoint either, so it does not matter who shares it.
         holders.groups = [*groups, *([host] for host in self._surveys if not any(host in group for group in groups))]
         for group in groups:
-            self._surveys.update(_by_best_witness({host: self._surveys[host] for host in group}))
+            self._surveys.update(witnesses.by_the_best({host: self._surveys[host] for host in group}))
         holders.is_alone_on_remote_disk = holders.is_alone and any(one["is_remote"] for one in self._surveys.values())
         # Whether an earlier attempt may have left anything to restore or to set aside.
         self.has_history = any(survey["snapshots"] or survey["ownership"] for survey in self._surveys.values())
@@ -80,6 +80,8 @@ class Restorer:
 
         `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
+        if away := witnesses.missing(self._surveys, self._protected["job"], attempts):
+            raise HoldersAway(away)
         touched = {name for survey in self._surveys.values() for name in survey["touched"]}
         stored = self._manifests()
         manifests = [self._with_edits(manifest) for manifest in stored]
@@ -280,24 +282,8 @@ class Restorer:
         return self._hosts.each(writer_of, ask).or_raise()
 
 
-def _by_best_witness(surveys: dict[str, Survey]) -> dict[str, Survey]:
-    """Takes the surveys of hosts that share a folder. One that left the job early takes its later saves for others'."""
-    known = [
-        ((record["order"], record["left"] is not None, survey["has_watched"], -survey["unseen_seconds"]), survey)
-        for survey in surveys.values()
-        if (record := survey["ownership"])
-    ]
-    if len(known) < 2:
-        return {}
-    best = max(known, key=lambda pair: pair[0])[1]
-    return {
-        host: {**survey, "ownership": best["ownership"], "touched": best["touched"], "edits": best["edits"]}
-        for host, survey in surveys.items()
-    }
-
-
-def _only(rows: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: rows[name] for name in names if name in rows}
+def _only(rows: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
+    return {name: rows[name] for name in wanted if name in rows}
 
 
 def _as_listing(rows: dict[str, Any], files: Iterable[SavedFile]) -> Listing:
