@@ -27,6 +27,7 @@ from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.job_processes import WriteCount
 from raybootstrap.onhost.checkpoints.restoring import Restorer
+from raybootstrap.onhost.checkpoints.witnesses import PastAttempt
 from raybootstrap.onhost.rpc import server
 from raybootstrap.onhost.rpc.hosts import Hosts, Outcomes
 from raybootstrap.onhost.store import job_files, node_state, snapshot_store
@@ -206,7 +207,8 @@ class World(Hosts):
         holders = Holders(self, folder.protected_by(self.spec), self.ranks, others, is_alone=len(self.all) == 1)
         holders.silent = lambda: [host for host in self.all if host not in self.up]
         order = (1, round(self.spec.submitted), len(self.attempts))
-        self.restored = Restorer(holders, self.log.append).restore(order, self.safe, self.attempts, False)
+        past = [PastAttempt((*order[:2], one.number), one.hosts, self.now - (one.ended or 0)) for one in self.attempts]
+        self.restored = Restorer(holders, self.log.append).restore(order, self.safe, self.attempts, past, False)
         manifest = self.restored.manifest
         self.guard = Guard(
             holders, self.spec, order, self.restored, self.safe, Signs, self.log.append, lambda: self.now

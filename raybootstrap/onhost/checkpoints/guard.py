@@ -110,11 +110,21 @@ class Guard:
         self.watcher.add_host(host, newcomer.listing)
         if newcomer.writer == host:
             self.watcher.tracker.add_host(host, newcomer.listing)
-            holders.groups = [*holders.groups, [host]]
-        else:
-            holders.groups = [[*group, host] if newcomer.writer in group else group for group in holders.groups]
+        holders.add_to_group(host, newcomer.writer)
         holders.ranks, holders.is_alone = [*holders.ranks, host], False
         self.joined = {**self.joined, host: newcomer.folder}
+        self.copier.look_again()
+
+    def add_holder(self, host: str) -> None:
+        """Takes in a host that has come back, to keep copies. Raises Failure."""
+        holders, current = self._holders, self.ledger.current
+        writer = joining.prepare_holder(holders, host, self._order)
+        if current:
+            holders.send_manifest(host, current)
+        self.ledger.add_host(host)
+        self.ledger.refresh(current.files if current else [], [host])
+        holders.add_to_group(host, writer)
+        holders.others = [*holders.others, host]
         self.copier.look_again()
 
     def presence_step(self) -> None:
@@ -122,7 +132,18 @@ class Guard:
         holders = self._holders
         sharing = {host for writer in holders.writers for host in holders.group_of(writer)}
         idle = [host for host in holders.answering if host in sharing and host not in holders.ranks]
-        holders.hosts.call_each(idle, sampling.note_presence, protected=holders.protected)
+        with self.ledger.lock:
+            current, told = self.ledger.current, set(self.ledger.told)
+
+        def tell(host: str) -> None:
+            # One that was away would otherwise go back to an earlier snapshot, and set the later saves aside.
+            if current and host not in told:
+                holders.send_manifest(host, current)
+            holders.hosts.call(host, sampling.note_presence, protected=holders.protected)
+
+        reached = holders.hosts.each(idle, tell).values
+        with self.ledger.lock:
+            self.ledger.told = {*self.ledger.told, *(reached if current is self.ledger.current else ())}
 
     def search_step(self) -> None:
         """Warns of checkpoints that the job writes outside the protected folder.

@@ -38,8 +38,8 @@ class Holders:
     is_alone: bool = False
     # The hosts that share the protected folder. Each group begins with the one that acts for it.
     groups: Sequence[list[str]] = ()
-    # Whether that one host has the folder on a network's file system.
-    is_alone_on_remote_disk: bool = False
+    # Whether the attempt began with one host that answered, and that has the folder on a network's file system.
+    is_on_remote_disk: bool = False
 
     @property
     def answering(self) -> list[str]:
@@ -88,8 +88,13 @@ class Holders:
     def group_of(self, host: str) -> list[str]:
         return next((group for group in self.groups if host in group), [host])
 
+    def add_to_group(self, host: str, writer: str) -> None:
+        """`writer` is the host itself if it shares its folder with no other."""
+        groups = [[*group, host] if writer in group else group for group in self.groups]
+        self.groups = [*groups, [host]] if writer == host else groups
+
     def is_shared(self, host: str) -> bool:
-        return self.is_alone_on_remote_disk or len(self.group_of(host)) > 1
+        return self.is_on_remote_disk or len(self.group_of(host)) > 1
 
     @property
     def is_on_shared_storage(self) -> bool:

@@ -40,15 +40,9 @@ def prepare(
     holders: Holders, host: str, order: tuple[int, ...], attempt_seconds: float, newest: Sequence[SavedFile]
 ) -> Newcomer:
     """Records on the host whose its files are. `newest` has those of the job's newest snapshot. Raises Failure."""
-    hosts, protected, answering = holders.hosts, holders.protected, holders.answering
+    hosts, protected = holders.hosts, holders.protected
     earlier = hosts.call(host, list_earlier, protected=protected, attempt_seconds=attempt_seconds)
-    known = [writer for writer in holders.writers if writer in answering]
-    surveys = hosts.call_each([*known, host], surveying.survey, protected=protected).or_raise()
-    groups, troubles = sharing.groups(hosts, {name: survey["path"] for name, survey in surveys.items()})
-    if unreachable := [trouble for trouble in troubles if trouble.code == "host-unreachable"]:
-        raise Failure(*unreachable)
-    writer = next((group[0] for group in groups if host in group), host)
-    ownership = surveys[writer]["ownership"]
+    writer, ownership = _find_writer(holders, host)
     if ownership and writer == host:
         # A host that comes back may have the shards of a cut save, which an actor would load with the others'.
         vouched = {(file.name, file.size, file.mtime_ns) for file in newest}
@@ -67,6 +61,28 @@ def prepare(
     )
     leftovers = {name: stamp for name, stamp in earlier["listing"].items() if name in written}
     return Newcomer(host, earlier["folder"], writer, listing_of(leftovers))
+
+
+def prepare_holder(holders: Holders, host: str, order: tuple[int, ...]) -> str:
+    """For a host that will only take copies. Returns the first of the hosts that share its folder. Raises Failure."""
+    writer, ownership = _find_writer(holders, host)
+    if ownership and writer != host:
+        listings = {"before": ownership["before"], "given": ownership["given"]}
+        holders.hosts.call(
+            host, surveying.begin, protected=holders.protected, order=list(order), is_shared=True, **listings
+        )
+    return writer
+
+
+def _find_writer(holders: Holders, host: str) -> tuple[str, Ownership | None]:
+    """Returns the first of the hosts that share this one's folder, and its record of whose the files there are."""
+    known = [writer for writer in holders.writers if writer in holders.answering]
+    surveys = holders.hosts.call_each([*known, host], surveying.survey, protected=holders.protected).or_raise()
+    groups, troubles = sharing.groups(holders.hosts, {name: survey["path"] for name, survey in surveys.items()})
+    if unreachable := [trouble for trouble in troubles if trouble.code == "host-unreachable"]:
+        raise Failure(*unreachable)
+    writer = next((group[0] for group in groups if host in group), host)
+    return writer, surveys[writer]["ownership"]
 
 
 @operation(surveying.SURVEY_SECONDS, is_long=True)

@@ -65,7 +65,7 @@ class Restorer:
         holders.groups = [*groups, *([host] for host in self._surveys if not any(host in group for group in groups))]
         for group in groups:
             self._surveys.update(witnesses.by_the_best({host: self._surveys[host] for host in group}))
-        holders.is_alone_on_remote_disk = holders.is_alone and any(one["is_remote"] for one in self._surveys.values())
+        holders.is_on_remote_disk = [survey["is_remote"] for survey in self._surveys.values()] == [True]
         # Whether an earlier attempt may have left anything to restore or to set aside.
         self.has_history = any(survey["snapshots"] or survey["ownership"] for survey in self._surveys.values())
         self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
@@ -74,16 +74,22 @@ class Restorer:
         )
 
     def restore(
-        self, order: Sequence[int], recorded: SafeSnapshot | None, attempts: Sequence[AttemptRecord], is_driver: bool
+        self,
+        order: Sequence[int],
+        recorded: SafeSnapshot | None,
+        attempts: Sequence[AttemptRecord],
+        history: Sequence[witnesses.PastAttempt],
+        is_driver: bool,
     ) -> Restored:
         """Chooses a snapshot, and puts its files in place on the attempt's hosts.
 
-        `attempts` are the earlier ones. Raises HoldersAway and CannotResume before it changes anything.
+        `attempts` are the job's own earlier ones. Raises HoldersAway and CannotResume before it changes anything.
         """
-        if away := witnesses.missing(self._surveys, self._protected["job"], attempts):
+        if away := witnesses.missing(self._surveys, history):
             raise HoldersAway(away)
-        touched = {name for survey in self._surveys.values() for name in survey["touched"]}
         stored = self._manifests()
+        known = [*(manifest.order for manifest in stored), *([order_of(recorded.id)] if recorded else ())]
+        touched = witnesses.touched(self._surveys, known)
         manifests = [self._with_edits(manifest) for manifest in stored]
         manifests = [resuming.as_logs(manifest, self._left_as_they_are(manifest, touched)) for manifest in manifests]
         if changed := self._changed_by_others(manifests, touched):

@@ -39,6 +39,8 @@ class Survey(TypedDict):
     unseen_seconds: float
     # What somebody else has changed or deleted since the job was here.
     touched: list[str]
+    # Whether weights have been written since then, even in a folder that is the job's alone.
+    has_later_weights: bool
     # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
     edits: dict[str, tuple[int, int, int, str]]
     # Another job that has run in its folder, and the weights that may be either's.
@@ -58,8 +60,8 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         folder.claims.take_in_journals()
     needs_scan = ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"])
     now = folder.scan_afresh(ownership) if ownership and (needs_scan or ownership["is_shared"]) else {}
+    others = _written_by_others(folder, ownership, now) if ownership and now else {}
     if ownership and needs_scan:
-        others = _written_by_others(folder, ownership, now)
         touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
         if ownership["job"] != protected["job"] and ownership["left"] is None:
             touched += _deleted_by_others(folder, ownership, session.host)
@@ -85,6 +87,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         has_watched=bool(ownership and folder.deletion_mark(ownership).exists()),
         unseen_seconds=time.time() - _last_seen(folder) if ownership else 0,
         touched=touched,
+        has_later_weights=any(names.is_state(name, one.size) and not one.is_folder for name, one in others.items()),
         edits=edits,
         other_job=authors.record["other_job"],
         doubtful=doubtful,

@@ -1,16 +1,24 @@
-"""Decides whose word counts on what has changed in a shared folder.
+"""Decides whose word counts on what has changed in a job's folder.
 
 A host takes all that was written after it last saw the job for somebody else's. So one that has left the job early
-takes the job's later saves for a user's changes.
+takes its later saves in a shared folder for a user's changes.
 """
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Iterable, Mapping, NamedTuple, Sequence, cast
 
-from raybootstrap.core.checkpoints import names
-from raybootstrap.core.jobs.records import AttemptRecord
-from raybootstrap.onhost.checkpoints.surveying import Survey
+from raybootstrap.onhost.checkpoints.surveying import UNSEEN_SECONDS, Survey
+
+OF_THE_FOLDER = ("ownership", "touched", "edits", "has_later_weights", "has_watched", "unseen_seconds")
+
+
+class PastAttempt(NamedTuple):
+    """Of this job, or of one that it goes on from."""
+
+    order: tuple[int, ...]
+    hosts: Sequence[str]
+    seconds_since_end: float
 
 
 def by_the_best(surveys: Mapping[str, Survey]) -> dict[str, Survey]:
@@ -23,17 +31,31 @@ def by_the_best(surveys: Mapping[str, Survey]) -> dict[str, Survey]:
     if len(known) < 2:
         return dict(surveys)
     best = max(known, key=lambda pair: pair[0])[1]
-    return {
-        host: {**survey, "ownership": best["ownership"], "touched": best["touched"], "edits": best["edits"]}
-        for host, survey in surveys.items()
-    }
+    account = {key: value for key, value in best.items() if key in OF_THE_FOLDER}
+    return {host: cast(Survey, {**survey, **account}) for host, survey in surveys.items()}
 
 
-def missing(surveys: Mapping[str, Survey], job: str, attempts: Sequence[AttemptRecord]) -> list[str]:
+def missing(surveys: Mapping[str, Survey], history: Sequence[PastAttempt]) -> list[str]:
     """Lists absent hosts that alone know whether the newer saves in a shared folder are the job's, and whole."""
     away: set[str] = set()
     for survey in surveys.values():
-        record = survey["ownership"]
-        if record and record["is_shared"] and record["job"] == job and any(map(names.is_state, survey["touched"])):
-            away.update(host for later in attempts[record["order"][-1] + 1 :] for host in later.hosts)
+        if (record := survey["ownership"]) and record["is_shared"] and survey["has_later_weights"]:
+            missed = (past for past in history if _has_missed(survey, tuple(record["order"]), past))
+            away.update(host for past in missed for host in past.hosts)
     return sorted(away.difference(surveys))
+
+
+def _has_missed(survey: Survey, order: tuple[int, ...], past: PastAttempt) -> bool:
+    """A spare has missed the attempt that it was in only if it went away before the end."""
+    has_left_early = not survey["has_watched"] and survey["unseen_seconds"] > past.seconds_since_end + UNSEEN_SECONDS
+    return past.order > order or (past.order == order and has_left_early)
+
+
+def touched(surveys: Mapping[str, Survey], snapshots: Iterable[tuple[int, ...]]) -> set[str]:
+    """Names what others have changed where the job ran last. On a host that it has left, its files are stale anyway.
+
+    `snapshots` has the orders of those that are known.
+    """
+    orders = {host: tuple(record["order"]) for host, survey in surveys.items() if (record := survey["ownership"])}
+    latest = max([*orders.values(), *(order[:-1] for order in snapshots)], default=())
+    return {name for host, order in orders.items() if order == latest for name in surveys[host]["touched"]}

@@ -15,7 +15,7 @@ from raybootstrap.core.cluster.messages import ClusterView
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
 from raybootstrap.core.jobs import root_cause
-from raybootstrap.core.jobs.records import FailureRecord, JobSpec, JobState, LogRecord, SafeSnapshot
+from raybootstrap.core.jobs.records import FailureRecord, JobRecord, JobSpec, JobState, LogRecord
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.checkpoints import copies
@@ -25,20 +25,20 @@ from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restorer
 from raybootstrap.onhost.checkpoints.sampling import TOUCH_SECONDS
 from raybootstrap.onhost.checkpoints.scanning import TOO_MANY_FILES
+from raybootstrap.onhost.controller import history
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ports import Ending, OnWait, Resumption, Safety, Unresumable
-from raybootstrap.onhost.controller.resumption import announce
+from raybootstrap.onhost.controller.resumption import announce, why_unheard_of
 from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.ray_adapter import reservation
 from raybootstrap.onhost.rpc import server
-from raybootstrap.onhost.store import record_store
 from raybootstrap.onhost.system.timeouts import Task
 
 # A job on one host keeps its copies on one of the first few others.
 HOSTS_FOR_COPIES = 2
 IDLE_SECONDS, TROUBLE_SECONDS, WAIT_SECONDS = 0.1, 2, 0.5
 START_SECONDS, LOOK_AGAIN_SECONDS = 240, 30
-# How often a driver's controller looks for new hosts, and how long it may wait to try one again.
+# How often a controller looks for new hosts, and how long it may wait to try one again.
 JOIN_SECONDS, LONGEST_JOIN_SECONDS = 2, 60
 FINISH_SECONDS, HURRIED_FINISH_SECONDS, DELETE_SECONDS = 30, 2, 5
 
@@ -57,11 +57,10 @@ class Checkpoints:
         self._warnings: list[str] = []
 
     def begin(self, state: JobState, view: Callable[[], ClusterView], on_wait: OnWait) -> Resumption:
-        earlier = record_store.read(self._node["cluster"], self._spec.continues) if self._spec.continues else None
-        former = [earlier.state] if earlier else []
+        former = history.former_jobs(self._node["cluster"], self._spec)
         while True:
-            holders = self._connect(state, former, view)
-            task = Task(partial(self._restore, holders, state, earlier.state.checkpoint if earlier else None))
+            holders = self._connect(state, [record.state for record in former], view)
+            task = Task(partial(self._restore, holders, state, former))
             try:
                 while not (resumption := task.wait(0.2)):
                     on_wait(None)
@@ -122,7 +121,7 @@ class Checkpoints:
         folders = {**spec.folders, **state.joined}
         staged = [host for host in sorted(folders, key=lambda host: host in spec.exclude) if host in alive]
         staged = [host for host in staged if host not in ranks and host not in view().silent]
-        involved = {host for past in [state, *former] for host in _hosts_of(past)}
+        involved = {host for past in [state, *former] for host in history.hosts_of(past)}
         others = [host for host in staged if host in involved]
         others += [host for host in staged if host not in involved][: HOSTS_FOR_COPIES * (len(ranks) == 1)]
         if spec.is_driver:
@@ -139,19 +138,22 @@ class Checkpoints:
         self._holders = Holders(self._hosts, protected_by(spec), ranks, others, silent, is_alone=len(folders) == 1)
         return self._holders
 
-    def _restore(self, holders: Holders, state: JobState, inherited: SafeSnapshot | None) -> Resumption:
+    def _restore(self, holders: Holders, state: JobState, former: Sequence[JobRecord]) -> Resumption:
         spec, (*earlier, attempt), closed = self._spec, state.attempts, self._closed
         if earlier and not earlier[-1].epoch and spec.checkpoints and earlier[-1].hosts != attempt.hosts:
             raise CannotResume("an earlier release made its copies. Fetch them, and submit the job with them")
         _await_helpers(holders, closed)
         restorer = Restorer(holders, self._say)
+        inherited = next(filter(None, (record.state.checkpoint for record in reversed(former))), None)
         # The earlier job's snapshots are gone for good if another has succeeded from them, so they are only waited for.
         awaited = (
             inherited if inherited and not earlier and not set(inherited.hosts) <= set(holders.answering) else None
         )
-        order = (spec.submitted_in_epoch, round(spec.submitted * 1000), attempt.number)
+        order = history.order_of(spec, attempt)
+        past = [one for record in former for one in history.past_attempts(record.spec, record.state.attempts)]
+        past += history.past_attempts(spec, earlier)
         try:
-            restored = restorer.restore(order, state.checkpoint or awaited, earlier, spec.is_driver)
+            restored = restorer.restore(order, state.checkpoint or awaited, earlier, past, spec.is_driver)
         except Failure as failure:
             if restorer.has_history or failure.findings[0].code in ("host-unreachable", TOO_MANY_FILES):
                 raise
@@ -161,6 +163,8 @@ class Checkpoints:
         guard = Guard(
             holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
         )
+        if state.warnings and past and not restored.setback:
+            restored = restored._replace(setback=why_unheard_of(restored.manifest, past[-1], holders.answering))
         resumption = announce(restored, is_restart=bool(earlier), was_warned=bool(state.warnings), say=self._say)
         if not closed.is_set():
             self._start(guard, holders)
@@ -196,7 +200,7 @@ class Checkpoints:
             (note_presence, paused),
         ):
             Task(partial(self._repeat, guard, step, until))
-        if self._spec.is_driver and self._hosts:
+        if self._hosts and (self._spec.is_driver or len(holders.ranks) == 1):
             admit = partial(self._admit_new_hosts, guard, holders, self._hosts, paused, {})
             Task(partial(self._repeat, guard, admit, paused))
 
@@ -209,13 +213,21 @@ class Checkpoints:
         retries: dict[str, tuple[float, float]],
     ) -> float:
         """`retries` has, for each host that could not be taken in, when to try again and how long the wait was."""
+        # A job on one host needs no more than another that takes its copies.
+        absent = set(self._spec.folders).difference(holders.ranks, holders.others, holders.silent())
+        if not self._spec.is_driver and (len(holders.answering) > 1 or not absent):
+            return JOIN_SECONDS
         for host, node in reservation.alive_nodes().items():
             due, wait = retries.get(host, (0, JOIN_SECONDS))
-            if host in holders.ranks or host in holders.silent() or time.monotonic() < due or paused.is_set():
+            is_wanted = host not in [*holders.ranks, *holders.silent()] and (self._spec.is_driver or host in absent)
+            if not is_wanted or time.monotonic() < due or paused.is_set():
                 continue
             retries[host] = time.monotonic() + wait, min(2 * wait, LONGEST_JOIN_SECONDS)
             with ignoring(Failure, because="Ray may show a host before the job is staged there"):
                 hosts.add(host, node.address)
+                if not self._spec.is_driver:
+                    guard.add_holder(host)
+                    break
                 newcomer = guard.prepare_host(host)
                 with self._watching:
                     guard.add_host(newcomer)
@@ -262,11 +274,6 @@ class Checkpoints:
         self._printed, self._warnings = Counter(), []
         # The last attempt's lists of files refer to each other, and would still be held during the restore.
         gc.collect()
-
-
-def _hosts_of(state: JobState) -> list[str]:
-    holders = state.checkpoint.hosts if state.checkpoint else []
-    return [*holders, *(host for attempt in state.attempts for host in attempt.hosts)]
 
 
 def _await_helpers(holders: Holders, closed: threading.Event) -> None:

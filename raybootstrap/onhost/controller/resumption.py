@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import time
-from typing import Callable
+from typing import Callable, Collection
 
 from raybootstrap.core.checkpoints.resuming import headline
+from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.core.host_ranges import fold
 from raybootstrap.onhost.checkpoints.restoring import Restored
+from raybootstrap.onhost.checkpoints.witnesses import PastAttempt
 from raybootstrap.onhost.controller.ports import Resumption
+
+
+def why_unheard_of(manifest: Manifest | None, last: PastAttempt, answering: Collection[str]) -> str:
+    """For a job that was warned: says so if its last attempt has taken all word of its saves with it."""
+    if not manifest or manifest.order[:-1] >= last.order or any(host in answering for host in last.hosts):
+        return ""
+    return f"{fold(last.hosts)} was lost before any later save was copied"
 
 
 def announce(restored: Restored, is_restart: bool, was_warned: bool, say: Callable[[str], None]) -> Resumption:
