@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from tests.snapshots.histories import cluster_maker
 from tests.snapshots.world import World
 
 
@@ -38,3 +39,8 @@ def on_shared(make_world, monkeypatch):
         return job
 
     return begin
+
+
+@pytest.fixture
+def cluster(make_world, monkeypatch):
+    return cluster_maker(make_world, monkeypatch)

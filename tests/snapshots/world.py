@@ -225,9 +225,10 @@ class World(Hosts):
         self.up = [host for host in self.up if host not in lost]
         self._close_all()
         self.guard.finish(has_exited, was_stopped, [host for host in lost if host in self.ranks])
+        saved = self.guard.ledger.current.digest if self.guard.ledger.current else ""
         failure = FailureRecord("", "exit" if has_exited else "host-lost")
         self.attempts[-1] = replace(self.attempts[-1], ended=self.now, failure=failure)
-        self.attempts[-1] = replace(self.attempts[-1], has_missed_saves=self.guard.has_missed_saves)
+        self.attempts[-1] = replace(self.attempts[-1], has_missed_saves=self.guard.has_missed_saves, saved=saved)
         self.safe = self.guard.ledger.safe
         self.now += 1
 

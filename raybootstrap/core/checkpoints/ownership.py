@@ -8,6 +8,8 @@ class Ownership(TypedDict):
 
     # Of the attempt that last began here, as in a manifest.
     order: List[int]
+    # Snapshots from before the attempt of this order are void, since a user had replaced their files.
+    since: List[int]
     job: str
     boot_id: str
     is_shared: bool

@@ -183,8 +183,11 @@ class Guard:
         if not lost:
             sharing = filter(holders.is_shared, holders.writers)
             holders.hosts.call_each(list(sharing), copies.release_shared_copies, protected=holders.protected)
-        noted = holders.hosts.call_each(quiet, sampling.note_end, protected=holders.protected).values
-        if holders.protected["is_borrowed"] and len(noted) == len(holders.ranks):
+        sharers = {member for host in quiet for member in holders.group_of(host)}.intersection(holders.answering)
+        noted = holders.hosts.call_each(
+            sorted({*quiet, *sharers}), sampling.note_end, protected=holders.protected
+        ).values
+        if holders.protected["is_borrowed"] and set(holders.ranks) <= set(noted):
             # Every host has now read them, and the job may not run again.
             holders.hosts.call_each(holders.writers, claiming.delete_journals, protected=holders.protected)
 

@@ -55,6 +55,7 @@ def prepare(
         surveying.begin,
         protected=protected,
         order=list(order),
+        since=ownership["since"] if ownership else [],
         before=ownership["before"] if ownership else earlier["listing"],
         given=ownership["given"] if ownership else {},
         is_shared=writer != host,
@@ -67,9 +68,15 @@ def prepare_holder(holders: Holders, host: str, order: tuple[int, ...]) -> str:
     """For a host that will only take copies. Returns the first of the hosts that share its folder. Raises Failure."""
     writer, ownership = _find_writer(holders, host)
     if ownership and writer != host:
-        listings = {"before": ownership["before"], "given": ownership["given"]}
         holders.hosts.call(
-            host, surveying.begin, protected=holders.protected, order=list(order), is_shared=True, **listings
+            host,
+            surveying.begin,
+            protected=holders.protected,
+            order=list(order),
+            since=ownership["since"],
+            before=ownership["before"],
+            given=ownership["given"],
+            is_shared=True,
         )
     return writer
 

@@ -15,7 +15,7 @@ from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.core.wording import and_more
-from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying, witnesses
+from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying, user_changes, witnesses
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
@@ -68,6 +68,10 @@ class Restorer:
         holders.is_on_remote_disk = [survey["is_remote"] for survey in self._surveys.values()] == [True]
         # Whether an earlier attempt may have left anything to restore or to set aside.
         self.has_history = any(survey["snapshots"] or survey["ownership"] for survey in self._surveys.values())
+        records = [record for survey in self._surveys.values() if (record := survey["ownership"])]
+        # Whether an attempt of this very job has got past its restore.
+        self.has_begun = any(record["order"] and record["job"] == self._protected["job"] for record in records)
+        self._since = max((tuple(record["since"]) for record in records), default=())
         self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
         self._gatherer = Gatherer(
             holders, {host: survey["has_rebooted"] for host, survey in self._surveys.items()}, say
@@ -87,18 +91,17 @@ class Restorer:
         """
         if away := witnesses.missing(self._surveys, history):
             raise HoldersAway(away)
-        stored = self._manifests()
+        recorded = recorded if recorded and order_of(recorded.id) > self._since else None
+        stored = [manifest for manifest in self._manifests() if manifest.order > self._since]
         known = [*(manifest.order for manifest in stored), *([order_of(recorded.id)] if recorded else ())]
         touched = witnesses.touched(self._surveys, known)
-        manifests = [self._with_edits(manifest) for manifest in stored]
+        manifests = [user_changes.with_edits(manifest, self._surveys) for manifest in stored]
         manifests = [resuming.as_logs(manifest, self._left_as_they_are(manifest, touched)) for manifest in manifests]
-        if changed := self._changed_by_others(manifests, touched):
-            self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
-            self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
-            self._surveys = {
-                host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()
-            }
-            stored, manifests, recorded = [], [], None
+        if changed := user_changes.changed_file(manifests, touched):
+            heirs = resuming.heirs(manifests[0].hosts, history[-1].hosts, is_driver) if history else {}
+            rest = user_changes.rolled_back(manifests[0], self._surveys, touched, heirs, (*order, 0))
+            stored = manifests = self._give_way_to_the_user(changed, rest, order)
+            recorded = None
         if self._is_shared_cwd:
             self._pool_claims()
         self._gatherer.ask_what_is_held([*manifests, *stored])
@@ -132,6 +135,18 @@ class Restorer:
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
             listings = self._begin(order, placed, manifest.files if manifest else [])
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
+
+    def _give_way_to_the_user(self, changed: str, rest: Manifest | None, order: Sequence[int]) -> list[Manifest]:
+        """Returns the snapshots that still count. `rest` is what a rollback has left of the newest."""
+        if rest:
+            self._say(f"{changed} was deleted since the last snapshot, so every host goes on without it")
+            self._hosts.each(self._surveys, partial(self._holders.send_manifest, manifest=rest)).or_raise()
+            return [rest]
+        self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
+        self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
+        self._surveys = {host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()}
+        self._since = tuple(order)
+        return []
 
     def _left_as_they_are(self, manifest: Manifest, touched: set[str]) -> set[str]:
         if self._is_shared_cwd:
@@ -175,30 +190,6 @@ class Restorer:
                 if manifest := self._holders.read_manifest(host, snapshot):
                     found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
-
-    def _with_edits(self, manifest: Manifest) -> Manifest:
-        """Puts the user's edit of one of its settings or source files in place of the job's version.
-
-        If the host of the edit wrote a file of that name, the edit is of that one alone.
-        """
-        files = manifest.files
-        for host, survey in self._surveys.items():
-            edits, ownership = survey["edits"], survey["ownership"]
-            # On a host that the job had left before this snapshot, the edit is of an earlier version.
-            if not edits or not ownership or tuple(ownership["order"]) < manifest.order[:-1]:
-                continue
-            own = {file.name for file in manifest.files if file.writer == host}
-            files = [
-                resuming.as_edited(file, *edits[file.name])
-                if file.name in edits and (file.writer == host or file.name not in own)
-                else file
-                for file in files
-            ]
-        return manifest if files is manifest.files else replace(manifest, files=files)
-
-    def _changed_by_others(self, manifests: Sequence[Manifest], touched: set[str]) -> str | None:
-        """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
-        return next((file.name for manifest in manifests[:1] for file in manifest.needed if file.name in touched), None)
 
     def _as_inherited(
         self, choice: Choice, manifests: Sequence[Manifest], available: set[str], is_driver: bool
@@ -279,6 +270,7 @@ class Restorer:
                 surveying.begin,
                 protected=self._protected,
                 order=list(order),
+                since=list(self._since),
                 before=self._ownership(writer)["before"],
                 given=placed[writer]["given"],
                 is_shared=self._holders.is_shared(writer),

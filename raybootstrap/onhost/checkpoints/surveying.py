@@ -39,6 +39,7 @@ class Survey(TypedDict):
     unseen_seconds: float
     # What somebody else has changed or deleted since the job was here.
     touched: list[str]
+    deleted: list[str]
     # Whether weights have been written since then, even in a folder that is the job's alone.
     has_later_weights: bool
     # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
@@ -61,10 +62,12 @@ def survey(session: Session, *, protected: Protected) -> Survey:
     needs_scan = ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"])
     now = folder.scan_afresh(ownership) if ownership and (needs_scan or ownership["is_shared"]) else {}
     others = _written_by_others(folder, ownership, now) if ownership and now else {}
+    missing: list[str] = []
     if ownership and needs_scan:
-        touched = [*others, *(name for name in ownership["left"] or () if name not in now)]
+        missing = [name for name in ownership["left"] or () if name not in now]
         if ownership["job"] != protected["job"] and ownership["left"] is None:
-            touched += _deleted_by_others(folder, ownership, session.host)
+            missing = _deleted_by_others(folder, ownership, session.host)
+        touched = [*others, *missing]
         ownership["before"].update(others)
         if folder.is_shared_cwd:
             # Other jobs may add to the same results, which makes no new checkpoint.
@@ -87,6 +90,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         has_watched=bool(ownership and folder.deletion_mark(ownership).exists()),
         unseen_seconds=time.time() - _last_seen(folder) if ownership else 0,
         touched=touched,
+        deleted=missing,
         has_later_weights=any(names.is_state(name, one.size) and not one.is_folder for name, one in others.items()),
         edits=edits,
         other_job=authors.record["other_job"],
@@ -103,6 +107,7 @@ def begin(
     *,
     protected: Protected,
     order: list[int],
+    since: list[int],
     before: dict[str, Any],
     given: dict[str, Any],
     is_shared: bool,
@@ -111,6 +116,7 @@ def begin(
     folder = ProtectedFolder(session, protected)
     record = Ownership(
         order=order,
+        since=since,
         job=protected["job"],
         boot_id=boot_id(),
         is_shared=is_shared,
@@ -137,6 +143,7 @@ def disown(session: Session, *, protected: Protected) -> Ownership:
     before = dict(folder.first_scan())
     record = Ownership(
         order=[],
+        since=[],
         job=protected["job"],
         boot_id=boot_id(),
         is_shared=False,

@@ -10,7 +10,7 @@ from typing import Iterable, Mapping, NamedTuple, Sequence, cast
 
 from raybootstrap.onhost.checkpoints.surveying import UNSEEN_SECONDS, Survey
 
-OF_THE_FOLDER = ("ownership", "touched", "edits", "has_later_weights", "has_watched", "unseen_seconds")
+OF_THE_FOLDER = ("ownership", "touched", "deleted", "edits", "has_later_weights", "has_watched", "unseen_seconds")
 
 
 class PastAttempt(NamedTuple):
@@ -19,6 +19,8 @@ class PastAttempt(NamedTuple):
     order: tuple[int, ...]
     hosts: Sequence[str]
     seconds_since_end: float
+    # Of its newest snapshot, if it failed.
+    digest: str = ""
 
 
 def by_the_best(surveys: Mapping[str, Survey]) -> dict[str, Survey]:

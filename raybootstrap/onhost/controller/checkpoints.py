@@ -146,9 +146,8 @@ class Checkpoints:
         restorer = Restorer(holders, self._say)
         inherited = next(filter(None, (record.state.checkpoint for record in reversed(former))), None)
         # The earlier job's snapshots are gone for good if another has succeeded from them, so they are only waited for.
-        awaited = (
-            inherited if inherited and not earlier and not set(inherited.hosts) <= set(holders.answering) else None
-        )
+        is_away = inherited and not restorer.has_begun and not set(inherited.hosts) <= set(holders.answering)
+        awaited = inherited if is_away else None
         order = history.order_of(spec, attempt)
         past = [one for record in former for one in history.past_attempts(record.spec, record.state.attempts)]
         past += history.past_attempts(spec, earlier)
@@ -163,7 +162,8 @@ class Checkpoints:
         guard = Guard(
             holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
         )
-        if state.warnings and past and not restored.setback:
+        # With no snapshot, a job on shared storage still has its files.
+        if past and not restored.setback and (restored.manifest or not holders.is_on_shared_storage):
             restored = restored._replace(setback=why_unheard_of(restored.manifest, past[-1], holders.answering))
         resumption = announce(restored, is_restart=bool(earlier), was_warned=bool(state.warnings), say=self._say)
         if not closed.is_set():

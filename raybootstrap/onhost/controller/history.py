@@ -22,7 +22,8 @@ def former_jobs(cluster: str, spec: JobSpec) -> list[JobRecord]:
     for job in {first, *later} - {spec.id}:
         with ignoring(Refusal, because="a record that can't be read names no hosts to ask"):
             record = record_store.read(cluster, job)
-            if record and first in (job, record.spec.continues) and record.spec.order < spec.order:
+            is_of_the_chain = record and first in (job, record.spec.continues) and record.spec.has_snapshots
+            if record and is_of_the_chain and record.spec.order < spec.order:
                 former.append(record)
     return sorted(former, key=lambda record: record.spec.order)
 
@@ -33,7 +34,10 @@ def order_of(spec: JobSpec, attempt: AttemptRecord) -> tuple[int, ...]:
 
 def past_attempts(spec: JobSpec, attempts: Sequence[AttemptRecord]) -> list[PastAttempt]:
     now = time.time()
-    return [PastAttempt(order_of(spec, attempt), attempt.hosts, now - (attempt.ended or now)) for attempt in attempts]
+    return [
+        PastAttempt(order_of(spec, attempt), attempt.hosts, now - (attempt.ended or now), attempt.saved)
+        for attempt in attempts
+    ]
 
 
 def hosts_of(state: JobState) -> list[str]:

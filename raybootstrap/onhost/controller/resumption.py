@@ -14,8 +14,9 @@ from raybootstrap.onhost.controller.ports import Resumption
 
 
 def why_unheard_of(manifest: Manifest | None, last: PastAttempt, answering: Collection[str]) -> str:
-    """For a job that was warned: says so if its last attempt has taken all word of its saves with it."""
-    if not manifest or manifest.order[:-1] >= last.order or any(host in answering for host in last.hosts):
+    """Says so if the last attempt has saved, and no host that answers was told of that."""
+    is_known = manifest and (manifest.order[:-1] >= last.order or manifest.digest == last.digest)
+    if not last.digest or is_known or any(host in answering for host in last.hosts):
         return ""
     return f"{fold(last.hosts)} was lost before any later save was copied"
 

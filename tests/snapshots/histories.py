@@ -1,0 +1,115 @@
+"""A `World` whose attempts begin through the real controller, which picks the hosts to ask and to await."""
+
+import threading
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from raybootstrap.core.jobs.records import AttemptRecord, JobRecord, JobState
+from raybootstrap.onhost.checkpoints.guard import Guard
+from raybootstrap.onhost.controller import checkpoints, history
+from raybootstrap.onhost.facts import storage
+from raybootstrap.onhost.rpc import server
+from tests.bed.records import node_record
+
+SHARED_CWD = {"shares_cwd": True, "cwd": "/project"}
+PAIR = ("out/model.pt", "out/optimizer.pt")
+
+
+class Waits(Exception):
+    pass
+
+
+def cluster_maker(make_world, monkeypatch):
+    def make(hosts, **options):
+        job = make_world(hosts=hosts, **options)
+        job.has_optimizer, job.close, job.add, records = True, lambda: None, lambda host, address: None, {}
+
+        monkeypatch.setattr(storage, "is_remote", lambda path: job.shares_cwd)
+
+        def wait(view, why, on_wait):
+            raise Waits(why)
+
+        monkeypatch.setattr(checkpoints, "HelperHosts", lambda *args: job)
+        monkeypatch.setattr(checkpoints, "Guard", partial(Guard, clock=lambda: job.now))
+        monkeypatch.setattr(checkpoints, "_await_change", wait)
+        monkeypatch.setattr(
+            checkpoints.Checkpoints, "_start", lambda self, guard, holders: setattr(job, "guard", guard)
+        )
+        monkeypatch.setattr(history.record_store, "read", lambda cluster, name: records[name])
+        monkeypatch.setattr(history.job_index, "newest_first", lambda cluster: reversed(records))
+        monkeypatch.setattr(history, "time", SimpleNamespace(time=lambda: job.now))
+        nodes = {host: SimpleNamespace(address="127.0.0.1") for host in hosts}
+        monkeypatch.setattr(
+            checkpoints,
+            "reservation",
+            SimpleNamespace(
+                connect=lambda _: None,
+                alive_nodes=lambda: {host: nodes[host] for host in job.up},
+                known_nodes=lambda: nodes,
+            ),
+        )
+
+        def view():
+            down = [host for host in job.all if host not in job.up]
+            return SimpleNamespace(lost=down, silent=down)
+
+        def start(ranks):
+            job._sessions = {h: server.open_session({}, "all" if job.shared else h, h) for h in job.all}
+            job.ranks, job.is_saving, job._counters, job.steps = list(ranks), False, [], []
+            job.log.clear()
+            warnings = job.guard.warnings if job.attempts else []
+            attempt = AttemptRecord(len(job.attempts), job.ranks, job.now, epoch=1)
+            state = JobState("running", attempts=[*job.attempts, attempt], checkpoint=job.safe, warnings=warnings)
+            job.controller = controller = checkpoints.Checkpoints(node_record(), job.spec, job.log.append, lambda: 0)
+            job.resumption = controller.begin(state, view, lambda wait: None)
+            job.attempts.append(attempt)
+            job._next_sample = job._next_presence = job.now
+            job.idle(0.01)
+            return job.read(ranks[0])
+
+        def resubmit():
+            """As `actions/jobs/resubmit.py` does: `continues` is always the first job of the chain."""
+            records[job.spec.id] = JobRecord(job.spec, JobState("stopped", attempts=job.attempts, checkpoint=job.safe))
+            job.spec = replace(job.spec, id=f"job{len(records) + 1}", continues="job", submitted=job.spec.submitted + 1)
+            job.attempts, job.safe = [], None
+
+        def come_back(host):
+            job.reboot(host)
+            job.controller._admit_new_hosts(job.guard, job.controller._holders, job, threading.Event(), {})
+
+        job.start, job.resubmit, job.come_back = start, resubmit, come_back
+        return job
+
+    return make
+
+
+def saves(job, *numbers, names=PAIR):
+    for number in numbers:
+        job.train(400, step=40)
+        for name in names:
+            job.write(job.ranks[0], name.format(number), number)
+        job.train(6, step=1), job.train(40, step=10)
+
+
+def cut(job, number, name=PAIR[0]):
+    job.train(400, step=40), job.write(job.ranks[0], name.format(number), number), job.idle(0.3)
+
+
+def whole(number):
+    return dict.fromkeys(PAIR, str(number))
+
+
+def start_once_it_has_waited(job, ranks, awaited):
+    with pytest.raises(Waits, match=awaited):
+        job.start(ranks)
+    job.reboot(awaited)
+    return job.start(ranks)
+
+
+def miss_an_attempt(job):
+    job.start("a"), saves(job, 1, 2), job.fail("a")
+    job.start("b"), saves(job, 3, 4, 5, 6), job.fail("b"), job.reboot("a")
+    return job
