@@ -144,3 +144,95 @@ def test_deleting_another_hosts_copy_of_a_save_is_no_rollback(cluster):
     job.start("ab"), job.fail(was_stopped=True), job.resubmit()
     shutil.rmtree(job.folder("b") / "out")
     assert job.start("ab") == whole(2)
+
+
+def stop(job):
+    job.fail(was_stopped=True), job.resubmit()
+    job.now += 3600
+
+
+def sharded(job, name, *numbers, latest=False):
+    for n in numbers:
+        job.train(400, step=40)
+        for rank, host in enumerate(job.ranks):
+            job.write(host, name.format(n=n, rank=rank), n)
+        if latest:
+            job.write(job.ranks[0], "out/latest", f"global_step{n}00")
+        job.train(6, step=1), job.train(40, step=10)
+
+
+def test_a_returning_host_does_not_bring_back_the_deleted_save(cluster):
+    job = cluster("abc")
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), job.fail("b"), job.resubmit()
+    job.now += 3600
+    shutil.rmtree(job.folder("a") / "out/checkpoint-300")
+    job.start("ac"), job.reboot("b")
+    for _ in range(3):
+        job.train(20, step=5), job.fail(has_exited=True)
+        job.attempts[-1] = replace(job.attempts[-1], resumed_from=job.resumption.saved)
+        assert "out/checkpoint-300/model.bin" not in job.start("ac"), job.log
+
+
+@pytest.mark.parametrize("name", ["out/step{n}00-rank{rank}.pt", "out/rank{rank}/step{n}00.pt"])
+def test_rollback_of_loose_shards_restores_no_part(cluster, name):
+    job = cluster("ab")
+    job.start("ab"), sharded(job, name, 1, 2, 3), stop(job)
+    (job.folder("a") / name.format(n=3, rank=0)).unlink()
+    assert "3" not in job.start("ab").values(), job.log
+
+
+def test_deleting_all_is_not_reported_as_a_resume(cluster):
+    job = cluster("ab")
+    job.start("ab"), saves(job, 1, 2), stop(job)
+    shutil.rmtree(job.folder("a") / "out")
+    assert job.start("ab") == {}
+    job.train(60, step=10)
+    assert not any("resumes from" in line for line in job.log) and not job.safe, (job.log, job.resumption, job.safe)
+
+
+def test_a_swap_for_a_later_checkpoint_is_no_rollback(cluster):
+    job = cluster("ab")
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), stop(job)
+    shutil.rmtree(job.folder("a") / "out/checkpoint-300")
+    for host in "ab":
+        for name in TRAINER:
+            job.write(host, name.format(9), "mine", by="user")
+    assert job.start("ab")["out/checkpoint-900/model.bin"] == "mine"
+    assert not any("resumes from out/checkpoint-200" in line for line in job.log), job.log
+
+
+def test_deepspeed_rollback_with_latest_reaches_every_host(cluster):
+    job = cluster("ab")
+    job.start("ab"), sharded(job, "out/global_step{n}00/zero_pp_rank_{rank}_optim_states.pt", 1, 2, 3, latest=True)
+    job.fail(has_exited=True), job.start("ab"), job.train(100, step=10), stop(job)
+    shutil.rmtree(job.folder("a") / "out/global_step300")
+    job.write("a", "out/latest", "global_step200", by="user")
+    job.start("ab")
+    assert job.read("a")["out/latest"] == job.read("b")["out/latest"] == "global_step200", job.log
+
+
+def test_deleting_on_both_hosts_leaves_the_rest_protected(cluster):
+    job = cluster("abc")
+    job.start("ab"), sharded(job, "out/checkpoint-{n}00/rank{rank}.pt", 1, 2, 3), stop(job)
+    for host in "ab":
+        shutil.rmtree(job.folder(host) / "out/checkpoint-300")
+    job.start("ab"), job.train(200, step=20), job.fail("b"), job.start("ac")
+    assert job.read("c").get("out/checkpoint-200/rank1.pt") == "2", job.log
+
+
+def test_renaming_out_loses_no_older_shard(cluster):
+    job = cluster("abc")
+    job.start("ab"), sharded(job, "out/checkpoint-{n}00/rank{rank}.pt", 1, 2, 3)
+    job.fail("b"), job.start("ac"), job.train(100, step=10), stop(job)
+    assert job.read("c")["out/checkpoint-200/rank1.pt"] == "2"
+    (job.folder("a") / "out").rename(job.folder("a") / "run1")
+    job.start("ac"), sharded(job, "out/checkpoint-{n}00/rank{rank}.pt", 7, 8, 9)
+    names = [name for host in "ac" for name in (*job.read(host), *job.set_aside(host))]
+    assert any(name.endswith("checkpoint-200/rank1.pt") for name in names), (job.copies("a"), job.copies("c"), names)
+
+
+def test_deleting_a_part_of_a_save_is_no_rollback(cluster):
+    job = cluster("ab")
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), stop(job)
+    (job.folder("a") / "out/checkpoint-300/model.bin").unlink()
+    assert job.start("ab")["out/checkpoint-300/optimizer.pt"] == "3" and "as it is" in job.log[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import authors, footprint, resuming
+from raybootstrap.core.checkpoints import authors, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
@@ -96,7 +96,7 @@ class Restorer:
         known = [*(manifest.order for manifest in stored), *([order_of(recorded.id)] if recorded else ())]
         touched = witnesses.touched(self._surveys, known)
         manifests = [user_changes.with_edits(manifest, self._surveys) for manifest in stored]
-        manifests = [resuming.as_logs(manifest, self._left_as_they_are(manifest, touched)) for manifest in manifests]
+        manifests = [user_changes.with_logs(one, self._surveys, touched, self._is_shared_cwd) for one in manifests]
         if changed := user_changes.changed_file(manifests, touched):
             heirs = resuming.heirs(manifests[0].hosts, history[-1].hosts, is_driver) if history else {}
             rest = user_changes.rolled_back(manifests[0], self._surveys, touched, heirs, (*order, 0))
@@ -138,20 +138,20 @@ class Restorer:
 
     def _give_way_to_the_user(self, changed: str, rest: Manifest | None, order: Sequence[int]) -> list[Manifest]:
         """Returns the snapshots that still count. `rest` is what a rollback has left of the newest."""
+        self._since = tuple(order)
         if rest:
             self._say(f"{changed} was deleted since the last snapshot, so every host goes on without it")
+            # What the hosts were given may now have no other copy, so it is set aside and not deleted.
+            for record in filter(None, (survey["ownership"] for survey in self._surveys.values())):
+                record["given"] = _only(record["given"], (file.name for file in rest.files))
+            if not rest.needed:
+                return []
             self._hosts.each(self._surveys, partial(self._holders.send_manifest, manifest=rest)).or_raise()
             return [rest]
         self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
         self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
         self._surveys = {host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()}
-        self._since = tuple(order)
         return []
-
-    def _left_as_they_are(self, manifest: Manifest, touched: set[str]) -> set[str]:
-        if self._is_shared_cwd:
-            return footprint.notes_apart_from(manifest, touched)
-        return resuming.lists_that_stay(manifest, any(survey["other_job"] for survey in self._surveys.values()))
 
     def _counts_as_shared(self, groups: Sequence[Sequence[str]]) -> bool:
         """The first attempt decides, since the claims of a job in a local folder cover only some of its files."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Collection, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import resuming, rollback
+from raybootstrap.core.checkpoints import footprint, names, resuming, rollback
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.onhost.checkpoints.surveying import Survey
 
@@ -31,6 +31,14 @@ def with_edits(manifest: Manifest, surveys: Mapping[str, Survey]) -> Manifest:
     return manifest if files is manifest.files else replace(manifest, files=files)
 
 
+def with_logs(manifest: Manifest, surveys: Mapping[str, Survey], touched: set[str], is_shared_cwd: bool) -> Manifest:
+    """Counts the notes and lists that others may add to as logs, which a restore leaves as they are."""
+    if is_shared_cwd:
+        return resuming.as_logs(manifest, footprint.notes_apart_from(manifest, touched))
+    has_neighbours = any(survey["other_job"] for survey in surveys.values())
+    return resuming.as_logs(manifest, resuming.lists_that_stay(manifest, has_neighbours))
+
+
 def changed_file(manifests: Sequence[Manifest], touched: Collection[str]) -> str | None:
     """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
     return next((file.name for manifest in manifests[:1] for file in manifest.needed if file.name in touched), None)
@@ -51,7 +59,9 @@ def rolled_back(
     survey = surveys.get(heirs.get(main.writer, "")) if main else None
     if not main or not survey or not survey["ownership"] or survey["ownership"]["is_shared"]:
         return None
-    deleted = set(survey["deleted"])
-    if main.name not in deleted or any(file.name in touched and file.name not in deleted for file in newest.files):
+    # A pointer like `latest` may have been edited to name the save before.
+    written = set(touched).difference(survey["edits"], *(other["deleted"] for other in surveys.values()))
+    has_new_files = any(map(names.is_state, written)) or any(file.name in written for file in newest.files)
+    if main.name not in survey["deleted"] or has_new_files:
         return None
-    return rollback.without(newest, deleted, order)
+    return rollback.without(newest, main.writer, set(survey["deleted"]), order)
