@@ -101,8 +101,7 @@ class Committer:
         self._freeze(exposed, leaves=False)
         files = [_as_kept(file, self._frozen.setdefault(file.id, file)) for file in current.files]
         if exposed:
-            self._ledger.current = replace(current, files=files)
-            self._publish(self._ledger.current)
+            self._publish(replace(current, files=files))
 
     def _commit(self, candidate: Candidate) -> None:
         files = self._freeze(candidate.files, leaves=False)
