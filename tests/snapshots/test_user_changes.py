@@ -12,29 +12,27 @@ LOCAL_CWD = {"cwd": "/project"}
 TRAINER = [f"out/checkpoint-{{}}00/{name}" for name in ("model.bin", "optimizer.pt", "trainer_state.json")]
 
 
-def replace_it(job, hosts):
+def go_on_from_a_replacement(job):
+    """Host b is lost with the old snapshot."""
+    job.start("ab"), saves(job, 1, 2), job.fail("b"), job.resubmit()
     job.now += 3600
-    for host in hosts:
+    for host in "ac":
         for name in PAIR:
             job.write(host, name, "mine", by="user")
+    assert job.start("ac") == whole("mine")
+    return job
 
 
 @pytest.mark.parametrize("options", [LOCAL_CWD, SHARED_CWD], ids=["local", "shared"])
 def test_a_returning_host_leaves_the_users_replacement(cluster, options):
-    job = cluster("abc", **options)
-    job.start("ab"), saves(job, 1, 2), job.fail("b"), job.resubmit()
-    replace_it(job, "ac")
-    assert job.start("ac") == whole("mine")
+    job = go_on_from_a_replacement(cluster("abc", **options))
     job.reboot("b"), job.train(300, step=30), job.fail(has_exited=True)
     assert job.start("ac") == whole("mine"), job.log
 
 
 @pytest.mark.parametrize("options", [LOCAL_CWD, SHARED_CWD], ids=["local", "shared"])
 def test_no_job_waits_for_a_snapshot_that_the_user_has_replaced(cluster, options):
-    job = cluster("abc", **options)
-    job.start("ab"), saves(job, 1, 2), job.fail("b"), job.resubmit()
-    replace_it(job, "ac")
-    assert job.start("ac") == whole("mine")
+    job = go_on_from_a_replacement(cluster("abc", **options))
     job.train(60, step=30), job.fail(was_stopped=True), job.resubmit()
     assert job.start("ac") == whole("mine"), job.log
 

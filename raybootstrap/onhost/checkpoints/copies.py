@@ -115,11 +115,12 @@ def _tidy_shared_copies(folder: ProtectedFolder, needed: Collection[str], save_b
     If the next save would not fit, that goes too, unless the job's folder has lost it. Returns the ids of those files.
     """
     shared = folder.store.shared_copies
+    if not shared.folder:
+        return []
     shared.keep_only(set(needed))
     if not shared.ids() or disk_room.fits_beside_the_job(folder, save_bytes):
         return []
-    manifests = filter(None, map(folder.store.manifest, folder.store.manifest_ids()))
-    files = (file for manifest in manifests for file in manifest.needed)
+    files = (file for manifest in folder.store.manifests() for file in manifest.needed)
     doubled = {file.id for file in files if is_unchanged(real_path(folder, file.name), file)}
     # What only we still have goes when the next save is whole.
     only_ours = {identity: size for identity, size in shared.own_bytes().items() if size and identity not in doubled}
@@ -143,7 +144,7 @@ def release_shared_copies(session: Session, *, protected: Protected) -> None:
     folder = ProtectedFolder(session, protected)
     store = folder.store
     lacking: set[str] = set()
-    for manifest in filter(None, map(store.manifest, store.manifest_ids() if store.shared_copies.ids() else ())):
+    for manifest in store.manifests() if store.shared_copies.ids() else ():
         changed = [file for file in manifest.needed if not is_unchanged(real_path(folder, file.name), file)]
         lacking.update(file.id for file in changed)
         if all(file.target or store.copy_of(file) for file in changed):

@@ -187,7 +187,7 @@ def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listi
 def _deleted_by_others(folder: ProtectedFolder, ownership: Ownership, host: str) -> list[str]:
     """Lists what is missing of the newest snapshot after a host was lost, unless the job may have deleted it."""
     mark, store = folder.deletion_mark(ownership), folder.store
-    newest = next(filter(None, map(store.manifest, store.manifest_ids())), None)
+    newest = next(store.manifests(), None)
     if not newest or not mark.exists() or mark.stat().st_mtime >= store.stored_at(newest.id):
         return []
     own = (file.name for file in newest.saved_files if ownership["is_shared"] or file.writer == host)

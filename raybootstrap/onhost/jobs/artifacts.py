@@ -115,7 +115,7 @@ def list_copies(session: Session, *, query: Query, others: list[str]) -> Copies:
     manifests, left_behind, held, legacy = [], [], {}, []
     for job in _keepers(session, query):
         store = SnapshotStore(session.cluster, job)
-        for manifest in filter(None, map(store.manifest, store.manifest_ids())):
+        for manifest in store.manifests():
             files = selected(manifest.files, folder)
             manifests.append(replace(manifest, files=files).to_json())
             held.update({file.id: path for file in files if (path := store.copy_of(file))})

@@ -116,7 +116,7 @@ def _set_aside(tree: trees.Tree, fetched: set[FileVersion], folder: str) -> Iter
 def _snapshot_copies(cluster: str, job: str, folder: str) -> Iterator[Spare]:
     """Yields the newest snapshot's files, if there are copies here. Fetching those supersedes all copies."""
     store = SnapshotStore(cluster, job)
-    manifests = list(filter(None, map(store.manifest, store.manifest_ids())))
+    manifests = list(store.manifests())
     if any(store.copy_of(file) for manifest in manifests for file in manifest.files):
         files = (file for file in manifests[0].files if file.role == "save" or store.copy_of(file))
         yield from (_as_spare(file, folder) for file in files if not file.target)

@@ -44,6 +44,10 @@ class SnapshotStore:
     def manifest(self, snapshot: str) -> Manifest | None:
         return _read(self._manifest_path(snapshot))
 
+    def manifests(self) -> Iterator[Manifest]:
+        """Yields those that can be read, the newest first."""
+        return filter(None, map(self.manifest, self.manifest_ids()))
+
     def stored_at(self, snapshot: str) -> float:
         return self._manifest_path(snapshot).stat().st_mtime
 
