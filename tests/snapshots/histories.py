@@ -1,6 +1,5 @@
 """A `World` whose attempts begin through the real controller, which picks the hosts to ask and to await."""
 
-import threading
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -9,7 +8,7 @@ import pytest
 
 from raybootstrap.core.jobs.records import AttemptRecord, JobRecord, JobState
 from raybootstrap.onhost.checkpoints.guard import Guard
-from raybootstrap.onhost.controller import checkpoints, history
+from raybootstrap.onhost.controller import checkpoints, history, snapshot_hosts
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc import server
 from tests.bed.records import node_record
@@ -29,21 +28,19 @@ def cluster_maker(make_world, monkeypatch):
 
         monkeypatch.setattr(storage, "is_remote", lambda path: job.shares_cwd)
 
-        def wait(view, why, on_wait):
-            raise Waits(why)
+        def wait(why):
+            if why:
+                raise Waits(why)
 
-        monkeypatch.setattr(checkpoints, "HelperHosts", lambda *args: job)
+        monkeypatch.setattr(snapshot_hosts, "HelperHosts", lambda *args: job)
         monkeypatch.setattr(checkpoints, "Guard", partial(Guard, clock=lambda: job.now))
-        monkeypatch.setattr(checkpoints, "_await_change", wait)
-        monkeypatch.setattr(
-            checkpoints.Checkpoints, "_start", lambda self, guard, holders: setattr(job, "guard", guard)
-        )
+        monkeypatch.setattr(checkpoints.Checkpoints, "_start", lambda self, guard, hosts: setattr(job, "guard", guard))
         monkeypatch.setattr(history.record_store, "read", lambda cluster, name: records[name])
         monkeypatch.setattr(history.job_index, "newest_first", lambda cluster: reversed(records))
         monkeypatch.setattr(history, "time", SimpleNamespace(time=lambda: job.now))
         nodes = {host: SimpleNamespace(address="127.0.0.1") for host in hosts}
         monkeypatch.setattr(
-            checkpoints,
+            snapshot_hosts,
             "reservation",
             SimpleNamespace(
                 connect=lambda _: None,
@@ -64,7 +61,7 @@ def cluster_maker(make_world, monkeypatch):
             attempt = AttemptRecord(len(job.attempts), job.ranks, job.now, epoch=1)
             state = JobState("running", attempts=[*job.attempts, attempt], checkpoint=job.safe, warnings=warnings)
             job.controller = controller = checkpoints.Checkpoints(node_record(), job.spec, job.log.append, lambda: 0)
-            job.resumption = controller.begin(state, view, lambda wait: None)
+            job.resumption = controller.begin(state, view, wait)
             job.attempts.append(attempt)
             job._next_sample = job._next_presence = job.now
             job.idle(0.01)
@@ -74,11 +71,12 @@ def cluster_maker(make_world, monkeypatch):
             """As `actions/jobs/resubmit.py` does: `continues` is always the first job of the chain."""
             records[job.spec.id] = JobRecord(job.spec, JobState("stopped", attempts=job.attempts, checkpoint=job.safe))
             job.spec = replace(job.spec, id=f"job{len(records) + 1}", continues="job", submitted=job.spec.submitted + 1)
+            job.spec = replace(job.spec, folders=dict.fromkeys(job.up, ""))
             job.attempts, job.safe = [], None
 
         def come_back(host):
             job.reboot(host)
-            job.controller._admit_new_hosts(job.guard, job.controller._holders, job, threading.Event(), {})
+            job.controller._hosts.admit_holder(job.guard.add_holder)
 
         job.start, job.resubmit, job.come_back = start, resubmit, come_back
         return job

@@ -313,7 +313,7 @@ def test_an_edit_on_a_host_that_the_job_has_left_replaces_no_later_save(in_cwd):
     assert in_cwd.restart("cb") == [{"meta.yaml": "500", "model.pt": "500"}] * 2
 
 
-def test_an_edit_of_a_file_that_a_spare_was_given_is_never_deleted(in_cwd):
+def test_an_edit_of_a_file_that_a_spare_was_given_stays(in_cwd):
     files = ["checkpoint-{}/model.pt", "checkpoint-{}/config.json"]
     save(in_cwd, files)
     in_cwd.restart("cb", lost="a")
@@ -325,7 +325,7 @@ def test_an_edit_of_a_file_that_a_spare_was_given_is_never_deleted(in_cwd):
     in_cwd.now += 600
     in_cwd.write("c", "checkpoint-400/config.json", "edited", by="user")
     in_cwd.start("cb")
-    assert in_cwd.set_aside("c") == {"checkpoint-400/config.json": "edited"}
+    assert in_cwd.read("c")["checkpoint-400/config.json"] == "edited"
 
 
 @pytest.mark.parametrize("data", ["buffer/data-00000-of-00001.arrow", ".cache/buffer/train-00000.tfrecord"])

@@ -233,4 +233,5 @@ def test_deleting_a_part_of_a_save_is_no_rollback(cluster):
     job = cluster("ab")
     job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), stop(job)
     (job.folder("a") / "out/checkpoint-300/model.bin").unlink()
-    assert job.start("ab")["out/checkpoint-300/optimizer.pt"] == "3" and "as it is" in job.log[0]
+    assert job.start("ab")["out/checkpoint-300/optimizer.pt"] == "3"
+    assert "out/checkpoint-300/model.bin" not in job.read("b")

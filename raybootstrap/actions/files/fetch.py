@@ -6,7 +6,7 @@ from pathlib import Path
 from raybootstrap.actions.files.output_search import OutputSearch
 from raybootstrap.actions.files.transfers import Meter, no_room, of_names_left
 from raybootstrap.core.findings import Failure, bad_usage, merged, warning
-from raybootstrap.core.wording import and_more
+from raybootstrap.core.wording import some_of
 from raybootstrap.model.events import Emit
 from raybootstrap.model.jobs import Job
 from raybootstrap.model.results import FetchResult
@@ -98,7 +98,7 @@ class _Fetch:
     def _refuse_if_unfit(self, due: list[Output], force: bool) -> None:
         clashes = list(filter(os.path.lexists, map(self._here, due)))
         if clashes and not force:
-            message = f"Fetching would overwrite {', '.join(clashes[:5])}{and_more(len(clashes) - 5)}."
+            message = f"Fetching would overwrite {some_of(clashes, 5)}."
             raise bad_usage(message, "Choose another folder with --to, or pass --force.")
         sizes = {output.name: output.entry.size for output in due if output.entry.kind == "file"}
         needed = room.bytes_needed(sizes, lambda name: room.size_on_disk(self._prefix + name))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from raybootstrap.core.host_ranges import fold
-from raybootstrap.core.wording import and_more
+from raybootstrap.core.wording import some_of
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.results import PlanResult
 from raybootstrap.onhost.node import lifecycle
@@ -28,5 +28,5 @@ def refresh(fleet: Fleet, planned: PlanResult, lock: Callable[[], object], emit:
     lock()
     fleet.each(outdated, lambda name: ask(name, stores=True)).or_raise()
     changed = sorted(set().union(*found.values()))
-    listed = ", ".join(changed[:NAMES_SHOWN]) + and_more(len(changed) - NAMES_SHOWN)
+    listed = some_of(changed, NAMES_SHOWN)
     emit(Note(f"On {fold(outdated)} the login has changed {listed}. Jobs that start from now on get that."))

@@ -89,7 +89,7 @@ def superseded(files: Collection[SavedFile], kind_of: Callable[[str], Kind]) -> 
         if "#" in names.base_name(pattern) and not kind_of(file.name).is_labelled:
             unlabelled.setdefault(pattern, []).append(file)
         newest[pattern] = max(newest.get(pattern, 0), file.save)
-        highest[pattern] = max(highest.get(pattern, []), _steps(kind_of(file.name)))
+        highest[pattern] = max(highest.get(pattern, []), steps_of(kind_of(file.name)))
         parts = file.name.split("/")
         for depth, part in enumerate(pattern.split("/"), 1):
             if "#" in part:
@@ -100,11 +100,11 @@ def superseded(files: Collection[SavedFile], kind_of: Callable[[str], Kind]) -> 
         largest = max(unit, key=lambda file: (names.is_state(file.name, file.size), file.size, file.save))
         pattern = kind_of(largest.name).pattern
         alike = [file for file in unit if kind_of(file.name).pattern == pattern]
-        is_highest = any(_steps(kind_of(file.name)) == highest[pattern] for file in alike)
+        is_highest = any(steps_of(kind_of(file.name)) == highest[pattern] for file in alike)
         if not is_highest and pattern not in in_doubt and newest[pattern] > max(file.save for file in alike):
             older.update(file.id for file in unit)
     return older
 
 
-def _steps(kind: Kind) -> list[float]:
+def steps_of(kind: Kind) -> list[float]:
     return [float(step) for step in kind.steps]

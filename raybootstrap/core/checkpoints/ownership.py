@@ -19,6 +19,11 @@ class Ownership(TypedDict):
     left: Optional[Dict[str, Any]]
 
 
+def unowned(job: str, listing: Dict[str, Any], boot_id: str = "") -> Ownership:
+    """Returns the record of a folder in which no attempt has begun."""
+    return Ownership(order=[], since=[], job=job, boot_id=boot_id, is_shared=False, before=listing, given={}, left=None)
+
+
 def latest(records: Iterable[Ownership]) -> Ownership:
     """Picks the record of the latest attempt, among those of hosts that share the folder."""
     return max(records, key=lambda record: (record["order"], record["left"] is not None))

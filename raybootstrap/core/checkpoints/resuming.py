@@ -170,6 +170,15 @@ def heirs(before: Sequence[str], now: Sequence[str], keeps_names: bool) -> dict[
     return {host: now[place % len(now)] for place, host in enumerate(before)}
 
 
+def by_heirs(manifest: Manifest, hosts: list[str], heir_of: Mapping[str, str]) -> Manifest:
+    """Lists each file under the host that has taken its writer's place."""
+    files = [
+        file if heir_of[file.writer] == file.writer else file._replace(writer=heir_of[file.writer])
+        for file in manifest.files
+    ]
+    return replace(manifest, hosts=hosts, files=files)
+
+
 def share_of(host: str, files: Sequence[SavedFile]) -> list[SavedFile]:
     """Every host gets the newest save, and its own older ones and logs.
 
@@ -196,12 +205,16 @@ def spread(files: Sequence[SavedFile], held: Mapping[str, Collection[str]]) -> d
     return sent
 
 
-def headline(manifest: Manifest) -> str:
-    """Names a snapshot as its user would: by the folder or the largest file of its latest save."""
+def main_file(manifest: Manifest) -> SavedFile | None:
+    """Returns the largest weights of its latest save, or else its largest file."""
     saved = manifest.saved_files or manifest.needed
     state = [file for file in saved if names.is_state(file.name, file.size)] or saved
-    if not state:
+    return max(state, key=lambda file: (file.save, file.size, file.name), default=None)
+
+
+def headline(manifest: Manifest) -> str:
+    """Names a snapshot as its user would: by the folder or the largest file of its latest save."""
+    if not (main := main_file(manifest)):
         return "its logs"
-    name = max(state, key=lambda file: (file.save, file.size, file.name)).name
-    folder = names.folder_name(name)
-    return folder if any(map(str.isdigit, names.base_name(folder))) else name
+    folder = names.folder_name(main.name)
+    return folder if any(map(str.isdigit, names.base_name(folder))) else main.name

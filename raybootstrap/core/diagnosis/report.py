@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterator, NamedTuple, Tuple, TypedDict
 
 from raybootstrap.core.findings import Finding, RankFinding
-from raybootstrap.core.wording import and_more
+from raybootstrap.core.wording import some_of
 
 MOST_FRAMES = 8
 # File, line and function.
@@ -75,7 +75,7 @@ class Diagnosis(NamedTuple):
 
 def stack_lines(stack: StackGroup) -> Iterator[str]:
     hosts = stack["hosts"]
-    where = "" if stack["count"] == 1 else f" on {', '.join(hosts[:4])}{and_more(len(hosts) - 4)}"
+    where = "" if stack["count"] == 1 else f" on {some_of(hosts, 4)}"
     yield f"{stack['who']}{where}:" + (" (moving)" if stack["moving"] else "")
     for index, frame in enumerate(stack["frames"]):
         if index < MOST_FRAMES or frame["is_users"]:

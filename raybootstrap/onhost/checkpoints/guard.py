@@ -111,6 +111,7 @@ class Guard:
         if newcomer.writer == host:
             self.watcher.tracker.add_host(host, newcomer.listing)
         holders.add_to_group(host, newcomer.writer)
+        holders.others = [other for other in holders.others if other != host]
         holders.ranks, holders.is_alone = [*holders.ranks, host], False
         self.joined = {**self.joined, host: newcomer.folder}
         self.copier.look_again()
@@ -124,7 +125,7 @@ class Guard:
         self.ledger.add_host(host)
         self.ledger.refresh(current.files if current else [], [host])
         holders.add_to_group(host, writer)
-        holders.others = [*holders.others, host]
+        holders.others, holders.is_alone = [*holders.others, host], False
         self.copier.look_again()
 
     def presence_step(self) -> None:

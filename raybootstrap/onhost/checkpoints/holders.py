@@ -90,7 +90,8 @@ class Holders:
 
     def add_to_group(self, host: str, writer: str) -> None:
         """`writer` is the host itself if it shares its folder with no other."""
-        groups = [[*group, host] if writer in group else group for group in self.groups]
+        others = filter(None, ([member for member in group if member != host] for group in self.groups))
+        groups = [[*group, host] if writer in group else group for group in others]
         self.groups = [*groups, [host]] if writer == host else groups
 
     def is_shared(self, host: str) -> bool:

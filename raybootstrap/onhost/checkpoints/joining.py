@@ -6,7 +6,7 @@ import os
 import time
 from typing import Any, NamedTuple, Sequence, TypedDict
 
-from raybootstrap.core.checkpoints.ownership import Ownership
+from raybootstrap.core.checkpoints.ownership import Ownership, unowned
 from raybootstrap.core.checkpoints.samples import Listing, listing_of
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.debug import ignoring
@@ -50,16 +50,7 @@ def prepare(
         hosts.call(
             host, clear_earlier, protected=protected, earlier=earlier["listing"], staying=staying, ownership=ownership
         )
-    written = hosts.call(
-        host,
-        surveying.begin,
-        protected=protected,
-        order=list(order),
-        since=ownership["since"] if ownership else [],
-        before=ownership["before"] if ownership else earlier["listing"],
-        given=ownership["given"] if ownership else {},
-        is_shared=writer != host,
-    )
+    written = _begin(holders, host, order, ownership or unowned(protected["job"], earlier["listing"]), writer != host)
     leftovers = {name: stamp for name, stamp in earlier["listing"].items() if name in written}
     return Newcomer(host, earlier["folder"], writer, listing_of(leftovers))
 
@@ -68,17 +59,21 @@ def prepare_holder(holders: Holders, host: str, order: tuple[int, ...]) -> str:
     """For a host that will only take copies. Returns the first of the hosts that share its folder. Raises Failure."""
     writer, ownership = _find_writer(holders, host)
     if ownership and writer != host:
-        holders.hosts.call(
-            host,
-            surveying.begin,
-            protected=holders.protected,
-            order=list(order),
-            since=ownership["since"],
-            before=ownership["before"],
-            given=ownership["given"],
-            is_shared=True,
-        )
+        _begin(holders, host, order, ownership, is_shared=True)
     return writer
+
+
+def _begin(holders: Holders, host: str, order: tuple[int, ...], earlier: Ownership, is_shared: bool) -> dict[str, Any]:
+    return holders.hosts.call(
+        host,
+        surveying.begin,
+        protected=holders.protected,
+        order=list(order),
+        since=earlier["since"],
+        before=earlier["before"],
+        given=earlier["given"],
+        is_shared=is_shared,
+    )
 
 
 def _find_writer(holders: Holders, host: str) -> tuple[str, Ownership | None]:

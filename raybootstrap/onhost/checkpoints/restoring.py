@@ -10,26 +10,26 @@ from raybootstrap.core.checkpoints import authors, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
-from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
-from raybootstrap.core.wording import and_more
-from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying, user_changes, witnesses
+from raybootstrap.core.wording import some_of
+from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying, witnesses
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
+from raybootstrap.onhost.checkpoints.known_snapshots import KnownSnapshots
 from raybootstrap.onhost.checkpoints.making_room import RoomMaker
 from raybootstrap.onhost.checkpoints.placing import Placed
 from raybootstrap.onhost.checkpoints.surveying import Survey
 from raybootstrap.onhost.transfer import sharing
 
-NAMES_SHOWN = 3
-
 
 class HoldersAway(Exception):
     def __init__(self, hosts: Sequence[str]) -> None:
         super().__init__(fold(hosts))
+        self.hosts = hosts
 
 
 class CannotResume(Exception):
@@ -71,7 +71,6 @@ class Restorer:
         records = [record for survey in self._surveys.values() if (record := survey["ownership"])]
         # Whether an attempt of this very job has got past its restore.
         self.has_begun = any(record["order"] and record["job"] == self._protected["job"] for record in records)
-        self._since = max((tuple(record["since"]) for record in records), default=())
         self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
         self._gatherer = Gatherer(
             holders, {host: survey["has_rebooted"] for host, survey in self._surveys.items()}, say
@@ -79,7 +78,7 @@ class Restorer:
 
     def restore(
         self,
-        order: Sequence[int],
+        order: tuple[int, ...],
         recorded: SafeSnapshot | None,
         attempts: Sequence[AttemptRecord],
         history: Sequence[witnesses.PastAttempt],
@@ -91,17 +90,13 @@ class Restorer:
         """
         if away := witnesses.missing(self._surveys, history):
             raise HoldersAway(away)
-        recorded = recorded if recorded and order_of(recorded.id) > self._since else None
-        stored = [manifest for manifest in self._manifests() if manifest.order > self._since]
-        known = [*(manifest.order for manifest in stored), *([order_of(recorded.id)] if recorded else ())]
-        touched = witnesses.touched(self._surveys, known)
-        manifests = [user_changes.with_edits(manifest, self._surveys) for manifest in stored]
-        manifests = [user_changes.with_logs(one, self._surveys, touched, self._is_shared_cwd) for one in manifests]
-        if changed := user_changes.changed_file(manifests, touched):
-            heirs = resuming.heirs(manifests[0].hosts, history[-1].hosts, is_driver) if history else {}
-            rest = user_changes.rolled_back(manifests[0], self._surveys, touched, heirs, (*order, 0))
-            stored = manifests = self._give_way_to_the_user(changed, rest, order)
-            recorded = None
+        known = KnownSnapshots(self._holders, self._surveys, recorded)
+        if away := known.follow_the_user(order, history, is_driver, self._is_shared_cwd):
+            raise HoldersAway(away)
+        manifests, stored, recorded = known.edited, known.stored, known.recorded
+        if known.are_given_up:
+            self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
+            self._surveys = {host: {**one, "ownership": None, "doubtful": {}} for host, one in self._surveys.items()}
         if self._is_shared_cwd:
             self._pool_claims()
         self._gatherer.ask_what_is_held([*manifests, *stored])
@@ -125,6 +120,7 @@ class Restorer:
                 self._gatherer.ask_what_is_held([*manifests, *stored])
                 continue
             gathered.or_raise()
+            self._adopt_changes(known)
             placed = self._hosts.each(self._holders.writers, partial(self._place, manifest=manifest)).or_raise()
             self._report(placed)
             if attempts:
@@ -133,25 +129,20 @@ class Restorer:
             kept = [edited if edited is choice.manifest else found for edited, found in zip(manifests, stored)]
             whole = [found for found in kept if all(file.id in available for file in found.needed)]
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
-            listings = self._begin(order, placed, manifest.files if manifest else [])
+            listings = self._begin(order, known.since, placed, manifest.files if manifest else [])
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
 
-    def _give_way_to_the_user(self, changed: str, rest: Manifest | None, order: Sequence[int]) -> list[Manifest]:
-        """Returns the snapshots that still count. `rest` is what a rollback has left of the newest."""
-        self._since = tuple(order)
-        if rest:
-            self._say(f"{changed} was deleted since the last snapshot, so every host goes on without it")
-            # What the hosts were given may now have no other copy, so it is set aside and not deleted.
-            for record in filter(None, (survey["ownership"] for survey in self._surveys.values())):
-                record["given"] = _only(record["given"], (file.name for file in rest.files))
-            if not rest.needed:
-                return []
-            self._hosts.each(self._surveys, partial(self._holders.send_manifest, manifest=rest)).or_raise()
-            return [rest]
-        self._say(f"{changed} was changed since the last snapshot, so the job takes its folder as it is")
-        self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
-        self._surveys = {host: {**survey, "ownership": None, "doubtful": {}} for host, survey in self._surveys.items()}
-        return []
+    def _adopt_changes(self, known: KnownSnapshots) -> None:
+        for line in known.log_lines:
+            self._say(line)
+        if not (amended := known.amended):
+            return
+        # What the hosts were given may now have no other copy, so it is set aside and not deleted.
+        kept = {(file.name, file.size, file.mtime_ns) for file in amended.files}
+        for record in filter(None, (survey["ownership"] for survey in self._surveys.values())):
+            record["given"] = {name: row for name, row in record["given"].items() if (name, *row[:2]) in kept}
+        if amended.needed:
+            self._hosts.each(self._surveys, partial(self._holders.send_manifest, manifest=amended)).or_raise()
 
     def _counts_as_shared(self, groups: Sequence[Sequence[str]]) -> bool:
         """The first attempt decides, since the claims of a job in a local folder cover only some of its files."""
@@ -181,16 +172,6 @@ class Restorer:
         # A host that misses it has others to go by, and without any `fetch` only asks for more hosts.
         self._hosts.call_each(self._surveys, copies.add_left_behind, protected=self._protected, manifest=record)
 
-    def _manifests(self) -> list[Manifest]:
-        found: dict[str, Manifest] = {}
-        # Snapshots have many files in common, which then take memory only once.
-        known: dict[SavedFile, SavedFile] = {}
-        for host, survey in self._surveys.items():
-            for snapshot in (snapshot for snapshot in survey["snapshots"] if snapshot not in found):
-                if manifest := self._holders.read_manifest(host, snapshot):
-                    found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
-        return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
-
     def _as_inherited(
         self, choice: Choice, manifests: Sequence[Manifest], available: set[str], is_driver: bool
     ) -> Manifest | None:
@@ -199,8 +180,8 @@ class Restorer:
         holders, manifest = self._holders, resuming.with_available_logs(choice.manifest, manifests, available)
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
-        files = [_by_writer(file, writers[file.writer]) for file in manifest.files if file.id in available]
-        return replace(manifest, hosts=holders.ranks, files=files)
+        files = [file for file in manifest.files if file.id in available]
+        return resuming.by_heirs(replace(manifest, files=files), holders.ranks, writers)
 
     def _make_room(self, failures: dict[str, Failure], manifests: Sequence[Manifest], chosen: Manifest) -> bool:
         """Drops copies on the hosts that had no room. Returns whether any went."""
@@ -221,9 +202,11 @@ class Restorer:
         others = [file for file in files if not file.is_needed and file.writer != host]
         here = self._holders.select(host, placing.in_place, others)
         staying = [file.name for file in [*share, *(file for file in others if file.id in here)]]
-        for name in self._surveys[host]["edits"].keys() & set(staying):
-            # From now on it is the job's file again.
-            ownership["before"].pop(name, None)
+        # What a user wrote, and the snapshot has taken in, is the job's from now on.
+        before = ownership["before"]
+        taken_in = [file.name for file in share if tuple(before.get(file.name, ())[:2]) == (file.size, file.mtime_ns)]
+        for name in [*taken_in, *self._surveys[host]["edits"].keys() & set(staying)]:
+            before.pop(name, None)
         outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
         outcome["given"] = _only(ownership["given"], staying)
         parts = list(batches(share)) or [[]]
@@ -252,7 +235,7 @@ class Restorer:
     def _report(self, placed: dict[str, Placed]) -> None:
         for host, outcome in placed.items():
             if files := sorted(outcome["set_aside"]):
-                listed = ", ".join(files[:NAMES_SHOWN]) + and_more(len(files) - NAMES_SHOWN)
+                listed = some_of(files)
                 self._say(f"set aside on {host}, as no part of a whole save: {listed}. See {outcome['set_aside_in']}")
         for host, outcome in placed.items():
             if ruined := outcome["ruined"]:
@@ -260,7 +243,9 @@ class Restorer:
                     f"a save that was cut short has written over {ruined[0]} on {host}, from before the job"
                 )
 
-    def _begin(self, order: Sequence[int], placed: dict[str, Placed], files: list[SavedFile]) -> dict[str, Listing]:
+    def _begin(
+        self, order: Sequence[int], since: Sequence[int], placed: dict[str, Placed], files: list[SavedFile]
+    ) -> dict[str, Listing]:
         writer_of = {host: writer for writer in placed for host in self._holders.group_of(writer)}
 
         def ask(host: str) -> Listing:
@@ -270,7 +255,7 @@ class Restorer:
                 surveying.begin,
                 protected=self._protected,
                 order=list(order),
-                since=list(self._since),
+                since=list(since),
                 before=self._ownership(writer)["before"],
                 given=placed[writer]["given"],
                 is_shared=self._holders.is_shared(writer),
@@ -292,7 +277,3 @@ def _as_listing(rows: dict[str, Any], files: Iterable[SavedFile]) -> Listing:
             listing[file.name] = Stamp(*file[1:5])
             del rows[file.name]
     return {**listing, **listing_of(rows)}
-
-
-def _by_writer(file: SavedFile, writer: str) -> SavedFile:
-    return file if file.writer == writer else file._replace(writer=writer)

@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import Authors
-from raybootstrap.core.checkpoints.ownership import Ownership
+from raybootstrap.core.checkpoints.ownership import Ownership, unowned
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
@@ -42,8 +42,7 @@ class Survey(TypedDict):
     deleted: list[str]
     # Whether weights have been written since then, even in a folder that is the job's alone.
     has_later_weights: bool
-    # Apart from those, the settings and source that were edited in a `--cwd`, and the notes beside deleted weights.
-    # Each has its size, time, mode and hash.
+    # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
     edits: dict[str, tuple[int, int, int, str]]
     # Another job that has run in its folder, and the weights that may be either's.
     other_job: str
@@ -82,9 +81,6 @@ def survey(session: Session, *, protected: Protected) -> Survey:
             authors = _settle_authors(folder, JobProcesses(protected["job"], session.host), written, others)
             doubtful = authors.doubtful_weights(written) if authors.record["other_job"] else {}
             touched = [name for name in touched if not authors.record["other_job"] or authors.is_own(name)]
-        if any(map(names.is_state, missing)) and not ownership["is_shared"]:
-            notes = {name: one for name, one in others.items() if names.may_be_a_note(name, one.size)}
-            edits.update(_edits(folder, notes))
     return Survey(
         path=folder.path(folder.top),
         store=str(folder.store.folder),
@@ -144,17 +140,7 @@ def begin(
 def disown(session: Session, *, protected: Protected) -> Ownership:
     """Records that nothing here is the job's so far, and so that none of it may be touched."""
     folder = ProtectedFolder(session, protected)
-    before = dict(folder.first_scan())
-    record = Ownership(
-        order=[],
-        since=[],
-        job=protected["job"],
-        boot_id=boot_id(),
-        is_shared=False,
-        before=before,
-        given={},
-        left=None,
-    )
+    record = unowned(protected["job"], dict(folder.first_scan()), boot_id())
     folder.store_ownership(record)
     return record
 

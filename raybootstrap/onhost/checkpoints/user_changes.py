@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Collection, Mapping, Sequence
+from typing import Collection, Iterable, Iterator, Mapping
 
-from raybootstrap.core.checkpoints import footprint, names, resuming, rollback
-from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.core.checkpoints import footprint, resuming
+from raybootstrap.core.checkpoints.amendments import Amendment
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
+from raybootstrap.core.host_ranges import fold
+from raybootstrap.core.wording import some_of
+from raybootstrap.onhost.checkpoints.copies import files_of
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.surveying import Survey
+from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
+from raybootstrap.onhost.transfer import trees
 
 
 def with_edits(manifest: Manifest, surveys: Mapping[str, Survey]) -> Manifest:
@@ -39,29 +47,56 @@ def with_logs(manifest: Manifest, surveys: Mapping[str, Survey], touched: set[st
     return resuming.as_logs(manifest, resuming.lists_that_stay(manifest, has_neighbours))
 
 
-def changed_file(manifests: Sequence[Manifest], touched: Collection[str]) -> str | None:
-    """Names a file of the newest snapshot that somebody else has replaced or deleted, if there is one."""
-    return next((file.name for manifest in manifests[:1] for file in manifest.needed if file.name in touched), None)
+def changed_file(manifest: Manifest, touched: Collection[str]) -> str | None:
+    """Names a file that a restart needs, and that somebody else has replaced or deleted, if there is one."""
+    return next((file.name for file in manifest.needed if file.name in touched), None)
 
 
-def rolled_back(
-    newest: Manifest,
-    surveys: Mapping[str, Survey],
-    touched: Collection[str],
-    heirs: Mapping[str, str],
-    order: tuple[int, ...],
-) -> Manifest | None:
-    """Returns the snapshot less what the user has deleted, if that was its latest save, and nothing was replaced.
+def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> Amendment:
+    """`surveys` are of the hosts where the job ran last, and `newest` has its files by those hosts. Raises Failure."""
+    # Of hosts that share a folder, one speaks for all.
+    speakers = {holders.group_of(host)[0]: host for host in reversed(newest.hosts) if host in surveys}.values()
+    changed = {host: surveys[host] for host in speakers if surveys[host]["touched"]}
+    deleted = {host: set(survey["deleted"]) for host, survey in changed.items()}
+    written = {host: {*survey["touched"], *survey["edits"]} - deleted[host] for host, survey in changed.items()}
+    amendment = Amendment(newest)
+    amendment.delete(deleted, written)
+    # An edit of a file that the snapshot has is in it already.
+    known = {file.name for file in newest.files}
+    wanted = {
+        host: amendment.belonging(written[host] - known.intersection(survey["edits"]))
+        for host, survey in changed.items()
+    }
+    answers = holders.hosts.each(
+        [host for host in wanted if wanted[host]],
+        lambda host: holders.hosts.call(host, describe, protected=holders.protected, files=sorted(wanted[host])),
+    )
+    amendment.replace([file for rows in answers.or_raise().values() for file in files_of(rows)])
+    return amendment
 
-    `heirs` maps its hosts to those that had their ranks last. In a shared folder all hosts see a deletion anyway.
-    """
-    main = rollback.main_file(newest)
-    survey = surveys.get(heirs.get(main.writer, "")) if main else None
-    if not main or not survey or not survey["ownership"] or survey["ownership"]["is_shared"]:
-        return None
-    # A pointer like `latest` may have been edited to name the save before.
-    written = set(touched).difference(survey["edits"], *(other["deleted"] for other in surveys.values()))
-    has_new_files = any(map(names.is_state, written)) or any(file.name in written for file in newest.files)
-    if main.name not in survey["deleted"] or has_new_files:
-        return None
-    return rollback.without(newest, main.writer, set(survey["deleted"]), order)
+
+def in_words(amendment: Amendment) -> Iterator[str]:
+    for host, name in amendment.put_back.items():
+        yield f"{name} was deleted on {host}, and comes back. To do without that save, delete it on {amendment.lead}"
+    written = {file.name for file in amendment.written}
+    if deleted := [file for file in amendment.deleted if file.name not in written]:
+        yield f"deleted since the last snapshot, so every host goes on without: {_listed(deleted)}"
+    if written:
+        hosts = fold({file.writer for file in amendment.written})
+        yield f"changed on {hosts} since the last snapshot, and taken into it: {_listed(amendment.written)}"
+
+
+def _listed(files: Iterable[SavedFile]) -> str:
+    return some_of(list(dict.fromkeys(file.name for file in sorted(files, key=lambda file: (-file.save, file.name)))))
+
+
+@operation(ENDLESS_SECONDS, is_long=True)
+def describe(session: Session, *, protected: Protected, files: list[str]) -> list[SavedFile]:
+    """Returns these files of the job's folder as a snapshot would list them."""
+    folder, described = ProtectedFolder(session, protected), []
+    for name in files:
+        if (stamp := folder.stamp(name)) and not stamp.is_folder:
+            identity = file_id(session.host, name + stamp.target, stamp.size, stamp.mtime_ns)
+            sha256 = "" if stamp.target else trees.digest(folder.path(name))
+            described.append(SavedFile(name, *stamp, session.host, identity, sha256=sha256))
+    return described

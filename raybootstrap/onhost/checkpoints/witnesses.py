@@ -53,11 +53,11 @@ def _has_missed(survey: Survey, order: tuple[int, ...], past: PastAttempt) -> bo
     return past.order > order or (past.order == order and has_left_early)
 
 
-def touched(surveys: Mapping[str, Survey], snapshots: Iterable[tuple[int, ...]]) -> set[str]:
-    """Names what others have changed where the job ran last. On a host that it has left, its files are stale anyway.
+def of_the_last_attempt(surveys: Mapping[str, Survey], attempts: Iterable[tuple[int, ...]]) -> dict[str, Survey]:
+    """Picks the hosts where the job ran last. On one that it has left, its files are stale, and no change counts.
 
-    `snapshots` has the orders of those that are known.
+    `attempts` has the orders of those that are known to have run.
     """
     orders = {host: tuple(record["order"]) for host, survey in surveys.items() if (record := survey["ownership"])}
-    latest = max([*orders.values(), *(order[:-1] for order in snapshots)], default=())
-    return {name for host, order in orders.items() if order == latest for name in surveys[host]["touched"]}
+    latest = max([*orders.values(), *attempts], default=())
+    return {host: surveys[host] for host, order in orders.items() if order == latest}

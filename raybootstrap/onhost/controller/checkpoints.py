@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import threading
-import time
 import traceback
 from collections import Counter
 from functools import partial
@@ -19,9 +18,7 @@ from raybootstrap.core.jobs.records import FailureRecord, JobRecord, JobSpec, Jo
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.checkpoints import copies
-from raybootstrap.onhost.checkpoints.folder import protected_by
 from raybootstrap.onhost.checkpoints.guard import Guard
-from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restorer
 from raybootstrap.onhost.checkpoints.sampling import TOUCH_SECONDS
 from raybootstrap.onhost.checkpoints.scanning import TOO_MANY_FILES
@@ -29,17 +26,10 @@ from raybootstrap.onhost.controller import history
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ports import Ending, OnWait, Resumption, Safety, Unresumable
 from raybootstrap.onhost.controller.resumption import announce, why_unheard_of
-from raybootstrap.onhost.node.helper_hosts import HelperHosts
-from raybootstrap.onhost.ray_adapter import reservation
-from raybootstrap.onhost.rpc import server
+from raybootstrap.onhost.controller.snapshot_hosts import SnapshotHosts
 from raybootstrap.onhost.system.timeouts import Task
 
-# A job on one host keeps its copies on one of the first few others.
-HOSTS_FOR_COPIES = 2
-IDLE_SECONDS, TROUBLE_SECONDS, WAIT_SECONDS = 0.1, 2, 0.5
-START_SECONDS, LOOK_AGAIN_SECONDS = 240, 30
-# How often a controller looks for new hosts, and how long it may wait to try one again.
-JOIN_SECONDS, LONGEST_JOIN_SECONDS = 2, 60
+IDLE_SECONDS, TROUBLE_SECONDS = 0.1, 2
 FINISH_SECONDS, HURRIED_FINISH_SECONDS, DELETE_SECONDS = 30, 2, 5
 
 
@@ -48,8 +38,7 @@ class Checkpoints:
         self, node: NodeRecord, spec: JobSpec, say: Callable[[str], None], barriers: Callable[[], int]
     ) -> None:
         self._node, self._spec, self._say, self._barriers = node, spec, say, barriers
-        self._hosts: HelperHosts | None = None
-        self._holders: Holders | None = None
+        self._hosts: SnapshotHosts | None = None
         self._guard: Guard | None = None
         self._printed: Counter[int | None] = Counter()
         self._paused, self._closed = threading.Event(), threading.Event()
@@ -59,8 +48,9 @@ class Checkpoints:
     def begin(self, state: JobState, view: Callable[[], ClusterView], on_wait: OnWait) -> Resumption:
         former = history.former_jobs(self._node["cluster"], self._spec)
         while True:
-            holders = self._connect(state, [record.state for record in former], view)
-            task = Task(partial(self._restore, holders, state, former))
+            self._close()
+            hosts = self._hosts = SnapshotHosts(self._node, self._spec, state, [one.state for one in former], view)
+            task = Task(partial(self._restore, hosts, state, former))
             try:
                 while not (resumption := task.wait(0.2)):
                     on_wait(None)
@@ -69,7 +59,11 @@ class Checkpoints:
                         raise NotReady(root_cause.of_host(lost[0], "it fell silent before its ranks had started"))
                 return resumption
             except HoldersAway as away:
-                _await_change(view, Wait("snapshot", str(away)), on_wait)
+                # Only a job that recovers is staged again on a host that comes back.
+                if not self._spec.recover and set(away.hosts) <= set(hosts.unstaged):
+                    why = f"only {away} has its newest snapshot, and was down meanwhile. Run `resubmit --in-place`"
+                    raise Unresumable(f"it can't resume: {why}") from None
+                hosts.await_change(partial(on_wait, Wait("snapshot", str(away))))
             except CannotResume as problem:
                 raise Unresumable(f"it can't resume: {problem}") from None
             except Failure as failure:
@@ -107,42 +101,20 @@ class Checkpoints:
 
     def delete(self) -> None:
         self._closed.set()
-        if holders := self._holders:
+        if self._hosts:
+            holders = self._hosts.holders
             delete_all = partial(
                 holders.hosts.call_each, holders.answering, copies.delete_all, protected=holders.protected
             )
             Task(delete_all).wait(DELETE_SECONDS)
         self._close()
 
-    def _connect(self, state: JobState, former: Sequence[JobState], view: Callable[[], ClusterView]) -> Holders:
-        self._close()
-        reservation.connect(self._node["head_address"])
-        spec, ranks, alive = self._spec, state.attempts[-1].hosts, reservation.alive_nodes()
-        folders = {**spec.folders, **state.joined}
-        staged = [host for host in sorted(folders, key=lambda host: host in spec.exclude) if host in alive]
-        staged = [host for host in staged if host not in ranks and host not in view().silent]
-        involved = {host for past in [state, *former] for host in history.hosts_of(past)}
-        others = [host for host in staged if host in involved]
-        others += [host for host in staged if host not in involved][: HOSTS_FOR_COPIES * (len(ranks) == 1)]
-        if spec.is_driver:
-            # Its actors may write on any host.
-            ranks, others = [*ranks, *staged], []
-        nodes = reservation.known_nodes()
-        addresses = {host: nodes[host].address for host in [*ranks, *others]}
-        self._hosts = HelperHosts(self._node, spec.id, addresses, spec.silence_limit)
-
-        def silent() -> list[str]:
-            """Lists the hosts not to ask. One of the attempt's own counts only once it is lost."""
-            return [*view().lost, *(host for host in view().silent if host not in ranks)]
-
-        self._holders = Holders(self._hosts, protected_by(spec), ranks, others, silent, is_alone=len(folders) == 1)
-        return self._holders
-
-    def _restore(self, holders: Holders, state: JobState, former: Sequence[JobRecord]) -> Resumption:
+    def _restore(self, hosts: SnapshotHosts, state: JobState, former: Sequence[JobRecord]) -> Resumption:
         spec, (*earlier, attempt), closed = self._spec, state.attempts, self._closed
         if earlier and not earlier[-1].epoch and spec.checkpoints and earlier[-1].hosts != attempt.hosts:
             raise CannotResume("an earlier release made its copies. Fetch them, and submit the job with them")
-        _await_helpers(holders, closed)
+        hosts.await_helpers(closed)
+        holders = hosts.holders
         restorer = Restorer(holders, self._say)
         inherited = next(filter(None, (record.state.checkpoint for record in reversed(former))), None)
         # The earlier job's snapshots are gone for good if another has succeeded from them, so they are only waited for.
@@ -167,10 +139,10 @@ class Checkpoints:
             restored = restored._replace(setback=why_unheard_of(restored.manifest, past[-1], holders.answering))
         resumption = announce(restored, is_restart=bool(earlier), was_warned=bool(state.warnings), say=self._say)
         if not closed.is_set():
-            self._start(guard, holders)
+            self._start(guard, hosts)
         return resumption
 
-    def _start(self, guard: Guard, holders: Holders) -> None:
+    def _start(self, guard: Guard, hosts: SnapshotHosts) -> None:
         self._guard, paused, closed = guard, self._paused, self._closed
 
         def watch() -> float:
@@ -192,6 +164,12 @@ class Checkpoints:
             guard.presence_step()
             return TOUCH_SECONDS
 
+        def add_writer(host: str) -> None:
+            if not paused.is_set():
+                newcomer = guard.prepare_host(host)
+                with self._watching:
+                    guard.add_host(newcomer)
+
         for step, until in (
             (watch, paused),
             (commit, closed),
@@ -200,38 +178,10 @@ class Checkpoints:
             (note_presence, paused),
         ):
             Task(partial(self._repeat, guard, step, until))
-        if self._hosts and (self._spec.is_driver or len(holders.ranks) == 1):
-            admit = partial(self._admit_new_hosts, guard, holders, self._hosts, paused, {})
-            Task(partial(self._repeat, guard, admit, paused))
-
-    def _admit_new_hosts(
-        self,
-        guard: Guard,
-        holders: Holders,
-        hosts: HelperHosts,
-        paused: threading.Event,
-        retries: dict[str, tuple[float, float]],
-    ) -> float:
-        """`retries` has, for each host that could not be taken in, when to try again and how long the wait was."""
-        # A job on one host needs no more than another that takes its copies.
-        absent = set(self._spec.folders).difference(holders.ranks, holders.others, holders.silent())
-        if not self._spec.is_driver and (len(holders.answering) > 1 or not absent):
-            return JOIN_SECONDS
-        for host, node in reservation.alive_nodes().items():
-            due, wait = retries.get(host, (0, JOIN_SECONDS))
-            is_wanted = host not in [*holders.ranks, *holders.silent()] and (self._spec.is_driver or host in absent)
-            if not is_wanted or time.monotonic() < due or paused.is_set():
-                continue
-            retries[host] = time.monotonic() + wait, min(2 * wait, LONGEST_JOIN_SECONDS)
-            with ignoring(Failure, because="Ray may show a host before the job is staged there"):
-                hosts.add(host, node.address)
-                if not self._spec.is_driver:
-                    guard.add_holder(host)
-                    break
-                newcomer = guard.prepare_host(host)
-                with self._watching:
-                    guard.add_host(newcomer)
-        return JOIN_SECONDS
+        if self._spec.is_driver:
+            Task(partial(self._repeat, guard, partial(hosts.admit_writers, add_writer), paused))
+        elif len(hosts.holders.ranks) == 1:
+            Task(partial(self._repeat, guard, partial(hosts.admit_holder, guard.add_holder), paused))
 
     def _repeat(self, guard: Guard, step: Callable[[], float], until: threading.Event) -> None:
         pause = 0.0
@@ -269,29 +219,8 @@ class Checkpoints:
         self._closed.set()
         if self._hosts:
             self._hosts.close()
-        self._hosts = self._holders = self._guard = None
+        self._hosts = self._guard = None
         self._paused, self._closed, self._watching = threading.Event(), threading.Event(), threading.Lock()
         self._printed, self._warnings = Counter(), []
         # The last attempt's lists of files refer to each other, and would still be held during the restore.
         gc.collect()
-
-
-def _await_helpers(holders: Holders, closed: threading.Event) -> None:
-    """Waits for the helpers of the attempt's hosts, which may be busy or cut off for a moment."""
-    waiting, deadline = holders.answering, time.monotonic() + START_SECONDS
-    while waiting and time.monotonic() < deadline and not closed.is_set():
-        failed = holders.hosts.call_each(waiting, server.ping).failures
-        waiting = [host for host in failed if host in holders.ranks and host in holders.answering]
-        closed.wait(WAIT_SECONDS * bool(waiting))
-
-
-def _await_change(view: Callable[[], ClusterView], wait: Wait, on_wait: OnWait) -> None:
-    """Returns when a host has come or gone, or after a while."""
-
-    def present() -> set[str]:
-        return set(reservation.alive_nodes()).difference(view().silent)
-
-    before, deadline = present(), time.monotonic() + LOOK_AGAIN_SECONDS
-    while time.monotonic() < deadline and present() == before:
-        on_wait(wait)
-        time.sleep(WAIT_SECONDS)

@@ -1,0 +1,94 @@
+"""In a restore: the snapshots that the hosts know of, as a user's changes to the job's files leave them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Mapping, Sequence
+
+from raybootstrap.core.checkpoints import resuming
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
+from raybootstrap.core.jobs.records import SafeSnapshot
+from raybootstrap.onhost.checkpoints import user_changes, witnesses
+from raybootstrap.onhost.checkpoints.holders import Holders
+from raybootstrap.onhost.checkpoints.surveying import Survey
+from raybootstrap.onhost.checkpoints.witnesses import PastAttempt
+
+
+class KnownSnapshots:
+    """It changes nothing on any host. Its lists have the newest first."""
+
+    def __init__(self, holders: Holders, surveys: Mapping[str, Survey], recorded: SafeSnapshot | None) -> None:
+        """`recorded` is the newest safe snapshot by the job's record."""
+        self._holders, self._surveys = holders, surveys
+        records = filter(None, (survey["ownership"] for survey in surveys.values()))
+        # Snapshots from before this order are void.
+        self.since = max((tuple(record["since"]) for record in records), default=())
+        self.recorded = recorded if recorded and order_of(recorded.id) > self.since else None
+        self.stored = [manifest for manifest in self._read() if manifest.order > self.since]
+        # The same, with the user's edits of settings.
+        self.edited = self.stored
+        # The newest, if it was made here from a user's changes, and so no host has it yet.
+        self.amended: Manifest | None = None
+        # Whether the job gives up its snapshots, and takes a shared folder as it is.
+        self.are_given_up = False
+        self.log_lines: list[str] = []
+
+    def follow_the_user(
+        self, order: tuple[int, ...], history: Sequence[PastAttempt], is_driver: bool, is_shared_cwd: bool
+    ) -> list[str]:
+        """`order` is the attempt's. Returns the absent hosts to wait for, whose files the user may have changed."""
+        is_shared = self._holders.is_on_shared_storage
+        attempts = [manifest.order[:-1] for manifest in self.stored]
+        attempts += [order_of(self.recorded.id)[:-1]] if self.recorded else []
+        # On shared storage, even a host that has missed an attempt sees the same folder.
+        attempts += [past.order for past in history if past.digest and not is_shared]
+        last = witnesses.of_the_last_attempt(self._surveys, attempts)
+        touched = {name for survey in last.values() for name in survey["touched"]}
+        edited = (user_changes.with_edits(manifest, self._surveys) for manifest in self.stored)
+        self.edited = [user_changes.with_logs(one, self._surveys, touched, is_shared_cwd) for one in edited]
+        if not touched or not self.edited:
+            return []
+        if not is_shared:
+            return self._amend(order, _by_last_hosts(self.edited[0], last, history, is_driver), last)
+        if changed := user_changes.changed_file(self.edited[0], touched):
+            self.log_lines = [f"{changed} was changed since the last snapshot, so the job takes its folder as it is"]
+            self.are_given_up = True
+            self._void_all_before(order)
+        return []
+
+    def _amend(self, order: tuple[int, ...], newest: Manifest, last: Mapping[str, Survey]) -> list[str]:
+        amendment = user_changes.amend(self._holders, newest, last)
+        self.log_lines = list(user_changes.in_words(amendment))
+        if not amendment.deleted and not amendment.written:
+            return []
+        if amendment.changes_the_weights:
+            self._void_all_before(order)
+        self.amended = amendment.result((*order, 0))
+        if self.amended.needed:
+            self.stored, self.edited = [self.amended, *self.stored], [self.amended, *self.edited]
+        return amendment.hosts_in_doubt(self._surveys)
+
+    def _void_all_before(self, order: tuple[int, ...]) -> None:
+        self.since, self.recorded, self.stored, self.edited = order, None, [], []
+
+    def _read(self) -> list[Manifest]:
+        found: dict[str, Manifest] = {}
+        # Snapshots have many files in common, which then take memory only once.
+        known: dict[SavedFile, SavedFile] = {}
+        for host, survey in self._surveys.items():
+            for snapshot in (snapshot for snapshot in survey["snapshots"] if snapshot not in found):
+                if manifest := self._holders.read_manifest(host, snapshot):
+                    found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
+        return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
+
+
+def _by_last_hosts(
+    manifest: Manifest, last: Mapping[str, Survey], history: Sequence[PastAttempt], is_driver: bool
+) -> Manifest:
+    """Lists its files under the hosts that had their writers' ranks in the last attempt, which may not have saved."""
+    orders = {tuple(record["order"]) for survey in last.values() if (record := survey["ownership"])}
+    hosts = next((list(past.hosts) for past in history if past.order in orders), None)
+    if not hosts or manifest.order[:-1] in orders:
+        return manifest
+    hosts = list(dict.fromkeys([*hosts, *last])) if is_driver else hosts
+    return resuming.by_heirs(manifest, hosts, resuming.heirs(manifest.hosts, hosts, keeps_names=is_driver))
