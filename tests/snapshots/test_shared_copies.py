@@ -264,3 +264,18 @@ def test_a_save_that_the_job_deleted_itself_outlasts_a_later_change_of_its_folde
     os.utime(job.folder("a") / "out", (job.now + 86400,) * 2)
     resubmit(job)
     assert saves_in(job.start("cb")[0]) == ["2", "2"]
+
+
+@pytest.mark.parametrize("deletes_early", [False, True])
+def test_the_warning_about_room_comes_again_after_a_restart(on_shared, monkeypatch, deletes_early):
+    job = on_shared(home_bytes=1)
+    disk = limit_the_project(job, monkeypatch, 3500 if deletes_early else 1500)
+    for n in (1, 2, 3):
+        save_2000_bytes(job, n) if deletes_early else save(job, "out/ckpt.pt", str(n) * 1000)
+        train(job)
+    job.restart("ab", has_exited=True)
+    [warning] = job.guard.warnings
+    assert "no disk has room for a copy" in warning
+    disk.size = 1 << 40
+    train(job)
+    assert not job.guard.warnings

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import sys
 from dataclasses import dataclass, field, replace
-from typing import Any, Callable, Dict, List, Literal, NamedTuple
+from typing import Any, Callable, Dict, List, Literal, NamedTuple, Sequence
 
 from raybootstrap.core.codec import WrongShape
 
@@ -45,6 +45,15 @@ class SavedFile(NamedTuple):
         return self.role in ("log", "report")
 
 
+class Hazards(NamedTuple):
+    """What the job has been seen to do to its earlier saves."""
+
+    # The patterns of files whose names come again, and of those that then are new files, which spares a link.
+    rewritten: Sequence[str] = ()
+    replaced: Sequence[str] = ()
+    deletes_early: bool = False
+
+
 @dataclass(frozen=True)
 class Manifest:
     # Of two snapshots the later has the greater order: the job's own `order`, the attempt, and a counter.
@@ -57,6 +66,7 @@ class Manifest:
     # The job's latest saves, by which the next attempt knows a cut one.
     habits: list[Shape] = field(default_factory=list)
     standing: Standing = "whole"
+    hazards: Hazards = field(default_factory=Hazards)
 
     @property
     def id(self) -> str:
@@ -89,7 +99,9 @@ class Manifest:
         try:
             manifest = cls(tuple(value["order"]), value["saved"], value["hosts"], [], value["habits"])
             files = [_file_of(*row) for row in value["files"]]
-            return replace(manifest, files=files, standing=value.get("standing", "whole"))
+            rewritten, replaced, deletes_early, *_ = value.get("hazards", Hazards())
+            hazards = Hazards(tuple(rewritten), tuple(replaced), deletes_early)
+            return replace(manifest, files=files, standing=value.get("standing", "whole"), hazards=hazards)
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None
 

@@ -83,6 +83,7 @@ class Committer:
             return
         counts = self._ledger.count_holders(current.needed)
         self._freeze_again(current, [file for file in current.needed if not (file.sha256 and counts[file.id])])
+        self._note_exposed(retry_from_now=True)
 
     def _copy_exposed(self) -> None:
         """Tries again to copy what had no room. Each try may fill a quota for a moment, so they become rare."""
@@ -91,7 +92,9 @@ class Committer:
             self._freeze_again(current, self._methods.exposed())
         self._note_exposed()
 
-    def _note_exposed(self) -> None:
+    def _note_exposed(self, retry_from_now: bool = False) -> None:
+        if retry_from_now:
+            self._retry_at, self._retry_seconds = self._clock() + RETRY_SECONDS, RETRY_FACTOR * RETRY_SECONDS
         self.exposed_name = next((file.name for file in self._methods.exposed()), "")
         self._retry_at = self._retry_at if self.exposed_name else math.inf
 
@@ -113,8 +116,7 @@ class Committer:
             order = self._next_order()
         self._methods.note_replaced(files or ())
         self._publish_candidate(candidate, files, order)
-        self._retry_at, self._retry_seconds = self._clock() + RETRY_SECONDS, RETRY_FACTOR * RETRY_SECONDS
-        self._note_exposed()
+        self._note_exposed(retry_from_now=True)
 
     def _next_order(self) -> tuple[int, ...]:
         self._count += 1
@@ -123,7 +125,8 @@ class Committer:
     def _publish_candidate(self, candidate: Candidate, files: list[SavedFile] | None, order: tuple[int, ...]) -> None:
         if files is not None:
             saved = self._saved(candidate, files)
-            self._publish(Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing))
+            ranks, hazards = self._holders.ranks, self._methods.hazards
+            self._publish(Manifest(order, saved, ranks, files, candidate.habits, candidate.standing, hazards))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))

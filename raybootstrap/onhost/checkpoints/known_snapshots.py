@@ -29,8 +29,6 @@ class KnownSnapshots:
         self.edited = self.stored
         # The newest, if it was made here from a user's changes, and so no host has it yet.
         self.amended: Manifest | None = None
-        # Whether the job gives up its snapshots, and takes a shared folder as it is.
-        self.are_given_up = False
         self.log_lines: list[str] = []
 
     def follow_the_user(
@@ -48,28 +46,21 @@ class KnownSnapshots:
         self.edited = [user_changes.with_logs(one, self._surveys, touched, is_shared_cwd) for one in edited]
         if not touched or not self.edited:
             return []
-        if not is_shared:
-            return self._amend(order, _by_last_hosts(self.edited[0], last, history, is_driver), last)
-        if changed := user_changes.changed_file(self.edited[0], touched):
-            self.log_lines = [f"{changed} was changed since the last snapshot, so the job takes its folder as it is"]
-            self.are_given_up = True
-            self._void_all_before(order)
-        return []
-
-    def _amend(self, order: tuple[int, ...], newest: Manifest, last: Mapping[str, Survey]) -> list[str]:
+        newest = (
+            _by_one_host(self.edited[0], last)
+            if is_shared
+            else _by_last_hosts(self.edited[0], last, history, is_driver)
+        )
         amendment = user_changes.amend(self._holders, newest, last)
         self.log_lines = list(user_changes.in_words(amendment))
         if not amendment.deleted and not amendment.written:
             return []
         if amendment.changes_the_weights:
-            self._void_all_before(order)
+            self.since, self.recorded, self.stored, self.edited = order, None, [], []
         self.amended = amendment.result((*order, 0))
         if self.amended.needed:
             self.stored, self.edited = [self.amended, *self.stored], [self.amended, *self.edited]
         return amendment.hosts_in_doubt(self._surveys)
-
-    def _void_all_before(self, order: tuple[int, ...]) -> None:
-        self.since, self.recorded, self.stored, self.edited = order, None, [], []
 
     def _read(self) -> list[Manifest]:
         found: dict[str, Manifest] = {}
@@ -92,3 +83,10 @@ def _by_last_hosts(
         return manifest
     hosts = list(dict.fromkeys([*hosts, *last])) if is_driver else hosts
     return resuming.by_heirs(manifest, hosts, resuming.heirs(manifest.hosts, hosts, keeps_names=is_driver))
+
+
+def _by_one_host(manifest: Manifest, last: Mapping[str, Survey]) -> Manifest:
+    """On shared storage any host speaks for the writer, which may be away."""
+    host = next(iter(last))
+    hosts = manifest.hosts if host in manifest.hosts else [host, *manifest.hosts[1:]]
+    return resuming.by_heirs(manifest, sorted(hosts, key=host.__ne__), dict.fromkeys(manifest.hosts, host))

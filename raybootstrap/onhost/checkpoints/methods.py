@@ -6,7 +6,7 @@ from typing import Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.saves import SaveTracker
-from raybootstrap.core.checkpoints.snapshots import SavedFile
+from raybootstrap.core.checkpoints.snapshots import Hazards, SavedFile
 from raybootstrap.onhost.checkpoints import copies
 from raybootstrap.onhost.checkpoints.freezing import Method
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger
@@ -18,15 +18,18 @@ class Methods:
         restored = ledger.current.files if ledger.current else []
         # A script that makes a folder for each run gives a new number to a file that it then saves in place.
         self._restored = {file.id for file in restored}
-        # The patterns of files whose names come again, and of those that then are new files, which spares a link.
-        self._rewritten: set[str] = set()
-        self._replaced: set[str] = set()
-        # An earlier attempt may have found that the job writes over these.
-        on_shared = (file for file in restored if holders.is_shared(file.writer))
-        self._copied = {self._pattern(file) for file in on_shared if file.sha256 and is_state(file)}
+        known = ledger.current.hazards if ledger.current else Hazards()
+        self._rewritten, self._replaced = set(known.rewritten), set(known.replaced)
+        tracker.deletes_before_saving |= known.deletes_early
         # A loop may begin by saving the step that it has resumed from. The Trainer does not.
         self._may_rewrite_its_only_save = not any(
             file.role == "older" or file.name.endswith("trainer_state.json") for file in restored
+        )
+
+    @property
+    def hazards(self) -> Hazards:
+        return Hazards(
+            tuple(sorted(self._rewritten)), tuple(sorted(self._replaced)), self._tracker.deletes_before_saving
         )
 
     def choose(self, files: Sequence[SavedFile], leaves: bool) -> dict[str, Method]:
@@ -98,7 +101,7 @@ class Methods:
             return False
         folder = names.base_name(names.step_folder(file.name) or "")
         # A script may save several times in one epoch, but only once in a step.
-        is_of_one_step = bool(folder) and not folder.startswith("epoch") and kind.pattern not in self._copied
+        is_of_one_step = bool(folder) and not folder.startswith("epoch")
         return kind.pattern in series or (is_shared and is_of_one_step)
 
     def _way_to_share(self, file: SavedFile, series: set[str]) -> Method:

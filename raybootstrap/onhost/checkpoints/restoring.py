@@ -94,9 +94,6 @@ class Restorer:
         if away := known.follow_the_user(order, history, is_driver, self._is_shared_cwd):
             raise HoldersAway(away)
         manifests, stored, recorded = known.edited, known.stored, known.recorded
-        if known.are_given_up:
-            self._hosts.call_each(self._surveys, copies.delete_all, protected=self._protected)
-            self._surveys = {host: {**one, "ownership": None, "doubtful": {}} for host, one in self._surveys.items()}
         if self._is_shared_cwd:
             self._pool_claims()
         self._gatherer.ask_what_is_held([*manifests, *stored])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Collection, Iterable, Iterator, Mapping
+from typing import Iterable, Iterator, Mapping
 
 from raybootstrap.core.checkpoints import footprint, resuming
 from raybootstrap.core.checkpoints.amendments import Amendment
@@ -47,11 +47,6 @@ def with_logs(manifest: Manifest, surveys: Mapping[str, Survey], touched: set[st
     return resuming.as_logs(manifest, resuming.lists_that_stay(manifest, has_neighbours))
 
 
-def changed_file(manifest: Manifest, touched: Collection[str]) -> str | None:
-    """Names a file that a restart needs, and that somebody else has replaced or deleted, if there is one."""
-    return next((file.name for file in manifest.needed if file.name in touched), None)
-
-
 def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> Amendment:
     """`surveys` are of the hosts where the job ran last, and `newest` has its files by those hosts. Raises Failure."""
     # Of hosts that share a folder, one speaks for all.
@@ -67,10 +62,13 @@ def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> 
         host: amendment.belonging(written[host] - known.intersection(survey["edits"]))
         for host, survey in changed.items()
     }
-    answers = holders.hosts.each(
-        [host for host in wanted if wanted[host]],
-        lambda host: holders.hosts.call(host, describe, protected=holders.protected, files=sorted(wanted[host])),
-    )
+
+    def ask(host: str) -> list[SavedFile]:
+        # A file on shared storage goes to no other host, and so needs no hash.
+        files, hashes = sorted(wanted[host]), not holders.is_on_shared_storage
+        return holders.hosts.call(host, describe, protected=holders.protected, files=files, hashes=hashes)
+
+    answers = holders.hosts.each([host for host in wanted if wanted[host]], ask)
     amendment.replace([file for rows in answers.or_raise().values() for file in files_of(rows)])
     return amendment
 
@@ -91,12 +89,12 @@ def _listed(files: Iterable[SavedFile]) -> str:
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
-def describe(session: Session, *, protected: Protected, files: list[str]) -> list[SavedFile]:
+def describe(session: Session, *, protected: Protected, files: list[str], hashes: bool) -> list[SavedFile]:
     """Returns these files of the job's folder as a snapshot would list them."""
     folder, described = ProtectedFolder(session, protected), []
     for name in files:
         if (stamp := folder.stamp(name)) and not stamp.is_folder:
             identity = file_id(session.host, name + stamp.target, stamp.size, stamp.mtime_ns)
-            sha256 = "" if stamp.target else trees.digest(folder.path(name))
+            sha256 = trees.digest(folder.path(name)) if hashes and not stamp.target else ""
             described.append(SavedFile(name, *stamp, session.host, identity, sha256=sha256))
     return described

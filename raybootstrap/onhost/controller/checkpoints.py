@@ -61,7 +61,7 @@ class Checkpoints:
             except HoldersAway as away:
                 # Only a job that recovers is staged again on a host that comes back.
                 if not self._spec.recover and set(away.hosts) <= set(hosts.unstaged):
-                    why = f"only {away} has its newest snapshot, and was down meanwhile. Run `resubmit --in-place`"
+                    why = f"its newest snapshot is only on {away}, where it is not staged. Run `resubmit --in-place`"
                     raise Unresumable(f"it can't resume: {why}") from None
                 hosts.await_change(partial(on_wait, Wait("snapshot", str(away))))
             except CannotResume as problem:

@@ -57,7 +57,7 @@ class SnapshotHosts:
             """Lists the hosts not to ask. One of the attempt's own counts only once it is lost."""
             return [*view().lost, *(host for host in view().silent if host not in ranks)]
 
-        self._known = {*folders, *involved}
+        self._known = {*folders, *involved, *(slot["host"] for slot in spec.slots)}
         self.holders = Holders(
             self._helpers, protected_by(spec), ranks, others, silent, is_alone=len({*folders, *ranks, *others}) == 1
         )
