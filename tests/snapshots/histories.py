@@ -15,6 +15,7 @@ from tests.bed.records import node_record
 
 SHARED_CWD = {"shares_cwd": True, "cwd": "/project"}
 PAIR = ("out/model.pt", "out/optimizer.pt")
+TRAINER = [f"out/checkpoint-{{}}00/{name}" for name in ("model.bin", "optimizer.pt", "trainer_state.json")]
 
 
 class Waits(Exception):
@@ -111,3 +112,18 @@ def miss_an_attempt(job):
     job.start("a"), saves(job, 1, 2), job.fail("a")
     job.start("b"), saves(job, 3, 4, 5, 6), job.fail("b"), job.reboot("a")
     return job
+
+
+def stop(job):
+    job.fail(was_stopped=True), job.resubmit()
+    job.now += 3600
+
+
+def sharded(job, name, *numbers, latest=False):
+    for n in numbers:
+        job.train(400, step=40)
+        for rank, host in enumerate(job.ranks):
+            job.write(host, name.format(n=n, rank=rank), n)
+        if latest:
+            job.write(job.ranks[0], "out/latest", f"global_step{n}00")
+        job.train(6, step=1), job.train(40, step=10)

@@ -1,9 +1,11 @@
 """Long runs over several attempts and jobs, on hosts that come and go."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from raybootstrap.onhost.controller.ports import Unresumable
 from tests.snapshots.histories import PAIR, SHARED_CWD, cut, miss_an_attempt, saves, start_once_it_has_waited, whole
 
 
@@ -122,3 +124,21 @@ def test_a_spare_that_was_off_for_a_while_knows_the_saves_of_that_time(cluster):
     job.start("a"), saves(job, 1, 2, names=names), job.up.remove("b")
     saves(job, 3, 4, names=names), job.reboot("b"), job.train(100, step=10), job.fail("a")
     assert job.start("b").get("out/step-400/model.pt") == "4", job.log
+
+
+def resubmit_while_its_holders_are_down(job):
+    job.start("ab"), saves(job, 1, 2), job.fail("ab"), job.resubmit()
+    return job
+
+
+def test_a_holder_that_was_down_at_the_resubmit_is_asked_once_it_is_back(cluster):
+    job = resubmit_while_its_holders_are_down(cluster("abcd"))
+    assert start_once_it_has_waited(job, "cd", "a") == whole(2)
+
+
+def test_a_job_that_does_not_recover_says_so_if_it_is_not_staged_on_its_holders(cluster):
+    job = resubmit_while_its_holders_are_down(cluster("abcd"))
+    job.spec = replace(job.spec, recover=False, max_restarts=1)
+    job.reboot("a"), job.reboot("b"), job.unheard.update("ab")
+    with pytest.raises(Unresumable, match="only on a,b, where it is not staged"):
+        job.start("cd")

@@ -40,6 +40,8 @@ class History:
         self.job = cluster("abcd"[: self.size + dice.choice([1, 2])], **STORAGE[storage])
         self.files = lambda number: LAYOUTS[layout](number, self.size)
         self.is_numbered = self.files(1) != self.files(2)
+        # In a shared --cwd, a file that the job did not write may be another job's, unless it lies in a save's folder.
+        self.sees_new_saves = self.is_numbered and not ("shared cwd" in storage and layout == "lightning")
         self.events = [storage, layout, f"keeps {self.keeps}", "".join(self.job.all)]
         # The numbers of the whole saves that the folders hold, and what each one's files say.
         self.numbers, self.contents, self.versions = [], {}, 0
@@ -111,7 +113,7 @@ class History:
             return
         if act == "rolls back" and len(self.numbers) > 1:
             self.delete(self.numbers.pop(), [host])
-        elif act == "replaces" or (act == "adds" and self.is_numbered):
+        elif act == "replaces" or (act == "adds" and self.sees_new_saves):
             number = newest + (act == "adds")
             self.write(number, self.files(number), by="user", host=host)
             self.note_save(number)

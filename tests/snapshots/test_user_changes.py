@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 
 from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord
-from tests.snapshots.histories import PAIR, SHARED_CWD, Waits, miss_an_attempt, saves, whole
+from tests.snapshots.histories import PAIR, SHARED_CWD, TRAINER, Waits, miss_an_attempt, saves, sharded, stop, whole
 
 LOCAL_CWD = {"cwd": "/project"}
-TRAINER = [f"out/checkpoint-{{}}00/{name}" for name in ("model.bin", "optimizer.pt", "trainer_state.json")]
 
 
 def go_on_from_a_replacement(job):
@@ -144,21 +143,6 @@ def test_deleting_another_hosts_copy_of_a_save_is_no_rollback(cluster):
     assert job.start("ab") == whole(2)
 
 
-def stop(job):
-    job.fail(was_stopped=True), job.resubmit()
-    job.now += 3600
-
-
-def sharded(job, name, *numbers, latest=False):
-    for n in numbers:
-        job.train(400, step=40)
-        for rank, host in enumerate(job.ranks):
-            job.write(host, name.format(n=n, rank=rank), n)
-        if latest:
-            job.write(job.ranks[0], "out/latest", f"global_step{n}00")
-        job.train(6, step=1), job.train(40, step=10)
-
-
 def test_a_returning_host_does_not_bring_back_the_deleted_save(cluster):
     job = cluster("abc")
     job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), job.fail("b"), job.resubmit()
@@ -235,3 +219,12 @@ def test_deleting_a_part_of_a_save_is_no_rollback(cluster):
     (job.folder("a") / "out/checkpoint-300/model.bin").unlink()
     assert job.start("ab")["out/checkpoint-300/optimizer.pt"] == "3"
     assert "out/checkpoint-300/model.bin" not in job.read("b")
+
+
+def test_two_saves_that_are_deleted_after_a_lost_host_stay_deleted(cluster):
+    job = cluster("abc")
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), job.fail(has_exited=True)
+    job.start("ba"), job.train(100, step=10), job.fail("a"), job.resubmit()
+    for step in (200, 300):
+        shutil.rmtree(job.folder("b") / f"out/checkpoint-{step}")
+    assert set(job.start("bc").values()) == set(job.read("c").values()) == {"1"}, job.log

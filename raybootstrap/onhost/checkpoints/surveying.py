@@ -176,7 +176,9 @@ def _deleted_by_others(folder: ProtectedFolder, ownership: Ownership, host: str)
     newest = next(store.manifests(), None)
     if not newest or not mark.exists() or mark.stat().st_mtime >= store.stored_at(newest.id):
         return []
-    own = (file.name for file in newest.saved_files if ownership["is_shared"] or file.writer == host)
+    # A snapshot that the attempt resumed from may name other writers, whose files this host was given.
+    has_all = ownership["is_shared"] or newest.order <= (*ownership["order"], 0)
+    own = (file.name for file in newest.files if not file.has_its_own_pace and (has_all or file.writer == host))
     return [name for name in own if not folder.stamp(name) and _was_deleted_later(folder, name)]
 
 
