@@ -263,4 +263,4 @@ def test_a_checkpoint_that_the_user_deletes_between_two_jobs_stays_away(job):
     for host in "ab":
         shutil.rmtree(job.folder(host) / "step-20")
     in_place(job)
-    assert job.start("ab") == [{"step-10/shard0.pth.tar": "10"}, {"step-10/shard1.pth.tar": "10"}]
+    assert job.start("ab") == [{"step-10/shard0.pth.tar": "10", "step-10/shard1.pth.tar": "10"}] * 2

@@ -149,12 +149,23 @@ class SaveTracker:
         if self.candidate and self._boundaries.is_ended_by(self.candidate, writes, self._going_on):
             proven.append(self._prove(self.candidate))
         writes = self._boundaries.put_off_notes(self.candidate, writes, self._going_on)
-        self._boundaries.take(now, writes, self._going_on)
+        next_save = 0 if proven else self._boundaries.start_of_newest_step(writes)
+        self._boundaries.take(now, writes[:next_save], self._going_on)
+        if not proven and (finished := self._finished_with_no_pause(writes[next_save:])):
+            proven.append(self._prove(finished))
+        self._boundaries.take(now, writes[next_save:], self._going_on)
         self.candidate = None if writes else self.candidate
         self._has_rotated |= has_deleted and bool(self._save.state_names)
         self._files.finish_sample(now, samples, has_deleted)
         self._follow_last_save(writes, has_deleted)
         return proven, bool(writes) or has_deleted
+
+    def _finished_with_no_pause(self, later: list[Write]) -> Candidate | None:
+        """Returns the burst, if it is a whole numbered save that the next follows at once, as in a slow async save."""
+        if not self._boundaries.is_followed_by_the_next_step(later) or not self._judge.is_usual(self._save):
+            return None
+        candidate = self._new_candidate()
+        return candidate if candidate and not candidate.verdict.doubt else None
 
     def _follow_last_save(self, writes: list[Write], has_deleted: bool) -> None:
         was_deleted = self._has_deleted_last_save
