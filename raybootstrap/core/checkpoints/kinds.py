@@ -29,10 +29,16 @@ class Kinds:
         self._of_steps = {as_pieces(pattern): {pattern} for pattern in of_steps}
         # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
         self._of_pieces: set[str] = set()
+        # Patterns whose numbers have turned out to be steps, though the names do not say so.
+        self._labelled: set[str] = set()
         self.of = functools.lru_cache(CACHED_NAMES)(self._of)
 
     def count_as_pieces(self, pattern: str) -> None:
         self._of_pieces.add(pattern)
+        self.of.cache_clear()
+
+    def count_as_labelled(self, patterns: Iterable[str]) -> None:
+        self._labelled.update(patterns)
         self.of.cache_clear()
 
     def count_as_steps(self, pattern: str) -> None:
@@ -60,6 +66,8 @@ class Kinds:
         alike = self._of_steps.get(as_pieces(kind.pattern), set())
         if alike - {kind.pattern} and (stepped := with_most_steps(name)).pattern in alike:
             kind = stepped
+        if kind.pattern in self._labelled:
+            return _shared(kind._replace(is_labelled=True))
         return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 
 

@@ -57,7 +57,7 @@ class SaveTracker:
 
     @property
     def missed_saves(self) -> int:
-        return self._boundaries.missed_saves
+        return max(self._boundaries.missed_saves, self._files.gapless_saves)
 
     @property
     def is_in_a_save(self) -> bool:
@@ -209,7 +209,7 @@ class SaveTracker:
             self._save.note_proof(candidate.shape)
             self.contents.last_save += 1
         self._has_rotated = self._has_deleted_last_save = False
-        self._boundaries.missed_saves = 0
+        self._boundaries.missed_saves = self._files.gapless_saves = 0
         self._proven, self._proven_at = candidate, self._files.sampled_at or 0
         self.candidate = self._going_on = None
         return candidate

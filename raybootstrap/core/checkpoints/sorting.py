@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Callable, Collection, Iterable, Mapping, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.contents import Contents
+from raybootstrap.core.checkpoints import gapless, names, streams
+from raybootstrap.core.checkpoints.contents import Contents, steps_of
 from raybootstrap.core.checkpoints.current_save import CurrentSave
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, with_most_steps
@@ -53,7 +53,9 @@ class Sorter:
         self.pauses = Pauses()
         self.pieces = Pieces(self.kind_of, self.contents)
         self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses, self.pieces)
-        self._has_found_side_files = False
+        self._has_found_side_files = self._has_new_numbered_weights = False
+        # How many saves the burst may hold, if they follow each other too closely to be told apart.
+        self.gapless_saves = 0
 
     def pattern(self, name: str) -> str:
         return self.kind_of(name).pattern
@@ -94,6 +96,7 @@ class Sorter:
         save = self.pieces.add(write, self.contents.last_save + 1)
         self.contents.write(*write.place, write.stamp, write.was_there, save)
         self.weights.note_write(write)
+        self._has_new_numbered_weights |= "#" in pattern and not write.was_there and self.weights.include(write)
 
     def finish_sample(self, now: float, samples: Mapping[str, Sample], has_deleted: bool) -> None:
         """Follows the `add` of each of the sample's writes."""
@@ -101,6 +104,8 @@ class Sorter:
             self.save.count_writes(host, sample.times_written)
             if sample.has_gap:
                 self.save.note_gap()
+        if self._has_new_numbered_weights:
+            self._look_for_gapless_saves()
         if self.weights.forget_scratch_files(self.habits.knows):
             self.do_without(())
         if has_deleted:
@@ -137,6 +142,17 @@ class Sorter:
                 # Each piece was taken for a save, so the habits are wrong, and the next save begins now.
                 self.habits.forget({pattern, as_pieces(pattern)}.__contains__)
                 self.save.begin(list(self.save.burst.values()))
+
+    def _look_for_gapless_saves(self) -> None:
+        self._has_new_numbered_weights, burst = False, list(self.save.burst.values())
+        found = gapless.find(filter(self.weights.include, burst), self.kind_of)
+        if found.of_steps:
+            self._kinds.count_as_labelled(found.of_steps)
+            numbered = [write for write in burst if self.pattern(write.place[1]) in found.of_steps]
+            newest = max((self.kind_of(write.place[1]) for write in numbered), key=steps_of).steps
+            self.save.begin([write for write in burst if self.kind_of(write.place[1]).steps == newest])
+            self.contents.last_save += 1
+        self.gapless_saves = found.doubtful_saves
 
     def _look_for_small_steps(self, writes: list[Write], deleted: list[Place]) -> None:
         """Finds that the number in `model_1.pt` was no rank, as its host writes `model_2.pt` in a later save."""

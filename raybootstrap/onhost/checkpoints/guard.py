@@ -227,6 +227,10 @@ class Guard:
         ledger, tracker, now = self.ledger, self.watcher.tracker, self._clock()
         is_copied = not ledger.current or bool(ledger.safe and ledger.safe.saved >= ledger.current.saved)
         is_safe = is_copied and not tracker.has_unproven_work and not self.committer.uncommitted
+        if self._unsafe_since and ledger.safe != self._last_safe and is_copied:
+            # A job whose saves follow each other with no pause always has one that is not safe yet.
+            has_kept_up = tracker.contents.last_save - self._unsafe_since[1] <= 1
+            self._behind = "" if has_kept_up else self._behind
         if is_safe or ledger.safe != self._last_safe or not self._unsafe_since:
             self._unsafe_since, self._last_safe = None if is_safe else (now, tracker.contents.last_save), ledger.safe
         if not self._unsafe_since:
