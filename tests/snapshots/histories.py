@@ -1,5 +1,6 @@
 """A `World` whose attempts begin through the real controller, which picks the hosts to ask and to await."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -16,6 +17,25 @@ from tests.bed.records import node_record
 SHARED_CWD = {"shares_cwd": True, "cwd": "/project"}
 PAIR = ("out/model.pt", "out/optimizer.pt")
 TRAINER = [f"out/checkpoint-{{}}00/{name}" for name in ("model.bin", "optimizer.pt", "trainer_state.json")]
+# Each file with the place of the host that writes it.
+SHARDED_TRAINER = [
+    *((0, name) for name in TRAINER[:2]),
+    *((rank, f"out/checkpoint-{{}}00/rng_state_{rank}.pth") for rank in (0, 1)),
+    (1, "out/checkpoint-{}00/dataloader_rank1.json"),
+    (0, TRAINER[2]),
+]
+DEEPSPEED = [
+    (0, "out/global_step{0}00/mp_rank_00_model_states.pt"),
+    *((rank, f"out/global_step{{0}}00/zero_pp_rank_{rank}_optim_states.pt") for rank in (0, 1)),
+]
+PLACES = {
+    "own": {},
+    "local-cwd": {"cwd": "/project"},
+    "shared-cwd": SHARED_CWD,
+    "named": {**SHARED_CWD, "checkpoints": "out"},
+}
+EVERYWHERE = pytest.mark.parametrize("options", PLACES.values(), ids=PLACES)
+FOLDERS = pytest.mark.parametrize("options", [{}, {"cwd": "/project"}], ids=["own", "local-cwd"])
 
 
 class Waits(Exception):
@@ -127,3 +147,21 @@ def sharded(job, name, *numbers, latest=False):
         if latest:
             job.write(job.ranks[0], "out/latest", f"global_step{n}00")
         job.train(6, step=1), job.train(40, step=10)
+
+
+def spread_saves(job, layout, *numbers, then=lambda number: None):
+    for number in numbers:
+        job.train(400, step=40)
+        for place, name in layout:
+            job.write(job.ranks[place], name.format(number), number)
+        then(number)
+        job.train(6, step=1), job.train(40, step=10)
+
+
+def link(job, name, target, by_the_job=False):
+    path = job.folder("a") / name
+    if by_the_job and job.spec.borrows_its_folder:
+        job._claim("a", name)
+    path.unlink(missing_ok=True), path.symlink_to(target)
+    job.now += 0.001
+    os.utime(path, ns=(job.now_ns(),) * 2, follow_symlinks=False)

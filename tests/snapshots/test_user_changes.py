@@ -6,7 +6,22 @@ from dataclasses import replace
 import pytest
 
 from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord
-from tests.snapshots.histories import PAIR, SHARED_CWD, TRAINER, Waits, miss_an_attempt, saves, sharded, stop, whole
+from tests.snapshots.histories import (
+    EVERYWHERE,
+    FOLDERS,
+    PAIR,
+    SHARDED_TRAINER,
+    SHARED_CWD,
+    TRAINER,
+    Waits,
+    cut,
+    miss_an_attempt,
+    saves,
+    sharded,
+    spread_saves,
+    stop,
+    whole,
+)
 
 LOCAL_CWD = {"cwd": "/project"}
 
@@ -228,3 +243,31 @@ def test_two_saves_that_are_deleted_after_a_lost_host_stay_deleted(cluster):
     for step in (200, 300):
         shutil.rmtree(job.folder("b") / f"out/checkpoint-{step}")
     assert set(job.start("bc").values()) == set(job.read("c").values()) == {"1"}, job.log
+
+
+@FOLDERS
+@pytest.mark.parametrize("host", "ab")
+def test_a_rollback_passes_over_a_save_that_was_deleted_on_one_host(cluster, options, host):
+    job = cluster("ab", **options)
+    job.start("ab"), spread_saves(job, SHARDED_TRAINER, 1, 2, 3), stop(job)
+    shutil.rmtree(job.folder(host) / "out/checkpoint-200"), job.start("ab"), job.train(100, step=10), stop(job)
+    shutil.rmtree(job.folder("a") / "out/checkpoint-300")
+    assert set(job.start("ab").values()) == set(job.read("b").values()) == {"1"}, job.log
+
+
+@pytest.mark.parametrize("lost", "ab")
+def test_a_rollback_after_a_lost_host_takes_other_hosts_notes_too(cluster, lost):
+    job = cluster("ab")
+    job.start("ab"), spread_saves(job, SHARDED_TRAINER, 1, 2, 3), job.fail(lost), job.reboot(lost), job.resubmit()
+    shutil.rmtree(job.folder("a") / "out/checkpoint-300")
+    assert "3" not in [*job.start("ab").values(), *job.read("b").values()], job.log
+
+
+@EVERYWHERE
+def test_another_checkpoints_path_deletes_nothing(cluster, options):
+    job = cluster("abc", **options)
+    job.start("ab"), saves(job, 1, 2), stop(job)
+    job.spec = replace(job.spec, checkpoints=None if job.spec.checkpoints else "out")
+    assert job.start("ac") == job.read("c") == whole(2), job.log
+    saves(job, 3), cut(job, 4), job.fail("a")
+    assert job.start("cb") == whole(3), job.log

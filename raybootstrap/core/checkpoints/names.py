@@ -225,6 +225,11 @@ def is_named_as_latest(name: str) -> bool:
     return bool(re.match(r"((ckpt|checkpoint|snapshot|last|latest)[-_]?)+\.", base_name(name)))
 
 
+def is_pointer(name: str) -> bool:
+    """Whether a link or a small text of this name, like `latest`, may say which save to resume from."""
+    return bool(re.fullmatch(r"la(te)?st(\.ckpt|\w*(\.txt)?)", base_name(name)))
+
+
 def is_named_as_whole_save(name: str) -> bool:
     return is_named_as_latest(name) and could_be_whole_save(name)
 

@@ -195,8 +195,6 @@ class Guard:
     def _quiet_hosts(self, lost: Sequence[str]) -> list[str]:
         """A driver's actor may still be writing, and so may a host that is cut off, to a folder that it shares."""
         holders = self._holders
-        if lost and not holders.protected["is_borrowed"]:
-            return []
         ended = {host for host in holders.ranks if host not in lost}
         if self._spec.is_driver:
             answers = holders.hosts.call_each(

@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Mapping, Sequence
 
 from raybootstrap.core.checkpoints import resuming
+from raybootstrap.core.checkpoints.amendments import Amendment
+from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
 from raybootstrap.core.jobs.records import SafeSnapshot
 from raybootstrap.onhost.checkpoints import user_changes, witnesses
@@ -29,23 +31,25 @@ class KnownSnapshots:
         self.edited = self.stored
         # The newest, if it was made here from a user's changes, and so no host has it yet.
         self.amended: Manifest | None = None
+        # Files of an unproven save, which are the job's though the user has changed them.
+        self.disregarded: set[Place] = set()
         self.log_lines: list[str] = []
 
     def follow_the_user(
         self, order: tuple[int, ...], history: Sequence[PastAttempt], is_driver: bool, is_shared_cwd: bool
-    ) -> list[str]:
-        """`order` is the attempt's. Returns the absent hosts to wait for, whose files the user may have changed."""
+    ) -> str:
+        """`order` is the attempt's. Returns why the job can't resume from what the user has left, if it can't."""
         is_shared = self._holders.is_on_shared_storage
         attempts = [manifest.order[:-1] for manifest in self.stored]
         attempts += [order_of(self.recorded.id)[:-1]] if self.recorded else []
         # On shared storage, even a host that has missed an attempt sees the same folder.
         attempts += [past.order for past in history if past.digest and not is_shared]
         last = witnesses.of_the_last_attempt(self._surveys, attempts)
-        touched = {name for survey in last.values() for name in survey["touched"]}
+        touched = {name for survey in last.values() for name in survey["changes"]["touched"]}
         edited = (user_changes.with_edits(manifest, self._surveys) for manifest in self.stored)
         self.edited = [user_changes.with_logs(one, self._surveys, touched, is_shared_cwd) for one in edited]
         if not touched or not self.edited:
-            return []
+            return ""
         newest = (
             _by_one_host(self.edited[0], last)
             if is_shared
@@ -53,14 +57,17 @@ class KnownSnapshots:
         )
         amendment = user_changes.amend(self._holders, newest, last)
         self.log_lines = list(user_changes.in_words(amendment))
-        if not amendment.deleted and not amendment.written:
-            return []
+        self.disregarded = amendment.disregarded
+        if amendment.deleted or amendment.written:
+            self._add(amendment, order)
+        return user_changes.obstacle(amendment, last)
+
+    def _add(self, amendment: Amendment, order: tuple[int, ...]) -> None:
         if amendment.changes_the_weights:
             self.since, self.recorded, self.stored, self.edited = order, None, [], []
         self.amended = amendment.result((*order, 0))
         if self.amended.needed:
             self.stored, self.edited = [self.amended, *self.stored], [self.amended, *self.edited]
-        return amendment.hosts_in_doubt(self._surveys)
 
     def _read(self) -> list[Manifest]:
         found: dict[str, Manifest] = {}

@@ -91,8 +91,8 @@ class Restorer:
         if away := witnesses.missing(self._surveys, history):
             raise HoldersAway(away)
         known = KnownSnapshots(self._holders, self._surveys, recorded)
-        if away := known.follow_the_user(order, history, is_driver, self._is_shared_cwd):
-            raise HoldersAway(away)
+        if obstacle := known.follow_the_user(order, history, is_driver, self._is_shared_cwd):
+            raise CannotResume(obstacle)
         manifests, stored, recorded = known.edited, known.stored, known.recorded
         if self._is_shared_cwd:
             self._pool_claims()
@@ -132,6 +132,8 @@ class Restorer:
     def _adopt_changes(self, known: KnownSnapshots) -> None:
         for line in known.log_lines:
             self._say(line)
+        for host, name in known.disregarded:
+            self._ownership(host)["before"].pop(name, None)
         if not (amended := known.amended):
             return
         # What the hosts were given may now have no other copy, so it is set aside and not deleted.
@@ -202,7 +204,7 @@ class Restorer:
         # What a user wrote, and the snapshot has taken in, is the job's from now on.
         before = ownership["before"]
         taken_in = [file.name for file in share if tuple(before.get(file.name, ())[:2]) == (file.size, file.mtime_ns)]
-        for name in [*taken_in, *self._surveys[host]["edits"].keys() & set(staying)]:
+        for name in [*taken_in, *self._surveys[host]["changes"]["edits"].keys() & set(staying)]:
             before.pop(name, None)
         outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
         outcome["given"] = _only(ownership["given"], staying)

@@ -247,4 +247,7 @@ def note_end(session: Session, *, protected: Protected) -> None:
     """Records the files as the job has left them. Whatever changes after this is not the job's doing."""
     folder = ProtectedFolder(session, protected)
     if ownership := folder.ownership():
-        folder.store_ownership({**ownership, "left": folder.scan_afresh(ownership)})
+        left = folder.scan_afresh(ownership)
+        # After a lost host the controller does not wait for a long scan, and the next attempt may have begun.
+        if (latest := folder.ownership()) and latest["order"] == ownership["order"]:
+            folder.store_ownership({**ownership, "left": left})

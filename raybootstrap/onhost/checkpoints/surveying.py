@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Callable, TypedDict
 
 from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import Authors
@@ -15,14 +14,29 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.scanning import written_since
+from raybootstrap.onhost.checkpoints.unseen_changes import UnseenChanges, last_seen
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import boot_id
 from raybootstrap.onhost.transfer import trees
 
 SURVEY_SECONDS = 3600
-# A job that was last seen on a host may have written there for so much longer.
-UNSEEN_SECONDS = 150
+
+
+class UsersChanges(TypedDict):
+    """What somebody else has done since the job was here."""
+
+    # Changed or deleted.
+    touched: list[str]
+    deleted: list[str]
+    # When the job had written those.
+    written_at: dict[str, int]
+    # The links among them, on a local disk.
+    links: list[str]
+    # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
+    edits: dict[str, tuple[int, int, int, str]]
+    # Whether weights have been written, even in a folder that is the job's alone.
+    has_later_weights: bool
 
 
 class Survey(TypedDict):
@@ -37,13 +51,7 @@ class Survey(TypedDict):
     # Whether it has watched the job's files in that attempt, and how long ago the job was last known to be at work.
     has_watched: bool
     unseen_seconds: float
-    # What somebody else has changed or deleted since the job was here.
-    touched: list[str]
-    deleted: list[str]
-    # Whether weights have been written since then, even in a folder that is the job's alone.
-    has_later_weights: bool
-    # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
-    edits: dict[str, tuple[int, int, int, str]]
+    changes: UsersChanges
     # Another job that has run in its folder, and the weights that may be either's.
     other_job: str
     doubtful: dict[str, Stamp | None]
@@ -56,31 +64,31 @@ class Survey(TypedDict):
 @operation(SURVEY_SECONDS, is_long=True)
 def survey(session: Session, *, protected: Protected) -> Survey:
     folder = ProtectedFolder(session, protected)
-    ownership, touched, edits, authors, doubtful = folder.ownership(), [], {}, Authors(), {}
+    ownership, authors, doubtful = folder.ownership(), Authors(), {}
+    changes = UsersChanges(touched=[], deleted=[], written_at={}, links=[], edits={}, has_later_weights=False)
     if folder.is_shared_cwd:
         folder.claims.take_in_journals()
-    needs_scan = ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"])
-    now = folder.scan_afresh(ownership) if ownership and (needs_scan or ownership["is_shared"]) else {}
-    others = _written_by_others(folder, ownership, now) if ownership and now else {}
-    missing: list[str] = []
-    if ownership and needs_scan:
-        missing = [name for name in ownership["left"] or () if name not in now]
-        if ownership["job"] != protected["job"] and ownership["left"] is None:
-            missing = _deleted_by_others(folder, ownership, session.host)
-        touched = [*others, *missing]
-        ownership["before"].update(others)
-        if folder.is_shared_cwd:
-            # Other jobs may add to the same results, which makes no new checkpoint.
-            edits = _edits(folder, {name: one for name, one in others.items() if not names.is_state(name, one.size)})
-            touched = [name for name in touched if names.is_state(name, now.get(name, Stamp(0)).size)]
-        elif protected["is_borrowed"]:
-            edits = _edits(folder, {name: one for name, one in others.items() if name.endswith(scope.EDITED_ENDINGS)})
-            # Changing or deleting one of those makes no new checkpoint.
-            touched = [name for name in touched if not name.endswith(scope.EDITED_ENDINGS)]
+    # In its own folder, all that changes between two attempts of one job is its doing.
+    is_open_to_others = ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"])
+    if ownership and (is_open_to_others or ownership["is_shared"]):
+        now = folder.scan_afresh(ownership)
+        others, missing, written_at = _compare(folder, ownership, now, session.host, protected["job"])
+        changes["has_later_weights"] = any(
+            names.is_state(name, one.size) for name, one in others.items() if not one.is_folder
+        )
+        if is_open_to_others:
+            ownership["before"].update(others)
+            is_an_edit = _edits_in(folder, protected["is_borrowed"], now)
+            changes["touched"] = [name for name in [*others, *missing] if not is_an_edit(name)]
+            changes["deleted"], changes["written_at"] = missing, written_at
+            changes["links"] = [name for name, one in others.items() if one.target and not ownership["is_shared"]]
+            changes["edits"] = _described(folder, {name: one for name, one in others.items() if is_an_edit(name)})
+        if protected["is_borrowed"] and not folder.is_shared_cwd:
             written = folder.written(listing_of(ownership["before"]), now)
             authors = _settle_authors(folder, JobProcesses(protected["job"], session.host), written, others)
-            doubtful = authors.doubtful_weights(written) if authors.record["other_job"] else {}
-            touched = [name for name in touched if not authors.record["other_job"] or authors.is_own(name)]
+            if authors.record["other_job"]:
+                doubtful = authors.doubtful_weights(written)
+                changes["touched"] = list(filter(authors.is_own, changes["touched"]))
     return Survey(
         path=folder.path(folder.top),
         store=str(folder.store.folder),
@@ -88,17 +96,43 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         ownership=ownership,
         has_rebooted=bool(ownership and not ownership["is_shared"] and ownership["boot_id"] != boot_id()),
         has_watched=bool(ownership and folder.deletion_mark(ownership).exists()),
-        unseen_seconds=time.time() - _last_seen(folder) if ownership else 0,
-        touched=touched,
-        deleted=missing,
-        has_later_weights=any(names.is_state(name, one.size) and not one.is_folder for name, one in others.items()),
-        edits=edits,
+        unseen_seconds=time.time() - last_seen(folder) if ownership else 0,
+        changes=changes,
         other_job=authors.record["other_job"],
         doubtful=doubtful,
         others_weights=authors.others_weights(),
         is_remote=storage.is_remote(str(folder.nearest_folder)),
         claims=list(folder.claims.read()) if folder.is_shared_cwd else None,
     )
+
+
+def _compare(
+    folder: ProtectedFolder, ownership: Ownership, now: Listing, host: str, job: str
+) -> tuple[Listing, list[str], dict[str, int]]:
+    """Returns what others have written and deleted since the job was here, and when the job had written those."""
+    if ownership["left"] is None:
+        unseen = UnseenChanges(folder, ownership, now)
+        return unseen.written, unseen.deleted(host) if ownership["job"] != job else [], unseen.written_at()
+    left = listing_of(ownership["left"])
+    # With another `--checkpoints`, a scan lists other names.
+    others, missing = written_since(left, now), [name for name in left if name not in now and not folder.stamp(name)]
+    own = folder.written(
+        listing_of(ownership["before"]), {name: left[name] for name in [*others, *missing] if name in left}
+    )
+    return others, missing, {name: stamp.mtime_ns for name, stamp in own.items()}
+
+
+def _edits_in(folder: ProtectedFolder, is_borrowed: bool, now: Listing) -> Callable[[str], bool]:
+    """Returns a test for the files of a `--cwd` whose change makes no new checkpoint."""
+
+    def is_an_edit(name: str) -> bool:
+        if not folder.is_shared_cwd:
+            return is_borrowed and name.endswith(scope.EDITED_ENDINGS)
+        # Other jobs may add to the same results.
+        stamp = now.get(name, Stamp(0))
+        return not (stamp.target or names.is_state(name, stamp.size) or names.is_pointer(name))
+
+    return is_an_edit
 
 
 @operation(SURVEY_SECONDS, is_long=True)
@@ -154,7 +188,7 @@ def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: L
         return authors
     if not authors.record["is_there"]:
         # The job was alone when it was last seen here, and if it is now, then it has been all along.
-        alone_until = _last_seen(folder) * 1e9 if other_job else math.inf
+        alone_until = last_seen(folder) * 1e9 if other_job else math.inf
         authors.claim(name for name, stamp in written.items() if not stamp.is_folder and stamp.mtime_ns <= alone_until)
     authors.see(other_job or (authors.record["other_job"] if authors.record["is_there"] else None))
     authors.disclaim(name for name, stamp in others.items() if not stamp.is_folder)
@@ -162,37 +196,7 @@ def _settle_authors(folder: ProtectedFolder, processes: JobProcesses, written: L
     return authors
 
 
-def _written_by_others(folder: ProtectedFolder, ownership: Ownership, now: Listing) -> Listing:
-    if ownership["left"] is not None:
-        return written_since(listing_of(ownership["left"]), now)
-    last_seen = _last_seen(folder) + UNSEEN_SECONDS
-    unknown = written_since(listing_of(ownership["before"]), now)
-    return {name: stamp for name, stamp in unknown.items() if stamp.mtime_ns > last_seen * 1e9}
-
-
-def _deleted_by_others(folder: ProtectedFolder, ownership: Ownership, host: str) -> list[str]:
-    """Lists what is missing of the newest snapshot after a host was lost, unless the job may have deleted it."""
-    mark, store = folder.deletion_mark(ownership), folder.store
-    newest = next(store.manifests(), None)
-    if not newest or not mark.exists() or mark.stat().st_mtime >= store.stored_at(newest.id):
-        return []
-    # A snapshot that the attempt resumed from may name other writers, whose files this host was given.
-    has_all = ownership["is_shared"] or newest.order <= (*ownership["order"], 0)
-    own = (file.name for file in newest.files if not file.has_its_own_pace and (has_all or file.writer == host))
-    return [name for name in own if not folder.stamp(name) and _was_deleted_later(folder, name)]
-
-
-def _was_deleted_later(folder: ProtectedFolder, name: str) -> bool:
-    """Whether its folder has changed since even a host that was cut off could have deleted it."""
-    parent = next(path for path in Path(folder.path(name)).parents if path.is_dir())
-    return parent.stat().st_mtime > _last_seen(folder) + UNSEEN_SECONDS
-
-
-def _last_seen(folder: ProtectedFolder) -> float:
-    return max(path.stat().st_mtime for path in folder.record_path.parent.glob("*.json"))
-
-
-def _edits(folder: ProtectedFolder, others: Listing) -> dict[str, tuple[int, int, int, str]]:
+def _described(folder: ProtectedFolder, others: Listing) -> dict[str, tuple[int, int, int, str]]:
     edits = {}
     for name, stamp in others.items():
         if not stamp.is_folder and not stamp.target:

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Iterable, Iterator, Mapping, TypedDict
 
-from raybootstrap.core.checkpoints import footprint, resuming
-from raybootstrap.core.checkpoints.amendments import Amendment
+from raybootstrap.core.checkpoints import footprint, names, resuming
+from raybootstrap.core.checkpoints.amendments import Amendment, Changes
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.wording import some_of
+from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.copies import files_of
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.holders import Holders
-from raybootstrap.onhost.checkpoints.surveying import Survey
+from raybootstrap.onhost.checkpoints.surveying import Survey, UsersChanges
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.transfer import trees
+
+POINTER_BYTES = 256
 
 
 def with_edits(manifest: Manifest, surveys: Mapping[str, Survey]) -> Manifest:
@@ -25,7 +29,7 @@ def with_edits(manifest: Manifest, surveys: Mapping[str, Survey]) -> Manifest:
     """
     files = manifest.files
     for host, survey in surveys.items():
-        edits, ownership = survey["edits"], survey["ownership"]
+        edits, ownership = survey["changes"]["edits"], survey["ownership"]
         # On a host that the job had left before this snapshot, the edit is of an earlier version.
         if not edits or not ownership or tuple(ownership["order"]) < manifest.order[:-1]:
             continue
@@ -51,31 +55,58 @@ def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> 
     """`surveys` are of the hosts where the job ran last, and `newest` has its files by those hosts. Raises Failure."""
     # Of hosts that share a folder, one speaks for all.
     speakers = {holders.group_of(host)[0]: host for host in reversed(newest.hosts) if host in surveys}.values()
-    changed = {host: surveys[host] for host in speakers if surveys[host]["touched"]}
-    deleted = {host: set(survey["deleted"]) for host, survey in changed.items()}
-    written = {host: {*survey["touched"], *survey["edits"]} - deleted[host] for host, survey in changed.items()}
-    amendment = Amendment(newest)
-    amendment.delete(deleted, written)
-    # An edit of a file that the snapshot has is in it already.
-    known = {file.name for file in newest.files}
-    wanted = {
-        host: amendment.belonging(written[host] - known.intersection(survey["edits"]))
-        for host, survey in changed.items()
+    changes = {
+        host: _changes(newest, surveys[host]["changes"]) for host in speakers if surveys[host]["changes"]["touched"]
     }
+    amendment = Amendment(newest, changes, holders.protected["is_borrowed"])
+    wanted = {host: files for host in changes if (files := amendment.wanted(host))}
+    # A file on shared storage goes to no other host. Its hash only shows whether its content has changed.
+    with_hash = {file.name for file in newest.files if file.sha256}
 
-    def ask(host: str) -> list[SavedFile]:
-        # A file on shared storage goes to no other host, and so needs no hash.
-        files, hashes = sorted(wanted[host]), not holders.is_on_shared_storage
-        return holders.hosts.call(host, describe, protected=holders.protected, files=files, hashes=hashes)
+    def ask(host: str) -> Described:
+        unread = [name for name in wanted[host] if holders.is_on_shared_storage and name not in with_hash]
+        return holders.hosts.call(host, describe, protected=holders.protected, files=wanted[host], unread=unread)
 
-    answers = holders.hosts.each([host for host in wanted if wanted[host]], ask)
-    amendment.replace([file for rows in answers.or_raise().values() for file in files_of(rows)])
+    answers = holders.hosts.each(wanted, ask).or_raise().values()
+    amendment.replace(
+        [file for answer in answers for file in files_of(answer["files"])],
+        {name for answer in answers for name in answer["torn"]},
+        [pointer for answer in answers for pointer in answer["pointers"]],
+    )
     return amendment
+
+
+def _changes(newest: Manifest, found: UsersChanges) -> Changes:
+    times = {file.name: file.mtime_ns for file in sorted(newest.files, key=lambda file: file.mtime_ns)}
+    own_pace = {file.name for file in newest.files if file.has_its_own_pace}
+    # An edit of a file that the snapshot has is in it already.
+    written = {*found["touched"], *(found["edits"].keys() - times.keys())}.difference(found["deleted"])
+    unproven = {name for name, mtime_ns in found["written_at"].items() if mtime_ns > times.get(name, 0)} - own_pace
+    return Changes(set(found["deleted"]), written, unproven)
+
+
+def obstacle(amendment: Amendment, surveys: Mapping[str, Survey]) -> str:
+    """Says why the job can't resume from what the user has left, if it can't."""
+    for host, survey in surveys.items():
+        if folder := next((name for name in survey["changes"]["links"] if amendment.has_files_in(name)), None):
+            return f"{folder} on {host} has become a link. Submit the job with `--checkpoints {folder}`"
+    if not amendment.mixed_shards:
+        return ""
+    new, old = amendment.mixed_shards
+    other = (
+        f"{old.name} on {old.writer} was not" if old.writer in surveys else f"{old.writer}, with {old.name}, is down"
+    )
+    return f"{new.name} was replaced on {new.writer}, but {other}. Put that shard beside it too, or the saves would mix"
 
 
 def in_words(amendment: Amendment) -> Iterator[str]:
     for host, name in amendment.put_back.items():
-        yield f"{name} was deleted on {host}, and comes back. To do without that save, delete it on {amendment.lead}"
+        if host == amendment.lead:
+            yield f"{name} was deleted on {host} after a cut save had changed it, so its last whole version comes back"
+        else:
+            yield f"{name} was deleted on {host}, and comes back. To drop that save, delete it on {amendment.lead}"
+    if disregarded := sorted({name for _, name in amendment.disregarded}):
+        yield f"changed since the last snapshot, but of a save that was never proven whole: {some_of(disregarded)}"
     written = {file.name for file in amendment.written}
     if deleted := [file for file in amendment.deleted if file.name not in written]:
         yield f"deleted since the last snapshot, so every host goes on without: {_listed(deleted)}"
@@ -88,13 +119,26 @@ def _listed(files: Iterable[SavedFile]) -> str:
     return some_of(list(dict.fromkeys(file.name for file in sorted(files, key=lambda file: (-file.save, file.name)))))
 
 
+class Described(TypedDict):
+    # As a snapshot would list them.
+    files: list[SavedFile]
+    torn: list[str]
+    # What those like `latest` say.
+    pointers: list[str]
+
+
 @operation(ENDLESS_SECONDS, is_long=True)
-def describe(session: Session, *, protected: Protected, files: list[str], hashes: bool) -> list[SavedFile]:
-    """Returns these files of the job's folder as a snapshot would list them."""
-    folder, described = ProtectedFolder(session, protected), []
+def describe(session: Session, *, protected: Protected, files: list[str], unread: list[str]) -> Described:
+    """Those in `unread` get no hash."""
+    folder, without_hash = ProtectedFolder(session, protected), set(unread)
+    described = Described(files=[], torn=[], pointers=[])
     for name in files:
-        if (stamp := folder.stamp(name)) and not stamp.is_folder:
-            identity = file_id(session.host, name + stamp.target, stamp.size, stamp.mtime_ns)
-            sha256 = trees.digest(folder.path(name)) if hashes and not stamp.target else ""
-            described.append(SavedFile(name, *stamp, session.host, identity, sha256=sha256))
+        if not (stamp := folder.stamp(name)) or stamp.is_folder:
+            continue
+        path, identity = folder.path(name), file_id(session.host, name + stamp.target, stamp.size, stamp.mtime_ns)
+        sha256 = "" if stamp.target or name in without_hash else trees.digest(path)
+        described["files"].append(SavedFile(name, *stamp, session.host, identity, sha256=sha256))
+        described["torn"] += [name] * (not stamp.target and signs.is_cut(path))
+        if names.is_pointer(name) and (stamp.target or stamp.size <= POINTER_BYTES):
+            described["pointers"].append(stamp.target or Path(path).read_text(errors="replace").strip())
     return described

@@ -6,11 +6,10 @@ takes its later saves in a shared folder for a user's changes.
 
 from __future__ import annotations
 
-from typing import Iterable, Mapping, NamedTuple, Sequence, cast
+from typing import Iterable, Mapping, NamedTuple, Sequence
 
-from raybootstrap.onhost.checkpoints.surveying import UNSEEN_SECONDS, Survey
-
-OF_THE_FOLDER = ("ownership", "touched", "deleted", "edits", "has_later_weights", "has_watched", "unseen_seconds")
+from raybootstrap.onhost.checkpoints.surveying import Survey
+from raybootstrap.onhost.checkpoints.unseen_changes import UNSEEN_SECONDS
 
 
 class PastAttempt(NamedTuple):
@@ -33,15 +32,23 @@ def by_the_best(surveys: Mapping[str, Survey]) -> dict[str, Survey]:
     if len(known) < 2:
         return dict(surveys)
     best = max(known, key=lambda pair: pair[0])[1]
-    account = {key: value for key, value in best.items() if key in OF_THE_FOLDER}
-    return {host: cast(Survey, {**survey, **account}) for host, survey in surveys.items()}
+    return {
+        host: {
+            **survey,
+            "ownership": best["ownership"],
+            "changes": best["changes"],
+            "has_watched": best["has_watched"],
+            "unseen_seconds": best["unseen_seconds"],
+        }
+        for host, survey in surveys.items()
+    }
 
 
 def missing(surveys: Mapping[str, Survey], history: Sequence[PastAttempt]) -> list[str]:
     """Lists absent hosts that alone know whether the newer saves in a shared folder are the job's, and whole."""
     away: set[str] = set()
     for survey in surveys.values():
-        if (record := survey["ownership"]) and record["is_shared"] and survey["has_later_weights"]:
+        if (record := survey["ownership"]) and record["is_shared"] and survey["changes"]["has_later_weights"]:
             missed = (past for past in history if _has_missed(survey, tuple(record["order"]), past))
             away.update(host for past in missed for host in past.hosts)
     return sorted(away.difference(surveys))

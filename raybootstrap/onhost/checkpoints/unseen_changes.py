@@ -1,0 +1,78 @@
+"""Tells a user's changes from the job's own in a folder where no host could record what the job had left.
+
+That is so on a host that was lost, and in a folder that such a host shares. Only the files' times can decide.
+"""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.ownership import Ownership
+from raybootstrap.core.checkpoints.samples import Listing, listing_of
+from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.onhost.checkpoints.folder import ProtectedFolder
+from raybootstrap.onhost.checkpoints.scanning import written_since
+from raybootstrap.onhost.store.snapshot_store import SECOND_NS
+
+# A job that was last seen on a host may have written there for so much longer.
+UNSEEN_SECONDS = 150
+
+
+def last_seen(folder: ProtectedFolder) -> float:
+    return max(path.stat().st_mtime for path in folder.record_path.parent.glob("*.json"))
+
+
+class UnseenChanges:
+    def __init__(self, folder: ProtectedFolder, ownership: Ownership, now: Listing) -> None:
+        self._folder, self._ownership = folder, ownership
+        self._too_late = last_seen(folder) + UNSEEN_SECONDS
+        self._changed = written_since(listing_of(ownership["before"]), now)
+        self.written = {name: one for name, one in self._changed.items() if self._is_the_users(name, one.mtime_ns)}
+
+    @functools.cached_property
+    def _newest(self) -> Manifest | None:
+        return next(self._folder.store.manifests(), None)
+
+    @functools.cached_property
+    def _times(self) -> dict[str, int]:
+        return {file.name: file.mtime_ns for file in (self._newest.files if self._newest else ())}
+
+    def written_at(self) -> dict[str, int]:
+        """Guesses when the job wrote the files that the user has changed: with any newer weights beside them."""
+        own = ((name, stamp) for name, stamp in self._changed.items() if self.written and name not in self.written)
+        newer = {
+            names.folder_name(name): stamp.mtime_ns
+            for name, stamp in own
+            if names.is_checkpoint(name) and stamp.mtime_ns > self._times.get(name, 0)
+        }
+        folders = ((name, names.folder_name(name)) for name in self.written)
+        return {name: newer[folder] for name, folder in folders if folder in newer}
+
+    def deleted(self, host: str) -> list[str]:
+        """Lists what is missing of the newest snapshot, unless the job may have deleted it."""
+        folder, ownership, newest = self._folder, self._ownership, self._newest
+        mark = folder.deletion_mark(ownership)
+        if not newest or not mark.exists() or mark.stat().st_mtime >= folder.store.stored_at(newest.id):
+            return []
+        # A snapshot that the attempt resumed from may name other writers, whose files this host was given.
+        has_all = ownership["is_shared"] or newest.order <= (*ownership["order"], 0)
+        own = (file.name for file in newest.files if not file.has_its_own_pace and (has_all or file.writer == host))
+        files = [name for name in own if not folder.stamp(name) and self._was_deleted_later(name)]
+        parents = {str(parent) for name in files for parent in Path(name).parents}
+        return [*files, *(parent for parent in sorted(parents) if not folder.stamp(parent))]
+
+    def _is_the_users(self, name: str, mtime_ns: int) -> bool:
+        if mtime_ns > self._too_late * 1e9:
+            return True
+        # `mv` and `cp -p` keep a time. On a local disk, though, a power cut may bring an older version back.
+        if not self._ownership["is_shared"] or not names.is_checkpoint(name):
+            return False
+        is_as_given = list(self._ownership["given"].get(name, ()))[1:2] == [mtime_ns]
+        return not is_as_given and 0 < mtime_ns < self._times.get(name, 0) - SECOND_NS
+
+    def _was_deleted_later(self, name: str) -> bool:
+        """Whether its folder has changed since even a host that was cut off could have deleted it."""
+        parent = next(path for path in Path(self._folder.path(name)).parents if path.is_dir())
+        return parent.stat().st_mtime > self._too_late
