@@ -1,4 +1,4 @@
-"""A job on one host, whose spare comes and goes."""
+"""Jobs whose hosts come and go."""
 
 import re
 
@@ -63,3 +63,37 @@ def test_each_takes_over_from_the_other(site, is_shared):
     assert cut_the_next_save(site, job, second) >= latest + 4
     assert "was changed" not in site.cli("logs", job).stdout
     site.cli("stop", job)
+
+
+SAVES_IN_PLACE = """
+import os, pathlib, time
+model = pathlib.Path("model.pt")
+print("found", model.exists() and model.read_text(), flush=True)
+while not model.exists() or model.read_text() != "mine":
+    for _ in range(24):
+        print("training", flush=True), time.sleep(0.25)
+    if os.environ["RANK"] == "0":
+        model.write_text("the job's")
+"""
+
+
+def test_a_replaced_save_reaches_new_hosts_once_its_own_is_back(site):
+    hosts = {host.name: host for host in (site.add_host() for _ in range(5))}
+    site.cli("up", "--no-check", site.inventory())
+    options = ["--recover", "--launcher=torch", "--nodes=2", "--hosts=gpu02,gpu03,gpu04,gpu05"]
+    command = ["python", "-c", SAVES_IN_PLACE]
+    job = site.json("submit", "-d", *options, "--", *command, cwd=site.project({"a": ""}))["job"]
+    site.await_log(job, "is copied, and would outlive")
+    site.cli("stop", job)
+    first, second = (hosts[name] for name in site.json("jobs", job)["jobs"][0]["hosts"])
+    first.sh(f"printf mine > ~/.raybootstrap/clusters/lab/jobs/{job}/work/model.pt", root=False)
+    first.cut_power(), second.cut_power()
+
+    # It is refused for as long as Ray takes the two for alive.
+    eventually(lambda: site.cli("resubmit", job, "--in-place", "-d", expect=None).returncode == 0, 240)
+    [again] = {found["id"] for found in site.json("jobs")["jobs"]} - {job}
+    eventually(lambda: "no other host has its newest snapshot" in site.cli("jobs", again).stdout, 120)
+    site.reboot(first)
+    site.cli("up", "--no-check", site.inventory(), expect=None)
+    log = site.cli("logs", "-f", again).stdout
+    assert log.count("found mine") == 2 and f"changed on {first.name}" in log, log

@@ -13,9 +13,9 @@ from raybootstrap.core.checkpoints import footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
 from raybootstrap.onhost.checkpoints import done_lists, signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
-from raybootstrap.onhost.checkpoints.scanning import OURS, is_same
+from raybootstrap.onhost.checkpoints.scanning import is_same
 from raybootstrap.onhost.rpc.session import Session
-from raybootstrap.onhost.store import job_files
+from raybootstrap.onhost.store import hidden_folders, job_files
 from raybootstrap.onhost.system.files import make_private_dir
 
 
@@ -41,7 +41,7 @@ class Clearing:
         )
         # A save on shared storage may be larger than the whole home.
         beside, disk = folder.beside, folder.nearest_folder.stat().st_dev
-        self._near = beside / f"{OURS}-set-aside-{protected['owner']}"
+        self._near = beside / (hidden_folders.SET_ASIDE + protected["owner"])
         is_far = (folder.is_shared_cwd or folder.store.shared_copies.folder) and disk != job_dir.stat().st_dev
         stays_near = is_far and os.access(beside, os.W_OK) and beside.stat().st_dev == disk
         self.aside = Path(aside) if aside else (self._near if stays_near else job_dir / "set-aside") / name
@@ -109,7 +109,7 @@ class Clearing:
             target = target.with_name(f"{target.name}~")
         make_private_dir(target.parent)
         if self.aside.parent == self._near and not self.set_aside:
-            (self._near / ".gitignore").write_text("*\n")
+            hidden_folders.make(self._near)
         self.set_aside.append(name)
         return target
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from typing import Any, Collection, Sequence
@@ -14,7 +13,7 @@ from raybootstrap.onhost.checkpoints import disk_room
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import LEFT_BEHIND, is_unchanged
-from raybootstrap.onhost.system.files import list_dir
+from raybootstrap.onhost.system.files import list_dir, unshared_bytes
 from raybootstrap.onhost.transfer import trees
 
 Rows = Sequence[Sequence[Any]]
@@ -100,12 +99,10 @@ def tidy(
             is_short = disk_room.for_copies(folder, save_bytes) < wanted
         else:
             is_short = not disk_room.next_save_fits(folder, save_bytes)
-        for identity in present.intersection(tier).difference(*tiers[:place]) if is_short else ():
-            with contextlib.suppress(FileNotFoundError):
-                # Dropping a link to the job's own file would free nothing.
-                if (store.copies / identity).stat().st_nlink == 1:
-                    (store.copies / identity).unlink()
-                    dropped.append(identity)
+        expendable = present.intersection(tier).difference(*tiers[:place]) if is_short else set()
+        for identity in unshared_bytes(store.copies, expendable):
+            store.remove_copy(identity)
+            dropped.append(identity)
     return dropped
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from typing import Collection, Iterator, Mapping, Sequence, TypedDict
 
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
@@ -13,7 +11,7 @@ from raybootstrap.onhost.checkpoints import copies, disk_room
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.rpc.session import Session, operation
-from raybootstrap.onhost.system.files import list_dir
+from raybootstrap.onhost.system.files import list_dir, unshared_bytes
 from raybootstrap.onhost.transfer import room, sharing
 
 
@@ -26,14 +24,9 @@ class Usage(TypedDict):
 
 @operation(300, is_long=True)
 def usage(session: Session, *, protected: Protected) -> Usage:
-    folder, sizes = ProtectedFolder(session, protected), {}
+    folder = ProtectedFolder(session, protected)
     present = list_dir(folder.store.copies)
-    for identity in present if present and disk_room.is_one_disk(folder) else ():
-        with contextlib.suppress(FileNotFoundError):
-            status = os.lstat(folder.store.copies / identity)
-            # Dropping a link to the job's own file would free nothing.
-            if status.st_nlink == 1:
-                sizes[identity] = status.st_size
+    sizes = unshared_bytes(folder.store.copies, present) if present and disk_room.is_one_disk(folder) else {}
     return Usage(free_bytes=room.free_bytes(folder.nearest_folder) or 0, copies=sizes)
 
 

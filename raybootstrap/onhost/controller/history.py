@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from typing import Sequence
 
@@ -17,9 +16,8 @@ def former_jobs(cluster: str, spec: JobSpec) -> list[JobRecord]:
     """Lists the jobs that have had its snapshots, the oldest first. `continues` names only the first of them."""
     if not (first := spec.continues):
         return []
-    later = itertools.takewhile(lambda job: job != first, job_index.newest_first(cluster))
     former = []
-    for job in {first, *later} - {spec.id}:
+    for job in {first, *job_index.later_than(cluster, first)} - {spec.id}:
         with ignoring(Refusal, because="a record that can't be read names no hosts to ask"):
             record = record_store.read(cluster, job)
             is_of_the_chain = record and first in (job, record.spec.continues) and record.spec.has_snapshots

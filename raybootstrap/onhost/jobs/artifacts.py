@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import time
 from dataclasses import replace
@@ -55,7 +54,7 @@ class Listing(TypedDict):
 def jobs_in_folder(session: Session, *, job: str, first: str) -> list[job_store.JobView]:
     """On the head: lists the job, the `first` one, and all that ran in the first's folder or went on from it."""
     cluster, jobs = session.cluster, {job, first}
-    for later in itertools.takewhile(lambda other: other != first, job_index.newest_first(cluster)):
+    for later in job_index.later_than(cluster, first):
         with ignoring(Refusal, because="a damaged record names no hosts to ask"):
             spec = job_files.read_spec(job_files.job_dir(cluster, later))
             if spec and first in (owner_of(cluster, spec.cwd), spec.continues):

@@ -11,10 +11,10 @@ from typing import Iterator, Sequence
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.file_entries import Entry, FolderLink
+from raybootstrap.onhost.store import hidden_folders
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.transfer import trees
 
-OUR_FOLDER = re.compile(r"(^|/)\.raybootstrap-(copies|claims)-")
 WILDCARD = re.compile(r"[*?[]")
 
 
@@ -62,7 +62,7 @@ class PathPattern:
     def scan(self) -> trees.Tree:
         """Leaves out the copies and claims of jobs on shared storage, which only repeat or list their files."""
         tree = self._scan_all()
-        tree.entries[:] = [entry for entry in tree.entries if not OUR_FOLDER.search(entry.name)]
+        tree.entries[:] = [entry for entry in tree.entries if not hidden_folders.NO_OUTPUTS.search(entry.name)]
         return tree
 
     def _scan_all(self) -> trees.Tree:

@@ -15,8 +15,9 @@ from urllib.parse import quote
 
 from raybootstrap.core.checkpoints import scope
 from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.store import hidden_folders
 from raybootstrap.onhost.store.snapshot_store import SnapshotStore
-from raybootstrap.onhost.system.files import list_dir, make_private_dir
+from raybootstrap.onhost.system.files import make_private_dir
 
 
 class Claims:
@@ -28,7 +29,7 @@ class Claims:
     def __init__(self, store: SnapshotStore, host: str, folder: str) -> None:
         self._path, self._folder = store.folder / "claims" / quote(host, safe=""), folder
         self._shared_mark = store.folder / "claims" / ".shared"
-        self._journal = Path(folder, f".raybootstrap-claims-{store.folder.parent.name}", self._path.name)
+        self._journal = Path(folder, hidden_folders.CLAIMS + store.folder.parent.name, self._path.name)
         # As of the last reading.
         self.known: dict[str, None] = {}
         self._bytes_read = 0
@@ -62,12 +63,11 @@ class Claims:
         make_private_dir(self._path.parent)
         self._shared_mark.touch()
         with ignoring(OSError, because="the hosts still tell each other"):
-            make_private_dir(self._journal.parent)
-            (self._journal.parent / ".gitignore").write_text("*\n")
+            hidden_folders.make(self._journal.parent)
 
     def take_in_journals(self) -> None:
         found: dict[str, None] = {}
-        for host in (name for name in list_dir(self._journal.parent) if name != ".gitignore"):
+        for host in hidden_folders.names_in(self._journal.parent):
             with ignoring(FileNotFoundError, because="the job has ended, and its hosts have them all"):
                 found.update(dict.fromkeys(_names_in((self._journal.parent / host).read_bytes().rpartition(b"\0")[0])))
         if found:

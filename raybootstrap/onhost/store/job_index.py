@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 from pathlib import Path
 from urllib.parse import quote
@@ -44,6 +45,10 @@ def newest_first(cluster: str) -> list[str]:
     listed = [job for job in dict.fromkeys(reversed(order)) if job in on_disk]
     rest = sorted(on_disk.difference(listed), key=lambda job: job.partition("-")[2], reverse=True)
     return [*listed, *rest]
+
+
+def later_than(cluster: str, job: str) -> list[str]:
+    return list(itertools.takewhile(lambda other: other != job, newest_first(cluster)))
 
 
 def recent(cluster: str) -> list[str]:

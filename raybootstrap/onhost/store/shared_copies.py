@@ -5,15 +5,13 @@ A link in a home would be on another disk, and a save may be larger than the who
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
 from typing import Collection
 
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.system.files import list_dir, make_private_dir
-
-PREFIX, IGNORE_FILE = ".raybootstrap-copies-", ".gitignore"
+from raybootstrap.onhost.store import hidden_folders
+from raybootstrap.onhost.system.files import make_private_dir, unshared_bytes
 
 
 class SharedCopies:
@@ -25,11 +23,11 @@ class SharedCopies:
         with ignoring(OSError, because="the job does not save to shared storage"):
             target = Path(os.readlink(self._pointer))
             # All that is in this folder will be deleted, so it must be one of ours.
-            self.folder = target if target.name.startswith(PREFIX) else None
+            self.folder = target if target.name.startswith(hidden_folders.COPIES) else None
 
     def place_in(self, parent: Path, job: str) -> None:
         if not self.folder:
-            self.folder = parent / f"{PREFIX}{job}"
+            self.folder = parent / f"{hidden_folders.COPIES}{job}"
             make_private_dir(self._pointer.parent)
             with ignoring(FileExistsError, because="a host that shares the home has just made it"):
                 self._pointer.symlink_to(self.folder)
@@ -38,23 +36,17 @@ class SharedCopies:
         """Returns a path in the folder. None if that would be on another disk than `source`, or can't be made."""
         with ignoring(OSError, because="the caller copies the file to the home, or leaves it"):
             if self.folder and os.stat(source).st_dev == self.folder.parent.stat().st_dev:
-                if not self.folder.is_dir():
-                    (make_private_dir(self.folder) / IGNORE_FILE).write_text("*\n")
+                hidden_folders.make(self.folder)
                 self.remove(name)
                 return f"{self.folder}/{name}"
         return None
 
     def own_bytes(self) -> dict[str, int]:
-        """Maps each id to the room that it takes, which is none for a link to a file that the job still has."""
-        sizes = {}
-        for identity in self.ids():
-            with contextlib.suppress(FileNotFoundError):
-                status = os.lstat(f"{self.folder}/{identity}")
-                sizes[identity] = status.st_size * (status.st_nlink == 1)
-        return sizes
+        """Maps each id to the room that dropping it would free."""
+        return unshared_bytes(self.folder, self.ids()) if self.folder else {}
 
     def ids(self) -> list[str]:
-        return [name for name in list_dir(self.folder) if name != IGNORE_FILE] if self.folder else []
+        return hidden_folders.names_in(self.folder) if self.folder else []
 
     def remove(self, identity: str) -> None:
         if self.folder:
@@ -67,5 +59,5 @@ class SharedCopies:
             self.remove(identity)
         if self.folder and present.isdisjoint(ids):
             with ignoring(OSError, because="there is none, or another host is deleting it"):
-                self.remove(IGNORE_FILE)
+                self.remove(hidden_folders.IGNORE_FILE)
                 self.folder.rmdir()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
 from pathlib import Path
-from typing import IO, Any, Callable, TypeVar
+from typing import IO, Any, Callable, Iterable, TypeVar
 
 from raybootstrap.core import codec
 from raybootstrap.onhost.system.refusal import Refusal
@@ -34,6 +35,16 @@ def make_private_dir(path: Path) -> Path:
         make_private_dir(path.parent)
     path.mkdir(mode=0o700, exist_ok=True)
     return path
+
+
+def unshared_bytes(folder: Path, names: Iterable[str]) -> dict[str, int]:
+    """Maps those of the files that have no other hard link to their sizes. To delete any other would free nothing."""
+    sizes = {}
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            if (status := os.lstat(f"{folder}/{name}")).st_nlink == 1:
+                sizes[name] = status.st_size
+    return sizes
 
 
 def write_private(path: Path, content: str | bytes, *, sync: bool = True) -> None:
