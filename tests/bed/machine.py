@@ -94,8 +94,12 @@ class Machine:
         assert self._holder.stdout.readline() == b"booted\n", f"{self.name} did not boot"
         self.pid = int(Path(f"/proc/{self._holder.pid}/task/{self._holder.pid}/children").read_text())
 
+    @property
+    def has_power(self):
+        return self._holder.poll() is None
+
     def cut_power(self):
-        if self._holder.poll() is None:
+        if self.has_power:
             init = os.pidfd_open(self.pid)
             self._holder.send_signal(signal.SIGKILL)
             self._holder.communicate()

@@ -80,7 +80,7 @@ class Site:
             host.lay_over_packages(layer.for_cpu_torch())
         host.start_sshd()
         # Its NICs have new MAC addresses.
-        for machine in [*self.hosts, self.control]:
+        for machine in (machine for machine in [*self.hosts, self.control] if machine.has_power):
             machine.sh("ip neighbour flush all")
 
     def plug(self, machine, network, nic, address):

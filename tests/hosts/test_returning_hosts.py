@@ -94,6 +94,6 @@ def test_a_replaced_save_reaches_new_hosts_once_its_own_is_back(site):
     [again] = {found["id"] for found in site.json("jobs")["jobs"]} - {job}
     eventually(lambda: "no other host has its newest snapshot" in site.cli("jobs", again).stdout, 120)
     site.reboot(first)
-    site.cli("up", "--no-check", site.inventory(), expect=None)
+    site.cli("up", "--no-check", "--min-hosts=4", site.inventory())
     log = site.cli("logs", "-f", again).stdout
     assert log.count("found mine") == 2 and f"changed on {first.name}" in log, log

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from dataclasses import replace
 from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import names, resuming
+from raybootstrap.core.checkpoints import names, pointers, resuming
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.save_names import SaveNames
@@ -71,10 +70,10 @@ class Amendment:
         folders = {of(name).folder for name in [*chosen, *(file.name for file in self.deleted)]} - {""}
         return sorted(name for name in written if name in chosen or _is_within(name, folders))
 
-    def replace(self, written: Sequence[SavedFile], torn: Collection[str], pointers: Iterable[str]) -> None:
+    def replace(self, written: Sequence[SavedFile], torn: Collection[str], texts: Iterable[str]) -> None:
         """Takes in files that the user has written, each under the host that has it.
 
-        `torn` names those that are cut short. `pointers` has what any like `latest` now say.
+        `torn` names those that are cut short. `texts` has what any like `latest` now say.
         """
         by_name: dict[str, list[SavedFile]] = {}
         for file in self._files:
@@ -95,7 +94,7 @@ class Amendment:
         staying = [file for file in self._files if file not in replaced]
         self._look_for_mixed_shards(set(fresh).intersection(written), staying)
         self._files = [*staying, *self.written]
-        for pointer in pointers:
+        for pointer in texts:
             self._follow(pointer)
 
     def result(self, order: tuple[int, ...]) -> Manifest:
@@ -194,15 +193,9 @@ class Amendment:
 
     def _follow(self, pointer: str) -> None:
         """Makes the save that it names the newest, so that every host gets that one."""
-        of, numbers = self._names.of, re.findall(r"\d+", names.base_name(pointer.rstrip("/")))
-        step = float(numbers[-1]) if numbers else None
-        saves = {
-            of(file.name).save for file in self._files if _is_weights(file) and of(file.name).steps[-1:] == (step,)
-        }
-        named = {file for file in self._files if of(file.name).save in saves and not file.has_its_own_pace}
+        named = pointers.files_of_step(self._files, pointers.step_named_by(pointer), self._names.kind_of)
         if any(file.role == "older" for file in named):
-            newest, self._is_repointed = max(file.save for file in self._files) + 1, True
-            self._files = [file._replace(save=newest) if file in named else file for file in self._files]
+            self._files, self._is_repointed = pointers.as_the_newest(self._files, named), True
 
     def _save_numbers(self, added: Collection[str]) -> dict[str, int]:
         """A file that is added to one of the job's saves is of that save. Any other is of a later one."""

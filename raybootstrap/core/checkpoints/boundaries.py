@@ -10,7 +10,6 @@ import math
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING, Candidate
-from raybootstrap.core.checkpoints.contents import steps_of
 from raybootstrap.core.checkpoints.first_save import FirstSave
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import as_closing
@@ -29,7 +28,6 @@ class Boundaries:
         self._files, self._save, self._weights, self._habits = files, files.save, files.weights, files.habits
         self._pauses = files.pauses
         self._put_off: dict[Place, Write] = {}
-        self._highest_steps: tuple[float, ...] = ()
         has_saved = any(map(self._habits.has_proven, self._weights.patterns))
         self.first = FirstSave(files.kind_of, self._weights.include, standing, is_over=has_saved)
         # How many saves have been followed by another with no proof, since the last proof.
@@ -54,7 +52,6 @@ class Boundaries:
             if save.is_repeated_by(write, going_on) and not (weights.are_unproven and self._may_be_a_piece(write)):
                 self._take_repeat(write, going_on)
             if weights.include(write):
-                self._highest_steps = max(self._highest_steps, self._labelled_steps(write))
                 if not save.has_weights:
                     save.set_apart_notes(write.at)
                 self._pauses.note_weights(
@@ -93,28 +90,6 @@ class Boundaries:
         # Until the job's pace is known, a close note may open the next save. Further weights withdraw a first save.
         may_open_the_next = not pauses.is_short(pauses.before(writes[0])) or pauses.is_first_save
         return may_open_the_next and not candidate.verdict.doubt and bool(save.state_names)
-
-    def start_of_newest_step(self, writes: list[Write]) -> int:
-        """Returns the place of the first write of the highest step that a name gives, or 0."""
-        steps = [self._labelled_steps(write) for write in writes]
-        return steps.index(max(steps)) if steps else 0
-
-    def is_followed_by_the_next_step(self, writes: list[Write]) -> bool:
-        """Whether the burst's weights are closed and of the highest step so far, and these writes begin a later one."""
-        save = self._save
-        if not writes or writes[0].was_there or save.proven or save.repeated_notes or self._files.is_writing:
-            return False
-        steps = {self._labelled_steps(write) for write in save.burst.values() if self._weights.include(write)}
-        if steps != {self._highest_steps} or not () < self._highest_steps < self._labelled_steps(writes[0]):
-            return False
-        if not save.has_pattern(self._files.pattern(writes[0].place[1])):
-            return False
-        # A host that lags may still be writing this save.
-        return not any(write.place in save.burst or self._labelled_steps(write) in steps for write in writes)
-
-    def _labelled_steps(self, write: Write) -> tuple[float, ...]:
-        kind = self._files.kind_of(write.place[1])
-        return tuple(steps_of(kind)) if kind.is_labelled else ()
 
     def _may_be_a_piece(self, write: Write) -> bool:
         last = self._save.last_weights.get(write.place[0])

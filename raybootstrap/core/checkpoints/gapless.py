@@ -1,51 +1,88 @@
-"""Finds saves like `ckpt_100.pt` and `ckpt_200.pt` that follow each other with no pause, and so look like one save."""
+"""Finds saves like `ckpt_100.pt` and `ckpt_200.pt` that follow each other with no pause, and so look like one save.
+
+The numbers may as well count its pieces, so they are taken for steps only on evidence.
+"""
 
 from __future__ import annotations
 
 import re
-from typing import Callable, Iterable, NamedTuple
+from dataclasses import dataclass, field
+from typing import Callable
 
 from raybootstrap.core.checkpoints import names
-from raybootstrap.core.checkpoints.candidates import STILL_SAVING_SECONDS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.result_names import may_be_a_result
 from raybootstrap.core.checkpoints.samples import Write
 from raybootstrap.core.checkpoints.series import LONGEST_SAVE_SECONDS
 
-# Pieces count up by one. So many numbers that count up evenly by at least this are steps.
-LEAST_SAVES, LEAST_STRIDE = 3, 5
+# A number is a step if it rises as the optimizers' steps do, within this share. A GAN has two optimizers.
+LEAST_STRIDE, SLACK, OPTIMIZERS = 5, 0.25, (1, 2)
+# Files that have come for so long while the optimizer stepped may be several saves.
+DOUBTED_SECONDS = 60
 GAN_WEIGHTS = re.compile(r"(?<![a-z])[gd](?![a-z])")
 
 
-class Gapless(NamedTuple):
-    # The patterns whose numbers are surely steps.
-    of_steps: set[str]
-    # How many saves there may be, if it has lasted too long for one and nothing tells them apart.
-    doubtful_saves: int = 0
+@dataclass
+class _Numbers:
+    # The first write under each number.
+    writes: dict[float, Write] = field(default_factory=dict)
+    # How many the job has deleted when it had written a higher one.
+    rotated: int = 0
+
+    @property
+    def rise_with_the_steps(self) -> bool:
+        latest = list(self.writes.items())[-3:]
+        pairs = [(high - low, new.step - old.step) for (low, old), (high, new) in zip(latest, latest[1:])]
+        return len(pairs) == 2 and all(
+            stride >= LEAST_STRIDE and any(abs(steps / count - stride) <= SLACK * stride for count in OPTIMIZERS)
+            for stride, steps in pairs
+        )
+
+    @property
+    def has_lasted_too_long(self) -> bool:
+        first, *_, last = self.writes.values()
+        return last.at - first.at > (DOUBTED_SECONDS if first.step < last.step else LONGEST_SAVE_SECONDS)
 
 
-def find(weights: Iterable[Write], kind_of: Callable[[str], Kind]) -> Gapless:
-    """`weights` are the writes of a burst."""
-    by_pattern: dict[str, dict[float, Write]] = {}
-    for write in weights:
-        if (kind := kind_of(write.place[1])).steps and not kind.is_labelled:
-            by_pattern.setdefault(kind.pattern, {}).setdefault(float(kind.steps[-1]), write)
-    for pattern, by_number in by_pattern.items():
-        if len(by_number) < LEAST_SAVES or not _is_named_as_training_state(pattern):
-            continue
-        numbers, writes = list(by_number), list(by_number.values())
-        strides = {later - earlier for earlier, later in zip(numbers, numbers[1:])}
-        seconds = writes[-1].at - writes[0].at
-        # The newest may have been opened in the step in which the one before was closed.
-        has_trained = all(earlier.step < later.step for earlier, later in zip(writes, writes[1:-1]))
-        if len(strides) == 1 and min(strides) >= LEAST_STRIDE and (has_trained or seconds > STILL_SAVING_SECONDS):
-            # The other files of each save have the same numbers, though the latest may be yet to come.
-            return Gapless({other for other, found in by_pattern.items() if numbers[-2] in found})
-        if seconds > LONGEST_SAVE_SECONDS:
-            return Gapless(set(), len(numbers) - 1)
-    return Gapless(set())
+class GaplessSaves:
+    """Follows the weights with a bare number that have come since the last proof."""
+
+    def __init__(self, kind_of: Callable[[str], Kind], usual_count: Callable[[str], int]) -> None:
+        self._kind_of, self._usual_count = kind_of, usual_count
+        self._by_pattern: dict[str, _Numbers] = {}
+
+    def note_write(self, write: Write) -> None:
+        if (kind := self._kind_of(write.place[1])).steps and not kind.is_labelled:
+            self._by_pattern.setdefault(kind.pattern, _Numbers()).writes.setdefault(float(kind.steps[-1]), write)
+
+    def note_deleted(self, name: str) -> None:
+        kind = self._kind_of(name)
+        if (numbers := self._by_pattern.get(kind.pattern)) and not names.is_temporary(name):
+            numbers.rotated += float(kind.steps[-1]) in numbers.writes and float(kind.steps[-1]) < max(numbers.writes)
+
+    def clear(self) -> None:
+        self._by_pattern = {}
+
+    def patterns_of_steps(self) -> set[str]:
+        for pattern, numbers in self._of_training_state():
+            # With a second number, as in `300/weights_1000.pt`, the first may be the step.
+            if pattern.count("#") == 1 and (numbers.rotated > 1 or numbers.rise_with_the_steps):
+                # The other files of each save have the same numbers, though the latest may be yet to come.
+                before = list(numbers.writes)[-2]
+                return {other for other, found in self._by_pattern.items() if before in found.writes}
+        return set()
+
+    @property
+    def doubtful_saves(self) -> int:
+        """Counts the saves that there may have been, where nothing tells them from pieces."""
+        found = ((numbers, self._usual_count(pattern)) for pattern, numbers in self._of_training_state())
+        lasting = (len(numbers.writes) - 1 - usual for numbers, usual in found if numbers.has_lasted_too_long)
+        return max([0, *lasting])
+
+    def _of_training_state(self) -> list[tuple[str, _Numbers]]:
+        return [item for item in self._by_pattern.items() if len(item[1].writes) > 2 and _is_training_state(item[0])]
 
 
-def _is_named_as_training_state(pattern: str) -> bool:
+def _is_training_state(pattern: str) -> bool:
     base = names.base_name(pattern).lower()
     return not may_be_a_result(pattern) or bool(names.COMPANION.search(base) or GAN_WEIGHTS.search(base))

@@ -30,7 +30,7 @@ class Kinds:
         # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
         self._of_pieces: set[str] = set()
         # Patterns whose numbers have turned out to be steps, though the names do not say so.
-        self._labelled: set[str] = set()
+        self.labelled: set[str] = set()
         self.of = functools.lru_cache(CACHED_NAMES)(self._of)
 
     def count_as_pieces(self, pattern: str) -> None:
@@ -38,7 +38,7 @@ class Kinds:
         self.of.cache_clear()
 
     def count_as_labelled(self, patterns: Iterable[str]) -> None:
-        self._labelled.update(patterns)
+        self.labelled.update(patterns)
         self.of.cache_clear()
 
     def count_as_steps(self, pattern: str) -> None:
@@ -66,7 +66,7 @@ class Kinds:
         alike = self._of_steps.get(as_pieces(kind.pattern), set())
         if alike - {kind.pattern} and (stepped := with_most_steps(name)).pattern in alike:
             kind = stepped
-        if kind.pattern in self._labelled:
+        if kind.pattern in self.labelled:
             return _shared(kind._replace(is_labelled=True))
         return _shared(Kind(as_pieces(kind.pattern), (), False) if kind.pattern in self._of_pieces else kind)
 

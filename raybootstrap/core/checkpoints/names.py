@@ -62,6 +62,7 @@ OF_AN_EVALUATION = re.compile(
 SLOT = re.compile(r"(?<![a-z])([abc]|even|odd|ping|pong)(?![a-z])", re.IGNORECASE)
 # A note that says how far training has come. A script may write it only after the evaluation that follows a save.
 PROGRESS = re.compile(r"((last|latest|current|global|train|training|trainer)_)?(progress|epoch|step|iter|state)(\.|$)")
+POINTER = re.compile(r"la(te)?st(\.ckpt|\w*(\.txt)?)")
 
 
 class Kind(NamedTuple):
@@ -97,6 +98,17 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
         pattern += name[end : number.start(2)] + ("#" if number in steps else "*")
         end = number.end()
     return Kind(pattern + name[end:], tuple(number[2] for number in steps), bool(labelled))
+
+
+def run_and_step(name: str) -> tuple[tuple[str, ...], tuple[float, ...]]:
+    """Returns what its numbers say of the run that wrote it, and the outermost step that it is named for."""
+    numbers = list(NUMBER.finditer(name))
+    steps = [number for number in numbers if _says_step(name, number) and number[1].lower() != "version"]
+    if not steps:
+        return (), ()
+    steps = [number for number in steps if _depth(number) == _depth(steps[0])]
+    run = (number[2] for number in numbers if number.start() < steps[0].start() and not _says_piece(number, ranks=1))
+    return (*run, steps[0][1].lower()), tuple(float(number[2]) for number in steps)
 
 
 def piece_numbers(name: str) -> tuple[str, ...]:
@@ -227,7 +239,7 @@ def is_named_as_latest(name: str) -> bool:
 
 def is_pointer(name: str) -> bool:
     """Whether a link or a small text of this name, like `latest`, may say which save to resume from."""
-    return bool(re.fullmatch(r"la(te)?st(\.ckpt|\w*(\.txt)?)", base_name(name)))
+    return bool(POINTER.fullmatch(base_name(name)))
 
 
 def is_named_as_whole_save(name: str) -> bool:

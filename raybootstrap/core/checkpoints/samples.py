@@ -56,6 +56,8 @@ class Sample(NamedTuple):
     has_gap: bool = False
     # In order: the last step before each file that has changed, and the latest.
     steps: Sequence[Step] = ()
+    # What each file like `latest` says.
+    pointers: Mapping[str, str] = {}
 
     def step_at(self, time_ns: float) -> int:
         """Returns how many steps the job had made by then, or 0 if that is not known."""

@@ -7,19 +7,21 @@ once. A candidate is proven when the ranks have gone on, or when the job begins 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import replace
 from typing import Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints import names, pointers, streams
 from raybootstrap.core.checkpoints.boundaries import Boundaries
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.contents import final_names
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Doubt, Verdict
 from raybootstrap.core.checkpoints.judging import Judge
-from raybootstrap.core.checkpoints.samples import Listing, Sample, Write
+from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
 from raybootstrap.core.checkpoints.sorting import Sorter
+from raybootstrap.core.checkpoints.step_table import WholeStep
 
 # Of saves of one file that follow each other with no pause, one is taken this often.
 LONE_FILE_SECONDS = 1
@@ -37,10 +39,11 @@ class SaveTracker:
         ranks: int,
         is_driver: bool = False,
         standing: Standing = "whole",
+        step_patterns: Iterable[str] = (),
     ) -> None:
         """`listings` has what each host holds as the attempt begins, in the order of the ranks."""
         self._needs_every_rank = not is_driver
-        self._files = files = Sorter(listings, restored, habits, standing, ranks, self._needs_every_rank)
+        self._files = files = Sorter(listings, restored, habits, standing, ranks, self._needs_every_rank, step_patterns)
         self.contents, self.endless = files.contents, files.endless
         self._save, self._weights, self._side, self._habits = files.save, files.weights, files.side, files.habits
         self._boundaries = Boundaries(files, standing)
@@ -48,6 +51,7 @@ class SaveTracker:
         # The latest candidate that was proven, as it was last handed out, and when.
         self._proven: Candidate | None = None
         self._proven_at = -math.inf
+        self._pointers: dict[Place, str] = {}
         self._has_rotated = self._has_deleted_last_save = False
         # Whether the job has gone on writing weights after it had deleted its last save.
         self.deletes_before_saving = False
@@ -57,7 +61,11 @@ class SaveTracker:
 
     @property
     def missed_saves(self) -> int:
-        return max(self._boundaries.missed_saves, self._files.gapless_saves)
+        return max(self._boundaries.missed_saves, self._files.gapless.doubtful_saves)
+
+    @property
+    def step_patterns(self) -> list[str]:
+        return sorted(self._files.kinds.labelled)
 
     @property
     def is_in_a_save(self) -> bool:
@@ -95,6 +103,9 @@ class SaveTracker:
         if self._weights.are_gone_for_good(now, signs):
             self._files.do_without(self._weights.forget_deleted(self.contents))
             has_changed = True
+        self._files.steps.is_needed |= bool(self._boundaries.missed_saves)
+        if not proven and (whole := self._files.steps.newest_whole(now)):
+            proven += self._prove_step(whole)
         if has_changed or self._files.is_writing:
             self.quiet_since, self._going_on = now, None
             if self._is_one_of_a_rapid_series(now) and (lone := self._new_candidate()) and not lone.verdict.doubt:
@@ -112,8 +123,8 @@ class SaveTracker:
             habits = self._habits.including(self._save.proven) if self._save.proven else self._habits.shapes
             results = Candidate(files, [], habits, Verdict(), {}, now, 0, False, self._boundaries.first.standing)
             proven.append(self._prove(results))
-        revised = self._revise()
-        return [*proven, revised] if revised else proven
+        proven += filter(None, [self._revise()])
+        return self._with_pointers(proven)
 
     def conclude(
         self, now: float, samples: Mapping[str, Sample], *, has_exited: bool, was_stopped: bool
@@ -149,23 +160,12 @@ class SaveTracker:
         if self.candidate and self._boundaries.is_ended_by(self.candidate, writes, self._going_on):
             proven.append(self._prove(self.candidate))
         writes = self._boundaries.put_off_notes(self.candidate, writes, self._going_on)
-        next_save = 0 if proven else self._boundaries.start_of_newest_step(writes)
-        self._boundaries.take(now, writes[:next_save], self._going_on)
-        if not proven and (finished := self._finished_with_no_pause(writes[next_save:])):
-            proven.append(self._prove(finished))
-        self._boundaries.take(now, writes[next_save:], self._going_on)
+        self._boundaries.take(now, writes, self._going_on)
         self.candidate = None if writes else self.candidate
         self._has_rotated |= has_deleted and bool(self._save.state_names)
         self._files.finish_sample(now, samples, has_deleted)
         self._follow_last_save(writes, has_deleted)
         return proven, bool(writes) or has_deleted
-
-    def _finished_with_no_pause(self, later: list[Write]) -> Candidate | None:
-        """Returns the burst, if it is a whole numbered save that the next follows at once, as in a slow async save."""
-        if not self._boundaries.is_followed_by_the_next_step(later) or not self._judge.is_usual(self._save):
-            return None
-        candidate = self._new_candidate()
-        return candidate if candidate and not candidate.verdict.doubt else None
 
     def _follow_last_save(self, writes: list[Write], has_deleted: bool) -> None:
         was_deleted = self._has_deleted_last_save
@@ -209,10 +209,47 @@ class SaveTracker:
             self._save.note_proof(candidate.shape)
             self.contents.last_save += 1
         self._has_rotated = self._has_deleted_last_save = False
-        self._boundaries.missed_saves = self._files.gapless_saves = 0
+        self._boundaries.missed_saves = 0
+        self._files.steps.note_proof(candidate.writes.values())
+        self._files.gapless.clear()
         self._proven, self._proven_at = candidate, self._files.sampled_at or 0
         self.candidate = self._going_on = None
         return candidate
+
+    def _prove_step(self, whole: WholeStep) -> list[Candidate]:
+        """Proves a save by its files alone, while later ones are being written."""
+        left_out = {write.place for write in whole.others}
+        kept = (file for file in self.contents if (file.writer, file.name) not in left_out)
+        files, writes = self._side.sort_out(kept, self._files.kind_of), {write.place: write for write in whole.writes}
+        if self._side.has_an_open_array:
+            return []
+        shape = [dict(Counter(self._files.pattern(name) for _, name in writes))]
+        written_at = max(write.at for write in whole.writes)
+        self._boundaries.first.note_next_save(whole.writes)
+        candidate = self._prove(
+            Candidate(files, shape, self._habits.including(shape), Verdict(), writes, written_at, 0, True)
+        )
+        # It was counted when the next began.
+        self.contents.last_save -= bool(whole.others)
+        if whole.others:
+            self._habits.learn(shape)
+            self._save.begin(whole.others)
+        for write in whole.others:
+            self._weights.note_write(write)
+        return [candidate]
+
+    def _with_pointers(self, proven: list[Candidate]) -> list[Candidate]:
+        """Brings the last of them into agreement with any file like `latest`, or adds one if that has moved."""
+        samples = self._files.samples
+        texts = {(host, name): text for host in samples for name, text in samples[host].pointers.items()}
+        texts = {place: text for place, text in texts.items() if not self._files.kind_of(place[1]).steps}
+        has_moved, self._pointers = texts != self._pointers, texts
+        if not texts or not self._proven or not (proven or has_moved):
+            return proven
+        files = self._proven.files
+        for file in (file for file in self.contents if (file.writer, file.name) in texts):
+            files = pointers.in_agreement(files, file, texts[file.writer, file.name], self._files.kind_of)
+        return proven if files is self._proven.files else [*proven[:-1], replace(self._proven, files=files)]
 
     def _revise(self) -> Candidate | None:
         """Returns the last proven candidate anew, if what the job has written since changes its standing."""
@@ -224,7 +261,7 @@ class SaveTracker:
 
     def _new_candidate(self) -> Candidate | None:
         verdict, save = self._judge.verdict(self._save, self._files.samples), self._save
-        if verdict.doubt == Doubt.CUT:
+        if verdict.doubt == Doubt.CUT or self._files.steps.is_ahead_in_part:
             return None
         for (host, name), final_name in final_names(save.burst).items():
             self.contents.rename(host, name, final_name)

@@ -67,6 +67,8 @@ class Manifest:
     habits: list[Shape] = field(default_factory=list)
     standing: Standing = "whole"
     hazards: Hazards = field(default_factory=Hazards)
+    # Those whose bare numbers have turned out to be steps.
+    step_patterns: list[str] = field(default_factory=list)
 
     @property
     def id(self) -> str:
@@ -101,7 +103,8 @@ class Manifest:
             files = [_file_of(*row) for row in value["files"]]
             rewritten, replaced, deletes_early, *_ = value.get("hazards", Hazards())
             hazards = Hazards(tuple(rewritten), tuple(replaced), deletes_early)
-            return replace(manifest, files=files, standing=value.get("standing", "whole"), hazards=hazards)
+            standing, step_patterns = value.get("standing", "whole"), value.get("step_patterns", [])
+            return replace(manifest, files=files, standing=standing, hazards=hazards, step_patterns=step_patterns)
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None
 

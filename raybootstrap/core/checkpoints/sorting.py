@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Callable, Collection, Iterable, Mapping, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import gapless, names, streams
+from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.contents import Contents, steps_of
 from raybootstrap.core.checkpoints.current_save import CurrentSave
+from raybootstrap.core.checkpoints.gapless import GaplessSaves
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.pauses import Pauses
@@ -15,6 +16,7 @@ from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write,
 from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.side_files import SideFiles
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
+from raybootstrap.core.checkpoints.step_table import StepTable
 from raybootstrap.core.checkpoints.weights import Weights
 
 
@@ -38,11 +40,13 @@ class Sorter:
         standing: Standing,
         ranks: int,
         needs_every_rank: bool,
+        step_patterns: Iterable[str],
     ) -> None:
         self.samples = {host: Sample(listing) for host, listing in listings.items()}
         self.sampled_at: float | None = None
-        self._kinds = Kinds(ranks, habits)
-        self.kind_of = self._kinds.of
+        self.kinds = Kinds(ranks, habits)
+        self.kinds.count_as_labelled(step_patterns)
+        self.kind_of = self.kinds.of
         self.contents = Contents(restored)
         places = ((file.writer, file.name) for file in self.contents)
         self.endless = EndlessSeries(self.kind_of, places, habits, needs_every_rank)
@@ -53,9 +57,9 @@ class Sorter:
         self.pauses = Pauses()
         self.pieces = Pieces(self.kind_of, self.contents)
         self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses, self.pieces)
-        self._has_found_side_files = self._has_new_numbered_weights = False
-        # How many saves the burst may hold, if they follow each other too closely to be told apart.
-        self.gapless_saves = 0
+        self.steps = StepTable(self)
+        self.gapless = GaplessSaves(self.kind_of, self.habits.usual_count)
+        self._has_found_side_files = False
 
     def pattern(self, name: str) -> str:
         return self.kind_of(name).pattern
@@ -96,7 +100,9 @@ class Sorter:
         save = self.pieces.add(write, self.contents.last_save + 1)
         self.contents.write(*write.place, write.stamp, write.was_there, save)
         self.weights.note_write(write)
-        self._has_new_numbered_weights |= "#" in pattern and not write.was_there and self.weights.include(write)
+        self.steps.add(write)
+        if self.weights.include(write):
+            self.gapless.note_write(write)
 
     def finish_sample(self, now: float, samples: Mapping[str, Sample], has_deleted: bool) -> None:
         """Follows the `add` of each of the sample's writes."""
@@ -104,8 +110,7 @@ class Sorter:
             self.save.count_writes(host, sample.times_written)
             if sample.has_gap:
                 self.save.note_gap()
-        if self._has_new_numbered_weights:
-            self._look_for_gapless_saves()
+        self._look_for_gapless_saves()
         if self.weights.forget_scratch_files(self.habits.knows):
             self.do_without(())
         if has_deleted:
@@ -131,28 +136,28 @@ class Sorter:
         self.save.forget(is_forgotten)
 
     def _look_for_pieces(self, writes: list[Write]) -> None:
-        for pattern, pieces in self._kinds.pieces_rewritten_by(writes, self.contents).items():
+        for pattern, pieces in self.kinds.pieces_rewritten_by(writes, self.contents).items():
             saves = {file.save for file in pieces}
             # The time between two attempts says nothing of the script's pace.
             were_told_apart = len(saves) > 1 and min(saves) > self.contents.last_restored
             was_found_before = self.habits.knows(as_pieces(pattern)) and not self.habits.knows(pattern)
             if were_told_apart or was_found_before:
-                self._kinds.count_as_pieces(pattern)
+                self.kinds.count_as_pieces(pattern)
             if were_told_apart:
                 # Each piece was taken for a save, so the habits are wrong, and the next save begins now.
                 self.habits.forget({pattern, as_pieces(pattern)}.__contains__)
                 self.save.begin(list(self.save.burst.values()))
 
     def _look_for_gapless_saves(self) -> None:
-        self._has_new_numbered_weights, burst = False, list(self.save.burst.values())
-        found = gapless.find(filter(self.weights.include, burst), self.kind_of)
-        if found.of_steps:
-            self._kinds.count_as_labelled(found.of_steps)
-            numbered = [write for write in burst if self.pattern(write.place[1]) in found.of_steps]
-            newest = max((self.kind_of(write.place[1]) for write in numbered), key=steps_of).steps
-            self.save.begin([write for write in burst if self.kind_of(write.place[1]).steps == newest])
-            self.contents.last_save += 1
-        self.gapless_saves = found.doubtful_saves
+        if not (patterns := self.gapless.patterns_of_steps()):
+            return
+        self.kinds.count_as_labelled(patterns)
+        self.gapless.clear()
+        numbered = [write for write in self.save.burst.values() if self.pattern(write.place[1]) in patterns]
+        for write in sorted(numbered, key=lambda write: steps_of(self.kind_of(write.place[1]))):
+            self.steps.add(write)
+        self.steps.is_needed = True
+        self.contents.last_save += 1
 
     def _look_for_small_steps(self, writes: list[Write], deleted: list[Place]) -> None:
         """Finds that the number in `model_1.pt` was no rank, as its host writes `model_2.pt` in a later save."""
@@ -167,7 +172,7 @@ class Sorter:
             earlier, write = alike[as_pieces(new)], stepped[new]
             if len(earlier) == 1 and self._is_of_an_earlier_save(earlier[0], write, writes):
                 old = self.pattern(earlier[0][1])
-                self._kinds.count_as_steps(new)
+                self.kinds.count_as_steps(new)
                 self.habits.rename(old, new)
                 self.weights.rename(old, new)
                 self.save.rename(old, earlier[0])
@@ -240,6 +245,7 @@ class Sorter:
             self.save.note_deleted((host, name))
             self.side.held_open.pop((host, name), None)
             self.endless.note_deleted((host, name))
+            self.gapless.note_deleted(name)
         if folders := [name for name in gone if old[name].is_folder]:
             self.contents.delete_folders(folders, spared=self.save.burst)
         return telling

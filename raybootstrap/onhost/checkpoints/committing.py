@@ -125,8 +125,8 @@ class Committer:
     def _publish_candidate(self, candidate: Candidate, files: list[SavedFile] | None, order: tuple[int, ...]) -> None:
         if files is not None:
             saved = self._saved(candidate, files)
-            ranks, hazards = self._holders.ranks, self._methods.hazards
-            self._publish(Manifest(order, saved, ranks, files, candidate.habits, candidate.standing, hazards))
+            manifest = Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing)
+            self._publish(replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))
@@ -263,9 +263,7 @@ def _is_same_part(file: SavedFile, other: SavedFile | None) -> bool:
 
 
 def _as_kept(file: SavedFile, frozen: SavedFile) -> SavedFile:
-    """Returns the frozen file under its present role and name, which may differ from an earlier candidate's."""
-    return (
-        frozen
-        if (frozen.role, frozen.name) == (file.role, file.name)
-        else frozen._replace(role=file.role, name=file.name)
-    )
+    """Returns the frozen file under its present role, name and save, which may differ from an earlier candidate's."""
+    if (frozen.role, frozen.name, frozen.save) == (file.role, file.name, file.save):
+        return frozen
+    return frozen._replace(role=file.role, name=file.name, save=file.save)

@@ -52,6 +52,7 @@ class Guard:
             ranks=ranks,
             is_driver=spec.is_driver,
             standing=manifest.standing if manifest else "whole",
+            step_patterns=manifest.step_patterns if manifest else (),
         )
         self.ledger = Ledger(holders, restored.whole, manifest, safe)
         self.watcher = Watcher(holders, tracker, restored.listings, signs, clock, needs_every_host=not spec.is_driver)

@@ -45,6 +45,7 @@ class Report(TypedDict):
     whole: list[str]
     times_written: dict[str, int]
     steps: list[Step]
+    pointers: dict[str, str]
     # Those after the ones that the caller knows of.
     claims: list[str]
     processes: list[ProcessSigns]
@@ -78,6 +79,7 @@ class Sampler:
         self._open: set[str] = set()
         self._torn: set[str] = set()
         self._latest_whole: list[str] = []
+        self._pointers: dict[str, str] = {}
         # For each small file: its size and last bytes at its last change, and how often in a row it has only grown.
         self._tails: dict[str, tuple[int, bytes, int]] = {}
         self._next_touch, self._deletion_mark = 0.0, self.folder.deletion_mark(ownership)
@@ -121,6 +123,8 @@ class Sampler:
         was_open, self._open = self._open, self._being_written(listing, changed)
         files = [name for name in {*changed, *was_open} if name in listing and not listing[name].is_folder]
         self._examine([name for name in files if not listing[name].target], listing, old)
+        pointers = {**self._pointers, **signs.read_pointers(self.folder.path, changed)}
+        self._pointers = {name: text for name, text in pointers.items() if name in listing}
         is_everything = since != self._state
         self._listing, self._state = listing, os.urandom(6).hex() if changed or gone or not self._state else self._state
         self._torn.intersection_update(listing)
@@ -138,6 +142,7 @@ class Sampler:
             whole=self._latest_whole,
             times_written=rewritten,
             steps=self._steps_before(changed) if wants_signs or not all(map(names.is_log, changed)) else [],
+            pointers=self._pointers,
             claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._claimer else [],
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,

@@ -1,4 +1,4 @@
-"""Reads from a file's own format whether it was written to its end."""
+"""Reads from a file's own format whether it was written to its end, and from a pointer which save it names."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ import pickletools
 import re
 import zipfile
 from collections import deque
-from typing import IO, Any, Iterator
+from pathlib import Path
+from typing import IO, Any, Callable, Iterator
 
+from raybootstrap.core.checkpoints import names, pointers
+from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.debug import ignoring
 
 MOST_HEADER_BYTES, MOST_JSON_BYTES = 100 << 20, 1 << 20
@@ -108,3 +111,16 @@ def _is_whole_json(text: bytes) -> bool | None:
         # Some programs add a record to such a file at each step, so it need not parse.
         return False if text[:1] in b"[{" and not text.rstrip(b" ").endswith((b"\n", b"}", b"]", b",")) else None
     return True
+
+
+def read_pointers(path_of: Callable[[str], str], listing: Listing) -> dict[str, str]:
+    """Maps those that are like `latest` to the save that they name."""
+    texts = {}
+    for name, stamp in listing.items():
+        if stamp.size <= pointers.MOST_BYTES and not stamp.is_folder and names.is_pointer(name):
+            if stamp.target:
+                texts[name] = stamp.target
+            elif not names.WEIGHTS_SUFFIX.search(name):
+                with ignoring(OSError, because="it has been deleted"):
+                    texts[name] = Path(path_of(name)).read_text(errors="replace")
+    return texts

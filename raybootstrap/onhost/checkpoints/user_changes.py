@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Iterable, Iterator, Mapping, TypedDict
 
-from raybootstrap.core.checkpoints import footprint, names, resuming
+from raybootstrap.core.checkpoints import footprint, resuming
 from raybootstrap.core.checkpoints.amendments import Amendment, Changes
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
 from raybootstrap.core.host_ranges import fold
@@ -18,8 +17,6 @@ from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.surveying import Survey, UsersChanges
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.transfer import trees
-
-POINTER_BYTES = 256
 
 
 def with_edits(manifest: Manifest, surveys: Mapping[str, Survey]) -> Manifest:
@@ -139,6 +136,5 @@ def describe(session: Session, *, protected: Protected, files: list[str], unread
         sha256 = "" if stamp.target or name in without_hash else trees.digest(path)
         described["files"].append(SavedFile(name, *stamp, session.host, identity, sha256=sha256))
         described["torn"] += [name] * (not stamp.target and signs.is_cut(path))
-        if names.is_pointer(name) and (stamp.target or stamp.size <= POINTER_BYTES):
-            described["pointers"].append(stamp.target or Path(path).read_text(errors="replace").strip())
+        described["pointers"] += signs.read_pointers(folder.path, {name: stamp}).values()
     return described

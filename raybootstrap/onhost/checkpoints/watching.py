@@ -103,6 +103,7 @@ class Watcher:
             times_written=report["times_written"],
             has_gap=has_gap,
             steps=[(time_ns, count) for time_ns, count in report["steps"]],
+            pointers=report["pointers"],
         )
 
     def _next_pause(self) -> float:
