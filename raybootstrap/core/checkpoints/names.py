@@ -100,15 +100,18 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
     return Kind(pattern + name[end:], tuple(number[2] for number in steps), bool(labelled))
 
 
-def run_and_step(name: str) -> tuple[tuple[str, ...], tuple[float, ...]]:
-    """Returns what its numbers say of the run that wrote it, and the outermost step that it is named for."""
+def run_and_step(name: str) -> tuple[str, tuple[float, ...]]:
+    """Returns the outermost step that it is named for, and before that a name for the run that counts those steps."""
     numbers = list(NUMBER.finditer(name))
     steps = [number for number in numbers if _says_step(name, number) and number[1].lower() != "version"]
     if not steps:
-        return (), ()
+        return "", ()
     steps = [number for number in steps if _depth(number) == _depth(steps[0])]
-    run = (number[2] for number in numbers if number.start() < steps[0].start() and not _says_piece(number, ranks=1))
-    return (*run, steps[0][1].lower()), tuple(float(number[2]) for number in steps)
+    folder = folder_name(name[: steps[0].start(2)])
+    run = NUMBER.sub(lambda number: "*" if _says_piece(number, ranks=1) else number[0], folder)
+    earlier = (number for number in numbers if _depth(number) == _depth(steps[0]) and number.start() < steps[0].start())
+    labels = (number[2] for number in earlier if not _says_piece(number, ranks=1))
+    return "/".join([run, *labels, steps[0][1].lower()]), tuple(float(number[2]) for number in steps)
 
 
 def piece_numbers(name: str) -> tuple[str, ...]:

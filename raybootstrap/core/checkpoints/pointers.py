@@ -6,43 +6,52 @@ After an async save, a script may move it only as it begins the next. Until then
 from __future__ import annotations
 
 import re
-from typing import Callable, Iterable, Sequence
+from typing import Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names
-from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # A longer file is no pointer.
 MOST_BYTES = 256
 
 
-def step_named_by(text: str) -> float | None:
-    numbers = re.findall(r"\d+", names.base_name(text.strip().rstrip("/")))
-    return float(numbers[-1]) if numbers else None
+def named_files(files: Iterable[SavedFile], pointer: str, text: str) -> set[SavedFile]:
+    """Finds the save that `text` names, below the pointer's own folder. Returns nothing unless it has weights."""
+    target = names.base_name(text.strip().rstrip("/"))
+    if not re.search(r"\d", target):
+        return set()
+    # Megatron writes `500` for `iter_0000500`.
+    form = rf"[^/\d]*0*{int(target)}(/|\.\D|$)" if target.isdecimal() else rf"(.*/)?{re.escape(target)}(?!\d)"
+    matches = re.compile(re.escape(_prefix(pointer)) + form).match
+    found = {file for file in files if not file.has_its_own_pace and matches(file.name)}
+    return found if any(map(_is_weights, found)) else set()
 
 
-def files_of_step(files: Iterable[SavedFile], step: float | None, kind_of: Callable[[str], Kind]) -> set[SavedFile]:
-    """Returns nothing unless weights are among them."""
-    saved = (file for file in files if not file.has_its_own_pace)
-    found = {file for file in saved if (steps := kind_of(file.name).steps) and float(steps[-1]) == step}
-    return found if any(names.is_state(file.name, file.size) for file in found) else set()
-
-
-def as_the_newest(files: Sequence[SavedFile], named: set[SavedFile]) -> list[SavedFile]:
-    """Makes a restart need the named files, so that every host gets them."""
+def with_named_as_newest(files: Sequence[SavedFile], pointer: str, named: set[SavedFile]) -> list[SavedFile] | None:
+    """Makes a restart need the named files, so that every host gets them. None if it does, or their run is over."""
+    is_of_this_run = any(
+        _is_weights(file) and file.is_needed and file.name.startswith(_prefix(pointer)) for file in files
+    )
+    if not is_of_this_run or all(file.is_needed for file in named):
+        return None
     newest = max(file.save for file in files) + 1
     return [file._replace(save=newest, role="save") if file in named else file for file in files]
 
 
-def in_agreement(
-    files: list[SavedFile], pointer: SavedFile, text: str, kind_of: Callable[[str], Kind]
-) -> list[SavedFile]:
+def in_agreement(files: list[SavedFile], pointer: SavedFile, text: str) -> list[SavedFile]:
     """Returns the snapshot's files with the pointer as it is now, if it names one of their saves."""
-    if not (named := files_of_step(files, step_named_by(text), kind_of)):
+    if not (named := named_files(files, pointer.name, text)):
         return files
-    if any(file.role == "older" for file in named):
-        files = as_the_newest(files, named)
+    files = with_named_as_newest(files, pointer.name, named) or files
     if any(file.id == pointer.id for file in files):
         return files
     others = (file for file in files if (file.writer, file.name) != (pointer.writer, pointer.name))
     return [*others, pointer._replace(save=max(file.save for file in named))]
+
+
+def _prefix(pointer: str) -> str:
+    return pointer[: -len(names.base_name(pointer))]
+
+
+def _is_weights(file: SavedFile) -> bool:
+    return names.is_state(file.name, file.size) and not names.is_pointer(file.name)

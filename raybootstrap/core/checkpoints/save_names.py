@@ -4,11 +4,26 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import NamedTuple
+from collections import Counter
+from typing import Collection, Iterable, Mapping, NamedTuple
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.kinds import CACHED_NAMES, Kinds
-from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.core.checkpoints.result_names import RESULT, may_be_a_result
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
+
+
+class Changes(NamedTuple):
+    """The names of the files and folders that a user has changed on one host."""
+
+    deleted: Collection[str] = ()
+    written: Collection[str] = ()
+    # Those of them that the job had written after its snapshot, in a save that was never proven whole.
+    unproven: Collection[str] = ()
+    # The times that they had before.
+    earlier_times: Mapping[str, int] = {}
+    # False if the host could not record what the job had left.
+    has_seen_the_end: bool = True
 
 
 class SaveName(NamedTuple):
@@ -36,6 +51,22 @@ class SaveNames:
             pairs = enumerate(zip(first.setdefault(pattern, numbers), numbers))
             self._varying.setdefault(pattern, set()).update(place for place, (one, other) in pairs if one != other)
         self.of = functools.lru_cache(CACHED_NAMES)(self._of)
+        self.newest = self._newest_save(manifest)
+        writers = {file.writer for file in self.newest if self.is_weights(file)}
+        # The host on which a deletion of the newest save counts. Another may only have been short of room.
+        self.lead = next((host for host in manifest.hosts if host in writers), "")
+
+    def is_weights(self, file: SavedFile) -> bool:
+        """Results are not, though they may have the same formats."""
+        if file.has_its_own_pace or not names.is_state(file.name, file.size):
+            return False
+        is_a_result = may_be_a_result(self.kind_of(file.name).pattern) and not names.is_named_as_save(file.name)
+        return not is_a_result and not RESULT.match(names.base_name(file.name).lower())
+
+    def count(self, files: Iterable[SavedFile]) -> Counter[str]:
+        """Counts the weights of each series. Hosts' replicas of one file count once."""
+        weights = (file for file in files if self.is_weights(file) and not names.is_best(file.name))
+        return Counter(self.of(name).series for name, _ in {(file.name, file.sha256) for file in weights})
 
     def is_like_the_jobs(self, name: str) -> bool:
         return self.kind_of(name).pattern in self._varying
@@ -44,7 +75,7 @@ class SaveNames:
         pattern, pieces = self.kind_of(name).pattern, names.piece_numbers(name)
         series, steps, folder, end = "", [], "", 0
         for place, (number, mark) in enumerate(zip(names.NUMBER.finditer(name), re.findall(r"[#*]", pattern))):
-            is_counted = self._may_count_saves(number) if mark == "#" else number[2] in pieces
+            is_counted = self._may_count_saves(number, pattern) if mark == "#" else number[2] in pieces
             if not is_counted and place not in self._varying.get(pattern, ()):
                 continue
             series, end = series + name[end : number.start(2)] + mark, number.end()
@@ -53,12 +84,33 @@ class SaveNames:
                 folder = folder or name[: max(0, name.find("/", end))]
         return SaveName(series + name[end:], tuple(steps), folder)
 
-    def _may_count_saves(self, number: re.Match[str]) -> bool:
+    def _may_count_saves(self, number: re.Match[str], pattern: str) -> bool:
+        """Takes a number that is the same in all the job's files, as when it keeps only one save."""
         label = number[1].lower()
-        if not label:
-            # `runs/81234/` may be named for a Slurm job.
-            return not (self._is_borrowed and "/" in number.string[number.end() :])
-        is_a_score = "." in number[2] and bool(names.OF_AN_EVALUATION.search(f"{label}#"))
-        return is_a_score or (
-            label != "version" and bool(names.STEP_LABEL.search(label) or names.STEP_WORD.search(label))
-        )
+        if names.STEP_LABEL.search(label) or (label.endswith(("checkpoint", "ckpt")) and _is_of_a_folder(number)):
+            return label != "version"
+        if "." in number[2]:
+            return bool(names.OF_AN_EVALUATION.search(f"{label}#"))
+        # `model_42/` may be named for a seed, and `runs/81234/` for a Slurm job.
+        may_name_a_run = pattern.count("#") > 1 or (self._is_borrowed and _is_of_a_folder(number))
+        return not may_name_a_run and (not label or bool(names.STEP_WORD.search(label)))
+
+    def _newest_save(self, manifest: Manifest) -> list[SavedFile]:
+        weights = filter(self.is_weights, manifest.saved_files)
+        if not (main := max(weights, key=lambda file: (file.save, file.size, file.name), default=None)):
+            return []
+        save = self.of(main.name).save
+        return [file for file in manifest.saved_files if file.save == main.save or self.of(file.name).save == save]
+
+
+def _is_of_a_folder(number: re.Match[str]) -> bool:
+    return "/" in number.string[number.end() :]
+
+
+def with_parents(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+
+
+def is_within(name: str, places: Collection[str]) -> bool:
+    return bool(places) and any(place in places for place in with_parents(name))

@@ -242,13 +242,13 @@ class SaveTracker:
         """Brings the last of them into agreement with any file like `latest`, or adds one if that has moved."""
         samples = self._files.samples
         texts = {(host, name): text for host in samples for name, text in samples[host].pointers.items()}
-        texts = {place: text for place, text in texts.items() if not self._files.kind_of(place[1]).steps}
+        texts = {place: text for place, text in texts.items() if not names.step_folder(place[1])}
         has_moved, self._pointers = texts != self._pointers, texts
         if not texts or not self._proven or not (proven or has_moved):
             return proven
         files = self._proven.files
         for file in (file for file in self.contents if (file.writer, file.name) in texts):
-            files = pointers.in_agreement(files, file, texts[file.writer, file.name], self._files.kind_of)
+            files = pointers.in_agreement(files, file, texts[file.writer, file.name])
         return proven if files is self._proven.files else [*proven[:-1], replace(self._proven, files=files)]
 
     def _revise(self) -> Candidate | None:

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import and_
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
 from raybootstrap.core.checkpoints import names
@@ -19,13 +21,13 @@ from raybootstrap.core.checkpoints.samples import Place, Write
 if TYPE_CHECKING:
     from raybootstrap.core.checkpoints.sorting import Sorter
 
-# A save must have as many files of each kind as any of so many before it. No more unproven ones are remembered.
+# A save must have each kind of file that so many before it have had. No more unproven ones are remembered.
 COMPARED_SAVES, MOST_SAVES = 3, 64
 
 
 class _Key(NamedTuple):
     # Tells apart the runs of a sweep, and saves by epoch from those by step.
-    run: tuple[str, ...]
+    run: str
     step: tuple[float, ...]
 
 
@@ -63,7 +65,7 @@ class StepTable:
         self._unnumbered: dict[Place, _Unnumbered] = {}
         self._latest: _Key | None = None
         self._latest_began = 0.0
-        # Whether the job has been seen to write two saves at once. A burst may then have parts of both.
+        # Whether the job has written two saves at once since one last stood apart. A burst may then have parts of both.
         self.has_overlaps = False
         # Whether it has made a save that no pause could prove.
         self.is_needed = False
@@ -80,10 +82,15 @@ class StepTable:
         # Its number may only now have turned out to be a step.
         self._unnumbered.pop(write.place, None)
         if key not in self._saves:
+            # A script may convert or slim a save long after it was proven.
+            if any(other.run == key.run and other > key and save.is_proven for other, save in self._saves.items()):
+                return
             self._begin(key, write.at)
         save = self._saves[key]
-        if is_weights and not save.is_proven and not self.has_overlaps:
-            self.has_overlaps = any(later.weights for later in self._later_than(key))
+        if save.is_proven:
+            return
+        if is_weights and not self.has_overlaps:
+            self.has_overlaps = any(later.weights and later.began > save.began for later in self._later_than(key))
         save.writes[write.place] = write
         if is_weights:
             self._latest = key
@@ -96,7 +103,7 @@ class StepTable:
                 (other for other in self._saves if key and other.run == key.run and other <= key), reverse=True
             )
             for other in lower[:COMPARED_SAVES]:
-                self._saves[other] = _Save(self._saves[other].began, counts=self._saves[other].counts, is_proven=True)
+                self._saves[other] = _Save(self._saves[other].began, counts=self._counts(other), is_proven=True)
             for other in lower[COMPARED_SAVES:]:
                 del self._saves[other]
 
@@ -130,6 +137,8 @@ class StepTable:
     def _begin(self, key: _Key, at: float) -> None:
         for one in self._unnumbered.values() if not self._latest_began else ():
             one.opens_saves = at - one.write.at < PIECE_SECONDS
+        if not self._unproven():
+            self.has_overlaps = False
         self._saves[key], self._latest_began = _Save(at), at
         if len(self._saves) > MOST_SAVES:
             del self._saves[next(iter(self._saves))]
@@ -181,9 +190,17 @@ class StepTable:
         renamed = final_names([write.place for write in current])
         written = [renamed.get(write.place, write.place[1]) for write in current]
         counts = Counter(map(self._files.pattern, written))
-        if any(self._saves[other].counts - counts for other in earlier) or save.counts - counts:
+        before = [self._counts(other) for other in earlier]
+        # What only some saves have, like a best model, is not awaited.
+        usual = {pattern: max(one[pattern] for one in before) for pattern in reduce(and_, before)}
+        if Counter(usual) - counts or save.counts - counts:
             return False
         return not any(map(names.is_temporary, written)) and not missing_end_marker(written)
+
+    def _counts(self, key: _Key) -> Counter[str]:
+        """Counts all its weights, and the notes that have stayed."""
+        save = self._saves[key]
+        return save.counts | Counter(self._files.pattern(write.place[1]) for write in self._current(save))
 
     def _is_closed(self, save: _Save) -> bool:
         return all(map(self._is_finished, self._current(save)))
@@ -201,5 +218,5 @@ class StepTable:
             return None
         run, step = names.run_and_step(names.without_temporary_mark(name))
         if kind.pattern in self._files.kinds.labelled:
-            return _Key((), tuple(steps_of(kind)))
+            return _Key("", tuple(steps_of(kind)))
         return _Key(run, step) if step else None

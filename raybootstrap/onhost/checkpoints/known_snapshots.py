@@ -31,7 +31,7 @@ class KnownSnapshots:
         self.edited = self.stored
         # The newest, if it was made here from a user's changes, and so no host has it yet.
         self.amended: Manifest | None = None
-        # Files of an unproven save, which are the job's though the user has changed them.
+        # Files that stay the job's, though the user has changed them.
         self.disregarded: set[Place] = set()
         self.log_lines: list[str] = []
 
@@ -57,8 +57,8 @@ class KnownSnapshots:
         )
         amendment = user_changes.amend(self._holders, newest, last)
         self.log_lines = list(user_changes.in_words(amendment))
-        self.disregarded = amendment.disregarded
-        if amendment.deleted or amendment.written:
+        self.disregarded = amendment.unproven | amendment.stale
+        if amendment.deleted or amendment.written or amendment.touched:
             self._add(amendment, order)
         return user_changes.obstacle(amendment, last)
 

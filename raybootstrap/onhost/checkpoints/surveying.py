@@ -31,6 +31,8 @@ class UsersChanges(TypedDict):
     deleted: list[str]
     # When the job had written those.
     written_at: dict[str, int]
+    # The times that they had before, whoever wrote them.
+    earlier_times: dict[str, int]
     # The links among them, on a local disk.
     links: list[str]
     # Apart from those, the settings and source that were edited in a `--cwd`: each one's size, time, mode and hash.
@@ -65,7 +67,9 @@ class Survey(TypedDict):
 def survey(session: Session, *, protected: Protected) -> Survey:
     folder = ProtectedFolder(session, protected)
     ownership, authors, doubtful = folder.ownership(), Authors(), {}
-    changes = UsersChanges(touched=[], deleted=[], written_at={}, links=[], edits={}, has_later_weights=False)
+    changes = UsersChanges(
+        touched=[], deleted=[], written_at={}, earlier_times={}, links=[], edits={}, has_later_weights=False
+    )
     if folder.is_shared_cwd:
         folder.claims.take_in_journals()
     # In its own folder, all that changes between two attempts of one job is its doing.
@@ -77,6 +81,8 @@ def survey(session: Session, *, protected: Protected) -> Survey:
             names.is_state(name, one.size) for name, one in others.items() if not one.is_folder
         )
         if is_open_to_others:
+            earlier = ownership["left"] or {**ownership["before"], **ownership["given"]}
+            changes["earlier_times"] = {name: earlier[name][1] for name in others if name in earlier}
             ownership["before"].update(others)
             is_an_edit = _edits_in(folder, protected["is_borrowed"], now)
             changes["touched"] = [name for name in [*others, *missing] if not is_an_edit(name)]

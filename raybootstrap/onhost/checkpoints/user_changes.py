@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Iterable, Iterator, Mapping, TypedDict
 
 from raybootstrap.core.checkpoints import footprint, resuming
-from raybootstrap.core.checkpoints.amendments import Amendment, Changes
+from raybootstrap.core.checkpoints.amendments import Amendment
+from raybootstrap.core.checkpoints.save_names import Changes, with_parents
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.wording import some_of
@@ -14,7 +15,7 @@ from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.copies import files_of
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.holders import Holders
-from raybootstrap.onhost.checkpoints.surveying import Survey, UsersChanges
+from raybootstrap.onhost.checkpoints.surveying import Survey
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.transfer import trees
 
@@ -52,9 +53,7 @@ def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> 
     """`surveys` are of the hosts where the job ran last, and `newest` has its files by those hosts. Raises Failure."""
     # Of hosts that share a folder, one speaks for all.
     speakers = {holders.group_of(host)[0]: host for host in reversed(newest.hosts) if host in surveys}.values()
-    changes = {
-        host: _changes(newest, surveys[host]["changes"]) for host in speakers if surveys[host]["changes"]["touched"]
-    }
+    changes = {host: _changes(newest, surveys[host]) for host in speakers if surveys[host]["changes"]["touched"]}
     amendment = Amendment(newest, changes, holders.protected["is_borrowed"])
     wanted = {host: files for host in changes if (files := amendment.wanted(host))}
     # A file on shared storage goes to no other host. Its hash only shows whether its content has changed.
@@ -64,28 +63,36 @@ def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> 
         unread = [name for name in wanted[host] if holders.is_on_shared_storage and name not in with_hash]
         return holders.hosts.call(host, describe, protected=holders.protected, files=wanted[host], unread=unread)
 
-    answers = holders.hosts.each(wanted, ask).or_raise().values()
-    amendment.replace(
-        [file for answer in answers for file in files_of(answer["files"])],
-        {name for answer in answers for name in answer["torn"]},
-        [pointer for answer in answers for pointer in answer["pointers"]],
+    answers = holders.hosts.each(wanted, ask).or_raise()
+    amendment.apply(
+        [file for answer in answers.values() for file in files_of(answer["files"])],
+        {name for answer in answers.values() for name in answer["torn"]},
+        {(host, name): text for host, answer in answers.items() for name, text in answer["pointers"].items()},
     )
     return amendment
 
 
-def _changes(newest: Manifest, found: UsersChanges) -> Changes:
+def _changes(newest: Manifest, survey: Survey) -> Changes:
+    found, ownership = survey["changes"], survey["ownership"]
     times = {file.name: file.mtime_ns for file in sorted(newest.files, key=lambda file: file.mtime_ns)}
     own_pace = {file.name for file in newest.files if file.has_its_own_pace}
     # An edit of a file that the snapshot has is in it already.
     written = {*found["touched"], *(found["edits"].keys() - times.keys())}.difference(found["deleted"])
     unproven = {name for name, mtime_ns in found["written_at"].items() if mtime_ns > times.get(name, 0)} - own_pace
-    return Changes(set(found["deleted"]), written, unproven)
+    return Changes(
+        set(found["deleted"]),
+        written,
+        unproven,
+        found["earlier_times"],
+        bool(ownership and ownership["left"] is not None),
+    )
 
 
 def obstacle(amendment: Amendment, surveys: Mapping[str, Survey]) -> str:
     """Says why the job can't resume from what the user has left, if it can't."""
     for host, survey in surveys.items():
-        if folder := next((name for name in survey["changes"]["links"] if amendment.has_files_in(name)), None):
+        folders = {parent for file in amendment.saves.newest for parent in with_parents(file.name)[:-1]}
+        if folder := min(folders.intersection(survey["changes"]["links"]), default=None):
             return f"{folder} on {host} has become a link. Submit the job with `--checkpoints {folder}`"
     if not amendment.mixed_shards:
         return ""
@@ -97,13 +104,17 @@ def obstacle(amendment: Amendment, surveys: Mapping[str, Survey]) -> str:
 
 
 def in_words(amendment: Amendment) -> Iterator[str]:
+    lead = amendment.saves.lead
     for host, name in amendment.put_back.items():
-        if host == amendment.lead:
+        if host == lead:
             yield f"{name} was deleted on {host} after a cut save had changed it, so its last whole version comes back"
         else:
-            yield f"{name} was deleted on {host}, and comes back. To drop that save, delete it on {amendment.lead}"
-    if disregarded := sorted({name for _, name in amendment.disregarded}):
-        yield f"changed since the last snapshot, but of a save that was never proven whole: {some_of(disregarded)}"
+            yield f"{name} was deleted on {host}, and comes back. To drop that save, delete it on {lead}"
+    if unproven := sorted({name for _, name in amendment.unproven}):
+        yield f"changed since the last snapshot, but of a save that was never proven whole: {some_of(unproven)}"
+    if stale := sorted({name for _, name in amendment.stale}):
+        hosts = fold({host for host, _ in amendment.stale})
+        yield f"changed on {hosts}, which had only an old copy, and so not taken in: {some_of(stale)}"
     written = {file.name for file in amendment.written}
     if deleted := [file for file in amendment.deleted if file.name not in written]:
         yield f"deleted since the last snapshot, so every host goes on without: {_listed(deleted)}"
@@ -121,14 +132,14 @@ class Described(TypedDict):
     files: list[SavedFile]
     torn: list[str]
     # What those like `latest` say.
-    pointers: list[str]
+    pointers: dict[str, str]
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
 def describe(session: Session, *, protected: Protected, files: list[str], unread: list[str]) -> Described:
     """Those in `unread` get no hash."""
     folder, without_hash = ProtectedFolder(session, protected), set(unread)
-    described = Described(files=[], torn=[], pointers=[])
+    described = Described(files=[], torn=[], pointers={})
     for name in files:
         if not (stamp := folder.stamp(name)) or stamp.is_folder:
             continue
@@ -136,5 +147,5 @@ def describe(session: Session, *, protected: Protected, files: list[str], unread
         sha256 = "" if stamp.target or name in without_hash else trees.digest(path)
         described["files"].append(SavedFile(name, *stamp, session.host, identity, sha256=sha256))
         described["torn"] += [name] * (not stamp.target and signs.is_cut(path))
-        described["pointers"] += signs.read_pointers(folder.path, {name: stamp}).values()
+        described["pointers"].update(signs.read_pointers(folder.path, {name: stamp}))
     return described
