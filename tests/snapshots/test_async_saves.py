@@ -142,19 +142,19 @@ def test_a_file_with_no_step_that_opens_each_save_is_never_mixed(make_world, oth
 @pytest.mark.parametrize("keeps", [1, 2])
 @pytest.mark.parametrize("is_in_a_save", [False, True])
 def test_a_pointer_that_moves_only_as_the_next_save_begins(make_world, storage, keeps, is_in_a_save):
-    job, files = begin(make_world, storage), LAYOUTS["dcp"]
+    job, files = begin(make_world, storage), [(host, f"7b/{name}") for host, name in LAYOUTS["dcp"]]
     for step in range(100, 600, 100):
         for host, name in files:
             write_slowly(job, host, name, step)
         job.train(60, step=2)
         if step < 500 or is_in_a_save:
-            job.write("a", "out/latest", f"step-{step}"), delete(job, f"out/step-{step - 100 * keeps}")
+            job.write("a", "7b/out/latest", f"step-{step}"), delete(job, f"7b/out/step-{step - 100 * keeps}")
     if is_in_a_save:
         write_slowly(job, *files[0], 600, is_cut=True)
     step = 500 if is_in_a_save else 400
     for found in job.restart("cb", lost="a"):
-        assert found["out/latest"] == f"step-{step}" and all(name.format(step) in found for _, name in files)
-    assert resuming.headline(job.restored.manifest) == f"out/step-{step}"
+        assert found["7b/out/latest"] == f"step-{step}" and all(name.format(step) in found for _, name in files)
+    assert resuming.headline(job.restored.manifest) == f"7b/out/step-{step}"
 
 
 def play(job, spans, until):
@@ -162,7 +162,7 @@ def play(job, spans, until):
     for second in range(1, until + 1):
         for host, name, opened, closed in spans:
             if opened <= second <= closed:
-                text = "whole" if second == closed else CUT if second == opened else "x"
+                text = "1" if second == closed else CUT if second == opened else "x"
                 job.write(host, name, text, closes=second == closed, appends=opened < second < closed)
         job.train(1, step=0.5)
 
@@ -174,6 +174,10 @@ def overlapping_threads(step):
     ]
 
 
+def with_a_closing_note(step):
+    return [*overlapping_threads(step), ("a", f"out/step-{step}00/progress.json", 20 * step + 24, 20 * step + 24)]
+
+
 def a_slower_disk(step):
     return [
         ("b", f"out/step-{step}00/rank1.pt", 20 * step + 2, 20 * step + 4),
@@ -182,12 +186,12 @@ def a_slower_disk(step):
 
 
 @STORAGES
-@pytest.mark.parametrize("script", [overlapping_threads, a_slower_disk])
+@pytest.mark.parametrize("script", [overlapping_threads, with_a_closing_note, a_slower_disk])
 @pytest.mark.parametrize("until", [114, 135, 170, 250])
 def test_of_saves_that_overlap_the_last_whole_one_comes_back(make_world, storage, script, until):
     job, saves = begin(make_world, storage), [script(step) for step in range(1, 9)]
     play(job, [span for save in saves for span in save], until)
     whole = [save for save in saves if all(closed < until - 5 for *_, closed in save)][-1]
     for found in job.restart("ab"):
-        assert [found.get(name) for _, name, *_ in whole] == ["whole"] * 2, job.log
+        assert [found.get(name) for _, name, *_ in whole] == ["1"] * len(whole), job.log
         assert max(found) == max(name for _, name, *_ in whole)

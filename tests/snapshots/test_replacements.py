@@ -134,7 +134,15 @@ def test_a_later_save_reaches_every_host_whole(cluster, options, names):
     assert [job.read("b").get(name) for name in added] == ["mine"] * len(names) and "900" in job.log[-1], job.log
 
 
-@pytest.mark.parametrize("name", ["out/seed{}_step{}00.pt", "logs/version_{}/checkpoints/step={}00.ckpt"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "out/seed{}_step{}00.pt",
+        "out/model_{}/ckpt_{}00.pt",
+        "out/gpt_s{}_step{}00.pt",
+        "logs/version_{}/checkpoints/step={}00.ckpt",
+    ],
+)
 def test_a_later_save_of_another_run_is_not_the_jobs(cluster, name):
     job = cluster("ab", cwd="/project")
     job.start("ab"), saves(job, 1, 2, 3, names=[name.format(42, "{}")]), stop(job)
