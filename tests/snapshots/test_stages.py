@@ -3,6 +3,7 @@
 import pytest
 
 from raybootstrap.core.checkpoints import resuming
+from tests.snapshots.histories import stop
 from tests.snapshots.scripts import CUT, save, train
 from tests.snapshots.test_async_saves import STORAGES, begin, delete
 
@@ -82,3 +83,24 @@ def test_after_one_overlap_an_occasional_file_holds_up_no_save(make_world, extra
             save(job, extra, step)
     train(job)
     assert "out/step-1000/optim.pt" in job.restart("ab")[0]
+
+
+@pytest.mark.parametrize("name, pointer", [("rank{rank}.pt", "{n}"), ("slot{slot}/rank{rank}.pt", "slot{slot}")])
+def test_a_pointer_to_files_that_are_being_written_over_is_not_restored(make_world, name, pointer):
+    job = begin(make_world, "local")
+    for n in range(1, 7):
+        train(job, 400)
+        for rank in range(8 if n < 6 else 1):
+            job.write("ab"[rank // 4], name.format(rank=rank, slot=n % 2), n)
+        job.write("a", "latest", pointer.format(n=n, slot=n % 2)), job.idle(2, runs=True, step=0.5)
+    assert job.restart("ab")[0]["latest"] == pointer.format(n=5, slot=1)
+
+
+def test_a_cut_rewrite_of_a_save_from_before_a_rollback_does_not_bring_that_back(cluster):
+    job = cluster("ab")
+    job.start("ab")
+    for step in range(100, 600, 100):
+        deepspeed(job, "out", step)
+    train(job), stop(job), job.write("a", "out/latest", "global_step200", by="user"), job.start("ab")
+    deepspeed(job, "out", 300), deepspeed(job, "out", 400, is_cut=True), job.fail()
+    assert job.start("ab")["out/latest"] == "global_step300", job.log

@@ -73,7 +73,7 @@ class Amendment:
         self._files = [file for file in self._files if file not in deletions.going]
         self._take_in(fresh)
         for place in pointer_texts.keys() & {(file.writer, file.name) for file in fresh}:
-            named = pointers.named_files(self._files, place[1], pointer_texts[place])
+            named = pointers.named_files(self._files, place[1], pointer_texts[place], self.saves.kind_of)
             if files := pointers.with_named_as_newest(self._files, place[1], named):
                 self._files, self._is_repointed = files, True
 

@@ -6,16 +6,17 @@ After an async save, a script may move it only as it begins the next. Until then
 from __future__ import annotations
 
 import re
-from typing import Iterable, Sequence
+from typing import Callable, Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # A longer file is no pointer.
 MOST_BYTES = 256
 
 
-def named_files(files: Iterable[SavedFile], pointer: str, text: str) -> set[SavedFile]:
+def named_files(files: Iterable[SavedFile], pointer: str, text: str, kind_of: Callable[[str], Kind]) -> set[SavedFile]:
     """Finds the save that `text` names, below the pointer's own folder. Returns nothing unless it has weights."""
     target = names.base_name(text.strip().rstrip("/"))
     if not re.search(r"\d", target):
@@ -24,7 +25,8 @@ def named_files(files: Iterable[SavedFile], pointer: str, text: str) -> set[Save
     form = rf"[^/\d]*0*{int(target)}(/|\.\D|$)" if target.isdecimal() else rf"(.*/)?{re.escape(target)}(?!\d)"
     matches = re.compile(re.escape(_prefix(pointer)) + form).match
     found = {file for file in files if not file.has_its_own_pace and matches(file.name)}
-    return found if any(map(_is_weights, found)) else set()
+    # The number in `last_epoch.txt` does not name `rank5.pt`.
+    return found if any(_is_weights(file) and kind_of(file.name).steps for file in found) else set()
 
 
 def with_named_as_newest(files: Sequence[SavedFile], pointer: str, named: set[SavedFile]) -> list[SavedFile] | None:
@@ -38,12 +40,22 @@ def with_named_as_newest(files: Sequence[SavedFile], pointer: str, named: set[Sa
     return [file._replace(save=newest, role="save") if file in named else file for file in files]
 
 
-def in_agreement(files: list[SavedFile], pointer: SavedFile, text: str) -> list[SavedFile]:
-    """Returns the snapshot's files with the pointer as it is now, if it names one of their saves."""
-    if not (named := named_files(files, pointer.name, text)):
+def in_agreement(
+    files: list[SavedFile], now: Iterable[SavedFile], pointer: SavedFile, text: str, kind_of: Callable[[str], Kind]
+) -> list[SavedFile]:
+    """Returns a snapshot's files, with the pointer as it is now if that has since moved to their newest save.
+
+    `now` has the job's files as they are.
+    """
+    if not (named := named_files(files, pointer.name, text, kind_of)):
         return files
-    files = with_named_as_newest(files, pointer.name, named) or files
     if any(file.id == pointer.id for file in files):
+        return with_named_as_newest(files, pointer.name, named) or files
+    # Otherwise it names a save that is being written, in a slot or over one from before a rollback.
+    is_newest = max(file.save for file in named) >= max(file.save for file in files if _is_weights(file))
+    if not is_newest or {file.id for file in named_files(now, pointer.name, text, kind_of)} != {
+        file.id for file in named
+    }:
         return files
     others = (file for file in files if (file.writer, file.name) != (pointer.writer, pointer.name))
     return [*others, pointer._replace(save=max(file.save for file in named))]

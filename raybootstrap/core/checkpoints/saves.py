@@ -248,7 +248,9 @@ class SaveTracker:
             return proven
         files = self._proven.files
         for file in (file for file in self.contents if (file.writer, file.name) in texts):
-            files = pointers.in_agreement(files, file, texts[file.writer, file.name])
+            files = pointers.in_agreement(
+                files, self.contents, file, texts[file.writer, file.name], self._files.kind_of
+            )
         return proven if files is self._proven.files else [*proven[:-1], replace(self._proven, files=files)]
 
     def _revise(self) -> Candidate | None:
