@@ -1,5 +1,6 @@
 """Threads save while training goes on, and each save begins before or just as the last is done."""
 
+import contextlib
 import os
 import shutil
 
@@ -195,3 +196,18 @@ def test_of_saves_that_overlap_the_last_whole_one_comes_back(make_world, storage
     for found in job.restart("ab"):
         assert [found.get(name) for _, name, *_ in whole] == ["1"] * len(whole), job.log
         assert max(found) == max(name for _, name, *_ in whole)
+
+
+def test_a_pointer_that_is_ahead_of_the_slowest_host_is_never_restored(make_world):
+    job = begin(make_world, "local")
+    for step in range(1, 9):
+        for host, name, is_closed in [
+            ("b", f"{step}00/rank1", True),
+            ("a", f"{step}00/rank0", False),
+            ("a", f"{step - 1}00/rank0", True),
+        ][: 2 + (step > 1)]:
+            job.write(host, f"out/step-{name}.pt", step if is_closed else CUT, closes=is_closed), job.train(4, step=1)
+        job.write("b", "out/latest", f"step-{step}00"), job.train(4, step=1)
+    with contextlib.suppress(CannotResume):
+        found = job.restart("ab")[0]
+        assert "out/latest" not in found or f"out/{found['out/latest']}/rank0.pt" in found

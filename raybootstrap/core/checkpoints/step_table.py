@@ -5,9 +5,10 @@ Async saves may follow each other at once, or overlap, as when one host's disk i
 
 from __future__ import annotations
 
+import functools
+import re
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import reduce
 from operator import and_
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # A save must have each kind of file that so many before it have had. No more unproven ones are remembered.
 COMPARED_SAVES, MOST_SAVES = 3, 64
+MOST_UNNUMBERED = 1024
 
 
 class _Key(NamedTuple):
@@ -63,6 +65,7 @@ class StepTable:
         self._files = files
         self._saves: dict[_Key, _Save] = {}
         self._unnumbered: dict[Place, _Unnumbered] = {}
+        self._knows_all_weights = True
         self._latest: _Key | None = None
         self._latest_began = 0.0
         # Whether the job has written two saves at once since one last stood apart. A burst may then have parts of both.
@@ -98,10 +101,8 @@ class StepTable:
             save.counts[pattern] = max(save.counts[pattern], len(save.weights[pattern]))
 
     def note_proof(self, writes: Iterable[Write]) -> None:
-        for key in {self._key_of(write.place[1]) for write in writes}.intersection(self._saves):
-            lower = sorted(
-                (other for other in self._saves if key and other.run == key.run and other <= key), reverse=True
-            )
+        for key in set(filter(None, (self._key_of(write.place[1]) for write in writes))).intersection(self._saves):
+            lower = sorted((other for other in self._saves if other.run == key.run and other <= key), reverse=True)
             for other in lower[:COMPARED_SAVES]:
                 self._saves[other] = _Save(self._saves[other].began, counts=self._counts(other), is_proven=True)
             for other in lower[COMPARED_SAVES:]:
@@ -115,7 +116,7 @@ class StepTable:
 
     def newest_whole(self, now: float) -> WholeStep | None:
         """Finds the unproven save of the highest step that has all its files, and after which the job has gone on."""
-        keys = self._unproven() if self.is_needed or self.has_overlaps else []
+        keys = self._unproven() if (self.is_needed or self.has_overlaps) and self._knows_all_weights else []
         for key in filter(self._is_whole, keys):
             own = self._current(self._saves[key])
             later = self._later_than(key)
@@ -127,7 +128,7 @@ class StepTable:
                 return None
             unnumbered = [one for one in self._unnumbered.values() if self._files.is_current(one.write)]
             next_began = min((save.began for save in later), default=now)
-            if not all(self._goes_with(one, self._saves[key].began, next_began) for one in unnumbered):
+            if not all(self._goes_with(one, key, next_began) for one in unnumbered):
                 return None
             others = (self._saves[other] for other in keys if other > key or not self._is_closed(self._saves[other]))
             notes = (one.write for one in unnumbered if one.write.at >= self._saves[key].began)
@@ -148,16 +149,18 @@ class StepTable:
         if one := self._unnumbered.get(place):
             one.saves += one.write.at < self._latest_began
             one.write = write
-        elif len(self._unnumbered) < MOST_SAVES or self._files.weights.include(write):
+        elif len(self._unnumbered) < MOST_UNNUMBERED:
             self._unnumbered[place] = _Unnumbered(write)
+        else:
+            self._knows_all_weights &= not self._files.weights.include(write)
 
-    def _goes_with(self, one: _Unnumbered, began: float, next_began: float) -> bool:
-        """Whether a file with no step in its name may be restored with the save made between these times."""
-        host, name = one.write.place
+    def _goes_with(self, one: _Unnumbered, key: _Key, next_began: float) -> bool:
+        """Whether a file with no step in its name may be restored with this save, which another follows."""
+        (host, name), began = one.write.place, self._saves[key].began
         if not self._is_finished(one.write):
             return False
         if (text := self._files.samples[host].pointers.get(name)) is not None:
-            return one.write.at <= next_began or self.has_overlaps or not text
+            return _last_number(text) <= max(key.step)
         if names.is_best(name):
             return True
         # Weights that have come once may come with each save, until several have done without them.
@@ -192,7 +195,7 @@ class StepTable:
         counts = Counter(map(self._files.pattern, written))
         before = [self._counts(other) for other in earlier]
         # What only some saves have, like a best model, is not awaited.
-        usual = {pattern: max(one[pattern] for one in before) for pattern in reduce(and_, before)}
+        usual = {pattern: max(one[pattern] for one in before) for pattern in functools.reduce(and_, before)}
         if Counter(usual) - counts or save.counts - counts:
             return False
         return not any(map(names.is_temporary, written)) and not missing_end_marker(written)
@@ -216,7 +219,17 @@ class StepTable:
         kind = self._files.kind_of(name)
         if not kind.is_labelled:
             return None
-        run, step = names.run_and_step(names.without_temporary_mark(name))
         if kind.pattern in self._files.kinds.labelled:
             return _Key("", tuple(steps_of(kind)))
-        return _Key(run, step) if step else None
+        # A save may have very many files, whose folder alone says its step.
+        return _key_in(f"{names.folder_name(name)}/") or _key_in(name)
+
+
+@functools.lru_cache(MOST_SAVES)
+def _key_in(name: str) -> _Key | None:
+    run, step = names.run_and_step(names.without_temporary_mark(name))
+    return _Key(run, step) if step else None
+
+
+def _last_number(text: str) -> int:
+    return int(["0", *re.findall(r"\d+", text)][-1])
