@@ -4,7 +4,20 @@ import os
 
 import pytest
 
-from tests.snapshots.histories import EVERYWHERE, FOLDERS, PAIR, cut, saves, sharded, spread_saves, stop, whole
+from tests.snapshots.histories import (
+    EVERYWHERE,
+    FOLDERS,
+    PAIR,
+    SHARED_CWD,
+    TRAINER,
+    cut,
+    saves,
+    sharded,
+    spread_saves,
+    stop,
+    whole,
+)
+from tests.snapshots.scripts import CUT
 
 
 def touch(job, host, pattern="out/**/*"):
@@ -66,3 +79,22 @@ def test_a_shard_of_any_format_comes_back_to_a_host_that_was_short_of_room(clust
     job.start("ab"), sharded(job, f"out/step-{{n}}00/rank{{rank}}.{ending}", 1, 2, 3), stop(job), touch(job, "a")
     (job.folder("b") / f"out/step-300/rank1.{ending}").unlink()
     assert job.start("ab")[f"out/step-300/rank1.{ending}"] == "3"
+
+
+def test_a_touch_and_a_backup_between_two_attempts_in_a_named_folder(cluster):
+    job = cluster("ab", **SHARED_CWD, checkpoints="out")
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), job.fail(has_exited=True), touch(job, "a")
+    job.write("a", "out/backup/model.bin", "mine", by="user")
+    found = job.start("ab")
+    assert (found[TRAINER[0].format(3)], found["out/backup/model.bin"]) == ("3", "mine") and not job.resumption.setback
+
+
+@pytest.mark.parametrize("options", [{"cwd": "/project"}, SHARED_CWD])
+def test_a_later_evaluation_does_not_make_the_jobs_own_deletion_the_users(cluster, options):
+    job = cluster("ab", **options)
+    job.start("ab"), saves(job, 1, 2, 3, names=["out/step-{}00.pt"]), job.train(400, step=40)
+    (job.folder("a") / "out/step-300.pt").unlink(), job.write("a", "out/step-400.pt", CUT, closes=False)
+    job.fail("a"), job.reboot("a"), job.resubmit()
+    job.now += 3600
+    job.write("a", "out/eval.json", "{}", by="user")
+    assert job.start("ab")["out/step-300.pt"] == "3", job.log

@@ -72,8 +72,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
     )
     if folder.is_shared_cwd:
         folder.claims.take_in_journals()
-    # In its own folder, all that changes between two attempts of one job is its doing.
-    is_open_to_others = ownership and (protected["is_borrowed"] or ownership["job"] != protected["job"])
+    is_open_to_others = ownership and _is_open_to_others(ownership, protected)
     if ownership and (is_open_to_others or ownership["is_shared"]):
         now = folder.scan_afresh(ownership)
         others, missing, written_at = _compare(folder, ownership, now, session.host, protected["job"])
@@ -110,6 +109,12 @@ def survey(session: Session, *, protected: Protected) -> Survey:
         is_remote=storage.is_remote(str(folder.nearest_folder)),
         claims=list(folder.claims.read()) if folder.is_shared_cwd else None,
     )
+
+
+def _is_open_to_others(ownership: Ownership, protected: Protected) -> bool:
+    """In the job's own folder, all that changes between two of its attempts is its doing."""
+    is_named_share = ownership["is_shared"] and protected["path"] != "." and ownership["left"] is not None
+    return protected["is_borrowed"] or is_named_share or ownership["job"] != protected["job"]
 
 
 def _compare(

@@ -41,12 +41,9 @@ class UnseenChanges:
 
     def written_at(self) -> dict[str, int]:
         """Guesses when the job wrote the files that the user has changed: with any newer weights beside them."""
-        own = ((name, stamp) for name, stamp in self._changed.items() if self.written and name not in self.written)
-        newer = {
-            names.folder_name(name): stamp.mtime_ns
-            for name, stamp in own
-            if names.is_checkpoint(name) and stamp.mtime_ns > self._times.get(name, 0)
-        }
+        newer = (
+            {names.folder_name(name): mtime_ns for name, mtime_ns in self._unproven().items()} if self.written else {}
+        )
         folders = ((name, names.folder_name(name)) for name in self.written)
         return {name: newer[folder] for name, folder in folders if folder in newer}
 
@@ -56,12 +53,21 @@ class UnseenChanges:
         mark = folder.deletion_mark(ownership)
         if not newest or not mark.exists() or mark.stat().st_mtime >= folder.store.stored_at(newest.id):
             return []
+        # A script may delete its last save as it begins the next, and be cut off before a host has seen that.
+        saved_at = max(self._times.values(), default=0)
+        if any(name not in self._times and time > saved_at for name, time in self._unproven().items()):
+            return []
         # A snapshot that the attempt resumed from may name other writers, whose files this host was given.
         has_all = ownership["is_shared"] or newest.order <= (*ownership["order"], 0)
         own = (file.name for file in newest.files if not file.has_its_own_pace and (has_all or file.writer == host))
         files = [name for name in own if not folder.stamp(name) and self._was_deleted_later(name)]
         parents = {str(parent) for name in files for parent in Path(name).parents}
         return [*files, *(parent for parent in sorted(parents) if not folder.stamp(parent))]
+
+    def _unproven(self) -> dict[str, int]:
+        """Maps the weights that the job has written since its newest snapshot to their times."""
+        own = ((name, stamp.mtime_ns) for name, stamp in self._changed.items() if name not in self.written)
+        return {name: time for name, time in own if names.is_checkpoint(name) and time > self._times.get(name, 0)}
 
     def _is_the_users(self, name: str, mtime_ns: int) -> bool:
         if mtime_ns > self._too_late * 1e9:
