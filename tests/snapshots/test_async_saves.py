@@ -211,3 +211,15 @@ def test_a_pointer_that_is_ahead_of_the_slowest_host_is_never_restored(make_worl
     with contextlib.suppress(CannotResume):
         found = job.restart("ab")[0]
         assert "out/latest" not in found or f"out/{found['out/latest']}/rank0.pt" in found
+
+
+@pytest.mark.parametrize("name, text", [("dpo/latest", "step={}-loss=0.4321.ckpt"), ("last_run_id.txt", "20270102")])
+def test_no_other_number_in_a_pointer_holds_a_save_up(make_world, name, text):
+    job, names = begin(make_world, "local"), ["dpo/step={}-loss=0.4321.ckpt"]
+    for step in (4000, 5000):
+        job.write("a", f"sft/step-{step}/model.pt", step), job.write("a", "sft/latest", f"step-{step}")
+        job.train(100, step=2)
+    for step in range(100, 600, 100):
+        write_slowly(job, "a", names[0], step), job.write("a", name, text.format(step))
+    write_slowly(job, "a", names[0], 600, is_cut=True)
+    assert_resumes_from(job, names, 500)

@@ -81,18 +81,19 @@ def test_a_shard_of_any_format_comes_back_to_a_host_that_was_short_of_room(clust
     assert job.start("ab")[f"out/step-300/rank1.{ending}"] == "3"
 
 
-def test_a_touch_and_a_backup_between_two_attempts_in_a_named_folder(cluster):
-    job = cluster("ab", **SHARED_CWD, checkpoints="out")
-    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), job.fail(has_exited=True), touch(job, "a")
+@pytest.mark.parametrize("lost", ["", "b"])
+def test_a_touch_and_a_backup_between_two_attempts_in_a_named_folder(cluster, lost):
+    job = cluster("abc", **SHARED_CWD, checkpoints="out")
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), job.fail(lost, has_exited=not lost), touch(job, "a")
     job.write("a", "out/backup/model.bin", "mine", by="user")
-    found = job.start("ab")
+    found = job.start("ac")
     assert (found[TRAINER[0].format(3)], found["out/backup/model.bin"]) == ("3", "mine") and not job.resumption.setback
 
 
 @pytest.mark.parametrize("options", [{"cwd": "/project"}, SHARED_CWD])
 def test_a_later_evaluation_does_not_make_the_jobs_own_deletion_the_users(cluster, options):
     job = cluster("ab", **options)
-    job.start("ab"), saves(job, 1, 2, 3, names=["out/step-{}00.pt"]), job.train(400, step=40)
+    job.start("ab"), saves(job, 3, names=["out/step-{}00.pt"]), job.train(400, step=40)
     (job.folder("a") / "out/step-300.pt").unlink(), job.write("a", "out/step-400.pt", CUT, closes=False)
     job.fail("a"), job.reboot("a"), job.resubmit()
     job.now += 3600

@@ -56,3 +56,10 @@ def test_a_whole_replacement_of_a_cut_save_counts(cluster, options):
     for name in PAIR:
         job.write("a", name, "mine", by="user")
     assert job.start("ab") == job.read("b") == whole("mine"), job.log
+
+
+@EVERYWHERE
+def test_a_write_that_shows_only_after_the_ranks_have_exited(cluster, options):
+    job = cluster("ab", **options)
+    job.start("ab"), saves(job, 1, 2), job.fail(has_exited=True), job.write("a", PAIR[0], 3)
+    assert job.start("ab") == whole(2), job.log

@@ -271,3 +271,11 @@ def test_another_checkpoints_path_deletes_nothing(cluster, options):
     assert job.start("ac") == job.read("c") == whole(2), job.log
     saves(job, 3), cut(job, 4), job.fail("a")
     assert job.start("cb") == whole(3), job.log
+
+
+@EVERYWHERE
+def test_a_rollback_after_a_power_cut_in_the_next_save(cluster, options):
+    job = cluster("ab", **options)
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), cut(job, 4, TRAINER[0])
+    job.fail("a"), job.reboot("a"), job.resubmit(), shutil.rmtree(job.folder("a") / "out/checkpoint-300")
+    assert max(job.start("ab").values()) == "2", job.log

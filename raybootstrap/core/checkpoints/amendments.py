@@ -121,6 +121,9 @@ class Amendment:
         of, newest = self.saves.of, self.saves.newest
         is_in_place = not any(of(file.name).steps for file in newest)
         suspects = {(host, name) for host, changes in self._changes.items() for name in changes.unproven}
+        # A write of the job's own may show only after its ranks have ended, as on NFS.
+        weights = filter(self.saves.is_weights, fresh if is_in_place else ())
+        suspects.update((file.writer, file.name) for file in weights if self._changes[file.writer].is_restart)
         if any(map(self.saves.is_weights, self.touched)):
             # Somebody has touched all files. Where a host was lost, nothing else shows which a cut save had written.
             suspects.update(

@@ -18,7 +18,9 @@ MOST_BYTES = 256
 
 def named_files(files: Iterable[SavedFile], pointer: str, text: str, kind_of: Callable[[str], Kind]) -> set[SavedFile]:
     """Finds the save that `text` names, below the pointer's own folder. Returns nothing unless it has weights."""
-    target = names.base_name(text.strip().rstrip("/"))
+    parts = text.strip().rstrip("/").split("/")
+    # It may name a file in the save's folder.
+    target = next((part for part in reversed(parts) if names.run_and_step(f"{part}/")[1]), parts[-1])
     if not re.search(r"\d", target):
         return set()
     # Megatron writes `500` for `iter_0000500`.

@@ -24,6 +24,8 @@ class Changes(NamedTuple):
     earlier_times: Mapping[str, int] = {}
     # False if the host could not record what the job had left.
     has_seen_the_end: bool = True
+    # Whether they came between two attempts of one job.
+    is_restart: bool = False
 
 
 class SaveName(NamedTuple):

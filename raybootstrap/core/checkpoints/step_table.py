@@ -6,13 +6,12 @@ Async saves may follow each other at once, or overlap, as when one host's disk i
 from __future__ import annotations
 
 import functools
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 from operator import and_
 from typing import TYPE_CHECKING, Iterable, NamedTuple
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, pointers
 from raybootstrap.core.checkpoints.candidates import USUAL_SECONDS
 from raybootstrap.core.checkpoints.contents import final_names, steps_of
 from raybootstrap.core.checkpoints.habits import missing_end_marker
@@ -159,12 +158,15 @@ class StepTable:
         (host, name), began = one.write.place, self._saves[key].began
         if not self._is_finished(one.write):
             return False
-        if (text := self._files.samples[host].pointers.get(name)) is not None:
-            return _last_number(text) <= max(key.step)
+        text = self._files.samples[host].pointers.get(name, "")
+        if named := pointers.named_files(self._files.contents, name, text, self._files.kind_of):
+            keys = filter(None, (self._key_of(file.name) for file in named))
+            return not any(other.run == key.run and other > key for other in keys)
         if names.is_best(name):
             return True
-        # Weights that have come once may come with each save, until several have done without them.
-        if one.saves == 1 and (not names.is_checkpoint(name) or self._count_saves_since(one.write.at) > COMPARED_SAVES):
+        # A file may come with each save, until several have done without it.
+        is_a_one_off = one.saves == 1 and not names.is_checkpoint(name)
+        if is_a_one_off or self._count_saves_since(one.write.at) > COMPARED_SAVES:
             return one.write.at <= next_began
         return not one.opens_saves and not self.has_overlaps and began <= one.write.at <= next_began
 
@@ -229,7 +231,3 @@ class StepTable:
 def _key_in(name: str) -> _Key | None:
     run, step = names.run_and_step(names.without_temporary_mark(name))
     return _Key(run, step) if step else None
-
-
-def _last_number(text: str) -> int:
-    return int(["0", *re.findall(r"\d+", text)][-1])

@@ -113,7 +113,7 @@ def survey(session: Session, *, protected: Protected) -> Survey:
 
 def _is_open_to_others(ownership: Ownership, protected: Protected) -> bool:
     """In the job's own folder, all that changes between two of its attempts is its doing."""
-    is_named_share = ownership["is_shared"] and protected["path"] != "." and ownership["left"] is not None
+    is_named_share = ownership["is_shared"] and protected["path"] != "."
     return protected["is_borrowed"] or is_named_share or ownership["job"] != protected["job"]
 
 

@@ -53,9 +53,7 @@ class UnseenChanges:
         mark = folder.deletion_mark(ownership)
         if not newest or not mark.exists() or mark.stat().st_mtime >= folder.store.stored_at(newest.id):
             return []
-        # A script may delete its last save as it begins the next, and be cut off before a host has seen that.
-        saved_at = max(self._times.values(), default=0)
-        if any(name not in self._times and time > saved_at for name, time in self._unproven().items()):
+        if self._may_have_made_way(newest):
             return []
         # A snapshot that the attempt resumed from may name other writers, whose files this host was given.
         has_all = ownership["is_shared"] or newest.order <= (*ownership["order"], 0)
@@ -63,6 +61,14 @@ class UnseenChanges:
         files = [name for name in own if not folder.stamp(name) and self._was_deleted_later(name)]
         parents = {str(parent) for name in files for parent in Path(name).parents}
         return [*files, *(parent for parent in sorted(parents) if not folder.stamp(parent))]
+
+    def _may_have_made_way(self, newest: Manifest) -> bool:
+        """A script may delete its only save as it begins the next, and be cut off before a host has seen that."""
+        saved_at = max(self._times.values(), default=0)
+        if not any(name not in self._times and time > saved_at for name, time in self._unproven().items()):
+            return False
+        older = (file.name for file in newest.files if file.role == "older")
+        return newest.hazards.deletes_early or not any(map(self._folder.stamp, older))
 
     def _unproven(self) -> dict[str, int]:
         """Maps the weights that the job has written since its newest snapshot to their times."""

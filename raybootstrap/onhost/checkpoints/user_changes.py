@@ -53,7 +53,8 @@ def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> 
     """`surveys` are of the hosts where the job ran last, and `newest` has its files by those hosts. Raises Failure."""
     # Of hosts that share a folder, one speaks for all.
     speakers = {holders.group_of(host)[0]: host for host in reversed(newest.hosts) if host in surveys}.values()
-    changes = {host: _changes(newest, surveys[host]) for host in speakers if surveys[host]["changes"]["touched"]}
+    job = holders.protected["job"]
+    changes = {host: _changes(newest, surveys[host], job) for host in speakers if surveys[host]["changes"]["touched"]}
     amendment = Amendment(newest, changes, holders.protected["is_borrowed"])
     wanted = {host: files for host in changes if (files := amendment.wanted(host))}
     # A file on shared storage goes to no other host. Its hash only shows whether its content has changed.
@@ -72,7 +73,7 @@ def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> 
     return amendment
 
 
-def _changes(newest: Manifest, survey: Survey) -> Changes:
+def _changes(newest: Manifest, survey: Survey, job: str) -> Changes:
     found, ownership = survey["changes"], survey["ownership"]
     times = {file.name: file.mtime_ns for file in sorted(newest.files, key=lambda file: file.mtime_ns)}
     own_pace = {file.name for file in newest.files if file.has_its_own_pace}
@@ -84,7 +85,8 @@ def _changes(newest: Manifest, survey: Survey) -> Changes:
         written,
         unproven,
         found["earlier_times"],
-        bool(ownership and ownership["left"] is not None),
+        has_seen_the_end=bool(ownership and ownership["left"] is not None),
+        is_restart=bool(ownership and ownership["job"] == job),
     )
 
 
