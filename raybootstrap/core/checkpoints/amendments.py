@@ -108,11 +108,8 @@ class Amendment:
         acting = {file.writer for file in fresh if self.saves.is_weights(file) and self._own_version(file)}
         for file in (file for file in fresh if file.writer not in acting and not self._own_version(file)):
             had = self._changes[file.writer].earlier_times.get(file.name)
-            if (
-                had
-                and all(had != old.mtime_ns for old in self._by_name.get(file.name, ()))
-                and file.name in self._by_name
-            ):
+            snapshots_times = [old.mtime_ns for old in self._by_name.get(file.name, ())]
+            if had and snapshots_times and had not in snapshots_times:
                 self.stale.add((file.writer, file.name))
         return [file for file in fresh if (file.writer, file.name) not in self.stale]
 

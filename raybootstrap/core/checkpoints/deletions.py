@@ -49,10 +49,13 @@ class Deletions:
         if any(saves.of(file.name).save in by_save for file in newest if saves.is_weights(file)):
             return []
         partial: list[SavedFile] = []
+        expected = saves.count(newest)
         for files in by_save.values():
-            if not saves.count(newest) - saves.count(files):
+            found = saves.count(files)
+            if not expected - found:
                 return partial
-            partial += files if saves.count(files).keys() & saves.count(newest).keys() else []
+            if found.keys() & expected.keys():
+                partial += files
         return []
 
     def _save_of(self, file: SavedFile) -> tuple[int, bool] | None:

@@ -85,7 +85,7 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
     if has_a_rank := any(RANK_LABEL.search(number[1].lower()) for number in numbers):
         # The name says which number is the rank, so no other is one.
         ranks = 1
-    labelled = [number for number in numbers if _says_step(name, number)]
+    labelled = [number for number in numbers if says_step(name, number)]
     steps = [number for number in numbers if number in labelled or not _says_piece(number, ranks)]
     if labelled:
         # Timestamps and scores share the step's part of the path.
@@ -103,7 +103,7 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
 def run_and_step(name: str) -> tuple[str, tuple[float, ...]]:
     """Returns the outermost step that it is named for, and before that a name for the run that counts those steps."""
     numbers = list(NUMBER.finditer(name))
-    steps = [number for number in numbers if _says_step(name, number) and number[1].lower() != "version"]
+    steps = [number for number in numbers if says_step(name, number) and number[1].lower() != "version"]
     if not steps:
         return "", ()
     steps = [number for number in steps if _depth(number) == _depth(steps[0])]
@@ -130,9 +130,9 @@ def _without_pieces_of_a_step(numbers: list[re.Match[str]]) -> list[re.Match[str
 
 def _is_part_of_a_word(number: re.Match[str], step: re.Match[str]) -> bool:
     """Whether it is like the first number in `unet64_500.pt` or `ema_0.999_500.pt`."""
-    if number is step or _depth(number) != _depth(step) or "." in step[2] or _says_step(step.string, number):
+    if number is step or _depth(number) != _depth(step) or "." in step[2] or says_step(step.string, number):
         return False
-    if _is_joined_to_a_word(step) and not _says_step(step.string, step):
+    if _is_joined_to_a_word(step) and not says_step(step.string, step):
         return False
     return "." in number[2] or (_is_joined_to_a_word(number) and not STEP_WORD.search(number[1].lower()))
 
@@ -145,7 +145,7 @@ def _depth(number: re.Match[str]) -> int:
     return number.string.count("/", 0, number.start())
 
 
-def _says_step(name: str, number: re.Match[str]) -> bool:
+def says_step(name: str, number: re.Match[str]) -> bool:
     label = number[1].lower()
     is_folder = "/" in name[number.end() :]
     return bool(STEP_LABEL.search(label)) or (is_folder and label.endswith(("checkpoint", "ckpt")))

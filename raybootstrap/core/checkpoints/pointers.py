@@ -55,12 +55,14 @@ def in_agreement(
         return with_named_as_newest(files, pointer.name, named) or files
     # Otherwise it names a save that is being written, in a slot or over one from before a rollback.
     is_newest = max(file.save for file in named) >= max(file.save for file in files if _is_weights(file))
-    if not is_newest or {file.id for file in named_files(now, pointer.name, text, kind_of)} != {
-        file.id for file in named
-    }:
+    if not is_newest or _ids(named_files(now, pointer.name, text, kind_of)) != _ids(named):
         return files
     others = (file for file in files if (file.writer, file.name) != (pointer.writer, pointer.name))
     return [*others, pointer._replace(save=max(file.save for file in named))]
+
+
+def _ids(files: Iterable[SavedFile]) -> set[str]:
+    return {file.id for file in files}
 
 
 def _prefix(pointer: str) -> str:

@@ -89,12 +89,13 @@ class SaveNames:
     def _may_count_saves(self, number: re.Match[str], pattern: str) -> bool:
         """Takes a number that is the same in all the job's files, as when it keeps only one save."""
         label = number[1].lower()
-        if names.STEP_LABEL.search(label) or (label.endswith(("checkpoint", "ckpt")) and _is_of_a_folder(number)):
+        if names.says_step(number.string, number):
             return label != "version"
         if "." in number[2]:
             return bool(names.OF_AN_EVALUATION.search(f"{label}#"))
         # `model_42/` may be named for a seed, and `runs/81234/` for a Slurm job.
-        may_name_a_run = pattern.count("#") > 1 or (self._is_borrowed and _is_of_a_folder(number))
+        is_of_a_folder = "/" in number.string[number.end() :]
+        may_name_a_run = pattern.count("#") > 1 or (self._is_borrowed and is_of_a_folder)
         return not may_name_a_run and (not label or bool(names.STEP_WORD.search(label)))
 
     def _newest_save(self, manifest: Manifest) -> list[SavedFile]:
@@ -103,10 +104,6 @@ class SaveNames:
             return []
         save = self.of(main.name).save
         return [file for file in manifest.saved_files if file.save == main.save or self.of(file.name).save == save]
-
-
-def _is_of_a_folder(number: re.Match[str]) -> bool:
-    return "/" in number.string[number.end() :]
 
 
 def with_parents(name: str) -> list[str]:

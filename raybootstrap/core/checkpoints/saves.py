@@ -218,20 +218,20 @@ class SaveTracker:
 
     def _prove_step(self, whole: WholeStep) -> list[Candidate]:
         """Proves a save by its files alone, while later ones are being written."""
+        if self._side.has_an_open_array:
+            return []
         left_out = {write.place for write in whole.others}
         kept = (file for file in self.contents if (file.writer, file.name) not in left_out)
         files, writes = self._side.sort_out(kept, self._files.kind_of), {write.place: write for write in whole.writes}
-        if self._side.has_an_open_array:
-            return []
         shape = [dict(Counter(self._files.pattern(name) for _, name in writes))]
         written_at = max(write.at for write in whole.writes)
         self._boundaries.first.note_next_save(whole.writes)
         candidate = self._prove(
             Candidate(files, shape, self._habits.including(shape), Verdict(), writes, written_at, 0, True)
         )
-        # It was counted when the next began.
-        self.contents.last_save -= bool(whole.others)
         if whole.others:
+            # It was counted when the next began.
+            self.contents.last_save -= 1
             self._habits.learn(shape)
             self._save.begin(whole.others)
         for write in whole.others:

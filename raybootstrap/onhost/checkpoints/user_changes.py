@@ -92,8 +92,8 @@ def _changes(newest: Manifest, survey: Survey, job: str) -> Changes:
 
 def obstacle(amendment: Amendment, surveys: Mapping[str, Survey]) -> str:
     """Says why the job can't resume from what the user has left, if it can't."""
+    folders = {parent for file in amendment.saves.newest for parent in with_parents(file.name)[:-1]}
     for host, survey in surveys.items():
-        folders = {parent for file in amendment.saves.newest for parent in with_parents(file.name)[:-1]}
         if folder := min(folders.intersection(survey["changes"]["links"]), default=None):
             return f"{folder} on {host} has become a link. Submit the job with `--checkpoints {folder}`"
     if not amendment.mixed_shards:
