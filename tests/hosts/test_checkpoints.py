@@ -14,6 +14,7 @@ SAVERS = {
     "loose-shards": ("by_torch.py loose-shards", "shard1.pth.tar:3"),
     "one-file": ("by_torch.py one-file", "ckpt.pt:3"),
     "dcp-async": ("by_torch.py dcp-async", "60/.metadata.tmp:1"),
+    "dcp-back-to-back": ("by_torch.py dcp-back-to-back", "60/.metadata.tmp:1"),
     "dcp-one-folder": ("by_torch.py dcp-one-folder", "__1_0.distcp:3"),
     "lightning": ("by_lightning.py", "step=60.ckpt:1"),
     "deepspeed": ("by_deepspeed.py", "rank_0_mp_rank_00_optim_states.pt:3"),
@@ -201,6 +202,13 @@ def test_in_a_shared_cwd_a_cut_save_goes_back_and_another_run_is_left_alone(site
 @pytest.mark.parametrize("savers", ["trainer loose-shards one-file", "dcp-async dcp-one-folder", "lightning deepspeed"])
 def test_each_frameworks_own_saves_outlive_a_power_cut(site, savers, moment):
     cut_the_power(site, savers.split(), moment, rank=0)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("shares_cwd", [False, True])
+def test_async_saves_with_no_pause_between_them_outlive_a_power_cut(site, shares_cwd):
+    cut_the_power(site, ["dcp-back-to-back"], "during", rank=0, shares_cwd=shares_cwd)
 
 
 @pytest.mark.long

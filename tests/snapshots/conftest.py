@@ -1,6 +1,8 @@
 import errno
 import os
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -44,3 +46,11 @@ def on_shared(make_world, monkeypatch):
 @pytest.fixture
 def cluster(make_world, monkeypatch):
     return cluster_maker(make_world, monkeypatch)
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    other_disk = "/var/tmp" if os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev else "/dev/shm"
+    with tempfile.TemporaryDirectory(dir=other_disk) as folder:
+        assert os.stat(folder).st_dev != tmp_path.stat().st_dev
+        yield Path(folder)

@@ -1,6 +1,7 @@
 """What others do to a job's files with no thought of changing its checkpoint."""
 
 import os
+import shutil
 
 import pytest
 
@@ -99,3 +100,31 @@ def test_a_later_evaluation_does_not_make_the_jobs_own_deletion_the_users(cluste
     job.now += 3600
     job.write("a", "out/eval.json", "{}", by="user")
     assert job.start("ab")["out/step-300.pt"] == "3", job.log
+
+
+def test_a_touch_leaves_the_save_before_to_fall_back_to(cluster):
+    job = cluster("abc", cwd="/project")
+    job.start("ab"), sharded(job, "out/step-{n}00/rank{rank}.pt", 1, 2), job.train(400, step=40)
+    job.write("a", "out/step-300/rank0.pt", 3), job.write("b", "out/step-300/rank1.pt", 3)
+    job.train(6, step=1, copies=False), job.fail("b"), touch(job, "a", "out/*/*")
+    files = job.start("ac")
+    assert files["out/step-200/rank0.pt"] == files["out/step-200/rank1.pt"] == "2" and "3" not in files.values()
+
+
+@pytest.mark.parametrize("name", ["out/step{n}00_rank{rank}.npy", "out/step-{n}00/rank{rank}.pt"])
+def test_an_uploader_that_empties_the_first_host_between_two_attempts_takes_the_job_nowhere(cluster, name):
+    job = cluster("ab", cwd="/project")
+    job.start("ab"), sharded(job, name, 1, 2, 3), job.fail(has_exited=True)
+    shutil.rmtree(job.folder("a") / "out")
+    files = job.start("ab")
+    assert [files[name.format(n=3, rank=rank)] for rank in (0, 1)] == ["3", "3"]
+    assert not job.set_aside("b") and any("comes back" in line for line in job.log)
+
+
+@EVERYWHERE
+def test_a_save_that_is_renamed_after_a_lost_host_stays_where_it_was_put(cluster, options):
+    job = cluster("abc", **options)
+    job.start("ab"), saves(job, 1, 2, 3, names=TRAINER), job.fail("b"), job.resubmit()
+    job.now += 3600
+    (job.folder("a") / "out/checkpoint-100").rename(job.folder("a") / "out/keep")
+    assert job.start("ac")["out/keep/model.bin"] == "1", job.log

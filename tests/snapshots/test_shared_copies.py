@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,14 +41,6 @@ def save_2000_bytes(job, n, files=("model", "optimizer")):
     shutil.rmtree(job.folder("a") / "out", ignore_errors=True)
     for part in files:
         save(job, f"out/checkpoint-{n}00/{part}.bin", str(n) * 1000)
-
-
-@pytest.fixture
-def scratch(tmp_path):
-    other_disk = "/var/tmp" if os.stat("/dev/shm").st_dev == tmp_path.stat().st_dev else "/dev/shm"
-    with tempfile.TemporaryDirectory(dir=other_disk) as folder:
-        assert os.stat(folder).st_dev != tmp_path.stat().st_dev
-        yield Path(folder)
 
 
 def test_the_only_whole_save_is_not_dropped_while_the_next_fits(on_shared, monkeypatch):

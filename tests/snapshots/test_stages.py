@@ -44,17 +44,18 @@ def test_a_cut_save_leaves_no_pointer_though_an_earlier_run_has_its_step(make_wo
     assert job.restart("ab")[0]["dpo/latest"] == "global_step200"
 
 
-def test_a_conversion_of_old_saves_does_not_hold_up_the_next_run(make_world):
+@pytest.mark.parametrize("last", [500, 1500])
+def test_a_conversion_of_old_saves_does_not_hold_up_the_next_run(make_world, last):
     job, steps = begin(make_world, "local"), range(500, 3001, 500)
     for step in steps:
         trainer(job, "sft", step)
     job.idle(20, runs=True, step=2)
     for step in sorted(steps, key=str):
         save(job, f"sft/checkpoint-{step}/fp32_model.bin", step)
-    for step in (500, 1000, 1500):
+    for step in range(500, last + 1, 500):
         trainer(job, "dpo", step)
     train(job)
-    assert "dpo/checkpoint-1500/trainer_state.json" in job.restart("ab")[0], job.log
+    assert f"dpo/checkpoint-{last}/trainer_state.json" in job.restart("ab")[0], job.log
 
 
 def test_slimming_old_saves_makes_no_cut_one_whole(make_world):

@@ -24,6 +24,7 @@ class Amendment:
             self._by_name.setdefault(file.name, []).append(file)
         self.deleted: list[SavedFile] = []
         self.put_back: Mapping[str, str] = {}
+        self.is_swept = False
         # Those with new content, and those that only have a new time.
         self.written: list[SavedFile] = []
         self.touched: list[SavedFile] = []
@@ -68,7 +69,7 @@ class Amendment:
         fresh = self._without_unproven(fresh, torn)
         has_lead_written = any(file.writer == self.saves.lead for file in filter(self.saves.is_weights, fresh))
         deletions = Deletions(self.saves, self._files, self._changes, has_lead_written)
-        self.put_back = deletions.put_back
+        self.put_back, self.is_swept = deletions.put_back, deletions.is_swept
         self.deleted = [file for file in self._files if file in deletions.going and file.role != "log"]
         self._files = [file for file in self._files if file not in deletions.going]
         self._take_in(fresh)
@@ -87,6 +88,17 @@ class Amendment:
         written_at = main.mtime_ns / 1e9 if main else amended.saved
         has_new_weights = any(map(self.saves.is_weights, self.written))
         return replace(amended, saved=written_at if has_new_weights else min(written_at, amended.saved))
+
+    def with_new_times(self, earlier: Manifest) -> Manifest:
+        """Gives an earlier snapshot the touched files. Their copies may be hard links, whose times have changed too."""
+        touched = {(file.writer, file.name, file.sha256): file for file in self.touched if file.sha256}
+        files = [
+            new._replace(save=file.save, role=file.role)
+            if (new := touched.get((file.writer, file.name, file.sha256)))
+            else file
+            for file in earlier.files
+        ]
+        return replace(earlier, files=files)
 
     def _has_known_content(self, new: SavedFile) -> bool:
         """A file on shared storage may be unread. All hosts see it alike, whatever it holds."""

@@ -70,7 +70,7 @@ class Boundaries:
         save, pauses = self._save, self._pauses
         if not writes or not save.is_repeated_by(writes[0], going_on):
             return False
-        if self._files.pieces.lacking(self._files.samples, writes):
+        if self._files.pieces.lacking(self._files.samples, writes) or self._files.rounds.are_continued_by(writes):
             return False
         if candidate.has_state and self._has_begun_the_next(writes[0], going_on):
             return False

@@ -19,6 +19,9 @@ class Deletions:
         # To delete what a cut save has left of a file is not to give up its last whole version.
         led = (file.name for file in weights if file.writer == saves.lead and file.name not in lead.unproven)
         is_rollback = any(is_within(name, lead.deleted) for name in led)
+        # Whether the lead has lost all its saves between two attempts, as to a program that uploads and deletes them.
+        self.is_swept = is_rollback and lead.is_restart and self._are_only_on_other_hosts(lead.deleted)
+        is_rollback &= not self.is_swept
         # By host: a file of the newest save that was deleted there, and comes back.
         self.put_back: dict[str, str] = {}
         for host in changes if not is_rollback and not has_lead_written else ():
@@ -29,6 +32,11 @@ class Deletions:
         if is_rollback:
             self.going.update(self._along_with_the_leads(lead.deleted))
             self.going.update(self._partial_saves())
+
+    def _are_only_on_other_hosts(self, deleted: Collection[str]) -> bool:
+        lead, weights = self._saves.lead, filter(self._saves.is_weights, self._files)
+        writers = {file.writer for file in weights if file.writer != lead or not is_within(file.name, deleted)}
+        return bool(writers) and lead not in writers
 
     def _along_with_the_leads(self, deleted: Collection[str]) -> list[SavedFile]:
         """Other hosts' files go with their folder, namesake or save."""

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from typing import Callable
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.kinds import LONGEST_SAVE_SECONDS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.result_names import may_be_a_result
 from raybootstrap.core.checkpoints.samples import Write
-from raybootstrap.core.checkpoints.series import LONGEST_SAVE_SECONDS
 
 # A number is a step if it rises as the optimizers' steps do, within this share. A GAN has two optimizers.
 LEAST_STRIDE, SLACK, OPTIMIZERS = 5, 0.25, (1, 2)
@@ -37,6 +37,12 @@ class _Numbers:
             stride >= LEAST_STRIDE and any(abs(steps / count - stride) <= SLACK * stride for count in OPTIMIZERS)
             for stride, steps in pairs
         )
+
+    @property
+    def may_span_training(self) -> bool:
+        """Whether they have come for a while, with no sign that they are all from one step of the optimizer."""
+        first, *_, last = self.writes.values()
+        return last.at - first.at > DOUBTED_SECONDS and (first.step < last.step or not last.step)
 
     @property
     def has_lasted_too_long(self) -> bool:
@@ -66,7 +72,8 @@ class GaplessSaves:
     def patterns_of_steps(self) -> set[str]:
         for pattern, numbers in self._of_training_state():
             # With a second number, as in `300/weights_1000.pt`, the first may be the step.
-            if pattern.count("#") == 1 and (numbers.rotated > 1 or numbers.rise_with_the_steps):
+            is_named_so = names.is_numbered_as_whole_save(pattern.replace("#", "1")) and numbers.may_span_training
+            if pattern.count("#") == 1 and (numbers.rotated > 1 or numbers.rise_with_the_steps or is_named_so):
                 # The other files of each save have the same numbers, though the latest may be yet to come.
                 before = list(numbers.writes)[-2]
                 return {other for other, found in self._by_pattern.items() if before in found.writes}

@@ -14,6 +14,8 @@ from raybootstrap.core.checkpoints.kinds import as_pieces
 from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 
 REMEMBERED_SHAPES, LONE_SAVES = 8, 10
+# Once there are more unproven saves than this, the first no longer counts.
+FIRST_UNPROVEN = 2
 # Notes are a save by themselves, in a job with weights, once they have been written alone so often in a row.
 NOTES_ALONE = 4
 CLOSING = "the closing "
@@ -113,7 +115,8 @@ class Habits:
 
     def _set_unproven(self, saves: list[Counter[str]]) -> None:
         self._unproven_saves = saves[-LONE_SAVES:]
-        self._unproven: Counter[str] = reduce(or_, self._unproven_saves, Counter())
+        counted = saves[1:] if FIRST_UNPROVEN < len(saves) < LONE_SAVES else self._unproven_saves
+        self._unproven: Counter[str] = reduce(or_, counted, Counter())
 
     def is_all_of_every_save(self, pattern: str) -> bool:
         """Whether many saves in a row have each been one file of this pattern."""

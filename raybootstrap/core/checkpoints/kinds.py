@@ -17,6 +17,10 @@ CACHED_NAMES, SHARED_KINDS = 1 << 18, 1 << 10
 PAUSE_FACTOR = 3
 # Until they are rewritten, only so many numbered files, each this soon after the last, may be pieces of one save.
 MOST_PIECES, PIECE_SECONDS = 64, 3
+# So may those with numbers up to this, like `w2.pt` and `w3.pt`, that come more slowly.
+HIGHEST_SLOW_PIECE = 8
+# No save takes longer, even from a thread that writes while training goes on.
+LONGEST_SAVE_SECONDS = 600
 
 
 class Kinds:
@@ -88,7 +92,21 @@ def as_pieces(pattern: str) -> str:
 
 def may_be_pieces(files: list[SavedFile]) -> bool:
     """Takes all the files of one pattern whose number has no label."""
-    return 1 < len(files) <= MOST_PIECES and _longest_pause_ns(files) < PIECE_SECONDS * 1e9
+    if not 1 < len(files) <= MOST_PIECES:
+        return False
+    if _longest_pause_ns(files) < PIECE_SECONDS * 1e9:
+        return True
+    is_named_as_save = names.SURE_SAVE_WORD.search(names.base_name(files[0].name).lower())
+    numbers = (float(number) for file in files for number in with_most_steps(file.name).steps[-1:])
+    return (
+        not is_named_as_save and all(number <= HIGHEST_SLOW_PIECE for number in numbers) and may_be_a_slow_save(files)
+    )
+
+
+def may_be_a_slow_save(files: list[SavedFile]) -> bool:
+    times = [file.mtime_ns for file in files]
+    is_quick_enough = max(times) - min(times) < LONGEST_SAVE_SECONDS * 1e9
+    return is_quick_enough and not names.is_numbered_as_whole_save(files[0].name)
 
 
 def _are_pieces(files: list[SavedFile], rewrite: Write) -> bool:
@@ -96,9 +114,8 @@ def _are_pieces(files: list[SavedFile], rewrite: Write) -> bool:
         return False
     # A script that saves its last epoch again begins with the newest.
     newest = max(files, key=lambda file: file.mtime_ns)
-    return newest.name != rewrite.place[
-        1
-    ] and rewrite.stamp.mtime_ns - newest.mtime_ns > PAUSE_FACTOR * _longest_pause_ns(files)
+    has_paused = rewrite.stamp.mtime_ns - newest.mtime_ns > PAUSE_FACTOR * _longest_pause_ns(files)
+    return has_paused and newest.name != rewrite.place[1]
 
 
 def _longest_pause_ns(files: list[SavedFile]) -> int:

@@ -249,6 +249,11 @@ def is_named_as_whole_save(name: str) -> bool:
     return is_named_as_latest(name) and could_be_whole_save(name)
 
 
+def is_numbered_as_whole_save(name: str) -> bool:
+    """Whether it is like `ckpt_2.pt` or `slot2/net.pt`, whose number does not count pieces."""
+    return bool(re.search(r"(ckpt|checkpoint|snapshot|slot|save|last|latest)[-_=.]?\d+(?!.*\d)", name.lower()))
+
+
 def could_be_whole_save(name: str) -> bool:
     return not PIECE.search(base_name(name).lower()) and not re.search(r"\d", name)
 

@@ -90,7 +90,7 @@ class SaveTracker:
 
     @property
     def _lacking_pieces(self) -> str:
-        return self._files.pieces.lacking(self._files.samples)
+        return self._files.pieces.lacking(self._files.samples) or self._files.rounds.lacking
 
     def add_host(self, host: str, listing: Listing) -> None:
         """`listing` has what the host holds that this attempt did not write."""

@@ -12,7 +12,13 @@ from typing import Callable, Iterable, Iterator, Sequence
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import NEW_SECONDS, SIGNS_OF_TRAINING, STILL_SAVING_SECONDS, Candidate
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
-from raybootstrap.core.checkpoints.kinds import MOST_PIECES, PAUSE_FACTOR, as_pieces, with_most_steps
+from raybootstrap.core.checkpoints.kinds import (
+    LONGEST_SAVE_SECONDS,
+    MOST_PIECES,
+    PAUSE_FACTOR,
+    as_pieces,
+    with_most_steps,
+)
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.result_names import is_a_ranks_result, series_key
 from raybootstrap.core.checkpoints.samples import Place, Write
@@ -24,8 +30,6 @@ HELD_UP_SECONDS, SUCCESSORS = 30, 2
 UNNUMBERED_SUCCESSORS = 8
 # A job that has begun so many collectives before a series begins has trained, and is more likely saving.
 COLLECTIVES_OF_TRAINING = 50
-# A save takes less time than the work before it, and no longer than this.
-LONGEST_SAVE_SECONDS = 600
 # One that so many snapshots have added to, and that has never come again, is written once.
 GROWING_SNAPSHOTS = 3
 
@@ -264,6 +268,7 @@ class EndlessSeries:
             series = self._series[key] = _Series(
                 folder, is_numbered, is_like_weights, may_have_steps, is_by_rank, earlier, self._has_saved_often
             )
+            # A save takes less time than the work before it.
             series.lead_in = min(self._has_run, LONGEST_SAVE_SECONDS)
         series.folder = folder
         return series

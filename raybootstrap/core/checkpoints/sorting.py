@@ -12,6 +12,7 @@ from raybootstrap.core.checkpoints.habits import Habits, as_closing
 from raybootstrap.core.checkpoints.kinds import Kinds, as_pieces, with_most_steps
 from raybootstrap.core.checkpoints.pauses import Pauses
 from raybootstrap.core.checkpoints.pieces import Pieces
+from raybootstrap.core.checkpoints.rounds import Rounds
 from raybootstrap.core.checkpoints.samples import Listing, Place, Sample, Write, writes_between
 from raybootstrap.core.checkpoints.series import EndlessSeries
 from raybootstrap.core.checkpoints.side_files import SideFiles
@@ -56,6 +57,7 @@ class Sorter:
         self.habits = Habits(habits, self.weights.patterns, may_end_early=standing == "first")
         self.pauses = Pauses()
         self.pieces = Pieces(self.kind_of, self.contents)
+        self.rounds = Rounds(self.kind_of, self.contents)
         self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses, self.pieces)
         self.steps = StepTable(self)
         self.gapless = GaplessSaves(self.kind_of, self.habits.usual_count)
@@ -81,6 +83,7 @@ class Sorter:
         self.samples, self.sampled_at, self._has_found_side_files = {**self.samples, **samples}, now, False
         self.side.observe(now, samples)
         self.pauses.note_sample(now)
+        self.rounds.note_sample(now)
         self._look_for_pieces(writes)
         self._look_for_small_steps(writes, [place for place in deleted if not names.is_temporary(place[1])])
         self._look_for_streams(now, writes)
@@ -97,6 +100,8 @@ class Sorter:
                 if as_pieces(old) == as_pieces(pattern) and old.count("#") < pattern.count("#"):
                     self.habits.rename(old, pattern)
         self.save.add(write)
+        if self.weights.include(write):
+            self.rounds.note_write(write)
         save = self.pieces.add(write, self.contents.last_save + 1)
         self.contents.write(*write.place, write.stamp, write.was_there, save)
         self.weights.note_write(write)
@@ -246,6 +251,7 @@ class Sorter:
             self.side.held_open.pop((host, name), None)
             self.endless.note_deleted((host, name))
             self.gapless.note_deleted(name)
+            self.rounds.note_deleted((host, name))
         if folders := [name for name in gone if old[name].is_folder]:
             self.contents.delete_folders(folders, spared=self.save.burst)
         return telling

@@ -139,6 +139,10 @@ ACTOR_DIED = Meaning(
 )
 
 
+def says_no_room(lines: Iterable[str]) -> bool:
+    return any(re.search(f"{NO_ROOM}|{FAILED_WRITE}", line) for line in lines)
+
+
 def explain(lines: Iterable[str]) -> messages.Sign | None:
     lines = list(lines)
     if messages.last_error(lines):

@@ -104,6 +104,9 @@ class Committer:
         self._freeze(exposed, leaves=False)
         files = [_as_kept(file, self._frozen.setdefault(file.id, file)) for file in current.files]
         if exposed:
+            # Other hosts no longer hold a file just by seeing it on shared storage.
+            ids = {file.id for file in exposed}
+            self._ledger.refresh([file for file in files if file.id in ids and file.sha256], self._holders.answering)
             self._publish(replace(current, files=files))
 
     def _commit(self, candidate: Candidate) -> None:
@@ -199,6 +202,7 @@ class Committer:
                 files=by_method,
                 sources=sources,
                 save_bytes=save_bytes,
+                is_over_quota=holders.is_over_quota,
             )
             for file in (file for file in batch if file.id in frozen):
                 size, mtime_ns, sha256 = frozen[file.id]
@@ -242,6 +246,10 @@ class Committer:
         outcomes = holders.hosts.each(holders.answering, ask)
         # A file that was left where it lay is gone once the job has written over it.
         doubtful = {file.id: file for manifest in manifests for file in manifest.needed if not file.sha256}
+        # One that has been copied since counts only by its copies.
+        doubtful.update(
+            (file.id, file) for file in (ledger.current.needed if ledger.current else ()) if file.id in doubtful
+        )
         dropped = {identity for ids in outcomes.values.values() for identity in ids}
         doubtful.update({file.id: file for manifest in manifests for file in manifest.files if file.id in dropped})
         ledger.refresh(list(doubtful.values()), outcomes.values)

@@ -27,7 +27,13 @@ NOTE_BYTES, NOTE_TRIES, NOTE_RETRY_SECONDS = 1 << 20, 4, 0.01
 
 @operation(ENDLESS_SECONDS, is_long=True)
 def freeze(
-    session: Session, *, protected: Protected, files: Mapping[Method, Rows], sources: dict[str, str], save_bytes: int
+    session: Session,
+    *,
+    protected: Protected,
+    files: Mapping[Method, Rows],
+    sources: dict[str, str],
+    save_bytes: int,
+    is_over_quota: bool,
 ) -> dict[str, Any]:
     """Keeps this host's files as they are now, so that the job can't change them.
 
@@ -36,7 +42,7 @@ def freeze(
     """
     give_way()
     folder, frozen = ProtectedFolder(session, protected), {}
-    freezer = _Freezer(folder, intake.fresh_folder(folder, f"{session.host} freezes"), save_bytes)
+    freezer = _Freezer(folder, intake.fresh_folder(folder, f"{session.host} freezes"), save_bytes, is_over_quota)
     for method, file in ((method, file) for method, rows in files.items() for file in files_of(rows)):
         if kept := freezer.freeze(real_path(folder, sources.get(file.id, file.name)), file, method):
             frozen[file.id] = (kept.size, kept.mtime_ns, kept.sha256)
@@ -45,12 +51,14 @@ def freeze(
 
 
 class _Freezer:
-    def __init__(self, folder: ProtectedFolder, incoming: Path, save_bytes: int) -> None:
+    def __init__(self, folder: ProtectedFolder, incoming: Path, save_bytes: int, is_over_quota: bool) -> None:
         self._folder, self.incoming, self._save_bytes = folder, incoming, save_bytes
         self._shared, self._room = folder.store.shared_copies, disk_room.for_copies(folder, save_bytes)
         # What is kept of the save before goes once this one is whole.
         self._reclaimable = sum(self._shared.own_bytes().values())
         self._may_link = bool(self._shared.folder) and self._leaves_room(0)
+        # In a home on the same disk, a copy would take more of the quota than a link.
+        self._prefers_the_home = is_over_quota and bool(self._shared.folder) and not disk_room.is_one_disk(folder)
 
     def freeze(self, source: str, file: SavedFile, method: Method) -> SavedFile | None:
         """Returns the file as it is kept, or None if it has changed."""
@@ -87,16 +95,20 @@ class _Freezer:
         target = f"{self.incoming}/{file.id}"
         if method == "link" and trees.link(source, target):
             return trees.digest(target)
-        if method in ("share", "share-or-copy") and self._link_on_shared_disk(source, file):
+        may_share = method in ("share", "share-or-copy")
+        if may_share and not self._prefers_the_home and self._link_on_shared_disk(source, file):
             return ""
-        if method in ("share", "leave"):
+        if method == "leave" or (method == "share" and not self._prefers_the_home):
             return ""
         if (_is_a_note(file) or file.size <= self._room) and (sha256 := _copy_if_it_fits(source, target, file)):
             self._room -= file.size
+            if self._prefers_the_home:
+                self._shared.remove(file.id)
             return sha256
         if file.role != "save" or not self._shared.folder:
             return ""
-        if not (sha256 := self._copy_on_shared_disk(source, file)):
+        sha256 = "" if may_share and self._prefers_the_home else self._copy_on_shared_disk(source, file)
+        if not sha256:
             # This still keeps a file that the job deletes, or replaces by renaming another.
             self._link_on_shared_disk(source, file)
         return sha256

@@ -40,6 +40,8 @@ class Holders:
     groups: Sequence[list[str]] = ()
     # Whether the attempt began with one host that answered, and that has the folder on a network's file system.
     is_on_remote_disk: bool = False
+    # Whether an earlier attempt has run out of room, so that nothing of ours should stay on a shared disk.
+    is_over_quota: bool = False
 
     @property
     def answering(self) -> list[str]:

@@ -57,7 +57,9 @@ class KnownSnapshots:
         )
         amendment = user_changes.amend(self._holders, newest, last)
         self.log_lines = list(user_changes.in_words(amendment))
-        self.disregarded = amendment.unproven | amendment.stale
+        self.disregarded = (
+            amendment.unproven | amendment.stale | {(file.writer, file.name) for file in amendment.touched}
+        )
         if amendment.deleted or amendment.written or amendment.touched:
             self._add(amendment, order)
         return user_changes.obstacle(amendment, last)
@@ -65,6 +67,7 @@ class KnownSnapshots:
     def _add(self, amendment: Amendment, order: tuple[int, ...]) -> None:
         if amendment.changes_the_weights:
             self.since, self.recorded, self.stored, self.edited = order, None, [], []
+        self.edited = [amendment.with_new_times(manifest) for manifest in self.edited]
         self.amended = amendment.result((*order, 0))
         if self.amended.needed:
             self.stored, self.edited = [self.amended, *self.stored], [self.amended, *self.edited]

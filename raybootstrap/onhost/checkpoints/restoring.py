@@ -15,7 +15,7 @@ from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.core.wording import some_of
-from raybootstrap.onhost.checkpoints import claiming, copies, placing, surveying, witnesses
+from raybootstrap.onhost.checkpoints import claiming, copies, over_quota, placing, surveying, witnesses
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
@@ -90,6 +90,7 @@ class Restorer:
         """
         if away := witnesses.missing(self._surveys, history):
             raise HoldersAway(away)
+        self._holders.is_over_quota = any(past.had_no_room for past in history)
         known = KnownSnapshots(self._holders, self._surveys, recorded)
         if obstacle := known.follow_the_user(order, history, is_driver, self._is_shared_cwd):
             raise CannotResume(obstacle)
@@ -222,6 +223,11 @@ class Restorer:
             )
             outcome["set_aside"] += placed["set_aside"]
             outcome["given"].update(_as_listing(placed["given"], part))
+        if self._holders.is_over_quota:
+            aside, size = outcome["set_aside_in"], sum(file.size for file in share if file.is_needed)
+            outcome["set_aside_in"] = self._hosts.call(
+                host, over_quota.move_home, protected=self._protected, aside=aside, save_bytes=size
+            )
         return outcome
 
     def _ownership(self, host: str) -> Ownership:

@@ -122,8 +122,8 @@ def _compare(
 ) -> tuple[Listing, list[str], dict[str, int]]:
     """Returns what others have written and deleted since the job was here, and when the job had written those."""
     if ownership["left"] is None:
-        unseen = UnseenChanges(folder, ownership, now)
-        return unseen.written, unseen.deleted(host) if ownership["job"] != job else [], unseen.written_at()
+        unseen = UnseenChanges(folder, ownership, now, is_restart=ownership["job"] == job)
+        return unseen.written, unseen.deleted(host), unseen.written_at()
     left = listing_of(ownership["left"])
     # With another `--checkpoints`, a scan lists other names.
     others, missing = written_since(left, now), [name for name in left if name not in now and not folder.stamp(name)]

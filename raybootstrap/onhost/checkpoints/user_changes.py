@@ -108,7 +108,9 @@ def obstacle(amendment: Amendment, surveys: Mapping[str, Survey]) -> str:
 def in_words(amendment: Amendment) -> Iterator[str]:
     lead = amendment.saves.lead
     for host, name in amendment.put_back.items():
-        if host == lead:
+        if amendment.is_swept:
+            yield f"{name} was deleted on {host} between two attempts, and comes back, so that all hosts agree"
+        elif host == lead:
             yield f"{name} was deleted on {host} after a cut save had changed it, so its last whole version comes back"
         else:
             yield f"{name} was deleted on {host}, and comes back. To drop that save, delete it on {lead}"

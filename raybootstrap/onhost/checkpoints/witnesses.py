@@ -20,6 +20,8 @@ class PastAttempt(NamedTuple):
     seconds_since_end: float
     # Of its newest snapshot, if it failed.
     digest: str = ""
+    # Whether it failed for want of disk space or quota.
+    had_no_room: bool = False
 
 
 def by_the_best(surveys: Mapping[str, Survey]) -> dict[str, Survey]:

@@ -6,6 +6,7 @@ import time
 from typing import Sequence
 
 from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs import known_errors
 from raybootstrap.core.jobs.records import AttemptRecord, JobRecord, JobSpec, JobState
 from raybootstrap.onhost.checkpoints.witnesses import PastAttempt
 from raybootstrap.onhost.store import job_index, record_store
@@ -33,7 +34,13 @@ def order_of(spec: JobSpec, attempt: AttemptRecord) -> tuple[int, ...]:
 def past_attempts(spec: JobSpec, attempts: Sequence[AttemptRecord]) -> list[PastAttempt]:
     now = time.time()
     return [
-        PastAttempt(order_of(spec, attempt), attempt.hosts, now - (attempt.ended or now), attempt.saved)
+        PastAttempt(
+            order_of(spec, attempt),
+            attempt.hosts,
+            now - (attempt.ended or now),
+            attempt.saved,
+            had_no_room=bool(attempt.failure and known_errors.says_no_room(attempt.failure.last_lines)),
+        )
         for attempt in attempts
     ]
 

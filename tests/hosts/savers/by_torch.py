@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import common
@@ -10,6 +11,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 way = sys.argv[1]
+if way == "dcp-back-to-back":
+    # A disk so slow that each save lasts until the next is due.
+    os.fsync = lambda descriptor: time.sleep(4)
 dist.init_process_group("gloo")
 rank, side = dist.get_rank(), dist.new_group(backend="gloo")
 network = torch.nn.parallel.DistributedDataParallel(common.model())
@@ -30,7 +34,7 @@ for step in range(int(state["step"]) + 1, common.STEPS + 1):
     state = {"model": network.state_dict(), "step": torch.tensor(step)}
     if step % common.EVERY:
         continue
-    if way == "dcp-async":
+    if way in ("dcp-async", "dcp-back-to-back"):
         if pending:
             pending.result()
         pending = dcp.async_save(state, checkpoint_id=f"out/step-{step}", process_group=side)
