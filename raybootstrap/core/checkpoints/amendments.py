@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Collection, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import names, pointers, resuming
+from raybootstrap.core.checkpoints.changes import Changes
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.deletions import Deletions
 from raybootstrap.core.checkpoints.samples import Place
-from raybootstrap.core.checkpoints.save_names import Changes, SaveNames, is_within, with_parents
+from raybootstrap.core.checkpoints.save_names import SaveNames, is_within, with_parents
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 
 
@@ -127,6 +128,16 @@ class Amendment:
 
     def _without_unproven(self, fresh: list[SavedFile], torn: Collection[str]) -> list[SavedFile]:
         """An edit or a `touch` makes no unproven save whole. Only new weights of each kind that a save has do."""
+        of, newest, suspects = self.saves.of, self.saves.newest, self._suspects(fresh)
+        for save in {of(name).save for _, name in suspects}:
+            new = [file for file in fresh if of(file.name).save == save]
+            like = (file for file in newest if (of(file.name).save is None) == (save is None))
+            if not new or self.saves.count(like) - self.saves.count(new) or any(file.name in torn for file in new):
+                self.unproven.update(place for place in suspects if of(place[1]).save == save)
+        return [file for file in fresh if (file.writer, file.name) not in self.unproven]
+
+    def _suspects(self, fresh: list[SavedFile]) -> set[Place]:
+        """Finds the changed files that may be from a save that was cut short."""
         of, newest = self.saves.of, self.saves.newest
         is_in_place = not any(of(file.name).steps for file in newest)
         suspects = {(host, name) for host, changes in self._changes.items() for name in changes.unproven}
@@ -138,19 +149,13 @@ class Amendment:
             suspects.update(
                 (file.writer, file.name) for file in fresh if not self._changes[file.writer].has_seen_the_end
             )
-        suspects = {
+        return {
             (host, name)
             for host, name in suspects - self.stale - {(file.writer, file.name) for file in self.touched}
             if name in self._changes[host].written and self.saves.is_like_the_jobs(name)
             # Beside numbered saves, a file like `latest` is the user's to correct.
             if is_in_place or names.is_state(name) or of(name).steps
         }
-        for save in {of(name).save for _, name in suspects}:
-            new = [file for file in fresh if of(file.name).save == save]
-            like = (file for file in newest if (of(file.name).save is None) == (save is None))
-            if not new or self.saves.count(like) - self.saves.count(new) or any(file.name in torn for file in new):
-                self.unproven.update(place for place in suspects if of(place[1]).save == save)
-        return [file for file in fresh if (file.writer, file.name) not in self.unproven]
 
     def _take_in(self, fresh: list[SavedFile]) -> None:
         numbers = self._save_numbers([file.name for file in fresh if file.name not in self._by_name])

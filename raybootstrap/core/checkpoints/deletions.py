@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Collection, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import names
-from raybootstrap.core.checkpoints.save_names import Changes, SaveNames, is_within, with_parents
+from raybootstrap.core.checkpoints.changes import Changes
+from raybootstrap.core.checkpoints.save_names import SaveNames, is_within, with_parents
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 

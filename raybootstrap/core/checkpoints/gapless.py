@@ -5,6 +5,8 @@ The numbers may as well count its pieces, so they are taken for steps only on ev
 
 from __future__ import annotations
 
+import itertools
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Callable
@@ -28,10 +30,18 @@ class _Numbers:
     writes: dict[float, Write] = field(default_factory=dict)
     # How many the job has deleted when it had written a higher one.
     rotated: int = 0
+    highest: float = -math.inf
+
+    def latest(self, count: int) -> list[tuple[float, Write]]:
+        return list(itertools.islice(reversed(self.writes.items()), count))[::-1]
+
+    @property
+    def first_and_last(self) -> tuple[Write, Write]:
+        return next(iter(self.writes.values())), next(reversed(self.writes.values()))
 
     @property
     def rise_with_the_steps(self) -> bool:
-        latest = list(self.writes.items())[-3:]
+        latest = self.latest(3)
         pairs = [(high - low, new.step - old.step) for (low, old), (high, new) in zip(latest, latest[1:])]
         return len(pairs) == 2 and all(
             stride >= LEAST_STRIDE and any(abs(steps / count - stride) <= SLACK * stride for count in OPTIMIZERS)
@@ -41,12 +51,12 @@ class _Numbers:
     @property
     def may_span_training(self) -> bool:
         """Whether they have come for a while, with no sign that they are all from one step of the optimizer."""
-        first, *_, last = self.writes.values()
+        first, last = self.first_and_last
         return last.at - first.at > DOUBTED_SECONDS and (first.step < last.step or not last.step)
 
     @property
     def has_lasted_too_long(self) -> bool:
-        first, *_, last = self.writes.values()
+        first, last = self.first_and_last
         return last.at - first.at > (DOUBTED_SECONDS if first.step < last.step else LONGEST_SAVE_SECONDS)
 
 
@@ -59,12 +69,14 @@ class GaplessSaves:
 
     def note_write(self, write: Write) -> None:
         if (kind := self._kind_of(write.place[1])).steps and not kind.is_labelled:
-            self._by_pattern.setdefault(kind.pattern, _Numbers()).writes.setdefault(float(kind.steps[-1]), write)
+            numbers, number = self._by_pattern.setdefault(kind.pattern, _Numbers()), float(kind.steps[-1])
+            numbers.writes.setdefault(number, write)
+            numbers.highest = max(numbers.highest, number)
 
     def note_deleted(self, name: str) -> None:
         kind = self._kind_of(name)
         if (numbers := self._by_pattern.get(kind.pattern)) and not names.is_temporary(name):
-            numbers.rotated += float(kind.steps[-1]) in numbers.writes and float(kind.steps[-1]) < max(numbers.writes)
+            numbers.rotated += float(kind.steps[-1]) in numbers.writes and float(kind.steps[-1]) < numbers.highest
 
     def clear(self) -> None:
         self._by_pattern = {}
@@ -75,7 +87,7 @@ class GaplessSaves:
             is_named_so = names.is_numbered_as_whole_save(pattern.replace("#", "1")) and numbers.may_span_training
             if pattern.count("#") == 1 and (numbers.rotated > 1 or numbers.rise_with_the_steps or is_named_so):
                 # The other files of each save have the same numbers, though the latest may be yet to come.
-                before = list(numbers.writes)[-2]
+                before, _ = numbers.latest(2)[0]
                 return {other for other, found in self._by_pattern.items() if before in found.writes}
         return set()
 

@@ -24,7 +24,7 @@ LONGEST_SAVE_SECONDS = 600
 
 
 class Kinds:
-    def __init__(self, ranks: int, habits: Iterable[Shape]) -> None:
+    def __init__(self, ranks: int, habits: Iterable[Shape], labelled: Iterable[str]) -> None:
         self._ranks = ranks
         # Patterns whose numbers count saves, though they could be ranks or pieces. Alike ones are kept together.
         saved = {pattern for shape in habits for burst in shape for pattern in burst}
@@ -34,7 +34,7 @@ class Kinds:
         # Patterns whose numbers look like steps, and have turned out to count the pieces of one save.
         self._of_pieces: set[str] = set()
         # Patterns whose numbers have turned out to be steps, though the names do not say so.
-        self.labelled: set[str] = set()
+        self.labelled = set(labelled)
         self.of = functools.lru_cache(CACHED_NAMES)(self._of)
 
     def count_as_pieces(self, pattern: str) -> None:

@@ -5,27 +5,12 @@ from __future__ import annotations
 import functools
 import re
 from collections import Counter
-from typing import Collection, Iterable, Mapping, NamedTuple
+from typing import Collection, Iterable, NamedTuple
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.kinds import CACHED_NAMES, Kinds
 from raybootstrap.core.checkpoints.result_names import RESULT, may_be_a_result
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
-
-
-class Changes(NamedTuple):
-    """The names of the files and folders that a user has changed on one host."""
-
-    deleted: Collection[str] = ()
-    written: Collection[str] = ()
-    # Those of them that the job had written after its snapshot, in a save that was never proven whole.
-    unproven: Collection[str] = ()
-    # The times that they had before.
-    earlier_times: Mapping[str, int] = {}
-    # False if the host could not record what the job had left.
-    has_seen_the_end: bool = True
-    # Whether they came between two attempts of one job.
-    is_restart: bool = False
 
 
 class SaveName(NamedTuple):
@@ -44,7 +29,8 @@ class SaveName(NamedTuple):
 class SaveNames:
     def __init__(self, manifest: Manifest, is_borrowed: bool) -> None:
         """`is_borrowed`: other runs may save in the same folder."""
-        self.kind_of, self._is_borrowed = Kinds(len(manifest.hosts), manifest.habits).of, is_borrowed
+        self.kind_of = Kinds(len(manifest.hosts), manifest.habits, manifest.step_patterns).of
+        self._is_borrowed = is_borrowed
         first: dict[str, list[str]] = {}
         # By pattern: the places of the numbers that differ among the job's own files.
         self._varying: dict[str, set[int]] = {}

@@ -198,7 +198,8 @@ class SaveTracker:
         is_closed = bool(write.stamp.size) and not self._side.is_open(place)
         return is_closed and self._habits.is_all_of_every_save(self._files.pattern(place[1]))
 
-    def _prove(self, candidate: Candidate) -> Candidate:
+    def _prove(self, candidate: Candidate, is_counted: bool = False) -> Candidate:
+        """`is_counted`: the next save has begun, and this one got its number then."""
         self.endless.note_proof(candidate)
         self._side.note_proof()
         self._boundaries.first.note_proof(candidate.writes.values())
@@ -207,7 +208,7 @@ class SaveTracker:
         self._weights.note_proof(candidate.files)
         if candidate.writes:
             self._save.note_proof(candidate.shape)
-            self.contents.last_save += 1
+            self.contents.last_save += not is_counted
         self._has_rotated = self._has_deleted_last_save = False
         self._boundaries.missed_saves = 0
         self._files.steps.note_proof(candidate.writes.values())
@@ -226,12 +227,9 @@ class SaveTracker:
         shape = [dict(Counter(self._files.pattern(name) for _, name in writes))]
         written_at = max(write.at for write in whole.writes)
         self._boundaries.first.note_next_save(whole.writes)
-        candidate = self._prove(
-            Candidate(files, shape, self._habits.including(shape), Verdict(), writes, written_at, 0, True)
-        )
+        candidate = Candidate(files, shape, self._habits.including(shape), Verdict(), writes, written_at, 0, True)
+        self._prove(candidate, is_counted=bool(whole.others))
         if whole.others:
-            # It was counted when the next began.
-            self.contents.last_save -= 1
             self._habits.learn(shape)
             self._save.begin(whole.others)
         for write in whole.others:

@@ -45,8 +45,7 @@ class Sorter:
     ) -> None:
         self.samples = {host: Sample(listing) for host, listing in listings.items()}
         self.sampled_at: float | None = None
-        self.kinds = Kinds(ranks, habits)
-        self.kinds.count_as_labelled(step_patterns)
+        self.kinds = Kinds(ranks, habits, step_patterns)
         self.kind_of = self.kinds.of
         self.contents = Contents(restored)
         places = ((file.writer, file.name) for file in self.contents)

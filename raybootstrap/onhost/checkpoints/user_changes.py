@@ -7,7 +7,8 @@ from typing import Iterable, Iterator, Mapping, TypedDict
 
 from raybootstrap.core.checkpoints import footprint, resuming
 from raybootstrap.core.checkpoints.amendments import Amendment
-from raybootstrap.core.checkpoints.save_names import Changes, with_parents
+from raybootstrap.core.checkpoints.changes import Changes
+from raybootstrap.core.checkpoints.save_names import with_parents
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.wording import some_of
