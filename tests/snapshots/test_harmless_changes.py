@@ -128,3 +128,11 @@ def test_a_save_that_is_renamed_after_a_lost_host_stays_where_it_was_put(cluster
     job.now += 3600
     (job.folder("a") / "out/checkpoint-100").rename(job.folder("a") / "out/keep")
     assert job.start("ac")["out/keep/model.bin"] == "1", job.log
+
+
+@pytest.mark.parametrize("names", [PAIR, TRAINER], ids=["pair", "trainer"])
+def test_an_uploader_that_takes_all_of_rank_0s_saves_between_two_attempts_takes_the_job_nowhere(cluster, names):
+    job = cluster("ab", cwd="/project")
+    job.start("ab"), job.write("a", "norm_stats.npz", 0), saves(job, 1, 2, 3, names=names), job.fail(has_exited=True)
+    shutil.rmtree(job.folder("a") / "out")
+    assert job.start("ab")[names[0].format(3)] == "3", job.log

@@ -54,6 +54,7 @@ class World(Hosts):
         self.collectives, self.work = dict.fromkeys(hosts, 0), dict.fromkeys(hosts, 0)
         # Whether training steps a torch optimizer, and when it has. OPTIMIZER=1 gives every test one.
         self.has_optimizer, self.steps = bool(os.environ.get("OPTIMIZER")), []
+        self.has_a_second_thread = False
         self.is_saving, self.other_job, self.ranks, self._next_sample = False, None, [], 0
         for host in hosts:
             self.folder(host).mkdir(parents=True, exist_ok=True)
@@ -106,9 +107,8 @@ class World(Hosts):
 
             def signs(self):
                 host = self._host
-                return [
-                    ProcessSigns(host, world.collectives[host], world.work[host], world.is_saving, len(world.steps))
-                ]
+                counts = world.collectives[host], world.work[host]
+                return [ProcessSigns(host, *counts, world.is_saving, len(world.steps), world.has_a_second_thread)]
 
             def steps(self):
                 return world.steps

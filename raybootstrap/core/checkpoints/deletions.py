@@ -21,7 +21,7 @@ class Deletions:
         led = (file.name for file in weights if file.writer == saves.lead and file.name not in lead.unproven)
         is_rollback = any(is_within(name, lead.deleted) for name in led)
         # Whether the lead has lost all its saves between two attempts, as to a program that uploads and deletes them.
-        self.is_swept = is_rollback and lead.is_restart and self._are_only_on_other_hosts(lead.deleted)
+        self.is_swept = is_rollback and lead.is_restart and self._has_lost_the_series(weights, lead.deleted)
         is_rollback &= not self.is_swept
         # By host: a file of the newest save that was deleted there, and comes back.
         self.put_back: dict[str, str] = {}
@@ -34,10 +34,13 @@ class Deletions:
             self.going.update(self._along_with_the_leads(lead.deleted))
             self.going.update(self._partial_saves())
 
-    def _are_only_on_other_hosts(self, deleted: Collection[str]) -> bool:
-        lead, weights = self._saves.lead, filter(self._saves.is_weights, self._files)
-        writers = {file.writer for file in weights if file.writer != lead or not is_within(file.name, deleted)}
-        return bool(writers) and lead not in writers
+    def _has_lost_the_series(self, newest: Sequence[SavedFile], deleted: Collection[str]) -> bool:
+        """A file with no hash is on shared storage, where all hosts have lost it alike, and no copy is left."""
+        of, lead = self._saves.of, self._saves.lead
+        latest = max(file.save for file in newest if file.writer == lead)
+        series = {of(file.name).series for file in newest if file.save == latest and not names.is_best(file.name)}
+        alike = (file for file in self._files if file.writer == lead and of(file.name).series in series)
+        return all(file.sha256 for file in newest) and all(is_within(file.name, deleted) for file in alike)
 
     def _along_with_the_leads(self, deleted: Collection[str]) -> list[SavedFile]:
         """Other hosts' files go with their folder, namesake or save."""

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Callable
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING
+from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.kinds import LONGEST_SAVE_SECONDS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.result_names import may_be_a_result
@@ -49,12 +51,6 @@ class _Numbers:
         )
 
     @property
-    def may_span_training(self) -> bool:
-        """Whether they have come for a while, with no sign that they are all from one step of the optimizer."""
-        first, last = self.first_and_last
-        return last.at - first.at > DOUBTED_SECONDS and (first.step < last.step or not last.step)
-
-    @property
     def has_lasted_too_long(self) -> bool:
         first, last = self.first_and_last
         return last.at - first.at > (DOUBTED_SECONDS if first.step < last.step else LONGEST_SAVE_SECONDS)
@@ -63,9 +59,15 @@ class _Numbers:
 class GaplessSaves:
     """Follows the weights with a bare number that have come since the last proof."""
 
-    def __init__(self, kind_of: Callable[[str], Kind], usual_count: Callable[[str], int]) -> None:
-        self._kind_of, self._usual_count = kind_of, usual_count
-        self._by_pattern: dict[str, _Numbers] = {}
+    def __init__(
+        self, kind_of: Callable[[str], Kind], usual_count: Callable[[str], int], needs_every_rank: bool
+    ) -> None:
+        self._kind_of, self._usual_count, self._needs_every_rank = kind_of, usual_count, needs_every_rank
+        self.clear()
+
+    def note_signs(self, signs: Signs) -> None:
+        if self._by_pattern:
+            self._going_on.observe(signs)
 
     def note_write(self, write: Write) -> None:
         if (kind := self._kind_of(write.place[1])).steps and not kind.is_labelled:
@@ -79,12 +81,13 @@ class GaplessSaves:
             numbers.rotated += float(kind.steps[-1]) in numbers.writes and float(kind.steps[-1]) < numbers.highest
 
     def clear(self) -> None:
-        self._by_pattern = {}
+        self._by_pattern: dict[str, _Numbers] = {}
+        self._going_on = GoingOn(self._needs_every_rank)
 
     def patterns_of_steps(self) -> set[str]:
         for pattern, numbers in self._of_training_state():
             # With a second number, as in `300/weights_1000.pt`, the first may be the step.
-            is_named_so = names.is_numbered_as_whole_save(pattern.replace("#", "1")) and numbers.may_span_training
+            is_named_so = names.is_numbered_as_whole_save(pattern.replace("#", "1")) and self._span_training(numbers)
             if pattern.count("#") == 1 and (numbers.rotated > 1 or numbers.rise_with_the_steps or is_named_so):
                 # The other files of each save have the same numbers, though the latest may be yet to come.
                 before, _ = numbers.latest(2)[0]
@@ -97,6 +100,12 @@ class GaplessSaves:
         found = ((numbers, self._usual_count(pattern)) for pattern, numbers in self._of_training_state())
         lasting = (len(numbers.writes) - 1 - usual for numbers, usual in found if numbers.has_lasted_too_long)
         return max([0, *lasting])
+
+    def _span_training(self, numbers: _Numbers) -> bool:
+        """A save may have a collective or a line of output for each piece. Training has more."""
+        first, last = numbers.first_and_last
+        has_trained = self._going_on.trained >= SIGNS_OF_TRAINING * len(numbers.writes)
+        return last.at - first.at > DOUBTED_SECONDS and (first.step < last.step if first.step else has_trained)
 
     def _of_training_state(self) -> list[tuple[str, _Numbers]]:
         return [item for item in self._by_pattern.items() if len(item[1].writes) > 2 and _is_training_state(item[0])]

@@ -1,22 +1,25 @@
-"""Holds a snapshot back while a job is part of the way through writing over numbered files, like `w2.pt` and `w3.pt`.
+"""Holds a snapshot back while a thread is part of the way through writing over files like `w2.pt` and `w3.pt`.
 
-They are slots that each hold a save, or the pieces of one: a thread that writes pieces while training goes on looks
-just like slots. To wait for the whole round costs a restart of slots some minutes, but not to wait would mix pieces.
+By their names and times they could as well be slots that each hold a save. They may be the pieces of one only if a
+second thread is still at work between them, while training goes on.
 """
 
 from __future__ import annotations
 
-from typing import Callable, Iterable, NamedTuple
+import math
+from typing import Callable, Iterable, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.kinds import LONGEST_SAVE_SECONDS, as_pieces, may_be_a_slow_save
 from raybootstrap.core.checkpoints.names import Kind
-from raybootstrap.core.checkpoints.samples import Place, Write
+from raybootstrap.core.checkpoints.samples import Place, ProcessSigns, Write
+
+# A process whose thread holds the GIL does not answer, so one sample with no second thread shows too little.
+SAMPLES_ALONE = 2
 
 
 class _Round(NamedTuple):
-    began: float
     written: set[Place]
     awaited: set[Place]
 
@@ -28,6 +31,9 @@ class Rounds:
         self._rounds: dict[tuple[str, str], _Round] = {}
         # Those that have begun none in this sample. Looking again for each of many files would be slow.
         self._without_a_round: set[tuple[str, str]] = set()
+        # When the first round since the last proof began. Rounds that overlap must not hold it back for good.
+        self._held_since = math.inf
+        self._samples_alone = 0
 
     @property
     def lacking(self) -> str:
@@ -35,17 +41,26 @@ class Rounds:
         return next((as_pieces(pattern) for _, pattern in self._rounds), "")
 
     def are_continued_by(self, writes: Iterable[Write]) -> bool:
-        places = {write.place for write in writes} if self._rounds else set()
+        final = ((write.place[0], names.without_temporary_mark(write.place[1])) for write in writes)
+        places = set(final) if self._rounds else set()
         return any(not places.isdisjoint(one.awaited) for one in self._rounds.values())
 
-    def note_sample(self, now: float) -> None:
+    def note_signs(self, now: float, processes: Sequence[ProcessSigns]) -> None:
+        """Follows each sample's writes. `processes` is empty unless the job is in a save."""
         self._without_a_round.clear()
-        self._rounds = {key: one for key, one in self._rounds.items() if now - one.began < LONGEST_SAVE_SECONDS}
+        if processes:
+            has_a_second_thread = any(process.has_a_second_thread for process in processes)
+            self._samples_alone = 0 if has_a_second_thread else self._samples_alone + 1
+        if self._samples_alone >= SAMPLES_ALONE or now - self._held_since > LONGEST_SAVE_SECONDS:
+            self._rounds.clear()
+
+    def note_proof(self) -> None:
+        self._held_since = math.inf
 
     def note_write(self, write: Write) -> None:
         """Takes a write of weights, before it is applied to the contents."""
         kind = self._kind_of(write.place[1])
-        key = (write.place[0], kind.pattern)
+        key, self._samples_alone = (write.place[0], kind.pattern), 0
         if one := self._rounds.get(key):
             is_over = write.was_finished and write.place in one.written
             one.written.add(write.place)
@@ -54,24 +69,21 @@ class Rounds:
                 del self._rounds[key]
         elif write.was_finished and kind.steps and not kind.is_labelled and key not in self._without_a_round:
             if awaited := self._awaited_after(write.place, kind):
-                self._rounds[key] = _Round(write.at, {write.place}, awaited)
+                self._rounds[key] = _Round({write.place}, awaited)
+                self._held_since = min(self._held_since, write.at)
             else:
                 self._without_a_round.add(key)
 
-    def note_deleted(self, place: Place) -> None:
+    def forget(self, is_forgotten: Callable[[Place], bool]) -> None:
+        """Stops waiting for files that are gone, or have turned out to be no part of a save."""
         for one in self._rounds.values():
-            one.awaited.discard(place)
+            one.awaited.difference_update([place for place in one.awaited if is_forgotten(place)])
         self._rounds = {key: one for key, one in self._rounds.items() if one.awaited}
 
     def _awaited_after(self, first: Place, kind: Kind) -> set[Place]:
-        """Returns the other files of its pattern, if it is the oldest of them and they may be one save."""
-        own = [file for file in self._contents if file.writer == first[0] and not file.has_its_own_pace]
+        """Returns the other files of its pattern, if they may be one save."""
+        own = (file for file in self._contents if file.writer == first[0] and not names.is_temporary(file.name))
         alike = [file for file in own if self._kind_of(file.name).pattern == kind.pattern]
-        if len(alike) < 2 or min(alike, key=lambda file: file.mtime_ns).name != first[1]:
-            return set()
-        # With `optim_2.pt` beside it, `model_2.pt` is a save by itself.
-        twins = [file.name for file in own if self._kind_of(file.name).steps == kind.steps]
-        has_a_companion = len(twins) > 1 and any(names.COMPANION.search(names.base_name(name)) for name in twins)
-        if has_a_companion or not may_be_a_slow_save(alike):
+        if not alike or not may_be_a_slow_save(alike):
             return set()
         return {(file.writer, file.name) for file in alike} - {first}

@@ -76,6 +76,8 @@ class ProcessSigns(NamedTuple):
     is_saving: bool = False
     # How often its optimizers have stepped.
     steps: int = 0
+    # Whether a thread is at work in the script's own code, or saves, beside the one that trains.
+    has_a_second_thread: bool = False
 
 
 class Write(NamedTuple):

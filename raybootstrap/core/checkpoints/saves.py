@@ -100,6 +100,8 @@ class SaveTracker:
         """Takes one sample of each host. Returns the candidates that it proves, or whose standing it changes."""
         proven, has_changed = self._take(now, samples)
         self.endless.note_signs(signs)
+        self._files.rounds.note_signs(now, signs.processes)
+        self._files.gapless.note_signs(signs)
         if self._weights.are_gone_for_good(now, signs):
             self._files.do_without(self._weights.forget_deleted(self.contents))
             has_changed = True
@@ -213,6 +215,7 @@ class SaveTracker:
         self._boundaries.missed_saves = 0
         self._files.steps.note_proof(candidate.writes.values())
         self._files.gapless.clear()
+        self._files.rounds.note_proof()
         self._proven, self._proven_at = candidate, self._files.sampled_at or 0
         self.candidate = self._going_on = None
         return candidate

@@ -59,7 +59,7 @@ class Sorter:
         self.rounds = Rounds(self.kind_of, self.contents)
         self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses, self.pieces)
         self.steps = StepTable(self)
-        self.gapless = GaplessSaves(self.kind_of, self.habits.usual_count)
+        self.gapless = GaplessSaves(self.kind_of, self.habits.usual_count, needs_every_rank)
         self._has_found_side_files = False
 
     def pattern(self, name: str) -> str:
@@ -82,12 +82,13 @@ class Sorter:
         self.samples, self.sampled_at, self._has_found_side_files = {**self.samples, **samples}, now, False
         self.side.observe(now, samples)
         self.pauses.note_sample(now)
-        self.rounds.note_sample(now)
         self._look_for_pieces(writes)
         self._look_for_small_steps(writes, [place for place in deleted if not names.is_temporary(place[1])])
         self._look_for_streams(now, writes)
         self._look_for_endless_series(now, writes)
         self._look_for_logs(writes)
+        if deleted or self._has_found_side_files:
+            self.rounds.forget(self._is_out_of_the_save)
         return Changes(self._without_side_files(now, writes), bool(deleted), self._has_found_side_files)
 
     def add(self, write: Write) -> None:
@@ -138,6 +139,10 @@ class Sorter:
             is_forgotten = names.is_state
         self.habits.forget(is_forgotten)
         self.save.forget(is_forgotten)
+
+    def _is_out_of_the_save(self, place: Place) -> bool:
+        host, name = place
+        return name not in self.samples[host].listing or self.pattern(name) not in self.weights.patterns
 
     def _look_for_pieces(self, writes: list[Write]) -> None:
         for pattern, pieces in self.kinds.pieces_rewritten_by(writes, self.contents).items():
@@ -250,7 +255,6 @@ class Sorter:
             self.side.held_open.pop((host, name), None)
             self.endless.note_deleted((host, name))
             self.gapless.note_deleted(name)
-            self.rounds.note_deleted((host, name))
         if folders := [name for name in gone if old[name].is_folder]:
             self.contents.delete_folders(folders, spared=self.save.burst)
         return telling

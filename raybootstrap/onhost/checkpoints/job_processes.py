@@ -11,6 +11,7 @@ from typing import Collection, NamedTuple
 
 from raybootstrap.core.checkpoints.samples import ProcessSigns, Step
 from raybootstrap.core.debug import ignoring
+from raybootstrap.core.diagnosis.report import RawFrame
 from raybootstrap.core.jobs.ranks import RANK_VARIABLE
 from raybootstrap.core.names import JOB_VARIABLE, NODE_DIR_VARIABLE
 from raybootstrap.onhost.checkpoints.scanning import OURS
@@ -23,6 +24,7 @@ from raybootstrap.onhost.system.files import list_visible, read_text
 SAVING = re.compile(r"(^|_)(save|state_dict)(_|$)")
 # A thread that is in one of these files waits for work, whatever its function is called.
 WAITING = ("/queue.py", "/threading.py", "/selectors.py", "/connection.py", "/queues.py")
+LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|^<frozen |/\.raybootstrap/code/")
 # Stands for the job of a process that the login runs outside raybootstrap and Ray, such as an editor.
 NO_JOB = ""
 SSH_SERVER = "sshd"
@@ -148,7 +150,13 @@ class JobProcesses:
         is_saving = any(SAVING.search(function) for frames in at_work for _, _, function in frames)
         collectives = answer["collectives"] if answer else 0
         work = sum(map(int, [*switches, *ticks]))
-        return ProcessSigns(self._known[pid][1], collectives, work, is_saving, self._step_logs.count(pid))
+        has_a_second_thread = sum(map(_may_train_or_save, at_work)) > 1
+        rank, steps = self._known[pid][1], self._step_logs.count(pid)
+        return ProcessSigns(rank, collectives, work, is_saving, steps, has_a_second_thread)
+
+
+def _may_train_or_save(frames: list[RawFrame]) -> bool:
+    return any(SAVING.search(function) or not LIBRARY.search(path) for path, _, function in frames)
 
 
 def _childrens_faults(pid: int) -> list[str]:

@@ -28,8 +28,11 @@ def move_home(session: Session, *, protected: Protected, aside: str, save_bytes:
         # The copy of the whole save comes first.
         room = disk_room.for_copies(folder, save_bytes) - save_bytes
         size = sum(path.stat().st_size for path in _files_in(near / name))
-        if size <= room and _moved(near / name, make_private_dir(home) / name):
-            aside = str(home / name) if aside == str(near / name) else aside
+        target = home / name
+        while target.exists():
+            target = target.with_name(f"{target.name}~")
+        if size <= room and _moved(near / name, target) and aside == str(near / name):
+            aside = str(target)
     with ignoring(OSError, because="there is none, or it is harmless"):
         if not hidden_folders.names_in(near):
             (near / hidden_folders.IGNORE_FILE).unlink()
@@ -43,9 +46,8 @@ def _files_in(folder: Path) -> list[Path]:
 
 def _moved(source: Path, target: Path) -> bool:
     """The home may have a quota too, so the source goes only once all of it has been copied."""
-    if target.exists():
-        return False
     try:
+        make_private_dir(target.parent)
         shutil.copytree(source, target, symlinks=True)
         intake.sync(target, [str(path.relative_to(target)) for path in _files_in(target)])
     except OSError:
