@@ -94,20 +94,21 @@ def test_a_pool_of_threads_may_begin_with_any_piece(job, has_optimizer, first):
 
 @pytest.mark.parametrize("has_a_second_thread", [False, True])
 @pytest.mark.parametrize("ring", ["out/model_{}.pt", "out/samples_{}.npy"])
-def test_a_ring_of_files_holds_a_checkpoint_back_only_beside_a_thread_and_not_for_long(job, ring, has_a_second_thread):
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_ring_of_files_does_not_hold_a_checkpoint_back(job, ring, has_a_second_thread, every):
     job.has_optimizer, job.has_a_second_thread = True, has_a_second_thread
-    for number in range(1, 61):
+    for number in range(1, 35):
         job.train(30, step=2.5), job.write("a", ring.format(number % 10), number)
-        if number % 2 == 0:
+        if number % every == 0:
             job.write("a", "out/ckpt.pt", number)
     job.train(10, step=1)
-    assert has_a_second_thread or not job.guard.warnings
-    assert int(job.restart("cb", lost="a")[0]["out/ckpt.pt"]) >= (40 if has_a_second_thread else 60)
+    assert not job.guard.warnings and job.restart("cb", lost="a")[0]["out/ckpt.pt"] == "34"
 
 
 @OPTIMIZER
-def test_a_second_fold_over_the_first_ones_epochs_loses_none(job, has_optimizer):
-    job.has_optimizer = has_optimizer
+@pytest.mark.parametrize("has_a_second_thread", [False, True])
+def test_a_second_fold_over_the_first_ones_epochs_loses_none(job, has_optimizer, has_a_second_thread):
+    job.has_optimizer, job.has_a_second_thread = has_optimizer, has_a_second_thread
     for fold, epochs in ((1, 12), (2, 9)):
         for epoch in range(2, epochs + 1):
             job.train(45, step=2.5)

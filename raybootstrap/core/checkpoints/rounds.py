@@ -34,6 +34,9 @@ class Rounds:
         # When the first round since the last proof began. Rounds that overlap must not hold it back for good.
         self._held_since = math.inf
         self._samples_alone = 0
+        # When each file with no number was last written, and the latest time since which one has been written twice.
+        self._in_place: dict[Place, int] = {}
+        self._saved_twice_since = 0
 
     @property
     def lacking(self) -> str:
@@ -61,6 +64,9 @@ class Rounds:
         """Takes a write of weights, before it is applied to the contents."""
         kind = self._kind_of(write.place[1])
         key, self._samples_alone = (write.place[0], kind.pattern), 0
+        if not kind.steps and write.was_finished:
+            self._saved_twice_since = max(self._saved_twice_since, self._in_place.get(write.place, 0))
+            self._in_place[write.place] = write.stamp.mtime_ns
         if one := self._rounds.get(key):
             is_over = write.was_finished and write.place in one.written
             one.written.add(write.place)
@@ -85,5 +91,8 @@ class Rounds:
         own = (file for file in self._contents if file.writer == first[0] and not names.is_temporary(file.name))
         alike = [file for file in own if self._kind_of(file.name).pattern == kind.pattern]
         if not alike or not may_be_a_slow_save(alike):
+            return set()
+        if min(file.mtime_ns for file in alike) < self._saved_twice_since:
+            # They span several saves of other weights.
             return set()
         return {(file.writer, file.name) for file in alike} - {first}
