@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.file_entries import Entry
 from raybootstrap.core.held_copies import Copies, LegacyVersion
@@ -43,8 +44,9 @@ class KnownCopies:
         self._sources = {id_: Source(host, path) for host, own in answers.items() for id_, path in own["held"].items()}
         by_id = {manifest.id: manifest for manifest in (*found, *self._legacy(answers, attempts))}
         self.manifests = sorted(by_id.values(), key=lambda manifest: manifest.order, reverse=True)
-        left = (Manifest.from_json(value) for answer in answers.values() for value in answer["left_behind"])
+        left = [Manifest.from_json(value) for answer in answers.values() for value in answer["left_behind"]]
         self.left_behind = sorted(left, key=lambda manifest: manifest.order, reverse=True)
+        self.restored = [manifest for manifest in left if not manifest.hosts]
         self.protects_all = bool(answers) and all(answer["protects_all"] for answer in answers.values())
         self._protected = next((answer["protected"] for answer in answers.values()), None)
 
@@ -109,6 +111,7 @@ class _Substitute:
         current = [host for host in self._away if self._timeline.last_run[host] == last]
         if current and not self._take_snapshot():
             self._result.uncovered += current
+            self._take_results(current)
         for host in self._away:
             if host not in current and not self._take_left_behind(host):
                 self._result.uncovered.append(host)
@@ -144,6 +147,17 @@ class _Substitute:
             folders = (entry.name for entry in files.entries if entry.kind == "folder")
             self._result.withheld[host].update(filter(self._copies.protects, folders))
         return self._copies.protects_all and self._timeline.runs[-1].is_unfinished and not has_gaps
+
+    def _take_results(self, hosts: Collection[str]) -> None:
+        """Takes the results of the hosts that a driver has outlasted. Their checkpoints would mix with later ones."""
+        run, manifest = self._timeline.runs[-1], next(iter(self._copies.manifests), None)
+        if run.has_ranks or not run.has_succeeded or not manifest:
+            return
+        present = {entry.name for _, entry, written_in in self._live if written_in > BEFORE_THE_JOB}
+        for file in manifest.files:
+            is_result = not names.is_checkpoint(file.name, file.size)
+            if file.writer in hosts and is_result and (file.has_its_own_pace or file.name not in present):
+                self._take(file)
 
     def _take_left_behind(self, host: str) -> bool:
         """Takes what only a host of an earlier run has. Returns whether all of that is known."""
@@ -186,6 +200,19 @@ class _Substitute:
             return next((Source(host, None) for host in self._listings), None)
         hosts = (host for host in (file.writer, *self._listings) if (*_identity(file), host) in self._holders)
         return self._copies.source_of(file) or next((Source(host, None) for host in hosts), None)
+
+
+def overwritten_save(
+    listings: Mapping[str, HostFiles], copies: KnownCopies, timeline: Timeline
+) -> list[tuple[SavedFile, Source]]:
+    """Lists the files of the newest snapshot that only copies still have, since a save that was cut short followed."""
+    succeeded = max((number for number, run in enumerate(timeline.runs) if run.has_succeeded), default=-math.inf)
+    manifest = next(iter(copies.manifests), None)
+    if not manifest or manifest.order == LEGACY_ORDER or timeline.run_at(manifest.saved) <= succeeded:
+        return []
+    live = {(entry.name, entry.size, entry.mtime_ns) for files in listings.values() for entry in files.entries}
+    gone = (file for file in manifest.saved_files if not file.target and _identity(file) not in live)
+    return [(file, source) for file in gone if (source := copies.source_of(file))]
 
 
 def as_entry(file: SavedFile) -> Entry:

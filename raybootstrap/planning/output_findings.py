@@ -55,6 +55,14 @@ def of_writes_after(manifest: Manifest, listings: Mapping[str, HostFiles], timel
             yield warning("outputs-unconfirmed", [host], message, MAY_BE_CUT)
 
 
+def of_last_whole_versions(found: Sequence[Output]) -> Iterator[Finding]:
+    if listed := sorted(output.name for output in found):
+        message = (
+            f"These are from the job's last whole save, and have since been written over or deleted:{_in_lines(listed)}"
+        )
+        yield info("outputs-from-copies", [], message)
+
+
 def of_absences(
     path: str, away: Mapping[str, str], substitution: Substitution, listings: Mapping[str, HostFiles]
 ) -> Iterator[Finding]:

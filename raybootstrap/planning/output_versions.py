@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from raybootstrap.core.checkpoints.namesakes import OwnNames
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.file_entries import Entry
 from raybootstrap.model.jobs import Job
@@ -26,6 +27,8 @@ class Run(NamedTuple):
     has_succeeded: bool = False
     # Whether it started from a snapshot.
     has_resumed: bool = False
+    # False for a driver, whose work may move from host to host.
+    has_ranks: bool = True
 
 
 class HostFiles(NamedTuple):
@@ -57,7 +60,8 @@ def runs_of(jobs: Sequence[Job]) -> list[Run]:
                 begins = max(begins, (min(ended, attempt.started) + attempt.started) / 2)
             is_unfinished = bool(attempt.failure) or attempt.ended is None or job.state == "lost"
             has_succeeded = job.state == "succeeded" and not is_unfinished
-            runs.append(Run(hosts, begins, is_unfinished, has_succeeded, attempt.resumed_from is not None))
+            has_resumed = attempt.resumed_from is not None
+            runs.append(Run(hosts, begins, is_unfinished, has_succeeded, has_resumed, job.launcher != "ray"))
             ended = attempt.ended
         # The oldest records have no attempts.
         if not job.attempts and job.hosts_at_work:
@@ -71,8 +75,11 @@ def runs_of(jobs: Sequence[Job]) -> list[Run]:
 class Timeline:
     """Tells in which run a file was written."""
 
-    def __init__(self, runs: Sequence[Run], manifests: Iterable[Manifest] = ()) -> None:
-        self.runs = runs
+    def __init__(
+        self, runs: Sequence[Run], manifests: Iterable[Manifest] = (), restored: Iterable[Manifest] = ()
+    ) -> None:
+        """`restored` has what each restart has noted of the files that it put in place."""
+        self.runs, self.own_names = runs, OwnNames(manifest.files for manifest in restored)
         self.last_run = {host: number for number, run in enumerate(runs) for host in run.hosts}
         self._saved_in: dict[tuple[str, int, int], int] = {}
         self._saves: set[tuple[str, int, int]] = set()
@@ -124,7 +131,8 @@ def superseded(
         for host, entry in entries.items():
             alike.setdefault((entry._replace(mode=0), digests.get(host, {}).get(name, "")), []).append(host)
         versions = [_version(entry, hosts, listings, timeline) for (entry, _), hosts in alike.items()]
-        for host in entries.keys() - _holders_of_newest(versions, timeline):
+        newest = _holders_of_newest(versions, timeline)
+        for host in entries.keys() - newest - _holders_of_their_own(name, versions, newest, timeline):
             old[host].add(name)
     return old
 
@@ -134,6 +142,22 @@ def _version(entry: Entry, holders: list[str], listings: Mapping[str, HostFiles]
     is_foreign = run >= 0 and any(host not in timeline.runs[run].hosts for host in holders)
     is_spread = len(holders) > 1 or timeline.saved_in(entry) is not None
     return _Version(holders, run, run >= 0 and (is_foreign or is_spread), timeline.is_in_a_save(entry))
+
+
+def _holders_of_their_own(name: str, versions: list[_Version], newest: set[str], timeline: Timeline) -> set[str]:
+    """Finds the hosts whose older file is their own share of the work, which a later run did not have to do again."""
+    number = max(version.run for version in versions if not newest.isdisjoint(version.holders))
+    if number < 0 or not (run := timeline.runs[number]).has_ranks:
+        return set()
+    older = [version for version in versions if 0 <= version.run < number]
+    if any(each.has_resumed for each in timeline.runs):
+        # Otherwise it may be a copy of another host's, which a restart has put there.
+        is_own = name in timeline.own_names
+        return {host for version in older for host in version.holders if is_own and host in run.hosts}
+    kept = (
+        (version, set(enumerate(timeline.runs[version.run].hosts)) & set(enumerate(run.hosts))) for version in older
+    )
+    return {host for version, places in kept for _, host in places if host in version.holders}
 
 
 def _holders_of_newest(versions: list[_Version], timeline: Timeline) -> set[str]:

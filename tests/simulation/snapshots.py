@@ -29,6 +29,9 @@ class Snapshots:
         self._is_paused, self._next_save = False, clock.now + SAVE_SECONDS
         return Resumption(choice.manifest and choice.manifest.saved, choice.why, is_protected=True)
 
+    def lost_save(self):
+        return None
+
     def safety(self):
         holders = list(dict.fromkeys([*self._attempt.hosts, *self._answering()]))[:2]
         if not self._is_paused and clock.now > self._next_save and set(holders) <= set(self._answering()):

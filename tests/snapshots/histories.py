@@ -53,9 +53,12 @@ def cluster_maker(make_world, monkeypatch):
             if why:
                 raise Waits(why)
 
+        def take_guard(controller, guard, hosts):
+            job.guard = controller._guard = guard
+
         monkeypatch.setattr(snapshot_hosts, "HelperHosts", lambda *args: job)
         monkeypatch.setattr(checkpoints, "Guard", partial(Guard, clock=lambda: job.now))
-        monkeypatch.setattr(checkpoints.Checkpoints, "_start", lambda self, guard, hosts: setattr(job, "guard", guard))
+        monkeypatch.setattr(checkpoints.Checkpoints, "_start", take_guard)
         monkeypatch.setattr(history.record_store, "read", lambda cluster, name: records[name])
         monkeypatch.setattr(history.job_index, "newest_first", lambda cluster: reversed(records))
         monkeypatch.setattr(history, "time", SimpleNamespace(time=lambda: job.now))

@@ -129,3 +129,12 @@ def test_pairs_of_weights_that_never_pause_are_never_split(job):
     with pytest.raises(CannotResume, match="none of its saves could be proven whole"):
         job.restart("ab")
     assert job.read("a")["G_7100.pth"] == "7100"
+
+
+def test_a_folder_that_is_called_tilde_is_protected_like_any_other(job):
+    (job.root / "checkpoints").mkdir(), (job.root / "checkpoints/model.pt").write_text("the user's")
+    for step in (1, 2):
+        job.write("a", "~/checkpoints/model.pt", step), job.train(10, step=0.5)
+    job.write("a", "~/checkpoints/model.pt", "half", closes=False)
+    assert job.restart("ab") == [{"~/checkpoints/model.pt": "2"}] * 2
+    assert (job.root / "checkpoints/model.pt").read_text() == "the user's"

@@ -102,6 +102,9 @@ class World(Hosts):
             def can_claim(self, pid):
                 return world.has_hook
 
+            def working_folders(self):
+                return set()
+
             def has_a_log(self, pid):
                 return True
 

@@ -68,18 +68,17 @@ def test_what_was_set_aside_and_never_written_again_is_an_output(hosts):
     assert hosts.holders() == ""
 
 
-@pytest.mark.parametrize(
-    ("state", "is_rewritten", "holders"), [("failed", False, ""), ("failed", True, "habc"), ("succeeded", True, "")]
-)
-def test_a_snapshot_stays_while_it_may_be_the_only_whole_save(hosts, state, is_rewritten, holders):
+@pytest.mark.parametrize(("state", "holders"), [("failed", "habc"), ("succeeded", "")])
+def test_a_snapshot_stays_until_it_is_fetched_while_it_may_be_the_only_whole_save(hosts, state, holders):
     hosts.ran("a", state=state, recover=True)
     hosts.write("a", "ckpt.pt", "whole", 10)
-    hosts.snapshot(11, "a", [("a", "ckpt.pt")])
-    if is_rewritten:
-        hosts.write("a", "ckpt.pt", "perhaps cut", 20)
-    hosts.fetch()
+    hosts.snapshot(11, "a", [("a", "ckpt.pt")], keepers="ac")
+    (hosts.job_dir("a") / "work/ckpt.pt").unlink()
     hosts.clean()
     assert hosts.holders() == holders
+    if holders:
+        hosts.fetch(), hosts.clean()
+        assert hosts.fetched() == {"ckpt.pt": "whole"} and hosts.holders() == ""
 
 
 def test_the_copies_of_a_host_that_has_left_stay_until_they_are_fetched(hosts):

@@ -254,9 +254,11 @@ def test_a_copy_that_has_rotted_is_an_error_and_does_not_stay(hosts):
 def test_a_save_that_a_failure_may_have_cut_is_named(hosts):
     hosts.ran("ab", state="failed", recover=True)
     save(hosts, "step 1", 10)
-    hosts.snapshot(11, "ab", SHARDS)
+    hosts.snapshot(11, "ab", SHARDS, keepers="ab")
     hosts.write("b", "out/shard1", "step 2 of b", 20)
     assert codes(hosts.fetch("out"), "warning") == {"outputs-unconfirmed": "b"}
+    whole = {"out/shard0": "step 1 of a", "out/shard1.safe": "step 1 of b"}
+    assert hosts.fetched() == {**whole, "out/shard1": "step 2 of b"}
 
 
 def test_copies_that_release_0_1_0_stored_are_fetched(tmp_path):

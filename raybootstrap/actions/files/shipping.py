@@ -1,6 +1,7 @@
 """Chooses which files of a working directory are shipped: those that git tracks, or would."""
 
 import errno
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,10 @@ MOST_BYTES = 2 << 30
 MOST_FILES = 100_000
 GIT_IGNORE_FILES, OWN_IGNORE_FILE = (".git/info/exclude", ".gitignore"), ".rayignore"
 # An ignored file of these kinds is named, since a job may well need it.
-CODE = (".py", ".so", ".sh", ".yaml", ".yml", ".env")
+CODE = (".py", ".so", ".sh", ".yaml", ".yml", ".env", ".toml", ".ini", ".cfg")
+SETTINGS = re.compile(r"(config|settings)[^/]*\.(json|ya?ml|toml)$")
+# So many entries of an ignored folder are searched for code.
+MOST_SEARCHED = 1000
 IGNORED_CODE = "git ignores it. Ship it with `!NAME` in .rayignore, or list it there to hear no more"
 ENV_FILE = "--env-file names it, so the job has its variables. List it in .rayignore to hear no more"
 
@@ -129,7 +133,7 @@ class _Selection:
                 self._skip(path, ENV_FILE)
             elif git_ignores and path not in self._tracked and not (is_folder and _wants_from(path, own_rules)):
                 self._left_out.add(path)
-                if _holds_code(path, is_folder):
+                if _holds_code(path, is_folder, is_nested=folder != self._root):
                     self._skip(path, IGNORED_CODE)
             else:
                 yield path
@@ -174,11 +178,15 @@ def _passes_outside(name: str, target: str) -> bool:
     return os.path.normpath(os.path.join(os.path.dirname(name), target)).startswith(("/", "../"))
 
 
-def _holds_code(path: Path, is_folder: bool) -> bool:
+def _holds_code(path: Path, is_folder: bool, is_nested: bool) -> bool:
+    """Code deep in a top folder, like `build` or `wandb`, is a tool's copy. A nested folder may be a package."""
     if not is_folder:
-        return path.name.endswith(CODE)
+        return path.name.endswith(CODE) or bool(SETTINGS.match(path.name))
     with ignoring(OSError, because="a folder that can't be read holds nothing that could be shipped"):
-        return any(name.endswith(".py") for name in os.listdir(path))
+        if any(name.endswith(".py") or SETTINGS.match(name) for name in os.listdir(path)):
+            return True
+        deeper = itertools.islice(path.rglob("*"), MOST_SEARCHED * is_nested)
+        return any(found.suffix == ".py" for found in deeper)
     return False
 
 

@@ -11,7 +11,7 @@ from typing import Container, Iterable, Iterator
 from raybootstrap.core.checkpoints import names, scope
 from raybootstrap.core.checkpoints.authors import series_of
 from raybootstrap.core.debug import ignoring
-from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.folder import Protected
 from raybootstrap.onhost.checkpoints.sampling import Sampler, sampler_of
 from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.rpc.session import Session, operation
@@ -20,8 +20,12 @@ from raybootstrap.onhost.system.files import list_dir
 MOST_FILES_A_FOLDER = 2000
 # Memory, packages, compiled kernels, Ray's own files, and what SageMaker uploads by itself.
 NO_CHECKPOINTS = re.compile(
-    r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|/site-packages/|triton|torchinductor|/session_\d|\(deleted\)$"
+    r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|/site-packages/|triton|torchinductor|\(deleted\)$"
+    r"|/session_\d(?!.*/working_dir_files/)"
 )
+# Actors run in such a folder if their driver gives `ray.init` a `working_dir`. Ray unpacks the user's files there.
+RAYS_WORKING_DIR = "/runtime_resources/working_dir_files/"
+UNPACKING_SECONDS = 5
 HUBS_DOWNLOAD = re.compile(r"cache.*/(hub/|models--)")
 # Any other file in a cache may be a download, until it is saved again.
 CHECKPOINTS_IN_A_CACHE = re.compile(r"cache.*(ckpt|checkpoint)")
@@ -33,9 +37,11 @@ class _CachedWeights:
 
     def is_saved_again(self, path: str, mtime_ns: int) -> bool:
         """Whether the file has been written over, or follows one that differs only in its step."""
-        if not names.WEIGHTS_SUFFIX.search(path) or not names.is_named_as_save(names.base_name(path).split(".")[0]):
+        is_named_so = RAYS_WORKING_DIR in path or names.is_named_as_save(names.base_name(path).split(".")[0])
+        if not names.WEIGHTS_SUFFIX.search(path) or not is_named_so:
             return False
-        return self._first_written.setdefault(series_of(path), mtime_ns) != mtime_ns
+        first = self._first_written.setdefault(series_of(path), mtime_ns)
+        return abs(mtime_ns - first) > UNPACKING_SECONDS * 1e9 * (RAYS_WORKING_DIR in path)
 
 
 @operation(120, is_long=True)
@@ -43,12 +49,12 @@ def find(session: Session, *, protected: Protected, mentioned: list[str], since_
     """Maps each such file to its inode. `mentioned` has the job's arguments, which may name where it saves."""
     sampler, cached = sampler_of(session, protected), session.state(_CachedWeights)
     own = sampler.written_elsewhere.copy()
-    paths = own.union(map(os.path.realpath, _search(sampler.folder, mentioned)))
+    paths = own.union(map(os.path.realpath, _search(sampler, mentioned)))
     weights = dict(_unwatched_weights(sampler, paths, own, since=time.time() - since_seconds))
     sampler.written_elsewhere, open_files = set(weights), sampler.processes.open_for_writing()
 
     def is_a_save(path: str) -> bool:
-        if "cache" not in path or CHECKPOINTS_IN_A_CACHE.search(path):
+        if RAYS_WORKING_DIR not in path and ("cache" not in path or CHECKPOINTS_IN_A_CACHE.search(path)):
             return True
         return path not in open_files and cached.is_saved_again(path, weights[path].st_mtime_ns)
 
@@ -65,8 +71,10 @@ def may_be_a_checkpoint(path: str) -> bool:
     return not (scope.is_tools_own(path) or HUBS_DOWNLOAD.search(path) or NO_CHECKPOINTS.search(path))
 
 
-def _search(folder: ProtectedFolder, mentioned: list[str]) -> list[str]:
-    places = {folder.base, *(folder.path(word.rpartition("=")[2]) for word in mentioned if "/" in word)}
+def _search(sampler: Sampler, mentioned: list[str]) -> list[str]:
+    folder, paths = sampler.folder, (word.rpartition("=")[2] for word in mentioned if "/" in word)
+    places = {folder.base, *(folder.path(os.path.expanduser(path)) for path in paths)}
+    places.update(cwd for cwd in sampler.processes.working_folders() if RAYS_WORKING_DIR in cwd)
     # A link in the job's folder often leads to where it saves.
     places.update(filter(os.path.islink, map(folder.path, list_dir(folder.base))))
     local = [place for place in places if not storage.is_remote(place)]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from typing import Callable, Sequence
+from typing import Callable, Collection, Sequence
 
-from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints import names, namesakes, streams
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.saves import SaveTracker
-from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
 from raybootstrap.onhost.checkpoints import claiming, copies, disk_room, elsewhere, joining, sampling
 from raybootstrap.onhost.checkpoints.committing import Committer
@@ -99,6 +99,16 @@ class Guard:
         self.has_missed_saves |= any(report["has_unclaimed_weights"] for report in self.watcher.reports.values())
         self.committer.offer(proven, self.watcher.tracker.candidate)
         self._check_room()
+
+    def stranded_on(self, away: Collection[str]) -> list[SavedFile]:
+        """Lists the newest snapshot's files that are in the job's folder only on these hosts."""
+        current, holders = self.ledger.current, self._holders
+        writers = {host for host in away if all(member in away for member in holders.group_of(host))}
+        if not current or not writers or holders.is_on_shared_storage:
+            return []
+        files = namesakes.without_outdated(current.files)
+        replicas = {(file.name, file.sha256) for file in files if file.writer not in writers}
+        return [file for file in files if file.writer in writers and (file.name, file.sha256) not in replicas]
 
     def prepare_host(self, host: str) -> Newcomer:
         newest = self.ledger.current.files if self.ledger.current else []

@@ -116,6 +116,13 @@ class JobProcesses:
         """Whether it has a file open that may explain what it writes."""
         return any(file.is_output and os.path.isfile(file.path) for file in processes.open_files(pid))
 
+    def working_folders(self) -> set[str]:
+        found = set()
+        for pid in self._pids():
+            with ignoring(OSError, because="it has ended"):
+                found.add(os.readlink(f"/proc/{pid}/cwd"))
+        return found
+
     def other_jobs_in(self, folder: str) -> set[str]:
         found, real_folder = set(), os.path.realpath(folder)
         for pid, (job, _, _) in self._known.items():

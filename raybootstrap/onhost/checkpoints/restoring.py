@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import authors, resuming
+from raybootstrap.core.checkpoints import authors, namesakes, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
@@ -123,6 +123,8 @@ class Restorer:
             self._report(placed)
             if attempts:
                 self._note_left_behind(order, attempts[-1], choice.manifest, available)
+            if manifest and (remembered := namesakes.to_remember(manifest.files)):
+                self._keep_record(Manifest((*order, 0), manifest.saved, [], remembered))
             # Only the snapshot that the job resumes from is stored anew, with the edits.
             kept = [edited if edited is choice.manifest else found for edited, found in zip(manifests, stored)]
             whole = [found for found in kept if all(file.id in available for file in found.needed)]
@@ -168,9 +170,13 @@ class Restorer:
     ) -> None:
         files = [file for file in manifest.files if file.id not in available] if manifest else []
         hosts = list(dict.fromkeys([*last.hosts, *(manifest.hosts if manifest else ())]))
-        record = Manifest((*order[:-1], last.number), last.started, hosts, files).to_json()
-        # A host that misses it has others to go by, and without any `fetch` only asks for more hosts.
-        self._hosts.call_each(self._surveys, copies.add_left_behind, protected=self._protected, manifest=record)
+        self._keep_record(Manifest((*order[:-1], last.number), last.started, hosts, files))
+
+    def _keep_record(self, record: Manifest) -> None:
+        """Stores it for `fetch`, beyond the job's end. A host that misses it has others to go by."""
+        self._hosts.call_each(
+            self._surveys, copies.add_left_behind, protected=self._protected, manifest=record.to_json()
+        )
 
     def _as_inherited(
         self, choice: Choice, manifests: Sequence[Manifest], available: set[str], is_driver: bool
@@ -181,6 +187,7 @@ class Restorer:
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
         files = [file for file in manifest.files if file.id in available]
+        files = namesakes.without_outdated(files) if is_driver else files
         return resuming.by_heirs(replace(manifest, files=files), holders.ranks, writers)
 
     def _make_room(self, failures: dict[str, Failure], manifests: Sequence[Manifest], chosen: Manifest) -> bool:

@@ -16,6 +16,7 @@ from raybootstrap.core.checkpoints.footprint import Footprint
 from raybootstrap.core.checkpoints.samples import FOLDER_SIZE, Listing, Stamp
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.store.claims import Claims
+from raybootstrap.onhost.store.snapshot_store import path_of
 from raybootstrap.onhost.system.refusal import Refusal
 
 # All that raybootstrap itself puts there begins so.
@@ -58,7 +59,7 @@ class ScannedFolder:
         # This runs several times for each file, and most names need no more.
         if name and name[0] not in "/~." and name[-1] != "/" and "/." not in name and "//" not in name:
             return self._prefix + name
-        return os.path.normpath(os.path.join(self.base, os.path.expanduser(name) if name[:2] == "~/" else name))
+        return path_of(self.base, name, self.top)
 
     def has_folder(self, name: str) -> bool:
         return os.path.isdir(self.path(f"{name}/" if name else "."))

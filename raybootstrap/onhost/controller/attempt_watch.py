@@ -22,7 +22,7 @@ class AttemptWatch(Observer):
         head: HeadLink,
         services: Services,
         changed: Callable[..., JobState],
-        on_tick: Callable[[Attempt], None],
+        on_tick: Callable[[Attempt], FailureRecord | None],
     ) -> None:
         """`changed` returns the job's state with some fields changed."""
         self._spec, self._head, self._log, self._monitor = spec, head, services.log, services.monitor
@@ -41,7 +41,8 @@ class AttemptWatch(Observer):
         self.tracker.note_output([record["text"] for record in records])
 
     def tick(self, attempt: Attempt) -> FailureRecord | None:
-        self._on_tick(attempt)
+        if failure := self._on_tick(attempt):
+            return failure
         if self._progress.poll():
             self._head.report(self._changed(progress=self._progress.progress))
         return self._watchdog.failure()

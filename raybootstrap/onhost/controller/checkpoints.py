@@ -9,7 +9,9 @@ from collections import Counter
 from functools import partial
 from typing import Callable, Sequence
 
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.going_on import Signs
+from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.cluster.messages import ClusterView
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
@@ -44,6 +46,7 @@ class Checkpoints:
         self._paused, self._closed = threading.Event(), threading.Event()
         self._watching = threading.Lock()
         self._warnings: list[str] = []
+        self._looked_at: tuple[set[str], Manifest | None] = (set(), None)
 
     def begin(self, state: JobState, view: Callable[[], ClusterView], on_wait: OnWait) -> Resumption:
         former = history.former_jobs(self._node["cluster"], self._spec)
@@ -79,6 +82,19 @@ class Checkpoints:
             return None
         return Safety(guard.ledger.safe, [*self._warnings, *guard.warnings], guard.has_missed_saves, guard.joined)
 
+    def lost_save(self) -> FailureRecord | None:
+        """Ray would run that host's tasks and actors again elsewhere, where they would find no checkpoint."""
+        if not (self._spec.is_driver and self._spec.may_restart and self._hosts and self._guard):
+            return None
+        # This is asked several times a second, and a snapshot may have very many files.
+        lost, current = self._hosts.lost, self._guard.ledger.current
+        if lost == self._looked_at[0] and current is self._looked_at[1]:
+            return None
+        self._looked_at = lost, current
+        saved = (file for file in self._guard.stranded_on(lost) if file.role == "save")
+        file = next((file for file in saved if names.is_checkpoint(file.name, file.size)), None)
+        return root_cause.of_host(file.writer, f"the job had saved {file.name} there") if file else None
+
     def note_output(self, records: list[LogRecord]) -> None:
         self._printed.update(
             {record["rank"] for record in records if record["source"] != "raybootstrap"} if records else [None]
@@ -101,13 +117,17 @@ class Checkpoints:
 
     def delete(self) -> None:
         self._closed.set()
-        if self._hosts:
+        if self._hosts and not self._has_outlasted_a_writer(self._hosts):
             holders = self._hosts.holders
             delete_all = partial(
                 holders.hosts.call_each, holders.answering, copies.delete_all, protected=holders.protected
             )
             Task(delete_all).wait(DELETE_SECONDS)
         self._close()
+
+    def _has_outlasted_a_writer(self, hosts: SnapshotHosts) -> bool:
+        """A driver may succeed without a host, whose results `fetch` can then get only from the copies."""
+        return bool(self._spec.is_driver and self._guard and self._guard.stranded_on(hosts.not_answering()))
 
     def _restore(self, hosts: SnapshotHosts, state: JobState, former: Sequence[JobRecord]) -> Resumption:
         spec, (*earlier, attempt), closed = self._spec, state.attempts, self._closed
@@ -221,6 +241,6 @@ class Checkpoints:
             self._hosts.close()
         self._hosts = self._guard = None
         self._paused, self._closed, self._watching = threading.Event(), threading.Event(), threading.Lock()
-        self._printed, self._warnings = Counter(), []
+        self._printed, self._warnings, self._looked_at = Counter(), [], (set(), None)
         # The last attempt's lists of files refer to each other, and would still be held during the restore.
         gc.collect()

@@ -182,9 +182,10 @@ class JobController:
             self._commit_as_running()
         self._end_if_interrupted()
 
-        def on_tick(attempt: Attempt) -> None:
+        def on_tick(attempt: Attempt) -> FailureRecord | None:
             self._watch(attempt)
             workload.follow(watch.tracker)
+            return self._safety.lost_save(attempt)
 
         watch = AttemptWatch(spec, self._head, self._services, self._changed, on_tick)
 

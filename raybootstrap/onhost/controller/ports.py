@@ -10,7 +10,7 @@ from typing import Any, Callable, Collection, Mapping, NamedTuple, Protocol, Seq
 from raybootstrap.core.cluster.messages import ClusterView, Request
 from raybootstrap.core.diagnosis.report import Diagnosis
 from raybootstrap.core.jobs.placement import RayNode
-from raybootstrap.core.jobs.records import HostTrouble, JobState, LogRecord, SafeSnapshot, SlotRecord
+from raybootstrap.core.jobs.records import FailureRecord, HostTrouble, JobState, LogRecord, SafeSnapshot, SlotRecord
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.nccl_test.verdict import Verdict
 from raybootstrap.core.progress.samples import HostSample
@@ -107,6 +107,9 @@ class Snapshots(Protocol):
 
     def safety(self) -> Safety | None:
         """None while no snapshots are being taken."""
+
+    def lost_save(self) -> FailureRecord | None:
+        """Returns the loss of a host on which a driver has saved. Only a restart brings that save to the others."""
 
     def note_output(self, records: list[LogRecord]) -> None: ...
 

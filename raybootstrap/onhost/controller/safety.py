@@ -48,6 +48,12 @@ class JobSafety:
         if self._snapshots and (safety := self._snapshots.safety()):
             self._record(safety)
 
+    def lost_save(self, attempt: Attempt) -> FailureRecord | None:
+        failure = self._snapshots.lost_save() if self._snapshots else None
+        if failure and failure.host:
+            attempt.lost_hosts.add(failure.host)
+        return failure
+
     def pause(self) -> None:
         if self._snapshots:
             self._snapshots.pause()

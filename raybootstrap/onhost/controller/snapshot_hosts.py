@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from functools import partial
 from typing import Callable, Collection, Sequence
 
 from raybootstrap.core.cluster.messages import ClusterView
@@ -17,10 +18,12 @@ from raybootstrap.onhost.controller import history
 from raybootstrap.onhost.node.helper_hosts import HelperHosts
 from raybootstrap.onhost.ray_adapter import reservation
 from raybootstrap.onhost.rpc import server
+from raybootstrap.onhost.system import timeouts
 
 # A job on one host keeps its copies on one of the first few others.
 HOSTS_FOR_COPIES = 2
 START_SECONDS, WAIT_SECONDS, LOOK_AGAIN_SECONDS = 240, 0.5, 30
+PING_SECONDS = 3
 # How often a controller looks for new hosts, and how long it may wait to try one again.
 JOIN_SECONDS, LONGEST_JOIN_SECONDS = 2, 60
 
@@ -63,11 +66,24 @@ class SnapshotHosts:
         )
         # Those that are up, and on which no helper of this job starts.
         self.unstaged: Collection[str] = ()
+        self._dead: set[str] = set()
         # For each host that could not be taken in: when to try again, and how long the wait was.
         self._retries: dict[str, tuple[float, float]] = {}
 
+    @property
+    def lost(self) -> set[str]:
+        """Those of a driver's hosts that are silent, or whose Ray has died."""
+        return self._dead.union(self._view().lost).intersection(self.holders.ranks)
+
     def present(self) -> set[str]:
         return set(reservation.alive_nodes()).difference(self._view().silent)
+
+    def not_answering(self) -> list[str]:
+        """Asks the attempt's hosts themselves, since the head says nothing of them once the job has ended."""
+        ranks, helpers = self.holders.ranks, self._helpers
+        pings = [partial(helpers.call_each, [host], server.ping) for host in ranks]
+        answers = timeouts.in_parallel(pings, PING_SECONDS)
+        return [host for host, answer in zip(ranks, answers) if not answer or answer.failures]
 
     def await_helpers(self, closed: threading.Event) -> None:
         """Waits for those of the attempt's hosts, which may be busy or cut off for a moment. Any other is left out."""
@@ -89,7 +105,9 @@ class SnapshotHosts:
 
     def admit_writers(self, take_in: Callable[[str], None]) -> float:
         """For a driver, whose actors may run on any host that joins. Returns when to look again."""
-        for host in reservation.alive_nodes().keys() - {*self.holders.ranks, *self.holders.silent()}:
+        alive = reservation.alive_nodes()
+        self._dead = {host for host in self.holders.ranks if host not in alive}
+        for host in alive.keys() - {*self.holders.ranks, *self.holders.silent()}:
             self._try(host, take_in)
         return JOIN_SECONDS
 

@@ -17,7 +17,7 @@ from raybootstrap.onhost.jobs.path_patterns import PathPattern, is_within
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import fetch_records, job_files, job_index, legacy_copies, node_state
 from raybootstrap.onhost.store.fetch_records import FileVersion
-from raybootstrap.onhost.store.snapshot_store import SECOND_NS, SnapshotStore
+from raybootstrap.onhost.store.snapshot_store import SECOND_NS, SnapshotStore, path_of
 from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.transfer import sender, trees
 from raybootstrap.onhost.transfer.operations import LastTree, in_home, take_over
@@ -105,10 +105,11 @@ def list_files(session: Session, *, query: Query) -> Listing:
 def list_copies(session: Session, *, query: Query, others: list[str]) -> Copies:
     """Lists the snapshots' copies of the selected files. `others` are the hosts that may share this one's home."""
     folder, owner = _folder(session, query), _owner(session, query)
-    pattern, protected = PathPattern(folder, query["path"]), resolve(folder, query["checkpoints"] or ".")
+    top = query["checkpoints"] or "."
+    pattern, protected = PathPattern(folder, query["path"]), path_of(folder, top, top)
 
     def selected(files: Iterable[SavedFile], start: str) -> list[SavedFile]:
-        named = ((pattern.name_of(resolve(start, file.name)), file) for file in files)
+        named = ((pattern.name_of(path_of(start, file.name, top)), file) for file in files)
         return [file._replace(name=name) for name, file in named if name]
 
     manifests, left_behind, held, legacy = [], [], {}, []
@@ -177,11 +178,6 @@ def is_as_submitted(entry: Entry, original: str) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     return (status.st_size, status.st_mtime_ns) == (entry.size, entry.mtime_ns)
-
-
-def resolve(folder: str, name: str) -> str:
-    """Returns the path of a name that is from the folder, from `~`, or absolute."""
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(name)))
 
 
 def _name_from(base: str, path: str) -> str | None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import re
 from pathlib import Path
 from typing import Iterator, NamedTuple, TypedDict
 
 from raybootstrap.core.checkpoints.snapshots import SavedFile
-from raybootstrap.onhost.jobs.artifacts import is_as_submitted, resolve
+from raybootstrap.onhost.jobs.artifacts import is_as_submitted
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import fetch_records, job_files, legacy_copies, log_segments
 from raybootstrap.onhost.store.fetch_records import FileVersion, portable
-from raybootstrap.onhost.store.snapshot_store import SnapshotStore
+from raybootstrap.onhost.store.snapshot_store import SnapshotStore, path_of
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.transfer import trees
 from raybootstrap.onhost.transfer.operations import in_home
@@ -87,11 +86,11 @@ def _of_job(cluster: str, job: str, paths: JobPaths) -> Unfetched:
     names += _written_beside(job_dir, fetched)
     set_aside = trees.scan(job_dir / "set-aside")
     names += (f"../set-aside/{name}" for name, _ in set_aside.failed)
-    protected = resolve(folder, paths["checkpoints"] or ".")
+    top = paths["checkpoints"] or "."
     spares = [
-        *_set_aside(set_aside, fetched, folder),
-        *_snapshot_copies(cluster, job, folder),
-        *_legacy_copies(cluster, job, protected),
+        *_set_aside(set_aside, fetched, folder, top),
+        *_snapshot_copies(cluster, job, folder, top),
+        *_legacy_copies(cluster, job, path_of(folder, top, top)),
     ]
     return Unfetched(example=min(names, default=""), has_folder=Path(folder).is_dir(), spares=spares)
 
@@ -105,21 +104,21 @@ def _written_beside(job_dir: Path, fetched: set[FileVersion]) -> Iterator[str]:
                 yield f"../{entry.name}"
 
 
-def _set_aside(tree: trees.Tree, fetched: set[FileVersion], folder: str) -> Iterator[Spare]:
+def _set_aside(tree: trees.Tree, fetched: set[FileVersion], folder: str, top: str) -> Iterator[Spare]:
     """Yields the unfetched files that were set aside. Each restart has a folder, where they keep their old names."""
     for entry in (entry for entry in tree.entries if entry.kind == "file"):
         if FileVersion(portable(tree.path(entry.name)), entry.size, entry.mtime_ns) not in fetched:
-            original = portable(resolve(folder, entry.name.partition("/")[2] or entry.name))
+            original = portable(path_of(folder, entry.name.partition("/")[2] or entry.name, top))
             yield Spare(FileVersion(original, entry.size, entry.mtime_ns), is_save=False)
 
 
-def _snapshot_copies(cluster: str, job: str, folder: str) -> Iterator[Spare]:
+def _snapshot_copies(cluster: str, job: str, folder: str, top: str) -> Iterator[Spare]:
     """Yields the newest snapshot's files, if there are copies here. Fetching those supersedes all copies."""
     store = SnapshotStore(cluster, job)
     manifests = list(store.manifests())
     if any(store.copy_of(file) for manifest in manifests for file in manifest.files):
         files = (file for file in manifests[0].files if file.role == "save" or store.copy_of(file))
-        yield from (_as_spare(file, folder) for file in files if not file.target)
+        yield from (_as_spare(file, folder, top) for file in files if not file.target)
 
 
 def _legacy_copies(cluster: str, job: str, protected: str) -> Iterator[Spare]:
@@ -127,9 +126,9 @@ def _legacy_copies(cluster: str, job: str, protected: str) -> Iterator[Spare]:
     parts.sort(key=lambda part: (part["version"]["attempt"], part["version"]["serial"]))
     newest = {part["version"]["entry"]: part["version"]["id"] for part in parts}
     for part in (part for part in parts if part["version"]["id"] in newest.values()):
-        yield from (_as_spare(file, protected) for file in part["files"] if not file.target)
+        yield from (_as_spare(file, protected, ".") for file in part["files"] if not file.target)
 
 
-def _as_spare(file: SavedFile, start: str) -> Spare:
-    path = portable(resolve(os.path.normpath(start), file.name))
+def _as_spare(file: SavedFile, start: str, top: str) -> Spare:
+    path = portable(path_of(start, file.name, top))
     return Spare(FileVersion(path, file.size, file.mtime_ns), is_save=not file.has_its_own_pace)

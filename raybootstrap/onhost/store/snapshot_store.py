@@ -144,3 +144,9 @@ def is_unchanged(path: str, file: SavedFile) -> bool:
         return False
     # Some file systems keep only whole seconds.
     return status.st_size == file.size and status.st_mtime_ns in (file.mtime_ns, file.mtime_ns // SECOND_NS * SECOND_NS)
+
+
+def path_of(base: str, name: str, protected: str) -> str:
+    """A `~` means the home only if the user has named such a path. A script may make a folder that is called so."""
+    is_in_the_home = protected.startswith("~") and f"{name}/".startswith(f"{protected.partition('/')[0]}/")
+    return os.path.normpath(os.path.join(base, os.path.expanduser(name) if is_in_the_home else name))

@@ -1,0 +1,67 @@
+"""Hosts that each write their own share of a job's results, and `fetch` after a restart or a lost host."""
+
+import pytest
+
+from raybootstrap.core.checkpoints import namesakes
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
+from raybootstrap.onhost.store.snapshot_store import SnapshotStore
+from tests.unit.local_hosts import JOB, codes
+
+
+@pytest.fixture
+def hosts(local_hosts):
+    return local_hosts
+
+
+def restored(hosts, name, role, writers):
+    files = [SavedFile(name, 1, 0, 0, "", writer, writer, 1, role, sha256=writer) for writer in writers]
+    with hosts.logged_in("b"):
+        SnapshotStore("lab", JOB).add_left_behind(Manifest((0, 1, 1, 0), 0, [], namesakes.to_remember(files)))
+
+
+@pytest.mark.parametrize(
+    ("name", "role", "recover"),
+    [("answers.jsonl", "report", True), ("answers.jsonl", "log", True), ("emb.npy", "save", True), ("x", "", False)],
+)
+def test_a_share_that_was_finished_before_a_restart_arrives_too(hosts, name, role, recover):
+    hosts.ran("ab", "ab", recover=recover)
+    if recover:
+        restored(hosts, name, role, "ab")
+    hosts.write("a", name, "share 0", 10), hosts.write("b", name, "share 1", 110)
+    hosts.fetch()
+    assert hosts.fetched() == {name: "share 0", f"{name}.b": "share 1"}
+
+
+@pytest.mark.parametrize(("name", "role"), [("answers.jsonl", "report"), ("model.pt", "save")])
+def test_the_copy_that_a_restart_gave_another_host_is_passed_over(hosts, name, role):
+    hosts.ran("ab", "ab", recover=True)
+    restored(hosts, name, role, "b")
+    hosts.write("a", name, "old", 10), hosts.write("b", name, "new", 110)
+    hosts.fetch()
+    assert hosts.fetched() == {name: "new"}
+
+
+def test_a_host_that_has_handed_its_rank_on_has_only_an_old_version(hosts):
+    hosts.ran("ab", "ba")
+    hosts.write("a", "model", "old", 10), hosts.write("b", "model", "new", 110)
+    hosts.fetch()
+    assert hosts.fetched() == {"model": "new"}
+
+
+def test_the_results_on_a_host_that_a_driver_has_outlasted_come_from_copies(hosts):
+    hosts.ran("h", launcher="ray", recover=True)
+    for host, part in (("a", 0), ("b", 1), ("a", 2)):
+        hosts.write(host, f"out/part-{part}.npy", f"by {host}", 10)
+    hosts.snapshot(11, "hab", [("a", "out/part-0.npy"), ("b", "out/part-1.npy"), ("a", "out/part-2.npy")])
+    hosts.write("b", "out/part-2.npy", "again", 50)
+    hosts.give_up_on("a")
+    assert codes(hosts.fetch("out"), "error") == {"outputs-missing": "a"}
+    assert hosts.fetched() == {"out/part-0.npy": "by a", "out/part-1.npy": "by b", "out/part-2.npy": "again"}
+
+
+def test_a_folder_that_is_called_tilde_is_the_jobs_own(hosts):
+    hosts.ran("a", state="failed", recover=True)
+    hosts.write("a", "~/checkpoints/model.pt", "whole", 10)
+    hosts.snapshot(11, "a", [("a", "~/checkpoints/model.pt")])
+    hosts.give_up_on("a")
+    assert not hosts.fetch().exit_status and hosts.fetched() == {"~/checkpoints/model.pt": "whole"}
