@@ -142,7 +142,7 @@ NOT_IGNORABLE: dict[str, Section] = {
         "output-not-found": ("`fetch` found no such file.", "Give a path within the job's folder."),
         "outputs-differ": ("Hosts hold different files of one name.", "Pick among the copies."),
         "outputs-missing": ("A host of the job is away, and no copy has its files.", "Fetch again when it is back."),
-        "outputs-from-copies": ("A host is away, so its files came from a snapshot.", "None."),
+        "outputs-from-copies": ("A host is away, or a save was cut short, so files came from a snapshot.", "None."),
         "outputs-unconfirmed": ("Files may be from a save that was cut short.", "Check that they are whole."),
         "outputs-kept": ("`clean` kept a job for its outputs.", "Fetch them, or pass `--outputs`."),
         "no-room": ("A `push`, a `fetch` or an image does not fit on the disk.", "Free some space."),

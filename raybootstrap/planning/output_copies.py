@@ -202,19 +202,6 @@ class _Substitute:
         return self._copies.source_of(file) or next((Source(host, None) for host in hosts), None)
 
 
-def overwritten_save(
-    listings: Mapping[str, HostFiles], copies: KnownCopies, timeline: Timeline
-) -> list[tuple[SavedFile, Source]]:
-    """Lists the files of the newest snapshot that only copies still have, since a save that was cut short followed."""
-    succeeded = max((number for number, run in enumerate(timeline.runs) if run.has_succeeded), default=-math.inf)
-    manifest = next(iter(copies.manifests), None)
-    if not manifest or manifest.order == LEGACY_ORDER or timeline.run_at(manifest.saved) <= succeeded:
-        return []
-    live = {(entry.name, entry.size, entry.mtime_ns) for files in listings.values() for entry in files.entries}
-    gone = (file for file in manifest.saved_files if not file.target and _identity(file) not in live)
-    return [(file, source) for file in gone if (source := copies.source_of(file))]
-
-
 def as_entry(file: SavedFile) -> Entry:
     if file.target:
         return Entry(file.name, "link", target=file.target)

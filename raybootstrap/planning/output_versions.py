@@ -147,17 +147,17 @@ def _version(entry: Entry, holders: list[str], listings: Mapping[str, HostFiles]
 def _holders_of_their_own(name: str, versions: list[_Version], newest: set[str], timeline: Timeline) -> set[str]:
     """Finds the hosts whose older file is their own share of the work, which a later run did not have to do again."""
     number = max(version.run for version in versions if not newest.isdisjoint(version.holders))
-    if number < 0 or not (run := timeline.runs[number]).has_ranks:
-        return set()
-    older = [version for version in versions if 0 <= version.run < number]
-    if any(each.has_resumed for each in timeline.runs):
-        # Otherwise it may be a copy of another host's, which a restart has put there.
-        is_own = name in timeline.own_names
-        return {host for version in older for host in version.holders if is_own and host in run.hosts}
-    kept = (
-        (version, set(enumerate(timeline.runs[version.run].hosts)) & set(enumerate(run.hosts))) for version in older
-    )
-    return {host for version, places in kept for _, host in places if host in version.holders}
+    runs, known = timeline.runs, timeline.own_names
+
+    def is_own(host: str, written_in: int) -> bool:
+        if not runs[number].has_ranks:
+            return name in known.differing and known.is_own(host, name)
+        has_kept_its_rank = (runs[number].hosts.index(host), host) in enumerate(runs[written_in].hosts)
+        is_no_copy = known.was_never_spread(name) or not any(run.has_resumed for run in runs)
+        return known.is_own(host, name) or (has_kept_its_rank and is_no_copy)
+
+    older = ((host, version.run) for version in versions if 0 <= version.run < number for host in version.holders)
+    return {host for host, written_in in older if host in runs[number].hosts and is_own(host, written_in)}
 
 
 def _holders_of_newest(versions: list[_Version], timeline: Timeline) -> set[str]:

@@ -41,11 +41,12 @@ def test_the_copy_that_a_restart_gave_another_host_is_passed_over(hosts, name, r
     assert hosts.fetched() == {name: "new"}
 
 
-def test_a_host_that_has_handed_its_rank_on_has_only_an_old_version(hosts):
-    hosts.ran("ab", "ba")
-    hosts.write("a", "model", "old", 10), hosts.write("b", "model", "new", 110)
+@pytest.mark.parametrize(("name", "recover"), [("model", False), ("metrics.csv", True)])
+def test_a_host_that_has_handed_its_rank_on_has_only_an_old_version(hosts, name, recover):
+    hosts.ran("ca", "ab", recover=recover)
+    hosts.write("a", name, "old", 10), hosts.write("b", name, "new", 110)
     hosts.fetch()
-    assert hosts.fetched() == {"model": "new"}
+    assert hosts.fetched() == {name: "new"}
 
 
 def test_the_results_on_a_host_that_a_driver_has_outlasted_come_from_copies(hosts):
@@ -65,3 +66,40 @@ def test_a_folder_that_is_called_tilde_is_the_jobs_own(hosts):
     hosts.snapshot(11, "a", [("a", "~/checkpoints/model.pt")])
     hosts.give_up_on("a")
     assert not hosts.fetch().exit_status and hosts.fetched() == {"~/checkpoints/model.pt": "whole"}
+
+
+def test_a_share_that_was_finished_before_the_other_host_began_its_own_arrives_too(hosts):
+    hosts.ran("ab", "ab", recover=True)
+    restored(hosts, "emb.npy", "save", "a")
+    hosts.write("a", "emb.npy", "share 0", 10), hosts.write("b", "emb.npy", "share 1", 110)
+    hosts.fetch()
+    assert hosts.fetched() == {"emb.npy": "share 0", "emb.npy.b": "share 1"}
+
+
+@pytest.mark.parametrize(("writers", "older"), [("ab", {"emb.npy": "old"}), ("a", {})])
+def test_a_drivers_older_file_is_a_share_only_if_hosts_had_different_ones(hosts, writers, older):
+    hosts.ran("h", "h", launcher="ray", recover=True)
+    restored(hosts, "emb.npy", "save", writers)
+    hosts.write("a", "emb.npy", "old", 10), hosts.write("b", "emb.npy", "new", 110)
+    hosts.fetch()
+    assert hosts.fetched() == {**older, "emb.npy.b" if older else "emb.npy": "new"}
+
+
+@pytest.mark.parametrize("away", ["", "c"])
+def test_the_last_whole_save_arrives_beside_a_cut_one_after_a_restart(hosts, away):
+    hosts.ran("cb", "ab", state="failed", recover=True)
+    hosts.write("c", "ckpt.pt", "whole", 10), hosts.write("b", "ckpt.pt", "whole", 10)
+    hosts.snapshot(11, "cb", [("c", "ckpt.pt")], keepers="b")
+    hosts.write("a", "ckpt.pt", "cut", 150)
+    hosts.give_up_on(away)
+    assert "a" in codes(hosts.fetch(), "warning")["outputs-unconfirmed"]
+    assert hosts.fetched() == {"ckpt.pt": "cut", "ckpt.pt.safe": "whole"}
+
+
+def test_a_safe_version_is_named_after_its_own_hosts_file(hosts):
+    hosts.ran("ab", state="failed", recover=True)
+    hosts.write("a", "shard.pt", "of a", 10), hosts.write("b", "shard.pt", "of b", 11)
+    hosts.snapshot(12, "ab", [("a", "shard.pt"), ("b", "shard.pt")], keepers="ab")
+    hosts.write("b", "shard.pt", "cut", 20)
+    hosts.fetch()
+    assert hosts.fetched() == {"shard.pt": "of a", "shard.pt.b": "cut", "shard.pt.b.safe": "of b"}

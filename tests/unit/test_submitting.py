@@ -85,11 +85,12 @@ def test_what_is_left_out_and_could_matter_is_named(tmp_path):
 
 
 def test_ignored_settings_and_nested_packages_are_named_and_tools_folders_are_not(tmp_path):
-    needed = "config.json local/config.yaml settings.toml src/data/loaders/text.py"
+    needed = "config.json configs/data/a.yaml lib/models/net.py local/config.yaml settings.toml src/data/a/text.py"
     noise = "results.json build/lib/a.py wandb/run/files/config.yaml"
     make(tmp_path, dict.fromkeys(f"{needed} {noise}".split(), ""))
-    make(tmp_path, {".gitignore": "*.json\n*.toml\nlocal\ndata\nbuild\nwandb\n"})
-    assert [name for name, _ in to_ship(tmp_path).skipped] == ["config.json", "local", "settings.toml", "src/data"]
+    make(tmp_path, {".gitignore": "*.json\n*.toml\nlocal\nlib\ndata\nbuild\nwandb\n"})
+    named = "config.json configs/data lib local settings.toml src/data"
+    assert [name for name, _ in to_ship(tmp_path).skipped] == named.split()
 
 
 def test_a_repository_that_git_can_not_read_is_named(tmp_path):

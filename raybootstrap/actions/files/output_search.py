@@ -1,25 +1,28 @@
 """Chooses the version of each of a job's outputs that counts, among its hosts' files and their copies."""
 
-import itertools
 import posixpath
 from collections.abc import Collection
 
 from raybootstrap.actions.files.output_listings import HostListings, is_safe
 from raybootstrap.actions.files.transfers import of_names_left
-from raybootstrap.core.checkpoints.snapshots import SavedFile
-from raybootstrap.core.file_entries import Entry, with_ending
+from raybootstrap.core.file_entries import Entry
 from raybootstrap.core.findings import Failure, Finding, error, info
 from raybootstrap.core.jobs.folders import owner_of
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.jobs import Job
 from raybootstrap.onhost.jobs import artifacts
-from raybootstrap.planning import output_copies, output_findings, output_links, output_versions, outputs
-from raybootstrap.planning.output_copies import KnownCopies, Source, Substitution
+from raybootstrap.planning import (
+    last_whole_save,
+    output_copies,
+    output_findings,
+    output_links,
+    output_versions,
+    outputs,
+)
+from raybootstrap.planning.output_copies import KnownCopies, Substitution
 from raybootstrap.planning.output_versions import Timeline
 from raybootstrap.planning.outputs import Output
 from raybootstrap.transport.fleet import Fleet
-
-SAFE_ENDING = ".safe"
 
 
 class OutputSearch:
@@ -39,7 +42,7 @@ class OutputSearch:
         # By host, the files that the outputs are, equal or supersede.
         self.accounted_for: dict[str, list[Entry]] = {}
         self._hosts = HostListings(fleet, self._job, self._jobs, self.query)
-        self._overwritten: list[tuple[SavedFile, Source]] = []
+        self._copies = KnownCopies({}, {})
 
     def find(self) -> list[Output]:
         asked = _last_name(self.query["path"])
@@ -58,7 +61,8 @@ class OutputSearch:
         newest = {host: _without(files.entries, old[host]) for host, files in listings.items()}
         found = self._merge(newest, digests, substitution)
         self.findings += output_findings.of_choices(found, old, self._hosts.files, self._timeline)
-        found += self._last_whole_versions({output.name for output in found})
+        if substitution.saved is None:
+            found += self._last_whole_versions(newest, found)
         if all(output.entry.kind == "folder" for output in found):
             message = f"{self._job.id} has no files at {self.query['path']} on the hosts that answered."
             raise Failure(*self.findings, error("output-not-found", [], message, "Paths start in the job's folder."))
@@ -91,38 +95,35 @@ class OutputSearch:
             self._hosts.list_files(self._timeline)
         return real
 
+    @property
+    def _may_be_cut(self) -> bool:
+        return self._has_snapshots and self._job.state != "succeeded" and bool(self._timeline.runs)
+
     def _consult_copies(self) -> Substitution:
-        hosts, path = self._hosts, self.query["path"]
-        may_be_cut = self._has_snapshots and self._job.state != "succeeded" and bool(self._timeline.runs)
-        if not hosts.away and not may_be_cut and len(self._timeline.runs) < 2:
-            return Substitution()
-        copies = KnownCopies(hosts.list_copies(), {attempt.number: attempt.hosts for attempt in self._job.attempts})
+        hosts, path, substitution = self._hosts, self.query["path"], Substitution()
+        if not hosts.away and not self._may_be_cut and len(self._timeline.runs) < 2:
+            return substitution
+        attempts = {attempt.number: attempt.hosts for attempt in self._job.attempts}
+        copies = self._copies = KnownCopies(hosts.list_copies(), attempts)
         self._timeline = Timeline(self._timeline.runs, copies.manifests, copies.restored)
-        if not hosts.away:
-            if may_be_cut and copies.manifests:
-                self.findings += output_findings.of_writes_after(copies.manifests[0], hosts.files, self._timeline)
-            if may_be_cut and self._job.exit_status is not None:
-                self._overwritten = output_copies.overwritten_save(hosts.files, copies, self._timeline)
-            return Substitution()
-        substitution = output_copies.substitute(hosts.away, hosts.files, copies, self._timeline, _last_name(path))
-        self.findings += output_findings.of_absences(path, hosts.away, substitution, hosts.files)
+        if hosts.away:
+            substitution = output_copies.substitute(hosts.away, hosts.files, copies, self._timeline, _last_name(path))
+            self.findings += output_findings.of_absences(path, hosts.away, substitution, hosts.files)
+        if self._may_be_cut and copies.manifests and substitution.saved is None:
+            self.findings += output_findings.of_writes_after(copies.manifests[0], hosts.files, self._timeline)
         return substitution
 
-    def _last_whole_versions(self, taken: set[str]) -> list[Output]:
-        """Adds what a cut save has deleted under its own name, and what it has written over under another."""
-        found = []
-        for file, source in self._overwritten:
-            name = file.name
-            for ending in itertools.chain([SAFE_ENDING], itertools.repeat(f".{file.writer}")):
-                if name not in taken:
-                    break
-                name = with_ending(name, ending)
-            if is_safe(entry := output_copies.as_entry(file)):
-                taken.add(name)
-                found.append(Output(name, entry, source.host, source.path, file.sha256))
-                self.accounted_for.setdefault(source.host, []).append(entry)
-        self.findings += output_findings.of_last_whole_versions(found)
-        return found
+    def _last_whole_versions(self, newest: dict[str, list[Entry]], found: list[Output]) -> list[Output]:
+        """A job that still runs may be about to finish the save that has replaced them."""
+        if not self._may_be_cut or self._job.exit_status is None:
+            return []
+        lost = last_whole_save.lost_files(self._copies, self._timeline, newest)
+        added = last_whole_save.as_outputs(lost, self._copies, self._hosts.files, found)
+        added = [output for output in added if is_safe(output.entry)]
+        for output in added:
+            self.accounted_for.setdefault(output.host, []).append(output.entry)
+        self.findings += output_findings.of_last_whole_versions(added)
+        return added
 
     def _merge(
         self, newest: dict[str, list[Entry]], digests: dict[str, dict[str, str]], substitution: Substitution

@@ -22,7 +22,10 @@ MOST_FILES = 100_000
 GIT_IGNORE_FILES, OWN_IGNORE_FILE = (".git/info/exclude", ".gitignore"), ".rayignore"
 # An ignored file of these kinds is named, since a job may well need it.
 CODE = (".py", ".so", ".sh", ".yaml", ".yml", ".env", ".toml", ".ini", ".cfg")
-SETTINGS = re.compile(r"(config|settings)[^/]*\.(json|ya?ml|toml)$")
+JSON_SETTINGS = re.compile(r"(config|settings).*\.json$")
+FOLDERS_SETTINGS = re.compile(r"(config|settings).*\.(ya?ml|toml)$")
+# Code that lies deep in one of these is a tool's copy.
+TOOLS_FOLDER = re.compile(r"build|dist|wandb|mlruns|outputs?|logs?|runs|node_modules|v?env")
 # So many entries of an ignored folder are searched for code.
 MOST_SEARCHED = 1000
 IGNORED_CODE = "git ignores it. Ship it with `!NAME` in .rayignore, or list it there to hear no more"
@@ -179,14 +182,16 @@ def _passes_outside(name: str, target: str) -> bool:
 
 
 def _holds_code(path: Path, is_folder: bool, is_nested: bool) -> bool:
-    """Code deep in a top folder, like `build` or `wandb`, is a tool's copy. A nested folder may be a package."""
+    """A folder at the top may well hold a run's results, with a record of its settings."""
     if not is_folder:
-        return path.name.endswith(CODE) or bool(SETTINGS.match(path.name))
+        return path.name.endswith(CODE) or bool(JSON_SETTINGS.match(path.name))
     with ignoring(OSError, because="a folder that can't be read holds nothing that could be shipped"):
-        if any(name.endswith(".py") or SETTINGS.match(name) for name in os.listdir(path)):
+        if any(name.endswith(".py") or FOLDERS_SETTINGS.match(name) for name in os.listdir(path)):
             return True
-        deeper = itertools.islice(path.rglob("*"), MOST_SEARCHED * is_nested)
-        return any(found.suffix == ".py" for found in deeper)
+        if not is_nested and TOOLS_FOLDER.fullmatch(path.name):
+            return False
+        inside = itertools.islice(path.rglob("*"), MOST_SEARCHED if not path.name.startswith(".") else 0)
+        return any(found.name.endswith(CODE if is_nested else ".py") for found in inside)
     return False
 
 
