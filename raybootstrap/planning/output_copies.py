@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import drivers
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.file_entries import Entry
 from raybootstrap.core.held_copies import Copies, LegacyVersion
@@ -155,7 +155,7 @@ class _Substitute:
             return
         present = {entry.name for _, entry, written_in in self._live if written_in > BEFORE_THE_JOB}
         for file in manifest.files:
-            is_result = not names.is_checkpoint(file.name, file.size)
+            is_result = not drivers.is_resumed_from(file.name, file.size)
             if file.writer in hosts and is_result and (file.has_its_own_pace or file.name not in present):
                 self._take(file)
 

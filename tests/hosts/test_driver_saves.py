@@ -15,7 +15,7 @@ def run_on(host, work, *arguments):
     return ray.get(ray.remote(work).options(num_cpus=0, **near).remote(*arguments))
 def train(is_done):
     path = pathlib.Path("model.pt")
-    step = int(path.read_text()) if path.exists() else 0
+    step = int(path.read_text() or 0) if path.exists() else 0
     print("starts at", step, flush=True)
     while not is_done():
         for _ in range(12):
@@ -33,17 +33,31 @@ run_on("gpu02", lambda: pathlib.Path("part-0.npy").write_text("result"))
 while not os.path.exists("/opt/shared/finish"):
     print("working", time.time(), flush=True), time.sleep(0.5)
 """
+DIES = """
+def train_and_die():
+    is_first = os.environ["RAYBOOTSTRAP_ATTEMPT"] == "0"
+    train(lambda: not is_first or os.path.exists("/opt/shared/die"))
+    if is_first:
+        pathlib.Path("model.pt").write_text("")
+        os.kill(os.getpid(), 9)
+run_on("gpu03", train_and_die)
+"""
 IN_RAYS_FOLDER = 'run_on("gpu03", train, lambda: os.path.exists("/opt/shared/finish"))'
 
 
-def test_a_lost_host_costs_a_driver_neither_its_checkpoint_nor_its_results(site):
+def test_a_lost_host_or_worker_costs_a_driver_neither_its_checkpoint_nor_its_results(site):
     hosts = [site.add_host() for _ in range(3)]
     site.cli("up", "--no-check", site.inventory())
-    trains, embeds = (site.detach(DRIVER % "" + script, "--recover") for script in (TRAINS, EMBEDS))
+    trains, embeds, dies = (site.detach(DRIVER % "" + script, "--recover") for script in (TRAINS, EMBEDS, DIES))
     unprotected = site.detach(DRIVER % 'runtime_env={"working_dir": "."}' + IN_RAYS_FOLDER, "--recover")
     site.await_log(trains, "is copied"), site.await_log(embeds, "is copied")
     site.await_log(unprotected, "nothing of its work is protected")
-    site.cli("stop", unprotected)
+    site.cli("stop", unprotected), site.await_log(dies, "is copied")
+
+    (site.shared / "die").touch()
+    log = site.cli("logs", "-f", dies).stdout
+    assert "a worker that had saved model.pt died on gpu03" in log, log
+    assert int(re.findall(r"starts at (\d+)", log)[-1]) > 0, log
 
     hosts[1].lose_power_in_silence()
 

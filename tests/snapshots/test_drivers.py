@@ -2,6 +2,8 @@
 
 import pytest
 
+from raybootstrap.onhost.controller.ports import Unresumable
+
 
 @pytest.fixture
 def job(cluster):
@@ -30,7 +32,13 @@ def test_actors_that_save_one_name_together_each_get_their_own(job, saves):
 
 @pytest.mark.parametrize(
     ("name", "lost", "restarts"),
-    [("ckpt/model.pt", "b", True), ("ckpt/model.pt", "c", False), ("part-1.npy", "b", False)],
+    [
+        ("ckpt/model.pt", "b", True),
+        ("ckpt/model.pt", "c", False),
+        ("ppo_cartpole.zip", "b", True),
+        ("embeddings/batch_0010.pt", "b", False),
+        ("part-1.npy", "b", False),
+    ],
 )
 def test_it_restarts_when_it_loses_the_host_of_its_checkpoint(job, name, lost, restarts):
     job.train(30, step=1), job.write("b", name, 1), job.train(30, step=1)
@@ -46,3 +54,30 @@ def test_its_success_deletes_no_copies_of_a_lost_hosts_results(job, lost, stays)
     job.up = [host for host in job.up if host != lost]
     job.controller.delete()
     assert ("result" in job.copies("a") + job.copies("c")) == stays
+
+
+TRIALS = {
+    "seeds": ["seed_42/ckpt.pt", "seed_43/ckpt.pt", "seed_44/ckpt.pt"],
+    "rates": [f"runs/lr_{rate}/epoch_{{}}.pt" for rate in (0.1, 0.01, 0.001)],
+    "trials": [f"trial_{trial}/checkpoint_{{}}/model.pt" for trial in (2, 3, 4)],
+}
+
+
+@pytest.mark.parametrize("lost", ["b", "c"])
+@pytest.mark.parametrize("trials", TRIALS.values(), ids=TRIALS)
+def test_every_host_gets_each_trials_newest_save(job, trials, lost):
+    for epoch in (5, 6, 7):
+        for host, name in zip("abc", trials, strict=True):
+            job.write(host, name.format(epoch), epoch), job.train(60, step=2)
+    job.up.remove(lost)
+    assert job.controller.lost_save().host == lost
+    left = "abc".replace(lost, "")
+    job.restart(left, lost=lost)
+    assert all(job.read(host).get(name.format(7)) == "7" for host in left for name in trials)
+
+
+def test_it_fails_rather_than_give_an_actor_another_hosts_shard_of_one_name(job):
+    for step in (1, 2):
+        job.write("a", "shard_0.pt", f"a{step}"), job.write("b", "shard_0.pt", f"b{step}"), job.train(60, step=2)
+    with pytest.raises(Unresumable, match=r"b is away, and its shard_0\.pt differs"):
+        job.restart("ac", lost="b")

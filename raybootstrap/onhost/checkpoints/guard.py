@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Callable, Collection, Sequence
 
-from raybootstrap.core.checkpoints import names, namesakes, streams
+from raybootstrap.core.checkpoints import drivers, names, streams
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
@@ -106,7 +106,7 @@ class Guard:
         writers = {host for host in away if all(member in away for member in holders.group_of(host))}
         if not current or not writers or holders.is_on_shared_storage:
             return []
-        files = namesakes.without_outdated(current.files)
+        files = drivers.to_restore(current.files)
         replicas = {(file.name, file.sha256) for file in files if file.writer not in writers}
         return [file for file in files if file.writer in writers and (file.name, file.sha256) not in replicas]
 
@@ -187,9 +187,9 @@ class Guard:
                     "Save in the job's folder or to shared storage, or name the place with --checkpoints"
                 )
 
-    def finish(self, has_exited: bool, was_stopped: bool, lost: Sequence[str]) -> None:
+    def finish(self, has_exited: bool, was_stopped: bool, lost: Sequence[str], trusts_the_rest: bool = True) -> None:
         """Once the ranks have gone: commits what is proven, with no copying, so that a stop is not held up."""
-        last = None if lost else self.watcher.conclude(has_exited, was_stopped)
+        last = None if lost or not trusts_the_rest else self.watcher.conclude(has_exited, was_stopped)
         self.committer.finish(last)
         holders, quiet = self._holders, self._quiet_hosts(lost)
         if not lost:

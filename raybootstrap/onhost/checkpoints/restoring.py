@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import authors, namesakes, resuming
+from raybootstrap.core.checkpoints import authors, drivers, namesakes, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
@@ -187,7 +187,12 @@ class Restorer:
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
         files = [file for file in manifest.files if file.id in available]
-        files = namesakes.without_outdated(files) if is_driver else files
+        files = drivers.to_restore(files) if is_driver else files
+        if is_driver and (shard := drivers.ambiguous_shard(files, holders.ranks)):
+            raise CannotResume(
+                f"{shard.writer} is away, and its {shard.name} differs from other hosts', so an actor could load "
+                "the wrong one. Put the global rank in that name, or run `resubmit --in-place` once the host is back"
+            )
         return resuming.by_heirs(replace(manifest, files=files), holders.ranks, writers)
 
     def _make_room(self, failures: dict[str, Failure], manifests: Sequence[Manifest], chosen: Manifest) -> bool:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Collection, TypedDict
 
-from raybootstrap.core.checkpoints import names, scope
+from raybootstrap.core.checkpoints import drivers, names, scope
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Step, listing_of, step_before
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
@@ -46,6 +46,8 @@ class Report(TypedDict):
     times_written: dict[str, int]
     steps: list[Step]
     pointers: dict[str, str]
+    # By pid: a checkpoint that each process has saved.
+    savers: dict[str, str]
     # Those after the ones that the caller knows of.
     claims: list[str]
     processes: list[ProcessSigns]
@@ -80,6 +82,9 @@ class Sampler:
         self._torn: set[str] = set()
         self._latest_whole: list[str] = []
         self._pointers: dict[str, str] = {}
+        self._savers: dict[str, str] = {}
+        # By pid, as of the last save.
+        self._bytes_written: dict[int, float] = {}
         # For each small file: its size and last bytes at its last change, and how often in a row it has only grown.
         self._tails: dict[str, tuple[int, bytes, int]] = {}
         self._next_touch, self._deletion_mark = 0.0, self.folder.deletion_mark(ownership)
@@ -143,6 +148,7 @@ class Sampler:
             times_written=rewritten,
             steps=self._steps_before(changed) if wants_signs or not all(map(names.is_log, changed)) else [],
             pointers=self._pointers,
+            savers=self._find_savers({} if is_everything else changed),
             claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._claimer else [],
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,
@@ -151,6 +157,16 @@ class Sampler:
             has_unclaimed_weights=bool(doubt),
             seconds=max(seconds, time.thread_time() - start),
         )
+
+    def _find_savers(self, changed: Listing) -> dict[str, str]:
+        """Linux does not say who wrote a file. It is a process that has written as much since the last save."""
+        files = ((name, stamp.size) for name, stamp in changed.items() if stamp.size > 0)
+        name, size = next((file for file in files if drivers.is_resumed_from(*file)), ("", 0))
+        if name:
+            before, self._bytes_written = self._bytes_written, self.processes.bytes_written("wchar")
+            writers = (pid for pid, count in self._bytes_written.items() if count - before.get(pid, 0) >= size / 2)
+            self._savers.update(dict.fromkeys(map(str, writers), name))
+        return self._savers
 
     def _steps_before(self, changed: Listing) -> list[Step]:
         steps = self.processes.steps()

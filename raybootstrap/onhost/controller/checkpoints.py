@@ -9,9 +9,7 @@ from collections import Counter
 from functools import partial
 from typing import Callable, Sequence
 
-from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.going_on import Signs
-from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.cluster.messages import ClusterView
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
@@ -25,6 +23,7 @@ from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway,
 from raybootstrap.onhost.checkpoints.sampling import TOUCH_SECONDS
 from raybootstrap.onhost.checkpoints.scanning import TOO_MANY_FILES
 from raybootstrap.onhost.controller import history
+from raybootstrap.onhost.controller.driver_losses import DriverLosses
 from raybootstrap.onhost.controller.executors import NotReady
 from raybootstrap.onhost.controller.ports import Ending, OnWait, Resumption, Safety, Unresumable
 from raybootstrap.onhost.controller.resumption import announce, why_unheard_of
@@ -46,7 +45,7 @@ class Checkpoints:
         self._paused, self._closed = threading.Event(), threading.Event()
         self._watching = threading.Lock()
         self._warnings: list[str] = []
-        self._looked_at: tuple[set[str], Manifest | None] = (set(), None)
+        self._losses: DriverLosses | None = None
 
     def begin(self, state: JobState, view: Callable[[], ClusterView], on_wait: OnWait) -> Resumption:
         former = history.former_jobs(self._node["cluster"], self._spec)
@@ -83,22 +82,16 @@ class Checkpoints:
         return Safety(guard.ledger.safe, [*self._warnings, *guard.warnings], guard.has_missed_saves, guard.joined)
 
     def lost_save(self) -> FailureRecord | None:
-        """Ray would run that host's tasks and actors again elsewhere, where they would find no checkpoint."""
-        if not (self._spec.is_driver and self._spec.may_restart and self._hosts and self._guard):
-            return None
-        # This is asked several times a second, and a snapshot may have very many files.
-        lost, current = self._hosts.lost, self._guard.ledger.current
-        if lost == self._looked_at[0] and current is self._looked_at[1]:
-            return None
-        self._looked_at = lost, current
-        saved = (file for file in self._guard.stranded_on(lost) if file.role == "save")
-        file = next((file for file in saved if names.is_checkpoint(file.name, file.size)), None)
-        return root_cause.of_host(file.writer, f"the job had saved {file.name} there") if file else None
+        return self._losses.failure() if self._losses else None
 
     def note_output(self, records: list[LogRecord]) -> None:
         self._printed.update(
             {record["rank"] for record in records if record["source"] != "raybootstrap"} if records else [None]
         )
+        if self._losses:
+            self._losses.note_output(records)
+            if self._losses.has_lost_a_worker:
+                self.pause()
 
     def pause(self) -> None:
         self._paused.set()
@@ -159,6 +152,7 @@ class Checkpoints:
             restored = restored._replace(setback=why_unheard_of(restored.manifest, past[-1], holders.answering))
         resumption = announce(restored, is_restart=bool(earlier), was_warned=bool(state.warnings), say=self._say)
         if not closed.is_set():
+            self._losses = DriverLosses(guard, hosts) if spec.is_driver and spec.may_restart else None
             self._start(guard, hosts)
         return resumption
 
@@ -227,8 +221,10 @@ class Checkpoints:
             # The watcher may be waiting for the host that was lost.
             guard.finish(ending.has_exited, ending.was_stopped, ending.lost)
             return True
+        # What Ray's own retry has written does not go on from the last save.
+        trusts_the_rest = not (self._losses and self._losses.has_lost_a_worker)
         with self._watching:
-            guard.finish(ending.has_exited, ending.was_stopped, ending.lost)
+            guard.finish(ending.has_exited, ending.was_stopped, ending.lost, trusts_the_rest)
         return True
 
     def _signs(self) -> Signs:
@@ -241,6 +237,6 @@ class Checkpoints:
             self._hosts.close()
         self._hosts = self._guard = None
         self._paused, self._closed, self._watching = threading.Event(), threading.Event(), threading.Lock()
-        self._printed, self._warnings, self._looked_at = Counter(), [], (set(), None)
+        self._printed, self._warnings, self._losses = Counter(), [], None
         # The last attempt's lists of files refer to each other, and would still be held during the restore.
         gc.collect()

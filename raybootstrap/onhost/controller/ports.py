@@ -109,7 +109,7 @@ class Snapshots(Protocol):
         """None while no snapshots are being taken."""
 
     def lost_save(self) -> FailureRecord | None:
-        """Returns the loss of a host on which a driver has saved. Only a restart brings that save to the others."""
+        """Returns the loss of a driver's host or worker that has saved. Only a restart brings that save back."""
 
     def note_output(self, records: list[LogRecord]) -> None: ...
 

@@ -50,7 +50,7 @@ class JobSafety:
 
     def lost_save(self, attempt: Attempt) -> FailureRecord | None:
         failure = self._snapshots.lost_save() if self._snapshots else None
-        if failure and failure.host:
+        if failure and failure.host and failure.kind == "host-lost":
             attempt.lost_hosts.add(failure.host)
         return failure
 

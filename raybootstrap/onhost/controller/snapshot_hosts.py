@@ -78,6 +78,9 @@ class SnapshotHosts:
     def present(self) -> set[str]:
         return set(reservation.alive_nodes()).difference(self._view().silent)
 
+    def host_at(self, address: str) -> str:
+        return next((host for host, node in reservation.known_nodes().items() if node.address == address), "")
+
     def not_answering(self) -> list[str]:
         """Asks the attempt's hosts themselves, since the head says nothing of them once the job has ended."""
         ranks, helpers = self.holders.ranks, self._helpers

@@ -1,0 +1,47 @@
+"""Notices when Ray would run a driver's task or actor again without its save, so that the job restarts instead."""
+
+from __future__ import annotations
+
+import time
+from typing import Iterable
+
+from raybootstrap.core.checkpoints import drivers
+from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.core.jobs import root_cause
+from raybootstrap.core.jobs.records import FailureRecord, LogRecord
+from raybootstrap.onhost.checkpoints.guard import Guard
+from raybootstrap.onhost.controller.snapshot_hosts import SnapshotHosts
+
+# A driver that does not retry exits within this time, with a traceback that says more.
+OWN_EXIT_SECONDS = 2
+
+
+class DriverLosses:
+    def __init__(self, guard: Guard, hosts: SnapshotHosts) -> None:
+        self._guard, self._hosts = guard, hosts
+        self._looked_at: tuple[set[str], Manifest | None] = (set(), None)
+        self._death: tuple[float, FailureRecord] | None = None
+
+    @property
+    def has_lost_a_worker(self) -> bool:
+        return self._death is not None
+
+    def note_output(self, records: Iterable[LogRecord]) -> None:
+        for death in filter(None, (drivers.WORKER_DIED.search(record["text"]) for record in records)):
+            host = self._hosts.host_at(death[1])
+            report = self._guard.watcher.reports.get(host)
+            if report and not self._death and (name := report["savers"].get(death[2])):
+                summary = f"a worker that had saved {name} died on {host}"
+                self._death = time.monotonic(), FailureRecord(summary, "exit", host, last_lines=(death.string,))
+
+    def failure(self) -> FailureRecord | None:
+        if self._death and time.monotonic() - self._death[0] > OWN_EXIT_SECONDS:
+            return self._death[1]
+        # This is asked several times a second, and a snapshot may have very many files.
+        lost, current = self._hosts.lost, self._guard.ledger.current
+        if lost == self._looked_at[0] and current is self._looked_at[1]:
+            return None
+        self._looked_at = lost, current
+        saved = (file for file in self._guard.stranded_on(lost) if file.role == "save")
+        file = next((file for file in saved if drivers.is_resumed_from(file.name, file.size)), None)
+        return root_cause.of_host(file.writer, f"the job had saved {file.name} there") if file else None
