@@ -12,7 +12,7 @@ def job(cluster):
     return job
 
 
-@pytest.mark.parametrize(("hosts", "seconds"), [("aabbcc", 8), ("ab", 300), ("abcab", 300)])
+@pytest.mark.parametrize(("hosts", "seconds"), [("aabbcc", 8), ("aab", 300), ("aabb", 300)])
 def test_a_checkpoint_that_moves_from_host_to_host_comes_back_in_its_latest_version(job, hosts, seconds):
     for step, host in enumerate(hosts, 1):
         job.train(seconds, step=seconds / 10), job.write(host, "ckpt.pt", step), job.train(6, step=1)
@@ -36,6 +36,8 @@ def test_actors_that_save_one_name_together_each_get_their_own(job, saves):
         ("ckpt/model.pt", "b", True),
         ("ckpt/model.pt", "c", False),
         ("ppo_cartpole.zip", "b", True),
+        ("wds/shard-000010.tar", "b", False),
+        ("out/model_a/part-00010.npy", "b", False),
         ("embeddings/batch_0010.pt", "b", False),
         ("part-1.npy", "b", False),
     ],
@@ -81,3 +83,38 @@ def test_it_fails_rather_than_give_an_actor_another_hosts_shard_of_one_name(job)
         job.write("a", "shard_0.pt", f"a{step}"), job.write("b", "shard_0.pt", f"b{step}"), job.train(60, step=2)
     with pytest.raises(Unresumable, match=r"b is away, and its shard_0\.pt differs"):
         job.restart("ac", lost="b")
+
+
+@pytest.mark.parametrize("other", ["meta.json", "replay_buffer.pkl"])
+def test_all_of_a_save_moves_with_its_weights(job, other):
+    for step, host in enumerate("aaabbb", 1):
+        job.train(300, step=30), job.write(host, "model.pt", step), job.write(host, other, step), job.train(6, step=1)
+    assert job.restart("abc", has_exited=True) == {"model.pt": "6", other: "6"}
+
+
+def test_a_checkpoint_that_moves_quickly_is_no_reason_to_fail(job):
+    for step, host in enumerate("bcbcbc", 1):
+        job.train(50, step=5), job.write(host, "ckpt.pt", step), job.train(6, step=1)
+    job.restart("ac", lost="b")
+    assert job.read("c")["ckpt.pt"] == "6"
+
+
+def test_actors_that_save_one_name_at_their_own_pace_each_get_their_own(job):
+    for step, host in enumerate("ababab", 1):
+        job.train(150, step=15), job.write(host, "model.pt", step), job.train(6, step=1)
+    job.restart("abc", has_exited=True)
+    assert [job.read(host)["model.pt"] for host in "ab"] == ["5", "6"]
+
+
+@pytest.mark.parametrize("name", ["out/checkpoint_{}/worker_0/model.pt", "out/lr0.001_epoch{}/model.pt"])
+def test_a_trials_older_saves_are_not_spread(job, name):
+    for step in range(5, 9):
+        job.train(60, step=6), job.write("b", name.format(step), step), job.train(6, step=1)
+    assert job.restart("abc", has_exited=True) == {name.format(8): "8"}
+
+
+def test_shares_that_hosts_finish_at_different_times_stay_their_own(job):
+    for host in "ab":
+        job.train(200, step=20), job.write(host, "hidden_states.npy", host), job.train(40, step=2)
+    job.restart("abc", has_exited=True)
+    assert [job.read(host)["hidden_states.npy"] for host in "ab"] == ["a", "b"]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Callable, Collection, Iterable, Iterator, Mapping
 
-from raybootstrap.core.checkpoints import names, namesakes
+from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
@@ -25,16 +25,10 @@ BETWEEN_HOSTS_SECONDS = 0.25
 
 class CurrentSave:
     def __init__(
-        self,
-        kind_of: Callable[[str], Kind],
-        weights: Weights,
-        habits: Habits,
-        pauses: Pauses,
-        pieces: Pieces,
-        is_driver: bool,
+        self, kind_of: Callable[[str], Kind], weights: Weights, habits: Habits, pauses: Pauses, pieces: Pieces
     ) -> None:
         self._kind_of, self._weights, self._habits, self._pauses = kind_of, weights, habits, pauses
-        self._pieces, self._is_driver = pieces, is_driver
+        self._pieces = pieces
         self.begin()
 
     def begin(self, first: Iterable[Write] = (), is_apart: bool = True) -> None:
@@ -173,8 +167,6 @@ class CurrentSave:
             return self._is_a_draft_of_the_next(write)
         if _final(write.place) in self._written:
             return write.was_finished or not write.was_there
-        if self._is_driver and any(namesakes.has_moved(last, write) for last in self.last_weights.values()):
-            return True
         if self._pieces.are_continued_by(write):
             return False
         own_steps = {last.step for last in self.last_weights.values() if last.step}

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import re
-from typing import Collection
+from typing import Collection, Sequence
 
 from raybootstrap.core.checkpoints import names, namesakes
 from raybootstrap.core.checkpoints.result_names import RESULT
-from raybootstrap.core.checkpoints.snapshots import SavedFile
+from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
 
-# The folder of one of several runs, whose number counts no steps.
-TRIAL = re.compile(
-    r"(.*/)?([^/]*[-_=,.])?(seed|fold|trial|run|lr|wd|bs|exp|split|member|worker|agent)[-_=]?\d[^/]*/", re.I
-)
+# A number in a folder's name that tells several runs apart, and counts no steps.
+TRIAL = re.compile(r"(?<![a-z])(?:seed|fold|trial|run|lr|wd|bs|exp|split|member|worker|agent)[-_=]?\d+(?:\.\d+|e-\d+)?")
+# Hosts that write one name within this time have saved together.
+TOGETHER_SECONDS = 5
 STEP_WORD = re.compile(r"step|epoch|iter")
 # What Ray tells a driver, whether or not it then retries the task or restarts the actor.
 WORKER_DIED = re.compile(r"A worker died or was killed .*Worker IP address: (\S+) .*Worker PID: (\d+)")
@@ -23,13 +23,15 @@ def is_resumed_from(name: str, size: int) -> bool:
     if not names.is_state(name, size):
         return False
     base = names.base_name(name).lower()
-    is_one_of_many = any(map(str.isdigit, base)) and not (names.is_named_as_save(name) or STEP_WORD.search(base))
-    return not is_one_of_many and not RESULT.match(base)
+    if RESULT.match(base):
+        return False
+    is_named_so = names.SURE_SAVE_WORD.search(base) or names.WEIGHTS_SUFFIX.search(base) or STEP_WORD.search(base)
+    return bool(is_named_so or names.step_folder(name)) or not any(map(str.isdigit, base))
 
 
-def to_restore(files: Collection[SavedFile]) -> list[SavedFile]:
+def to_restore(files: Collection[SavedFile], habits: Sequence[Shape]) -> list[SavedFile]:
     """Marks each trial's newest save as needed, since it may go on on any host."""
-    files = namesakes.without_outdated(files)
+    files = namesakes.without_outdated(files, habits)
     series = {file: key for file in files if not file.has_its_own_pace and (key := _series_in_a_trial(file.name))}
     newest: dict[str, int] = {}
     for file, key in series.items():
@@ -40,13 +42,19 @@ def to_restore(files: Collection[SavedFile]) -> list[SavedFile]:
 
 
 def _series_in_a_trial(name: str) -> str:
-    trial = TRIAL.match(name)
-    return trial[0] + re.sub(r"\d+", "#", name[trial.end() :]) if trial else ""
+    trial = TRIAL.findall(names.folder_name(name).lower())
+    return "/".join([*trial, re.sub(r"\d+", "#", name)]) if trial else ""
 
 
 def ambiguous_shard(files: Collection[SavedFile], hosts: Collection[str]) -> SavedFile | None:
     """Finds an absent host's version of a checkpoint that others have too. Nothing says which actor would need it."""
     saved = [file for file in files if file.role == "save" and is_resumed_from(file.name, file.size)]
-    present = {(file.name, file.save): file.sha256 for file in saved if file.writer in hosts}
+    present = {(file.name, file.save): file for file in saved if file.writer in hosts}
     absent = (file for file in saved if file.writer not in hosts and "rng" not in file.name)
-    return next((file for file in absent if present.get((file.name, file.save), file.sha256) != file.sha256), None)
+    return next((file for file in absent if _are_shards(file, present.get((file.name, file.save), file))), None)
+
+
+def _are_shards(one: SavedFile, other: SavedFile) -> bool:
+    """Otherwise they may be two versions of a checkpoint that moves from host to host."""
+    came_together = abs(one.mtime_ns - other.mtime_ns) < TOGETHER_SECONDS * 1e9
+    return one.sha256 != other.sha256 and (came_together or bool(re.search("shard|rank", one.name)))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterable
+from typing import Collection, Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names
-from raybootstrap.core.checkpoints.samples import Place, Write
-from raybootstrap.core.checkpoints.snapshots import SavedFile
+from raybootstrap.core.checkpoints.samples import Place
+from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
 
 # Actors that each keep a part under one name save it together. A save that is so much later has taken its place.
 LATER_SAVES, LATER_SECONDS = 2, 120
@@ -14,25 +14,42 @@ LATER_SAVES, LATER_SECONDS = 2, 120
 MOST_REMEMBERED = 5000
 
 
-def without_outdated(files: Collection[SavedFile]) -> list[SavedFile]:
+def without_outdated(files: Collection[SavedFile], habits: Sequence[Shape]) -> list[SavedFile]:
     """For a driver, whose tasks may save the same checkpoint on whichever host they land. Keeps only its latest."""
-    newest: dict[str, SavedFile] = {}
-    for file in files:
-        if file.role == "save" and file.save >= newest.get(file.name, file).save:
-            newest[file.name] = file
-    return [file for file in files if not _is_outdated(file, newest.get(file.name, file))]
+    saved = [file for file in files if file.role == "save"]
+    newest = {file.name: file for file in sorted(saved, key=lambda file: file.save)}
+    moves = {
+        (file.writer, newest[file.name].writer)
+        for file in saved
+        if _is_outdated(file, newest[file.name]) and _is_saved_alone(file.name, habits)
+    }
+    # The rest of the old save goes too, or its notes would come back with the new weights.
+    needed = {(file.writer, file.name): file for file in files if file.is_needed}
+    outdated = {
+        file
+        for old, new in moves
+        for file in needed.values()
+        if file.writer == old and needed.get((new, file.name), file).save > file.save
+    }
+    return [file for file in files if file not in outdated]
 
 
 def _is_outdated(file: SavedFile, newest: SavedFile) -> bool:
-    if file.role != "save" or file.save == newest.save or not names.is_checkpoint(file.name, file.size):
+    if file.save == newest.save or not _may_move(file.name):
         return False
     return newest.save - file.save >= LATER_SAVES or newest.mtime_ns - file.mtime_ns > LATER_SECONDS * 1e9
 
 
-def has_moved(earlier: Write, write: Write) -> bool:
-    """Whether a driver's write is the next version of a file that it had saved on another host."""
-    is_namesake = names.without_temporary_mark(write.place[1]) == earlier.place[1]
-    return is_namesake and write.at - earlier.at > LATER_SECONDS
+def _is_saved_alone(name: str, habits: Sequence[Shape]) -> bool:
+    """Whether one host has lately saved it twice in a row. Hosts that save it in turn may each have their own."""
+    if any(burst.get(name, 0) > 1 for shape in habits for burst in shape):
+        return False
+    return len(habits) > 1 and any(sum(burst.get(name, 0) for burst in shape) == 1 for shape in habits[-2:])
+
+
+def _may_move(name: str) -> bool:
+    """Hosts may finish their own shares of a result, like `hidden_states.npy`, at any time."""
+    return names.is_state(name) and bool(names.SURE_SAVE_WORD.search(name.lower()))
 
 
 def to_remember(files: Collection[SavedFile]) -> list[SavedFile]:

@@ -57,7 +57,7 @@ class Sorter:
         self.pauses = Pauses()
         self.pieces = Pieces(self.kind_of, self.contents)
         self.rounds = Rounds(self.kind_of, self.contents)
-        self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses, self.pieces, not needs_every_rank)
+        self.save = CurrentSave(self.kind_of, self.weights, self.habits, self.pauses, self.pieces)
         self.steps = StepTable(self)
         self.gapless = GaplessSaves(self.kind_of, self.habits.usual_count, needs_every_rank)
         self._has_found_side_files = False

@@ -106,7 +106,7 @@ class Guard:
         writers = {host for host in away if all(member in away for member in holders.group_of(host))}
         if not current or not writers or holders.is_on_shared_storage:
             return []
-        files = drivers.to_restore(current.files)
+        files = drivers.to_restore(current.files, current.habits)
         replicas = {(file.name, file.sha256) for file in files if file.writer not in writers}
         return [file for file in files if file.writer in writers and (file.name, file.sha256) not in replicas]
 

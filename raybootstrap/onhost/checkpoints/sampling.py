@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Collection, TypedDict
 
 from raybootstrap.core.checkpoints import drivers, names, scope
-from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Step, listing_of, step_before
+from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Stamp, Step, listing_of, step_before
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.claiming import Claimer
@@ -160,9 +160,10 @@ class Sampler:
 
     def _find_savers(self, changed: Listing) -> dict[str, str]:
         """Linux does not say who wrote a file. It is a process that has written as much since the last save."""
-        files = ((name, stamp.size) for name, stamp in changed.items() if stamp.size > 0)
-        name, size = next((file for file in files if drivers.is_resumed_from(*file)), ("", 0))
-        if name:
+        saved = (item for item in changed.items() if not names.is_log(item[0]))
+        name, stamp = max(saved, key=lambda item: item[1].size, default=("", Stamp(0)))
+        # What a process prints would outweigh a small text.
+        if (size := stamp.size) > 0 and drivers.is_resumed_from(name, size) and not names.is_text(name, size):
             before, self._bytes_written = self._bytes_written, self.processes.bytes_written("wchar")
             writers = (pid for pid, count in self._bytes_written.items() if count - before.get(pid, 0) >= size / 2)
             self._savers.update(dict.fromkeys(map(str, writers), name))
