@@ -1,11 +1,10 @@
 """Adds to a job's outputs what a save that was cut short has written over or deleted of the one before."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.file_entries import Entry, with_ending
-from raybootstrap.planning.output_copies import LEGACY_ORDER, KnownCopies, Source, as_entry
+from raybootstrap.planning.output_copies import LEGACY_ORDER, KnownCopies, Source, as_entry, identity
 from raybootstrap.planning.output_versions import HostFiles, Timeline
 from raybootstrap.planning.outputs import Output
 
@@ -14,12 +13,11 @@ SAFE_ENDING = ".safe"
 
 def lost_files(copies: KnownCopies, timeline: Timeline, newest: Mapping[str, Sequence[Entry]]) -> list[SavedFile]:
     """Lists the newest snapshot's files that are not among `newest`, which has what is fetched of each host."""
-    succeeded = max((number for number, run in enumerate(timeline.runs) if run.has_succeeded), default=-math.inf)
     manifest = next(iter(copies.manifests), None)
-    if not manifest or manifest.order == LEGACY_ORDER or timeline.run_at(manifest.saved) <= succeeded:
+    if not manifest or manifest.order == LEGACY_ORDER or not timeline.follows_every_success(manifest):
         return []
-    fetched = {_identity(entry) for entries in newest.values() for entry in entries}
-    return [file for file in manifest.saved_files if not file.target and _identity(as_entry(file)) not in fetched]
+    fetched = {identity(entry) for entries in newest.values() for entry in entries}
+    return [file for file in manifest.saved_files if not file.target and identity(file) not in fetched]
 
 
 def as_outputs(
@@ -28,10 +26,10 @@ def as_outputs(
     """A deleted file gets its own name. One that was written over is named after what its writer has now."""
     taken, outputs = {output.name for output in found}, []
     now_named = {(output.host, output.entry.name): output.name for output in found}
-    holders = {_identity(entry): host for host, own in listings.items() for entry in own.entries} if files else {}
+    holders = {identity(entry): host for host, own in listings.items() for entry in own.entries} if files else {}
     for file in files:
         entry, name = as_entry(file), now_named.get((file.writer, file.name), file.name)
-        holder = holders.get(_identity(entry))
+        holder = holders.get(identity(entry))
         if not (source := copies.source_of(file) or (Source(holder, None) if holder else None)):
             continue
         if name in taken and with_ending(name, SAFE_ENDING) in taken:
@@ -41,7 +39,3 @@ def as_outputs(
         taken.add(name)
         outputs.append(Output(name, entry, source.host, source.path, file.sha256))
     return outputs
-
-
-def _identity(entry: Entry) -> tuple[str, int, int]:
-    return entry.name, entry.size, entry.mtime_ns

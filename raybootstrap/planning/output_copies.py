@@ -1,6 +1,5 @@
 """Decides what copies can stand in for the files of hosts that are away."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -104,7 +103,7 @@ class _Substitute:
             for entry in files.entries
             if entry.kind != "folder"
         ]
-        self._holders = {(entry.name, entry.size, entry.mtime_ns, host) for host, entry, _ in self._live}
+        self._holders = {(*identity(entry), host) for host, entry, _ in self._live}
 
     def run(self) -> Substitution:
         last = len(self._timeline.runs) - 1
@@ -119,10 +118,8 @@ class _Substitute:
 
     def _take_snapshot(self) -> bool:
         """Puts one snapshot in the place of all protected files. Returns whether nothing else can be expected."""
-        # What a job left when it succeeded is whole, and later than its snapshots.
         timeline = self._timeline
-        succeeded = max((number for number, run in enumerate(timeline.runs) if run.has_succeeded), default=-math.inf)
-        manifests = [each for each in self._copies.manifests if each.files and timeline.run_at(each.saved) > succeeded]
+        manifests = [each for each in self._copies.manifests if each.files and timeline.follows_every_success(each)]
         if not manifests:
             return False
         whole = (manifest for manifest in manifests if all(map(self._source_of, manifest.needed)))
@@ -198,7 +195,7 @@ class _Substitute:
         if file.target:
             # A link is made from its manifest, over any host's connection.
             return next((Source(host, None) for host in self._listings), None)
-        hosts = (host for host in (file.writer, *self._listings) if (*_identity(file), host) in self._holders)
+        hosts = (host for host in (file.writer, *self._listings) if (*identity(file), host) in self._holders)
         return self._copies.source_of(file) or next((Source(host, None) for host in hosts), None)
 
 
@@ -208,5 +205,5 @@ def as_entry(file: SavedFile) -> Entry:
     return Entry(file.name, "file", file.size, file.mtime_ns, file.mode)
 
 
-def _identity(file: SavedFile) -> tuple[str, int, int]:
+def identity(file: SavedFile | Entry) -> tuple[str, int, int]:
     return file.name, file.size, file.mtime_ns

@@ -96,6 +96,11 @@ class Timeline:
     def run_at(self, moment: float) -> int:
         return max((number for number, run in enumerate(self.runs) if run.begins <= moment), default=BEFORE_THE_JOB)
 
+    def follows_every_success(self, manifest: Manifest) -> bool:
+        """What a job left when it succeeded is whole, and later than its snapshots."""
+        succeeded = (number for number, run in enumerate(self.runs) if run.has_succeeded)
+        return self.run_at(manifest.saved) > max(succeeded, default=-math.inf)
+
     def saved_in(self, entry: Entry) -> int | None:
         return self._saved_in.get((entry.name, entry.size, entry.mtime_ns))
 
