@@ -16,7 +16,7 @@ from raybootstrap.core.jobs.ranks import RANK_VARIABLE
 from raybootstrap.core.names import JOB_VARIABLE, NODE_DIR_VARIABLE
 from raybootstrap.onhost.checkpoints.scanning import OURS
 from raybootstrap.onhost.checkpoints.step_logs import StepLogs
-from raybootstrap.onhost.stacks.job_pids import YOUNG_READINGS
+from raybootstrap.onhost.stacks.job_pids import YOUNG_READINGS, is_being_set_up
 from raybootstrap.onhost.stacks.stack_reader import BRIEF_SECONDS, OUR_HELPER, Brief, ask_briefly
 from raybootstrap.onhost.system import processes, timeouts
 from raybootstrap.onhost.system.files import list_visible, read_text
@@ -141,6 +141,8 @@ class JobProcesses:
         if known[2] >= 2 * YOUNG_READINGS or not (process := processes.look_up(pid)):
             return known
         job = processes.variable(process, JOB_VARIABLE)
+        if not job and is_being_set_up(process):
+            return None, "", 0
         if not job and process.name.startswith(SSH_SERVER):
             return SSH_SERVER, "", known[2] + 1
         if not job or OUR_HELPER.search(processes.title(process)):

@@ -9,6 +9,13 @@ from raybootstrap.onhost.system.processes import Process
 
 # A process that is this new may yet start another program, with other variables.
 YOUNG_READINGS = 3
+# Ray starts each worker as this script, which imports Ray and only then takes on the job's variables.
+RAYS_WORKER_SETUP = "/ray/_private/workers/setup_worker.py "
+
+
+def is_being_set_up(process: Process) -> bool:
+    """Whether it is not yet what it will be, however long that takes on a busy host. The raylet only names it."""
+    return process.name != "raylet" and RAYS_WORKER_SETUP in processes.title(process)
 
 
 class JobPids:
@@ -26,6 +33,8 @@ class JobPids:
             self._found.pop(pid, None)
             if (process := processes.look_up(pid)) and self._is_jobs(process):
                 self._found[pid] = process
+            elif process and is_being_set_up(process):
+                self._readings[pid] = 0
         return list(self._found.values())
 
     def _is_jobs(self, process: Process) -> bool:
