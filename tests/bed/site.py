@@ -161,7 +161,14 @@ class Site:
     def await_log(self, job, text, count=1):
         """Reads the head's disk, since a `logs` command in a loop would take a core from the job."""
         logs = f".raybootstrap/clusters/*/jobs/{job}/log.jsonl"
-        eventually(lambda: sum(log.read_text().count(text) for log in self.hosts[0].home.glob(logs)) >= count, 240)
+
+        def read():
+            return "".join(log.read_text() for log in self.hosts[0].home.glob(logs))
+
+        try:
+            eventually(lambda: read().count(text) >= count, 240)
+        except AssertionError:
+            raise AssertionError(f"{text!r} is not in this log:\n{read()[:2000]}\n...\n{read()[-2000:]}") from None
 
     def cordons(self):
         """The reasons, as the first host's disk has them."""

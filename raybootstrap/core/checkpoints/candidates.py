@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Doubt, Verdict
 from raybootstrap.core.checkpoints.samples import Place, Write
-from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing
+from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape, Standing, TrialRecord
 
 # A save like the last ones needs one sign of training, or this long with no write.
 USUAL_SECONDS = 5
@@ -34,6 +34,7 @@ class Candidate:
     note_lag: float = 0
     # The step of the optimizer after which all of its weights were written, or 0 if there is none.
     step: int = 0
+    trials: dict[str, TrialRecord] = field(default_factory=dict)
 
     def is_proven_by(self, going_on: GoingOn, quiet: float, *, is_usual: bool, is_apart: bool) -> bool:
         """`quiet` is the time since the last write. `is_apart` is False if it ran into the save before."""

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Collection, Sequence
+from typing import Collection
 
-from raybootstrap.core.checkpoints import names, namesakes
+from raybootstrap.core.checkpoints import names, namesakes, trial_names
 from raybootstrap.core.checkpoints.result_names import RESULT
-from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 
-# A number in a folder's name that tells several runs apart, and counts no steps.
-TRIAL = re.compile(r"(?<![a-z])(?:seed|fold|trial|run|lr|wd|bs|exp|split|member|worker|agent)[-_=]?\d+(?:\.\d+|e-\d+)?")
 # Hosts that write one name within this time have saved together.
 TOGETHER_SECONDS = 5
 STEP_WORD = re.compile(r"step|epoch|iter")
@@ -29,9 +27,9 @@ def is_resumed_from(name: str, size: int) -> bool:
     return bool(is_named_so or names.step_folder(name)) or not any(map(str.isdigit, base))
 
 
-def to_restore(files: Collection[SavedFile], habits: Sequence[Shape]) -> list[SavedFile]:
+def to_restore(files: Collection[SavedFile], manifest: Manifest) -> list[SavedFile]:
     """Marks each trial's newest save as needed, since it may go on on any host."""
-    files = namesakes.without_outdated(files, habits)
+    files = namesakes.without_outdated(files, manifest)
     series = {file: key for file in files if not file.has_its_own_pace and (key := _series_in_a_trial(file.name))}
     newest: dict[str, int] = {}
     for file, key in series.items():
@@ -42,8 +40,8 @@ def to_restore(files: Collection[SavedFile], habits: Sequence[Shape]) -> list[Sa
 
 
 def _series_in_a_trial(name: str) -> str:
-    trial = TRIAL.findall(names.folder_name(name).lower())
-    return "/".join([*trial, re.sub(r"\d+", "#", name)]) if trial else ""
+    key = trial_names.key_of(name)
+    return key + re.sub(r"\d+", "#", name) if trial_names.is_named(key) else ""
 
 
 def ambiguous_shard(files: Collection[SavedFile], hosts: Collection[str]) -> SavedFile | None:

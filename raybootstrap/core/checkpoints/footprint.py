@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from typing import Callable, Collection
+from typing import Callable, Collection, Sequence
 
-from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints import names, streams, trial_names
 from raybootstrap.core.checkpoints.kinds import MOST_PIECES, as_pieces
 from raybootstrap.core.checkpoints.samples import Listing
-from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.core.checkpoints.snapshots import Manifest, Shape
 
 # The runs of a sweep may all write one lock or database, so no run may take it back in time.
 COMMON_FILE = re.compile(r"\.(lock|db|sqlite3?)(-(wal|shm|journal))?$")
@@ -113,9 +113,7 @@ def notes_apart_from(manifest: Manifest, touched: Collection[str]) -> set[str]:
 
     Other jobs may write them too, as with a sweep's results. `touched` are those that somebody else has changed.
     """
-    latest = {as_pieces(pattern) for shape in manifest.habits[-1:] for burst in shape for pattern in burst}
-    kinds = ((file, names.kind_of(names.without_temporary_mark(file.name), 1)) for file in manifest.needed)
-    others = (file for file, kind in kinds if as_pieces(kind.pattern) not in latest)
+    others = (file for file in manifest.needed if not _is_in_the_latest(*trial_names.with_habits(manifest, file.name)))
     return {
         file.name
         for file in others
@@ -125,3 +123,8 @@ def notes_apart_from(manifest: Manifest, touched: Collection[str]) -> set[str]:
             and not names.SURE_SAVE_WORD.search(file.name.lower())
         )
     }
+
+
+def _is_in_the_latest(name: str, habits: Sequence[Shape]) -> bool:
+    own = as_pieces(names.kind_of(names.without_temporary_mark(name), 1).pattern)
+    return any(own == as_pieces(pattern) for shape in habits[-1:] for burst in shape for pattern in burst)

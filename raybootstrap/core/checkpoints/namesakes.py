@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Collection, Iterable, Sequence
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, trial_names
 from raybootstrap.core.checkpoints.samples import Place
-from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, Shape
 
 # Actors that each keep a part under one name save it together. A save that is so much later has taken its place.
 LATER_SAVES, LATER_SECONDS = 2, 120
@@ -14,14 +14,14 @@ LATER_SAVES, LATER_SECONDS = 2, 120
 MOST_REMEMBERED = 5000
 
 
-def without_outdated(files: Collection[SavedFile], habits: Sequence[Shape]) -> list[SavedFile]:
+def without_outdated(files: Collection[SavedFile], manifest: Manifest) -> list[SavedFile]:
     """For a driver, whose tasks may save the same checkpoint on whichever host they land. Keeps only its latest."""
     saved = [file for file in files if file.role == "save"]
     newest = {file.name: file for file in sorted(saved, key=lambda file: file.save)}
     moves = {
         (file.writer, newest[file.name].writer)
         for file in saved
-        if _is_outdated(file, newest[file.name]) and _is_saved_alone(file.name, habits)
+        if _is_outdated(file, newest[file.name]) and _is_saved_alone(*trial_names.with_habits(manifest, file.name))
     }
     # The rest of the old save goes too, or its notes would come back with the new weights.
     needed = {(file.writer, file.name): file for file in files if file.is_needed}

@@ -54,6 +54,20 @@ class Hazards(NamedTuple):
     deletes_early: bool = False
 
 
+class TrialRecord(NamedTuple):
+    """What is known of the saves in one folder of a driver's, as the manifest's own fields say it of the whole job."""
+
+    habits: Sequence[Shape] = ()
+    standing: Standing = "whole"
+    step_patterns: Sequence[str] = ()
+    # Whether its saves are judged apart from the rest.
+    has_its_own_pace: bool = False
+
+    @property
+    def patterns(self) -> set[str]:
+        return {pattern for shape in self.habits for burst in shape for pattern in burst}
+
+
 @dataclass(frozen=True)
 class Manifest:
     # Of two snapshots the later has the greater order: the job's own `order`, the attempt, and a counter.
@@ -69,6 +83,8 @@ class Manifest:
     hazards: Hazards = field(default_factory=Hazards)
     # Those whose bare numbers have turned out to be steps.
     step_patterns: list[str] = field(default_factory=list)
+    # By the keys of `trial_names`.
+    trials: dict[str, TrialRecord] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -104,7 +120,9 @@ class Manifest:
             rewritten, replaced, deletes_early, *_ = value.get("hazards", Hazards())
             hazards = Hazards(tuple(rewritten), tuple(replaced), deletes_early)
             standing, step_patterns = value.get("standing", "whole"), value.get("step_patterns", [])
-            return replace(manifest, files=files, standing=standing, hazards=hazards, step_patterns=step_patterns)
+            trials = {key: TrialRecord(*row[:4]) for key, row in value.get("trials", {}).items()}
+            manifest = replace(manifest, files=files, standing=standing, hazards=hazards)
+            return replace(manifest, step_patterns=step_patterns, trials=trials)
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None
 

@@ -10,7 +10,7 @@ from typing import Callable, Iterable, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import Candidate
-from raybootstrap.core.checkpoints.saves import SaveTracker
+from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
@@ -30,7 +30,7 @@ class Committer:
         order: tuple[int, ...],
         ranks: int,
         clock: Callable[[], float],
-        tracker: SaveTracker,
+        tracker: JobTracker,
     ) -> None:
         """`order` is the attempt's part of each manifest's order."""
         self._holders, self._ledger, self._order, self._clock = holders, ledger, order, clock
@@ -42,6 +42,8 @@ class Committer:
         # The latest candidate that is proven and not yet committed, and the latest that is not proven.
         self._due: tuple[Candidate | None, Candidate | None] = (None, None)
         self._tried: Candidate | None = None
+        # The ids of the files that the job changed before they were frozen, in the last save that was dropped for it.
+        self._spoiled: set[str] = set()
         self._is_finished = False
         # A file of the newest snapshot that the next save replaces, and for whose copy there was no room.
         self.exposed_name = ""
@@ -74,7 +76,7 @@ class Committer:
         with self._lock:
             self._is_finished, uncommitted = True, self._due[0]
         for candidate in filter(None, [uncommitted, last]):
-            files = self._freeze(candidate.files, leaves=True)
+            files = self._freeze(self._without_spoiled_trials(candidate), leaves=True)
             self._publish_candidate(candidate, files, self._next_order())
 
     def freeze_restored(self) -> None:
@@ -110,16 +112,30 @@ class Committer:
             self._publish(replace(current, files=files))
 
     def _commit(self, candidate: Candidate) -> None:
-        files = self._freeze(candidate.files, leaves=False)
+        files = self._freeze(self._without_spoiled_trials(candidate), leaves=False)
         with self._lock:
             if self._is_finished:
                 # It was committed meanwhile. A second time would put it after the attempt's last save.
                 return
             self._due = (None if self._due[0] is candidate else self._due[0], self._due[1])
             order = self._next_order()
+        if files is None:
+            self._spoiled = {file.id for file in candidate.files if file.role == "save" and not file.target}
+            self._spoiled.difference_update(self._frozen)
         self._methods.note_replaced(files or ())
         self._publish_candidate(candidate, files, order)
         self._note_exposed(retry_from_now=True)
+
+    def _without_spoiled_trials(self, candidate: Candidate) -> list[SavedFile]:
+        """A trial whose save could not be frozen keeps the one before, so that it does not hold up the others."""
+        spoiled = {self._tracker.trial_of(file.name) for file in candidate.files if file.id in self._spoiled}
+        if not spoiled or not any(record.has_its_own_pace for record in candidate.trials.values()):
+            return candidate.files
+        earlier = self._ledger.current.files if self._ledger.current else []
+        return [
+            *(file for file in candidate.files if self._tracker.trial_of(file.name) not in spoiled),
+            *(file for file in earlier if self._tracker.trial_of(file.name) in spoiled),
+        ]
 
     def _next_order(self) -> tuple[int, ...]:
         self._count += 1
@@ -129,11 +145,13 @@ class Committer:
         if files is not None:
             saved = self._saved(candidate, files)
             manifest = Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing)
-            self._publish(replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns))
+            manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
+            self._publish(replace(manifest, trials=candidate.trials))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))
-        is_revised = bool(self._ledger.current and self._ledger.current.standing != candidate.standing)
+        current = self._ledger.current
+        is_revised = current is not None and _standings(current) != _standings(candidate)
         return is_revised or self._has_new_state(candidate) or self._clock() - self._committed_at >= spacing
 
     def _has_new_state(self, candidate: Candidate) -> bool:
@@ -187,14 +205,14 @@ class Committer:
 
     def _freeze_on(self, host: str, files: Sequence[SavedFile], methods: Mapping[str, Method]) -> list[SavedFile]:
         """Returns those of the host's files that the job has not changed, as they are kept."""
-        holders, all_sources, kept = self._holders, self._tracker.contents.sources, []
+        holders, kept = self._holders, []
         # The first save has to leave room for the second.
         save_bytes = max(self._ledger.save_bytes(host), sum(file.size for file in files))
         for batch in batches(files):
             by_method: dict[Method, list[SavedFile]] = {}
             for file in batch:
                 by_method.setdefault(methods[file.id], []).append(file)
-            sources = {file.id: all_sources[file.id] for file in batch if file.id in all_sources}
+            sources = {file.id: source for file in batch if (source := self._tracker.source_of(file))}
             frozen = holders.hosts.call(
                 host,
                 freezing.freeze,
@@ -258,6 +276,11 @@ class Committer:
             self._retry_at = min(self._retry_at, self._clock())
         self._ledger.must_tidy |= bool(outcomes.failures)
         outcomes.or_raise()
+
+
+def _standings(saved: Candidate | Manifest) -> set[tuple[str, str]]:
+    apart = ((key, record.standing) for key, record in saved.trials.items() if record.has_its_own_pace)
+    return {("", saved.standing), *apart}
 
 
 def _is_work(file: SavedFile) -> bool:

@@ -7,7 +7,7 @@ from typing import Callable, Collection, Sequence
 
 from raybootstrap.core.checkpoints import drivers, names, streams
 from raybootstrap.core.checkpoints.going_on import Signs
-from raybootstrap.core.checkpoints.saves import SaveTracker
+from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
 from raybootstrap.onhost.checkpoints import claiming, copies, disk_room, elsewhere, joining, sampling
@@ -23,6 +23,7 @@ BEHIND_SAVES, BEHIND_SECONDS, LONG_BEHIND_SECONDS = 3, 30, 900
 # The search for checkpoints elsewhere is repeated after this share of the attempt's time, within these limits.
 SEARCH_SHARE, SEARCH_SECONDS = 0.1, (5, 120)
 ROOM_CHECK_SECONDS, SHARED_ROOM_CHECK_SECONDS = 5, 60
+SNAPSHOTS_BEHIND = "its snapshots have fallen behind, so a restart would set it back"
 
 
 class Guard:
@@ -45,14 +46,8 @@ class Guard:
         self._holders, self._spec, self._clock, manifest = holders, spec, clock, restored.manifest
         self._order = order
         ranks = sum(slot["processes"] for slot in spec.slots if slot["host"] in holders.ranks)
-        tracker = SaveTracker(
-            {host: restored.listings[host] for host in holders.writers},
-            manifest.files if manifest else (),
-            manifest.habits if manifest else (),
-            ranks=ranks,
-            is_driver=spec.is_driver,
-            standing=manifest.standing if manifest else "whole",
-            step_patterns=manifest.step_patterns if manifest else (),
+        tracker = JobTracker(
+            {host: restored.listings[host] for host in holders.writers}, manifest, ranks, spec.is_driver
         )
         self.ledger = Ledger(holders, restored.whole, manifest, safe)
         self.watcher = Watcher(holders, tracker, restored.listings, signs, clock, needs_every_host=not spec.is_driver)
@@ -71,7 +66,7 @@ class Guard:
         # Since when, and since which save, the job has had work that is on one host only.
         self._unsafe_since: tuple[float, int] | None = None
         self._last_safe = safe
-        self._elsewhere = self._behind = self._contested = ""
+        self._elsewhere = self._behind = self._trial_behind = self._contested = ""
         self.last_trouble = ""
         # Whether the job goes on saving weights, and no snapshot can be taken of them.
         self.has_missed_saves = False
@@ -80,7 +75,8 @@ class Guard:
 
     @property
     def warnings(self) -> list[str]:
-        return [warning for warning in (self._contested, self._elsewhere, self._behind, self._no_room) if warning]
+        warnings = (self._contested, self._elsewhere, self._behind or self._trial_behind, self._no_room)
+        return [warning for warning in warnings if warning]
 
     @property
     def _no_room(self) -> str:
@@ -94,6 +90,7 @@ class Guard:
             proven = self.watcher.step()
         finally:
             self._behind = self._why_behind()
+        self._note_trials_behind()
         doubt = next(filter(None, (report["contested"] for report in self.watcher.reports.values())), "")
         self._contested = doubt and (self._contested or f"it may not be able to resume, since {doubt}")
         self.has_missed_saves |= any(report["has_unclaimed_weights"] for report in self.watcher.reports.values())
@@ -106,7 +103,7 @@ class Guard:
         writers = {host for host in away if all(member in away for member in holders.group_of(host))}
         if not current or not writers or holders.is_on_shared_storage:
             return []
-        files = drivers.to_restore(current.files, current.habits)
+        files = drivers.to_restore(current.files, current)
         replicas = {(file.name, file.sha256) for file in files if file.writer not in writers}
         return [file for file in files if file.writer in writers and (file.name, file.sha256) not in replicas]
 
@@ -232,20 +229,29 @@ class Guard:
             self.ledger.must_tidy = True
             self.copier.look_again()
 
+    def _note_trials_behind(self) -> None:
+        tracker = self.watcher.tracker
+        is_behind = self._clock() - tracker.trial_has_missed_saves_since > BEHIND_SECONDS
+        self.has_missed_saves |= is_behind
+        if not is_behind or tracker.missed_saves < BEHIND_SAVES:
+            self._trial_behind = ""
+        elif not self._trial_behind:
+            self._trial_behind = f"{SNAPSHOTS_BEHIND}: {tracker.why_unproven}"
+
     def _why_behind(self) -> str:
         ledger, tracker, now = self.ledger, self.watcher.tracker, self._clock()
         is_copied = not ledger.current or bool(ledger.safe and ledger.safe.saved >= ledger.current.saved)
         is_safe = is_copied and not tracker.has_unproven_work and not self.committer.uncommitted
         if self._unsafe_since and ledger.safe != self._last_safe and is_copied:
             # A job whose saves follow each other with no pause always has one that is not safe yet.
-            has_kept_up = tracker.contents.last_save - self._unsafe_since[1] <= 1
+            has_kept_up = tracker.save_count - self._unsafe_since[1] <= 1
             self._behind = "" if has_kept_up else self._behind
         if is_safe or ledger.safe != self._last_safe or not self._unsafe_since:
-            self._unsafe_since, self._last_safe = None if is_safe else (now, tracker.contents.last_save), ledger.safe
+            self._unsafe_since, self._last_safe = None if is_safe else (now, tracker.save_count), ledger.safe
         if not self._unsafe_since:
             self.has_missed_saves = False
             return ""
-        seconds, saves = now - self._unsafe_since[0], tracker.contents.last_save - self._unsafe_since[1]
+        seconds, saves = now - self._unsafe_since[0], tracker.save_count - self._unsafe_since[1]
         # One missed save is too few for a warning, and enough that a restart must not pass over it in silence.
         has_missed_one = tracker.missed_saves > 0 and seconds > BEHIND_SECONDS
         self.has_missed_saves = has_missed_one and (self.has_missed_saves or tracker.has_unproven_weights)
@@ -253,7 +259,7 @@ class Guard:
         if self._holders.is_alone or self._holders.is_on_shared_storage:
             if not misses_saves or self._behind:
                 return self._behind if misses_saves else ""
-            return f"its snapshots have fallen behind, so a restart would set it back: {tracker.why_unproven}"
+            return f"{SNAPSHOTS_BEHIND}: {tracker.why_unproven}"
         is_late = seconds > LONG_BEHIND_SECONDS or (saves >= BEHIND_SAVES and seconds > BEHIND_SECONDS)
         if self._behind or not (is_late or self.copier.lacks_room):
             return self._behind

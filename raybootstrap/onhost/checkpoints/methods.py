@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.saves import SaveTracker
+from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Hazards, SavedFile
 from raybootstrap.onhost.checkpoints import copies
 from raybootstrap.onhost.checkpoints.freezing import Method
@@ -13,14 +13,14 @@ from raybootstrap.onhost.checkpoints.holders import Holders, Ledger
 
 
 class Methods:
-    def __init__(self, holders: Holders, ledger: Ledger, tracker: SaveTracker, ranks: int) -> None:
+    def __init__(self, holders: Holders, ledger: Ledger, tracker: JobTracker, ranks: int) -> None:
         self._holders, self._ledger, self._tracker, self._ranks = holders, ledger, tracker, ranks
         restored = ledger.current.files if ledger.current else []
         # A script that makes a folder for each run gives a new number to a file that it then saves in place.
         self._restored = {file.id for file in restored}
         known = ledger.current.hazards if ledger.current else Hazards()
         self._rewritten, self._replaced = set(known.rewritten), set(known.replaced)
-        tracker.deletes_before_saving |= known.deletes_early
+        self._has_deleted_early = known.deletes_early
         # A loop may begin by saving the step that it has resumed from. The Trainer does not.
         self._may_rewrite_its_only_save = not any(
             file.role == "older" or file.name.endswith("trainer_state.json") for file in restored
@@ -28,9 +28,12 @@ class Methods:
 
     @property
     def hazards(self) -> Hazards:
-        return Hazards(
-            tuple(sorted(self._rewritten)), tuple(sorted(self._replaced)), self._tracker.deletes_before_saving
-        )
+        return Hazards(tuple(sorted(self._rewritten)), tuple(sorted(self._replaced)), self._deletes_early)
+
+    @property
+    def _deletes_early(self) -> bool:
+        self._has_deleted_early |= self._tracker.deletes_before_saving
+        return self._has_deleted_early
 
     def choose(self, files: Sequence[SavedFile], leaves: bool) -> dict[str, Method]:
         """A hard link will do only if files of its series are written once."""
@@ -46,7 +49,7 @@ class Methods:
         shared = {host for group in self._holders.groups if self._holders.is_shared(group[0]) for host in group}
         for file in files:
             is_shared = file.writer in shared
-            if file.id in self._tracker.contents.sources or file.role == "report":
+            if self._tracker.source_of(file) or file.role == "report":
                 methods[file.id] = "copy"
             elif leaves or (is_shared and self._lasts_where_it_lies(file)):
                 methods[file.id] = "leave"
@@ -65,7 +68,7 @@ class Methods:
 
     def exposed(self) -> list[SavedFile]:
         """Lists the newest snapshot's weights that the job's next save would destroy."""
-        deletes_early = self._tracker.deletes_before_saving
+        deletes_early = self._deletes_early
         if not deletes_early and not self._rewritten:
             return []
         at_risk = [file for file in self._uncopied() if deletes_early or self._pattern(file) in self._rewritten]
@@ -81,7 +84,7 @@ class Methods:
             return []
         counts = self._ledger.count_holders(current.needed)
         uncopied = (file for file in current.needed if not file.target and not (file.sha256 and counts[file.id]))
-        return [file for file in uncopied if is_state(file) and not self._tracker.endless.is_written_once(file.name)]
+        return [file for file in uncopied if is_state(file) and not self._tracker.is_written_once(file.name)]
 
     def _still_kept(self, files: Sequence[SavedFile]) -> list[SavedFile]:
         ids = self._holders.select(files[0].writer, copies.kept, files) if files else set()
@@ -91,10 +94,10 @@ class Methods:
         """Whether a file on shared storage needs no copy. A restore knows other logs only by their copies."""
         if file.role == "log":
             return names.is_log(file.name) or bool(streams.item_of(file.name))
-        return file.role == "older" or self._tracker.endless.is_written_once(file.name)
+        return file.role == "older" or self._tracker.is_written_once(file.name)
 
     def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:
-        kind = names.kind_of(file.name, self._ranks)
+        kind = names.kind_of(self._tracker.name_as_judged(file.name), self._ranks)
         if not kind.steps or kind.pattern in self._rewritten:
             return False
         if file.id in self._restored and self._may_rewrite_its_only_save:
@@ -106,10 +109,10 @@ class Methods:
 
     def _way_to_share(self, file: SavedFile, series: set[str]) -> Method:
         """A save that gets no links needs a copy, until the job is seen to keep each save while it writes the next."""
-        return "share" if self._pattern(file) in series and not self._tracker.deletes_before_saving else "share-or-copy"
+        return "share" if self._pattern(file) in series and not self._deletes_early else "share-or-copy"
 
     def _pattern(self, file: SavedFile) -> str:
-        return names.kind_of(file.name, self._ranks).pattern
+        return names.kind_of(self._tracker.name_as_judged(file.name), self._ranks).pattern
 
 
 def is_state(file: SavedFile) -> bool:

@@ -187,7 +187,7 @@ class Restorer:
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
         files = [file for file in manifest.files if file.id in available]
-        files = drivers.to_restore(files, manifest.habits) if is_driver else files
+        files = drivers.to_restore(files, manifest) if is_driver else files
         if is_driver and (shard := drivers.ambiguous_shard(files, holders.ranks)):
             raise CannotResume(
                 f"{shard.writer} is away, and its {shard.name} differs from other hosts', so an actor could load "

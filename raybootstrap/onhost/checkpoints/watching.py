@@ -7,8 +7,8 @@ from typing import Callable, Mapping, Sequence
 
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.going_on import Signs
+from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Sample, listing_of, merged
-from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.onhost.checkpoints import sampling
 from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.sampling import Report
@@ -24,7 +24,7 @@ class Watcher:
     def __init__(
         self,
         holders: Holders,
-        tracker: SaveTracker,
+        tracker: JobTracker,
         listings: Mapping[str, Listing],
         signs: Callable[[], Signs],
         clock: Callable[[], float],

@@ -1,0 +1,147 @@
+"""One of a driver's trials, or the rest of its job: a tracker that sees those files alone, and what it has proven."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import deque
+from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
+
+from raybootstrap.core.checkpoints import names, trial_names
+from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
+from raybootstrap.core.checkpoints.samples import Sample
+from raybootstrap.core.checkpoints.saves import SaveTracker
+from raybootstrap.core.checkpoints.snapshots import SavedFile, TrialRecord, file_id
+from raybootstrap.core.checkpoints.weights import GONE_SECONDS
+
+REMEMBERED_SAVES = 16
+
+
+class Proof(NamedTuple):
+    # Under their full names, unlike the candidate's.
+    files: list[SavedFile]
+    candidate: Candidate
+    # When the trial had saved before.
+    earlier: Sequence[float]
+    # What the job has done since the saves that it waits for became overdue.
+    going_on: GoingOn
+
+
+class Trial:
+    def __init__(self, key: str, tracker: SaveTracker, files: Sequence[SavedFile], record: TrialRecord) -> None:
+        """`files` are those that the tracker began with, under their full names."""
+        self.key, self.tracker, self.record = key, tracker, record
+        # What the job's next snapshot has of it, and the proofs that wait for other trials.
+        self.files = list(files)
+        self.waiting: list[Proof] = []
+        self._restored = {file.id for file in files} if key else set()
+        # When each of its saves was first written to its end.
+        self.saves: deque[float] = deque(maxlen=REMEMBERED_SAVES)
+        self._kinds_in_save: set[str] = set()
+        self.save_count = 0
+        self.changed_at = -math.inf
+        self.missing_saves_since = self._deleted_at = math.inf
+        self._logs: list[SavedFile] | None = None
+        # Where a file lies on its host, by id, if that is not its name.
+        self.sources: dict[str, str] = {}
+
+    @property
+    def unproven_since(self) -> float:
+        return min((write.at for write in self.tracker.unproven), default=math.inf)
+
+    @property
+    def unreleased_since(self) -> float:
+        writes = (write for proof in self.waiting for write in proof.candidate.writes.values())
+        return min([self.unproven_since, *(write.at for write in writes)])
+
+    @property
+    def has_weights(self) -> bool:
+        return any(file.role == "save" and names.is_state(file.name, file.size) for file in self.files)
+
+    @property
+    def has_saved(self) -> bool:
+        return bool(self.saves) or self.has_weights
+
+    def observe(
+        self, now: float, samples: Mapping[str, Sample], signs: Signs, has_changed: bool, last_save: int
+    ) -> list[Candidate]:
+        """Saves are numbered across trials, so that the latest of all is known. `last_save` is the number of that."""
+        contents = self.tracker.contents
+        if not self.tracker.is_in_a_save:
+            contents.last_save = max(contents.last_save, last_save)
+        before = contents.last_save
+        proven = self.tracker.observe(now, samples, signs)
+        self.save_count += contents.last_save - before
+        self.missing_saves_since = min(self.missing_saves_since, now) if self.tracker.missed_saves else math.inf
+        if has_changed:
+            self.changed_at, self._logs = now, None
+        self.note_proofs(proven)
+        return proven
+
+    def note_proofs(self, proven: Iterable[Candidate]) -> None:
+        for candidate in proven:
+            self._note_save(candidate)
+            proof = Proof(self.in_full(candidate.files), candidate, list(self.saves)[:-1], GoingOn(False))
+            # The oldest stays, or a steady stream of later ones could keep them all waiting.
+            self.waiting = [*self.waiting[:1], proof]
+
+    def release(self, proof: Proof) -> None:
+        """Makes it a part of the job's next snapshot. A first save that has turned out to be cut is left out."""
+        self.waiting = [] if proof is self.waiting[-1] else self.waiting[1:]
+        is_cut = proof.candidate.standing == "part"
+        self.files = [file for file in proof.files if not (is_cut and file.role in ("save", "older"))]
+        habits, standing = ([], "whole") if is_cut else (proof.candidate.habits, proof.candidate.standing)
+        self.record = TrialRecord(habits, standing, self.tracker.step_patterns)
+        self._deleted_at = math.inf
+
+    def leave_out(self, is_left_out: Callable[[str], bool]) -> None:
+        for files in (self.files, *(proof.files for proof in self.waiting)):
+            files[:] = [file for file in files if not is_left_out(file.name)]
+
+    def forget_deleted(self, now: float) -> bool:
+        """Drops files that the job has deleted for good, since a trial that has ended makes no further save."""
+        is_due = now - self._deleted_at >= GONE_SECONDS and not self.tracker.is_in_a_save and not self.waiting
+        if not is_due and (self.changed_at != now or self._deleted_at < now):
+            return False
+        left = {(file.writer, trial_names.in_full(self.key, file.name)) for file in self.tracker.contents}
+        kept = [file for file in self.files if (file.writer, file.name) in left]
+        has_deleted = len(kept) < len(self.files)
+        self._deleted_at = now if has_deleted and not is_due else math.inf
+        self.files = kept if is_due else self.files
+        return is_due and has_deleted
+
+    def with_newest_logs(self) -> list[SavedFile]:
+        """Its logs go with every trial's save, since it may go on writing them after its own last."""
+        if self._logs is None:
+            self._logs = self.in_full(file._replace(role="log") for file in self.tracker.contents if _is_log(file))
+        kept = [file for file in self.files if file.role != "log" or not _is_log(file)]
+        places = {(file.writer, file.name) for file in kept}
+        return [*kept, *(file for file in self._logs if (file.writer, file.name) not in places)]
+
+    def in_full(self, files: Iterable[SavedFile]) -> list[SavedFile]:
+        return [self._in_full(file) for file in files] if self.key else list(files)
+
+    def _in_full(self, file: SavedFile) -> SavedFile:
+        name = trial_names.in_full(self.key, file.name)
+        if file.id in self._restored:
+            return file._replace(name=name)
+        identity = file_id(file.writer, name + file.target, file.size, file.mtime_ns)
+        if source := self.tracker.contents.sources.get(file.id):
+            self.sources[identity] = trial_names.in_full(self.key, source)
+        return file._replace(name=name, id=identity)
+
+    def _note_save(self, candidate: Candidate) -> None:
+        """One save may be proven in several bursts. The next begins when a kind of file comes again."""
+        written = ((name, write.stamp.size) for (_, name), write in candidate.writes.items())
+        # The rest of a driver's job may be notes alone.
+        kinds = {re.sub(r"[\d.]+", "", name) for name, size in written if not self.key or names.is_state(name, size)}
+        is_revised = bool(self.saves) and candidate.written_at <= self.saves[-1]
+        if kinds and not is_revised and (not self.saves or kinds & self._kinds_in_save):
+            self.saves.append(candidate.written_at)
+            self._kinds_in_save = set()
+        self._kinds_in_save |= kinds
+
+
+def _is_log(file: SavedFile) -> bool:
+    return names.is_log(file.name)
