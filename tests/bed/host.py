@@ -1,5 +1,6 @@
 """A machine that people log in to: sshd, start-up files, NICs, and GPUs if a test asks."""
 
+import contextlib
 import json
 import shlex
 import shutil
@@ -44,6 +45,15 @@ class Host(Machine):
 
     def report_speed(self, nic, mbit):
         self.sh(f"echo {mbit} > /run/speed-{nic}; mount --bind /run/speed-{nic} /sys/class/net/{nic}/speed")
+
+    @contextlib.contextmanager
+    def out_of_memory(self):
+        self.sh(
+            "sed -E 's/^(MemAvailable|MemFree|Cached|Buffers):.*/\\1: 1000 kB/' /proc/meminfo > /run/meminfo\n"
+            "mount --bind /run/meminfo /proc/meminfo"
+        )
+        yield
+        self.sh("umount --lazy /proc/meminfo")
 
     def slow_link(self, nic, mbit):
         self.sh(f"tc qdisc replace dev {nic} root tbf rate {mbit}mbit burst 256kb latency 100ms")

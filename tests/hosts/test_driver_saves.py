@@ -35,12 +35,11 @@ while not os.path.exists("/opt/shared/finish"):
 """
 DIES = """
 def train_and_die():
-    is_first = os.environ["RAYBOOTSTRAP_ATTEMPT"] == "0"
-    train(lambda: not is_first or os.path.exists("/opt/shared/die"))
-    if is_first:
-        pathlib.Path("model.pt").write_text("")
-        os.kill(os.getpid(), 9)
-run_on("gpu03", train_and_die)
+    train(lambda: os.path.exists("/opt/shared/die"))
+    pathlib.Path("model.pt").write_text("")
+    os.kill(os.getpid(), 9)
+attempt = os.environ["RAYBOOTSTRAP_ATTEMPT"]
+run_on("gpu03", *([train_and_die] if attempt == "0" else [train, lambda: attempt == "2"]))
 """
 IN_RAYS_FOLDER = 'run_on("gpu03", train, lambda: os.path.exists("/opt/shared/finish"))'
 
@@ -55,9 +54,13 @@ def test_a_lost_host_or_worker_costs_a_driver_neither_its_checkpoint_nor_its_res
     site.cli("stop", unprotected), site.await_log(dies, "is copied")
 
     (site.shared / "die").touch()
+    site.await_log(dies, "the job resumes from")
+    site.await_log(dies, "is copied", site.cli("logs", dies).stdout.partition("resumes from")[0].count("is copied") + 2)
+    with hosts[2].out_of_memory():
+        site.await_log(dies, "Ray killed a worker that had saved model.pt on gpu03")
     log = site.cli("logs", "-f", dies).stdout
     assert "a worker that had saved model.pt died on gpu03" in log, log
-    assert int(re.findall(r"starts at (\d+)", log)[-1]) > 0, log
+    assert int(re.findall(r"starts at (\d+)", log)[-1]) > 1, log
 
     hosts[1].lose_power_in_silence()
 

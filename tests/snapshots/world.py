@@ -75,6 +75,9 @@ class World(Hosts):
             def refresh(self):
                 pass
 
+            def has_ended(self, pid):
+                return False
+
             def open_for_writing(self, jobs=None):
                 mine = (name for host, name in world.open if host == self._host)
                 sides = (name for name in mine if (name in world.others_files) == (jobs is not None))

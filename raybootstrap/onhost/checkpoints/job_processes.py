@@ -54,6 +54,9 @@ class JobProcesses:
     def are_gone(self) -> bool:
         return not self._pids()
 
+    def has_ended(self, pid: int) -> bool:
+        return pid not in self._known
+
     def open_for_writing(self, jobs: Collection[str] | None = None) -> set[str]:
         """Returns the paths that this job has open for writing, or that the given jobs have."""
         open_files = {pid: list(processes.open_files(pid)) for pid in self._pids(jobs)}

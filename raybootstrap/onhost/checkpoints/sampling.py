@@ -48,6 +48,8 @@ class Report(TypedDict):
     pointers: dict[str, str]
     # By pid: a checkpoint that each process has saved.
     savers: dict[str, str]
+    # Those of them that have ended.
+    ended_savers: list[str]
     # Those after the ones that the caller knows of.
     claims: list[str]
     processes: list[ProcessSigns]
@@ -149,6 +151,7 @@ class Sampler:
             steps=self._steps_before(changed) if wants_signs or not all(map(names.is_log, changed)) else [],
             pointers=self._pointers,
             savers=self._find_savers({} if is_everything else changed),
+            ended_savers=[pid for pid in self._savers if self.processes.has_ended(int(pid))],
             claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._claimer else [],
             processes=self.processes.signs() if wants_signs else [],
             free_bytes=disk.free,

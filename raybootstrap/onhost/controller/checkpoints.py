@@ -157,12 +157,16 @@ class Checkpoints:
         return resumption
 
     def _start(self, guard: Guard, hosts: SnapshotHosts) -> None:
-        self._guard, paused, closed = guard, self._paused, self._closed
+        self._guard, paused, closed, losses = guard, self._paused, self._closed, self._losses
 
         def watch() -> float:
             with self._watching:
                 if not paused.is_set():
                     guard.watch_step()
+            if losses:
+                losses.look_for_memory_kills()
+                if losses.has_lost_a_worker:
+                    paused.set()
             return guard.watcher.pause
 
         def commit() -> float:

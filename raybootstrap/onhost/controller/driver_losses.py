@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Iterable
 
@@ -11,9 +12,12 @@ from raybootstrap.core.jobs import root_cause
 from raybootstrap.core.jobs.records import FailureRecord, LogRecord
 from raybootstrap.onhost.checkpoints.guard import Guard
 from raybootstrap.onhost.controller.snapshot_hosts import SnapshotHosts
+from raybootstrap.onhost.ray_adapter import private_api
 
 # A driver that does not retry exits within this time, with a traceback that says more.
 OWN_EXIT_SECONDS = 2
+# Ray learns of a worker's end within this time. Any other process is no worker.
+RAY_LEARNS_SECONDS = 2
 
 
 class DriverLosses:
@@ -21,6 +25,8 @@ class DriverLosses:
         self._guard, self._hosts = guard, hosts
         self._looked_at: tuple[set[str], Manifest | None] = (set(), None)
         self._death: tuple[float, FailureRecord] | None = None
+        # By host and pid: when each process that has saved was first seen to be gone, until Ray has said why.
+        self._ended: dict[tuple[str, str], float] = {}
 
     @property
     def has_lost_a_worker(self) -> bool:
@@ -28,11 +34,23 @@ class DriverLosses:
 
     def note_output(self, records: Iterable[LogRecord]) -> None:
         for death in filter(None, (drivers.WORKER_DIED.search(record["text"]) for record in records)):
-            host = self._hosts.host_at(death[1])
+            host = next((host for host, address in self._hosts.addresses().items() if address == death[1]), "")
             report = self._guard.watcher.reports.get(host)
             if report and not self._death and (name := report["savers"].get(death[2])):
                 summary = f"a worker that had saved {name} died on {host}"
                 self._death = time.monotonic(), FailureRecord(summary, "exit", host, last_lines=(death.string,))
+
+    def look_for_memory_kills(self) -> None:
+        """Ray prints nothing as its memory monitor kills an actor, so it is asked about each saver that ends."""
+        now, reports = time.monotonic(), self._guard.watcher.reports
+        ended = ((host, pid) for host, report in reports.items() for pid in report["ended_savers"])
+        recent = [saver for saver in ended if now - self._ended.setdefault(saver, now) < RAY_LEARNS_SECONDS]
+        known, addresses = (private_api.killed_for_memory(), self._hosts.addresses()) if recent else ({}, {})
+        for host, pid in (saver for saver in recent if (addresses.get(saver[0]), saver[1]) in known):
+            self._ended[host, pid] = -math.inf
+            if known[addresses[host], pid] and not self._death:
+                summary = f"Ray killed a worker that had saved {reports[host]['savers'][pid]} on {host}"
+                self._death = now, FailureRecord(f"{summary}, since the host ran out of memory", "exit", host)
 
     def failure(self) -> FailureRecord | None:
         if self._death and time.monotonic() - self._death[0] > OWN_EXIT_SECONDS:

@@ -52,8 +52,8 @@ class SnapshotHosts:
         else:
             others = [*(host for host in staged if host in involved), *late]
             others += [host for host in staged if host not in involved][: HOSTS_FOR_COPIES * (len(ranks) == 1)]
-        nodes = reservation.known_nodes()
-        addresses = {host: nodes[host].address for host in [*ranks, *others]}
+        known = self.addresses()
+        addresses = {host: known[host] for host in [*ranks, *others]}
         self._helpers = HelperHosts(node, spec.id, addresses, spec.silence_limit)
 
         def silent() -> list[str]:
@@ -78,8 +78,8 @@ class SnapshotHosts:
     def present(self) -> set[str]:
         return set(reservation.alive_nodes()).difference(self._view().silent)
 
-    def host_at(self, address: str) -> str:
-        return next((host for host, node in reservation.known_nodes().items() if node.address == address), "")
+    def addresses(self) -> dict[str, str]:
+        return {host: node.address for host, node in reservation.known_nodes().items()}
 
     def not_answering(self) -> list[str]:
         """Asks the attempt's hosts themselves, since the head says nothing of them once the job has ended."""

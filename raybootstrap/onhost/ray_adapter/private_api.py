@@ -12,6 +12,7 @@ NEEDED = {
     "ray._private.services.start_ray_process": ["command", "process_type"],
     "ray._private.services.get_node": [],
     "ray._private.state.available_resources_per_node": [],
+    "ray._private.state.GlobalState": [],
     "ray._private.runtime_env.plugin.RuntimeEnvPlugin": [],
     "ray.scripts.scripts.main": [],
 }
@@ -39,6 +40,19 @@ def free_resources() -> dict[str, dict[str, float]]:
     from ray._private.state import available_resources_per_node
 
     return dict(available_resources_per_node())
+
+
+def killed_for_memory() -> dict[tuple[str, str], bool]:
+    """Says of each worker that has ended, by its address and pid, whether Ray's memory monitor has killed it."""
+    from ray._private.state import state
+    from ray.core.generated import common_pb2, gcs_pb2
+
+    workers = map(gcs_pb2.WorkerTableData.FromString, state._connect_and_get_accessor().get_worker_table())
+    return {
+        (worker.worker_address.ip_address, str(worker.pid)): worker.exit_type == common_pb2.NODE_OUT_OF_MEMORY
+        for worker in sorted(workers, key=lambda worker: worker.end_time_ms)
+        if not worker.is_alive
+    }
 
 
 def raylet_ports(head: str, address: str, seconds: float) -> set[int]:
