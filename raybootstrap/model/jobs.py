@@ -75,6 +75,8 @@ class Attempt(Frozen):
     resumed_from: float | None = None
     # How much of its time a later attempt had to do again.
     seconds_lost: float = 0
+    # For a driver with snapshots: the hosts that were there for its tasks and actors.
+    worker_hosts: tuple[str, ...] = ()
 
 
 class Checkpoint(Frozen):

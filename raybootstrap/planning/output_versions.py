@@ -4,7 +4,9 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from raybootstrap.core.checkpoints import drivers, names, namesakes
 from raybootstrap.core.checkpoints.namesakes import OwnNames
+from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.file_entries import Entry
 from raybootstrap.model.jobs import Job
@@ -54,7 +56,9 @@ def runs_of(jobs: Sequence[Job]) -> list[Run]:
     ended: float | None = None
     for job in jobs:
         for attempt in job.attempts:
-            hosts = tuple(dict.fromkeys([*attempt.hosts, *(job.folders if job.launcher == "ray" else ())]))
+            # The first attempt stands for every host that has the job's folder.
+            of_workers = attempt.worker_hosts if attempt.worker_hosts and attempt.number else job.folders
+            hosts = tuple(dict.fromkeys([*attempt.hosts, *(of_workers if job.launcher == "ray" else ())]))
             begins = attempt.started - CLOCK_ERROR_SECONDS
             if ended is not None:
                 begins = max(begins, (min(ended, attempt.started) + attempt.started) / 2)
@@ -140,6 +144,20 @@ def superseded(
         for host in entries.keys() - newest - _holders_of_their_own(name, versions, newest, timeline):
             old[host].add(name)
     return old
+
+
+def latest_of_moved(listings: Mapping[str, HostFiles], timeline: Timeline) -> set[Place]:
+    """For a driver, whose tasks may save one checkpoint on host after host. Finds its last writer's files there."""
+    if not timeline.runs or timeline.runs[-1].has_ranks:
+        return set()
+    times: dict[str, list[tuple[float, str]]] = {}
+    for host, files in listings.items():
+        for entry in (entry for entry in files.entries if entry.kind == "file" and namesakes.may_move(entry.name)):
+            times.setdefault(entry.name, []).append((entry.mtime_ns / 1e9 - files.offset, host))
+    moved = [(*max(own), name) for name, own in times.items() if max(own)[0] - min(own)[0] > drivers.TOGETHER_SECONDS]
+    writers = {names.folder_name(name): host for _, host, name in sorted(moved)}
+    places = ((host, entry.name) for host, files in listings.items() for entry in files.entries)
+    return {(host, name) for host, name in places if writers.get(names.folder_name(name)) == host}
 
 
 def _version(entry: Entry, holders: list[str], listings: Mapping[str, HostFiles], timeline: Timeline) -> _Version:

@@ -2,9 +2,10 @@
 
 import posixpath
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.file_entries import Entry, with_ending
 
 
@@ -39,26 +40,29 @@ def to_compare(listings: Mapping[str, Sequence[Entry]]) -> dict[str, list[str]]:
     }
 
 
-def merge(listings: Mapping[str, Sequence[Entry]], digests: Mapping[str, Mapping[str, str]]) -> dict[str, Share]:
-    """The first host to have a name keeps it. What differs on a later one ends in that host's name."""
+def merge(
+    listings: Mapping[str, Sequence[Entry]], digests: Mapping[str, Mapping[str, str]], first: Collection[Place] = ()
+) -> dict[str, Share]:
+    """A name goes to its file in `first`, or else to the first host's. What differs ends in its host's name."""
     if len(listings) < 2:
         return {host: Share(list(own), {}) for host, own in listings.items()}
     listed = {one.name for own in listings.values() for one in own}
     # By name, each version that is taken, with the name that it gets.
     versions: dict[str, dict[tuple[str, str], str]] = {}
-    shares = {}
-    for host, own in listings.items():
-        share = shares[host] = Share([], {})
-        for entry in own:
-            folder, last = posixpath.split(entry.name)
-            name = posixpath.join(share.renamed.get(folder, folder), last)
-            content = entry.target if entry.kind != "file" else digests.get(host, {}).get(entry.name) or f"@{host}"
-            known = versions.setdefault(name, {})
-            if (entry.kind, content) not in known:
-                share.entries.append(entry)
-                known[entry.kind, content] = _free_name(name, host, listed) if known else name
-            if known[entry.kind, content] != entry.name:
-                share.renamed[entry.name] = known[entry.kind, content]
+    shares = {host: Share([], {}) for host in listings}
+    in_order = [(host, entry) for host, own in listings.items() for entry in own]
+    if first:
+        in_order.sort(key=lambda pair: pair[1].kind != "folder" and (pair[0], pair[1].name) not in first)
+    for host, entry in in_order:
+        share, (folder, last) = shares[host], posixpath.split(entry.name)
+        name = posixpath.join(share.renamed.get(folder, folder), last)
+        content = entry.target if entry.kind != "file" else digests.get(host, {}).get(entry.name) or f"@{host}"
+        known = versions.setdefault(name, {})
+        if (entry.kind, content) not in known:
+            share.entries.append(entry)
+            known[entry.kind, content] = _free_name(name, host, listed) if known else name
+        if known[entry.kind, content] != entry.name:
+            share.renamed[entry.name] = known[entry.kind, content]
     return shares
 
 

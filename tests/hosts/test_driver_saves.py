@@ -67,6 +67,7 @@ def test_a_lost_host_or_worker_costs_a_driver_neither_its_checkpoint_nor_its_res
     log = site.cli("logs", "-f", trains).stdout
     assert "gpu02 was lost: the job had saved model.pt there" in log, log
     assert int(re.findall(r"starts at (\d+)", log)[-1]) > 0, log
+    assert site.json("fetch", trains, "model.pt", cwd=HOME)["files"] == ["model.pt"]
     (site.shared / "finish").touch()
     eventually(lambda: site.json("jobs", embeds)["jobs"][0]["state"] == "succeeded", 120)
     assert len(site.json("jobs", embeds)["jobs"][0]["attempts"]) == 1

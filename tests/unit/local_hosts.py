@@ -59,13 +59,14 @@ class LocalHosts(Fleet):
     def remove_from_inventory(self, host):
         self.use(self.inventory.only(self.hosts.keys() - {host}))
 
-    def ran(self, *attempts, job=JOB, state="succeeded", first=0, shipped=None, **options):
-        """Each attempt is a string of its hosts."""
+    def ran(self, *attempts, job=JOB, state="succeeded", first=0, shipped=None, workers=(), **options):
+        """Each attempt is a string of its hosts, and so are a driver's `workers` in each."""
         records = []
         for number, hosts in enumerate(attempts):
             has_failed = number < len(attempts) - 1 or state == "failed"
             started, failure = START + 100 * (first + number), FailureRecord("lost") if has_failed else None
             record = AttemptRecord(number, list(hosts), started, started + 90, failure=failure)
+            record = replace(record, worker_hosts=list(workers[number])) if workers else record
             records.append(replace(record, resumed_from=started - 50) if number and options.get("recover") else record)
         status = {"succeeded": 0, "waiting": None}.get(state, 1)
         ending = JobState(state, exit_status=status, hosts=list(attempts[-1]) if attempts else [], attempts=records)

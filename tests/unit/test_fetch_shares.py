@@ -103,3 +103,23 @@ def test_a_safe_version_is_named_after_its_own_hosts_file(hosts):
     hosts.write("b", "shard.pt", "cut", 20)
     hosts.fetch()
     assert hosts.fetched() == {"shard.pt": "of a", "shard.pt.b": "cut", "shard.pt.b.safe": "of b"}
+
+
+@pytest.mark.parametrize(("at", "plain", "other"), [(60, "b", "a"), (11, "a", "b")])
+def test_the_latest_of_a_checkpoint_that_a_driver_has_moved_keeps_its_name(hosts, at, plain, other):
+    hosts.ran("h", launcher="ray")
+    for name in ("out/model.pt", "out/meta.json"):
+        hosts.write("a", name, "a", 10), hosts.write("b", name, "b", at)
+    hosts.fetch("out")
+    assert hosts.fetched() == {
+        **dict.fromkeys(["out/model.pt", "out/meta.json"], plain),
+        **dict.fromkeys([f"out/model.pt.{other}", f"out/meta.json.{other}"], other),
+    }
+
+
+@pytest.mark.parametrize(("later_workers", "status"), [("hbc", 0), ("habc", 1)])
+def test_a_host_that_a_drivers_last_attempt_did_without_is_not_missed(hosts, later_workers, status):
+    hosts.ran("h", "h", launcher="ray", recover=True, workers=["habc", later_workers])
+    hosts.write("b", "model.pt", "new", 110)
+    hosts.give_up_on("a")
+    assert hosts.fetch("model.pt").exit_status == status and hosts.fetched() == {"model.pt": "new"}

@@ -20,7 +20,7 @@ from raybootstrap.planning import (
     outputs,
 )
 from raybootstrap.planning.output_copies import KnownCopies, Substitution
-from raybootstrap.planning.output_versions import Timeline
+from raybootstrap.planning.output_versions import HostFiles, Timeline
 from raybootstrap.planning.outputs import Output
 from raybootstrap.transport.fleet import Fleet
 
@@ -143,8 +143,10 @@ class OutputSearch:
             digests.setdefault(file.writer, {})[file.name] = file.sha256
             self.accounted_for.setdefault(source.host, []).append(entry)
         order = dict.fromkeys([*self._timeline.hosts, *newest])
-        found = []
-        for host, share in outputs.merge({host: newest[host] for host in order if newest.get(host)}, digests).items():
+        listings = {host: newest[host] for host in order if newest.get(host)}
+        timed = {host: self._hosts.files.get(host, HostFiles([]))._replace(entries=listings[host]) for host in listings}
+        first, found = output_versions.latest_of_moved(timed, self._timeline), []
+        for host, share in outputs.merge(listings, digests, first).items():
             shipped = self._hosts.files[host].shipped if host in self._hosts.files else ()
             for entry in share.entries:
                 name = share.renamed.get(entry.name, entry.name)

@@ -35,7 +35,7 @@ def without_outdated(files: Collection[SavedFile], manifest: Manifest) -> list[S
 
 
 def _is_outdated(file: SavedFile, newest: SavedFile) -> bool:
-    if file.save == newest.save or not _may_move(file.name):
+    if file.save == newest.save or not may_move(file.name):
         return False
     return newest.save - file.save >= LATER_SAVES or newest.mtime_ns - file.mtime_ns > LATER_SECONDS * 1e9
 
@@ -47,7 +47,7 @@ def _is_saved_alone(name: str, habits: Sequence[Shape]) -> bool:
     return len(habits) > 1 and any(sum(burst.get(name, 0) for burst in shape) == 1 for shape in habits[-2:])
 
 
-def _may_move(name: str) -> bool:
+def may_move(name: str) -> bool:
     """Hosts may finish their own shares of a result, like `hidden_states.npy`, at any time."""
     return names.is_state(name) and bool(names.SURE_SAVE_WORD.search(name.lower()))
 

@@ -186,6 +186,8 @@ class AttemptRecord:
     reached: Dict[str, int] = field(default_factory=dict)
     # The host that its error points at. The job then prefers any other.
     suspect: Optional[str] = None
+    # For a driver with snapshots: the hosts that were there for its tasks and actors.
+    worker_hosts: List[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

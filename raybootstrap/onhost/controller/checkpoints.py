@@ -76,10 +76,11 @@ class Checkpoints:
                 raise NotReady(FailureRecord(summary, "helper-ended")) from None
 
     def safety(self) -> Safety | None:
-        guard = self._guard
-        if not guard:
+        guard, hosts = self._guard, self._hosts
+        if not guard or not hosts:
             return None
-        return Safety(guard.ledger.safe, [*self._warnings, *guard.warnings], guard.has_missed_saves, guard.joined)
+        warnings, worker_hosts = [*self._warnings, *guard.warnings], hosts.holders.ranks if self._spec.is_driver else ()
+        return Safety(guard.ledger.safe, warnings, guard.has_missed_saves, guard.joined, worker_hosts)
 
     def lost_save(self) -> FailureRecord | None:
         return self._losses.failure() if self._losses else None

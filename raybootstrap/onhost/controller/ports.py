@@ -86,6 +86,7 @@ class Safety(NamedTuple):
     # These are as in an attempt's record, and in the job's state.
     has_missed_saves: bool = False
     joined: Mapping[str, str] = {}
+    worker_hosts: Sequence[str] = ()
 
 
 class Ending(NamedTuple):

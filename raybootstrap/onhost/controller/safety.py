@@ -70,10 +70,11 @@ class JobSafety:
     def _record(self, safety: Safety) -> None:
         state = self._head.state
         *earlier, last = state.attempts
+        last = replace(last, has_missed_saves=safety.has_missed_saves, worker_hosts=list(safety.worker_hosts))
         changes = {
             "checkpoint": safety.checkpoint,
             "warnings": safety.warnings,
-            "attempts": [*earlier, replace(last, has_missed_saves=safety.has_missed_saves)],
+            "attempts": [*earlier, last],
             "joined": {**state.joined, **safety.joined},
         }
         if all(getattr(state, name) == value for name, value in changes.items()):
