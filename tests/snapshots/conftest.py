@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.snapshots.histories import cluster_maker
+from tests.snapshots.histories import SHARED_CWD, cluster_maker
 from tests.snapshots.world import World
 
 
@@ -46,6 +46,13 @@ def on_shared(make_world, monkeypatch):
 @pytest.fixture
 def cluster(make_world, monkeypatch):
     return cluster_maker(make_world, monkeypatch)
+
+
+@pytest.fixture(params=[{}, SHARED_CWD], ids=["own", "shared-cwd"])
+def driver(cluster, request):
+    job = cluster("abc", launcher="ray", **request.param)
+    job.start("abc")
+    return job
 
 
 @pytest.fixture

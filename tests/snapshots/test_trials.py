@@ -75,13 +75,6 @@ def test_each_trial_resumes_from_its_own_newest_whole_save(cluster, layout, is_n
             steps[trial] = found[0]
 
 
-@pytest.fixture(params=[{}, SHARED_CWD], ids=["own", "shared-cwd"])
-def job(cluster, request):
-    job = cluster("abc", launcher="ray", **request.param)
-    job.start("abc")
-    return job
-
-
 def save(job, host, folder, step, files=FILES[:2]):
     for file in files:
         job.write(host, f"{folder}/{file}", step)
@@ -94,32 +87,37 @@ def whole(folder, step):
 @pytest.mark.parametrize("has_hung", [False, True])
 @pytest.mark.parametrize("rounds", [1, 3])
 @pytest.mark.parametrize("first", [0, 42])
-def test_members_that_save_in_step_resume_from_one_step(job, first, rounds, has_hung):
+def test_members_that_save_in_step_resume_from_one_step(driver, first, rounds, has_hung):
     members = [f"member_{first + place}" for place in range(3)]
     for step in range(1, rounds + 1):
-        job.train(300, step=30)
+        driver.train(300, step=30)
         for host, member in zip("abc", members, strict=True):
-            save(job, host, member, step), job.train(4, step=1)
-    job.train(300, step=30), save(job, "a", members[0], 9), job.train(8, step=1)
-    job.idle(900 * has_hung, step=30)
-    assert list(job.restart("abc").values()) == [str(rounds)] * 6
+            save(driver, host, member, step), driver.train(4, step=1)
+    driver.train(300, step=30), save(driver, "a", members[0], 9), driver.train(8, step=1)
+    driver.idle(900 * has_hung, step=30)
+    assert list(driver.restart("abc").values()) == [str(rounds)] * 6
 
 
-def test_a_note_of_the_drivers_that_follows_each_save_comes_back_with_it(job):
+def test_a_note_of_the_drivers_that_follows_each_save_comes_back_with_it(driver):
     for fold, step in [(0, 1), (0, 2), (1, 1), (1, 2), (1, 3)]:
-        job.train(300, step=30), save(job, "b", f"fold_{fold}", step)
-        job.train(40, step=4), job.write("a", "progress.json", f"{fold} {step}"), job.train(6, step=1)
-    job.train(300, step=30), save(job, "b", "fold_1", 4), job.train(30, step=3)
-    assert job.restart("abc") == {**whole("fold_0", 2), **whole("fold_1", 3), "progress.json": "1 3"}
+        driver.train(300, step=30), save(driver, "b", f"fold_{fold}", step)
+        driver.train(40, step=4), driver.write("a", "progress.json", f"{fold} {step}"), driver.train(6, step=1)
+    driver.train(300, step=30), save(driver, "b", "fold_1", 4), driver.train(30, step=3)
+    assert driver.restart("abc") == {**whole("fold_0", 2), **whole("fold_1", 3), "progress.json": "1 3"}
 
 
-def test_the_drivers_state_is_never_ahead_of_a_trials_saves(job):
+def test_the_drivers_state_is_never_ahead_of_a_trials_saves(driver):
     for step in (1, 2, 3):
-        job.train(100, step=10), save(job, "b", "trial_1", step), job.train(70, step=7), save(job, "c", "trial_2", step)
-        job.train(6, step=1), job.write("a", "state.json", step), job.train(6, step=1)
-    job.train(100, step=10), save(job, "b", "trial_1", 4, FILES[:1])
-    job.train(1), job.write("a", "state.json", 4), job.train(200, step=5)
-    assert job.restart("abc") == {**whole("trial_1", 3), **whole("trial_2", 3), "state.json": "3"}
+        (
+            driver.train(100, step=10),
+            save(driver, "b", "trial_1", step),
+            driver.train(70, step=7),
+            save(driver, "c", "trial_2", step),
+        )
+        driver.train(6, step=1), driver.write("a", "state.json", step), driver.train(6, step=1)
+    driver.train(100, step=10), save(driver, "b", "trial_1", 4, FILES[:1])
+    driver.train(1), driver.write("a", "state.json", 4), driver.train(200, step=5)
+    assert driver.restart("abc") == {**whole("trial_1", 3), **whole("trial_2", 3), "state.json": "3"}
 
 
 def run_two(job, steps=(1, 2, 3)):
@@ -128,37 +126,40 @@ def run_two(job, steps=(1, 2, 3)):
     job.train(10, step=1)
 
 
-def test_a_later_trials_first_save_is_compared_with_the_others(job):
-    run_two(job)
-    job.write("a", "seed_3/config.json", 0), job.train(100, step=10)
-    save(job, "a", "seed_3", 1, FILES[:1]), job.train(20, step=1)
-    assert job.restart("abc") == {**whole("seed_1", 3), **whole("seed_2", 3), "seed_3/config.json": "0"}
+def test_a_later_trials_first_save_is_compared_with_the_others(driver):
+    run_two(driver)
+    driver.write("a", "seed_3/config.json", 0), driver.train(100, step=10)
+    save(driver, "a", "seed_3", 1, FILES[:1]), driver.train(20, step=1)
+    assert driver.restart("abc") == {**whole("seed_1", 3), **whole("seed_2", 3), "seed_3/config.json": "0"}
 
 
-def test_a_trial_that_dies_in_a_save_holds_up_no_other(job):
-    run_two(job), save(job, "b", "seed_1", 4, FILES[:1])
+def test_a_trial_that_dies_in_a_save_holds_up_no_other(driver):
+    run_two(driver), save(driver, "b", "seed_1", 4, FILES[:1])
     for step in (4, 5, 6):
-        job.train(200, step=10), save(job, "c", "seed_2", step), job.train(6, step=1)
-    assert job.restart("abc") == {**whole("seed_1", 3), **whole("seed_2", 6)}
+        driver.train(200, step=10), save(driver, "c", "seed_2", step), driver.train(6, step=1)
+    assert driver.restart("abc") == {**whole("seed_1", 3), **whole("seed_2", 6)}
 
 
-def test_a_trial_whose_saves_are_never_whole_is_named_while_the_others_go_on(job):
-    run_two(job)
+def test_a_trial_whose_saves_are_never_whole_is_named_while_the_others_go_on(driver):
+    run_two(driver)
     for step in range(4, 9):
-        job.write("b", "seed_1/model.pt", "PK\3\4" + "cut short" * 20), job.write("b", "seed_1/optimizer.pt", step)
-        job.train(100, step=10), save(job, "c", "seed_2", step), job.train(100, step=10)
-    [warning] = job.guard.warnings
+        (
+            driver.write("b", "seed_1/model.pt", "PK\3\4" + "cut short" * 20),
+            driver.write("b", "seed_1/optimizer.pt", step),
+        )
+        driver.train(100, step=10), save(driver, "c", "seed_2", step), driver.train(100, step=10)
+    [warning] = driver.guard.warnings
     assert re.search("snapshots have fallen behind.*: in seed_1, .*seed_1/model.pt", warning)
-    assert job.restart("abc") == {**whole("seed_1", 3), **whole("seed_2", 8)}
-    assert "none of its later saves could be proven whole" in job.resumption.setback
+    assert driver.restart("abc") == {**whole("seed_1", 3), **whole("seed_2", 8)}
+    assert "none of its later saves could be proven whole" in driver.resumption.setback
 
 
-def test_a_trial_that_the_job_deletes_does_not_come_back(job):
-    run_two(job)
+def test_a_trial_that_the_job_deletes_does_not_come_back(driver):
+    run_two(driver)
     for file in FILES[:2]:
-        (job.folder("b") / "seed_1" / file).unlink()
-    job.train(400, step=10)
-    assert job.restart("abc") == whole("seed_2", 3)
+        (driver.folder("b") / "seed_1" / file).unlink()
+    driver.train(400, step=10)
+    assert driver.restart("abc") == whole("seed_2", 3)
 
 
 def test_trials_and_their_logs_outlive_a_host(cluster):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Collection, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import names, pointers, resuming
+from raybootstrap.core.checkpoints import names, pointers, resuming, trial_names
 from raybootstrap.core.checkpoints.changes import Changes
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.deletions import Deletions
@@ -14,12 +15,48 @@ from raybootstrap.core.checkpoints.save_names import SaveNames, is_within, with_
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 
 
+def of_each_trial(manifest: Manifest, changes: Mapping[str, Changes], is_borrowed: bool) -> list[Amendment]:
+    """Each of a driver's trials has a newest save of its own. Most jobs have none, and so get one amendment."""
+    files: dict[str, list[SavedFile]] = {"": []}
+    for file in manifest.files:
+        files.setdefault(trial_names.judge_of(manifest, file.name), []).append(file)
+    written: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+    for host, found in changes.items():
+        for name in found.written:
+            written[trial_names.judge_of(manifest, name), host].add(name)
+    amendments = []
+    for trial, own in files.items():
+        share = {host: found._replace(written=written[trial, host]) for host, found in changes.items()}
+        amendments.append(Amendment(replace(manifest, files=own), share, is_borrowed, trial))
+    return amendments
+
+
+def applied(manifest: Manifest, amendments: Sequence[Amendment], order: tuple[int, ...]) -> Manifest:
+    results, trials = [amendment.result(order) for amendment in amendments], {one.trial for one in amendments}
+    others = [file for file in manifest.files if trial_names.judge_of(manifest, file.name) not in trials]
+    saved = max(result.saved for result in [*results, *[manifest] * bool(others)])
+    return replace(results[0], saved=saved, files=[*others, *(file for result in results for file in result.files)])
+
+
+def with_new_times(earlier: Manifest, touched: Collection[SavedFile]) -> Manifest:
+    """Gives an earlier snapshot the touched files. Their copies may be hard links, whose times have changed too."""
+    by_content = {(file.writer, file.name, file.sha256): file for file in touched if file.sha256}
+    files = [
+        new._replace(save=file.save, role=file.role)
+        if (new := by_content.get((file.writer, file.name, file.sha256)))
+        else file
+        for file in earlier.files
+    ]
+    return replace(earlier, files=files)
+
+
 class Amendment:
     """Pass `apply` the files that `wanted` names, and then take `result`."""
 
-    def __init__(self, manifest: Manifest, changes: Mapping[str, Changes], is_borrowed: bool) -> None:
-        self._manifest, self._changes, self._files = manifest, changes, manifest.files
-        self.saves = SaveNames(manifest, is_borrowed)
+    def __init__(self, manifest: Manifest, changes: Mapping[str, Changes], is_borrowed: bool, trial: str) -> None:
+        """The manifest has only the files of that trial, or of the rest of the job."""
+        self._manifest, self._changes, self._files, self.trial = manifest, changes, manifest.files, trial
+        self.saves = SaveNames(manifest, is_borrowed, trial)
         self._by_name: dict[str, list[SavedFile]] = {}
         for file in manifest.files:
             self._by_name.setdefault(file.name, []).append(file)
@@ -89,17 +126,6 @@ class Amendment:
         written_at = main.mtime_ns / 1e9 if main else amended.saved
         has_new_weights = any(map(self.saves.is_weights, self.written))
         return replace(amended, saved=written_at if has_new_weights else min(written_at, amended.saved))
-
-    def with_new_times(self, earlier: Manifest) -> Manifest:
-        """Gives an earlier snapshot the touched files. Their copies may be hard links, whose times have changed too."""
-        touched = {(file.writer, file.name, file.sha256): file for file in self.touched if file.sha256}
-        files = [
-            new._replace(save=file.save, role=file.role)
-            if (new := touched.get((file.writer, file.name, file.sha256)))
-            else file
-            for file in earlier.files
-        ]
-        return replace(earlier, files=files)
 
     def _has_known_content(self, new: SavedFile) -> bool:
         """A file on shared storage may be unread. All hosts see it alike, whatever it holds."""

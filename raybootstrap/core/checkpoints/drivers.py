@@ -41,7 +41,8 @@ def to_restore(files: Collection[SavedFile], manifest: Manifest) -> list[SavedFi
 
 def _series_in_a_trial(name: str) -> str:
     key = trial_names.key_of(name)
-    return key + re.sub(r"\d+", "#", name) if trial_names.is_named(key) else ""
+    is_a_trial = trial_names.is_named(key) and not trial_names.may_be_a_step(key)
+    return key + re.sub(r"\d+", "#", name) if is_a_trial else ""
 
 
 def ambiguous_shard(files: Collection[SavedFile], hosts: Collection[str]) -> SavedFile | None:

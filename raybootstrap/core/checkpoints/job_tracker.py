@@ -9,7 +9,7 @@ import math
 from dataclasses import replace
 from typing import Mapping, Sequence
 
-from raybootstrap.core.checkpoints import in_step, trial_names
+from raybootstrap.core.checkpoints import in_step, trial_ends, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.habits import Verdict
@@ -18,6 +18,8 @@ from raybootstrap.core.checkpoints.samples import Listing, Sample
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.checkpoints.trial import Trial
 from raybootstrap.core.checkpoints.trials import Trials
+
+FIRST_SECONDS = 60
 
 
 class JobTracker:
@@ -29,6 +31,7 @@ class JobTracker:
         # What may soon be in a snapshot, and the candidates that it is made of.
         self.candidate: Candidate | None = None
         self._in_candidate: list[Candidate] = []
+        self._has_observed = False
 
     @property
     def is_in_a_save(self) -> bool:
@@ -95,6 +98,9 @@ class JobTracker:
     def observe(self, now: float, samples: Mapping[str, Sample], signs: Signs) -> list[Candidate]:
         """Takes one sample of each host. Returns the candidates that it proves, or whose standing it changes."""
         trials = self._trials
+        if not self._has_observed:
+            self._has_observed = True
+            trials.start_clock(now)
         changed = trials.take(samples)
         last_save = max(trial.tracker.contents.last_save for trial in trials.judges)
         active = [
@@ -113,11 +119,14 @@ class JobTracker:
             trial.release(trial.waiting[-1])
         has_found_trials = any(trials.set_apart_if_drifting(trial, active) for trial in alone if trial.key)
         self._active = [trials.rest, *(trial for trial in active if trial.key in trials.apart)]
+        have_deleted = [trial.forget_deleted(now) for trial in (trials.rest, *active) if trial.key or trials.apart]
         if not trials.apart:
             self.candidate = trials.rest.tracker.candidate
             return [replace(candidate, trials=trials.records) for candidate in proven[""]]
+        for trial in self._active[1:]:
+            if trial_ends.has_ended(now, trial, trials.shares.samples_of(trial.key).values(), trials.rest):
+                trial.take_as_it_is(trials.shares.listings_of(trial.key))
         released = self._release(now, signs)
-        have_deleted = [trial.forget_deleted(now) for trial in self._active]
         self._gather_candidates()
         return [self._joined(now, released)] if released or has_found_trials or any(have_deleted) else []
 
@@ -154,7 +163,10 @@ class JobTracker:
 
     def _joined(self, now: float, released: Sequence[Candidate]) -> Candidate:
         judges = self._trials.judges
-        standings = {trial.record.standing for trial in judges if trial.has_weights}
+        records = [trial.record for trial in judges if trial.has_weights]
+        times = [time for record in records for time in record.saves] or [0]
+        # Trials that have come one after another are no parts of one first save.
+        is_first = {record.standing for record in records} == {"first"} and max(times) - min(times) < FIRST_SECONDS
         return Candidate(
             files=[file for trial in judges for file in trial.with_newest_logs()],
             shape=[],
@@ -164,7 +176,7 @@ class JobTracker:
             written_at=max((candidate.written_at for candidate in released), default=now),
             seconds=0,
             has_state=any(candidate.has_state for candidate in released),
-            standing="first" if standings == {"first"} else "whole",
+            standing="first" if is_first else "whole",
             trials=self._trials.records,
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Collection, Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names, trial_names
@@ -9,7 +10,7 @@ from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, Shape
 
 # Actors that each keep a part under one name save it together. A save that is so much later has taken its place.
-LATER_SAVES, LATER_SECONDS = 2, 120
+LATER_SAVES, LATER_SECONDS, IN_A_TRIAL_SECONDS = 2, 120, 30
 # Of a snapshot with more files, only the likeliest namesakes are remembered.
 MOST_REMEMBERED = 5000
 
@@ -19,31 +20,37 @@ def without_outdated(files: Collection[SavedFile], manifest: Manifest) -> list[S
     saved = [file for file in files if file.role == "save"]
     newest = {file.name: file for file in sorted(saved, key=lambda file: file.save)}
     moves = {
-        (file.writer, newest[file.name].writer)
+        (trial_names.judge_of(manifest, file.name), file.writer, newest[file.name].writer)
         for file in saved
-        if _is_outdated(file, newest[file.name]) and _is_saved_alone(*trial_names.with_habits(manifest, file.name))
+        if _has_moved(file, newest[file.name], manifest)
     }
     # The rest of the old save goes too, or its notes would come back with the new weights.
-    needed = {(file.writer, file.name): file for file in files if file.is_needed}
+    versions: dict[str, list[SavedFile]] = {}
+    for file in (file for file in files if moves and file.is_needed):
+        versions.setdefault(file.name, []).append(file)
     outdated = {
-        file
-        for old, new in moves
-        for file in needed.values()
-        if file.writer == old and needed.get((new, file.name), file).save > file.save
+        old
+        for name, alike in versions.items()
+        for old, new in itertools.permutations(alike, 2)
+        if new.save > old.save and (trial_names.judge_of(manifest, name), old.writer, new.writer) in moves
     }
     return [file for file in files if file not in outdated]
 
 
-def _is_outdated(file: SavedFile, newest: SavedFile) -> bool:
+def _has_moved(file: SavedFile, newest: SavedFile, manifest: Manifest) -> bool:
     if file.save == newest.save or not may_move(file.name):
         return False
-    return newest.save - file.save >= LATER_SAVES or newest.mtime_ns - file.mtime_ns > LATER_SECONDS * 1e9
+    seconds, (name, habits) = (newest.mtime_ns - file.mtime_ns) / 1e9, trial_names.with_habits(manifest, file.name)
+    if any(burst.get(name, 0) > 1 for shape in habits for burst in shape):
+        return False
+    if name != file.name:
+        # Actors that each keep their own would not share a trial's folder.
+        return seconds > IN_A_TRIAL_SECONDS
+    return (newest.save - file.save >= LATER_SAVES or seconds > LATER_SECONDS) and _is_saved_alone(name, habits)
 
 
 def _is_saved_alone(name: str, habits: Sequence[Shape]) -> bool:
     """Whether one host has lately saved it twice in a row. Hosts that save it in turn may each have their own."""
-    if any(burst.get(name, 0) > 1 for shape in habits for burst in shape):
-        return False
     return len(habits) > 1 and any(sum(burst.get(name, 0) for burst in shape) == 1 for shape in habits[-2:])
 
 

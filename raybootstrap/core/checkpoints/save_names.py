@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from typing import Collection, Iterable, NamedTuple
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import names, trial_names
 from raybootstrap.core.checkpoints.kinds import CACHED_NAMES, Kinds
 from raybootstrap.core.checkpoints.result_names import RESULT, may_be_a_result
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
@@ -27,9 +27,11 @@ class SaveName(NamedTuple):
 
 
 class SaveNames:
-    def __init__(self, manifest: Manifest, is_borrowed: bool) -> None:
-        """`is_borrowed`: other runs may save in the same folder."""
-        self.kind_of = Kinds(len(manifest.hosts), manifest.habits, manifest.step_patterns).of
+    def __init__(self, manifest: Manifest, is_borrowed: bool, trial: str = "") -> None:
+        """`is_borrowed`: other runs may save in the same folder. `trial` is the one whose files the manifest has."""
+        known = manifest.trials[trial] if trial else manifest
+        kinds = Kinds(len(manifest.hosts), known.habits, known.step_patterns)
+        self.kind_of = functools.partial(trial_names.kind_of, trial, kinds=kinds)
         self._is_borrowed = is_borrowed
         first: dict[str, list[str]] = {}
         # By pattern: the places of the numbers that differ among the job's own files.

@@ -44,7 +44,7 @@ class SaveTracker:
         """`listings` has what each host holds as the attempt begins, in the order of the ranks."""
         self._needs_every_rank = not is_driver
         self._files = files = Sorter(listings, restored, habits, standing, ranks, self._needs_every_rank, step_patterns)
-        self.contents, self.endless, self.pattern = files.contents, files.endless, files.pattern
+        self.contents, self.endless, self.kind_of = files.contents, files.endless, files.kind_of
         self._save, self._weights, self._side, self._habits = files.save, files.weights, files.side, files.habits
         self._boundaries = Boundaries(files, standing)
         self._judge = Judge(self.contents, self._habits, self._weights, files.pattern)

@@ -62,6 +62,8 @@ class TrialRecord(NamedTuple):
     step_patterns: Sequence[str] = ()
     # Whether its saves are judged apart from the rest.
     has_its_own_pace: bool = False
+    # When it saved last, on a clock that only the other records share.
+    saves: Sequence[float] = ()
 
     @property
     def patterns(self) -> set[str]:
@@ -83,7 +85,7 @@ class Manifest:
     hazards: Hazards = field(default_factory=Hazards)
     # Those whose bare numbers have turned out to be steps.
     step_patterns: list[str] = field(default_factory=list)
-    # By the keys of `trial_names`.
+    # By the keys of `trial_names`. That of the rest of the job says only when it saved.
     trials: dict[str, TrialRecord] = field(default_factory=dict)
 
     @property
@@ -120,7 +122,7 @@ class Manifest:
             rewritten, replaced, deletes_early, *_ = value.get("hazards", Hazards())
             hazards = Hazards(tuple(rewritten), tuple(replaced), deletes_early)
             standing, step_patterns = value.get("standing", "whole"), value.get("step_patterns", [])
-            trials = {key: TrialRecord(*row[:4]) for key, row in value.get("trials", {}).items()}
+            trials = {key: TrialRecord(*row[:5]) for key, row in value.get("trials", {}).items()}
             manifest = replace(manifest, files=files, standing=standing, hazards=hazards)
             return replace(manifest, step_patterns=step_patterns, trials=trials)
         except (KeyError, TypeError) as error:

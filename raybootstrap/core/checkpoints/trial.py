@@ -9,35 +9,42 @@ from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
-from raybootstrap.core.checkpoints.samples import Sample
+from raybootstrap.core.checkpoints.habits import Verdict
+from raybootstrap.core.checkpoints.samples import Listing, Sample
 from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.checkpoints.snapshots import SavedFile, TrialRecord, file_id
 from raybootstrap.core.checkpoints.weights import GONE_SECONDS
 
-REMEMBERED_SAVES = 16
+REMEMBERED_SAVES, RECORDED_SAVES = 16, 2
+
+# Takes what each host holds, the files that are proven already, and what is known of their saves.
+TrackerMaker = Callable[[Mapping[str, Listing], Sequence[SavedFile], TrialRecord], SaveTracker]
 
 
 class Proof(NamedTuple):
     # Under their full names, unlike the candidate's.
     files: list[SavedFile]
     candidate: Candidate
-    # When the trial had saved before.
-    earlier: Sequence[float]
+    # When the trial had saved until then, with this save.
+    saves: Sequence[float]
     # What the job has done since the saves that it waits for became overdue.
     going_on: GoingOn
 
 
 class Trial:
-    def __init__(self, key: str, tracker: SaveTracker, files: Sequence[SavedFile], record: TrialRecord) -> None:
-        """`files` are those that the tracker began with, under their full names."""
-        self.key, self.tracker, self.record = key, tracker, record
+    def __init__(
+        self, key: str, make: TrackerMaker, listings: Mapping[str, Listing], files: list[SavedFile], record: TrialRecord
+    ) -> None:
+        """`files` are proven, and have their full names."""
+        self.key, self._make, self.record = key, make, record
+        self._start_tracker(listings, files)
         # What the job's next snapshot has of it, and the proofs that wait for other trials.
         self.files = list(files)
         self.waiting: list[Proof] = []
-        self._restored = {file.id for file in files} if key else set()
         # When each of its saves was first written to its end.
-        self.saves: deque[float] = deque(maxlen=REMEMBERED_SAVES)
+        self.saves: deque[float] = deque(record.saves, maxlen=REMEMBERED_SAVES)
         self._kinds_in_save: set[str] = set()
         self.save_count = 0
         self.changed_at = -math.inf
@@ -59,9 +66,9 @@ class Trial:
     def has_weights(self) -> bool:
         return any(file.role == "save" and names.is_state(file.name, file.size) for file in self.files)
 
-    @property
-    def has_saved(self) -> bool:
-        return bool(self.saves) or self.has_weights
+    def move_clock(self, seconds: float) -> None:
+        self.saves = deque((time + seconds for time in self.saves), maxlen=REMEMBERED_SAVES)
+        self.record = self.record._replace(saves=list(self.saves))
 
     def observe(
         self, now: float, samples: Mapping[str, Sample], signs: Signs, has_changed: bool, last_save: int
@@ -82,9 +89,22 @@ class Trial:
     def note_proofs(self, proven: Iterable[Candidate]) -> None:
         for candidate in proven:
             self._note_save(candidate)
-            proof = Proof(self.in_full(candidate.files), candidate, list(self.saves)[:-1], GoingOn(False))
+            proof = Proof(self.in_full(candidate.files), candidate, list(self.saves), GoingOn(False))
             # The oldest stays, or a steady stream of later ones could keep them all waiting.
             self.waiting = [*self.waiting[:1], proof]
+
+    def take_as_it_is(self, listings: Mapping[str, Listing]) -> None:
+        """For one that has ended. Its last writes need not be like a save, and no later save may be judged by them."""
+        roles = {(file.writer, file.name): file.role for file in self.files if file.has_its_own_pace}
+        saved: list[SavedFile] = []
+        others: list[SavedFile] = []
+        for file in self.tracker.contents:
+            role = "log" if _is_log(file) else roles.get((file.writer, trial_names.in_full(self.key, file.name)))
+            (others if role else saved).append(file._replace(role=role or "save"))
+        writes = {write.place: write for write in self.tracker.unproven}
+        files, written_at = [*with_roles(saved, self.tracker.kind_of), *others], self.tracker.quiet_since
+        self.note_proofs([Candidate(files, [], list(self.record.habits), Verdict(), writes, written_at, 0, True)])
+        self._start_tracker(listings, self.waiting[-1].files)
 
     def release(self, proof: Proof) -> None:
         """Makes it a part of the job's next snapshot. A first save that has turned out to be cut is left out."""
@@ -92,7 +112,7 @@ class Trial:
         is_cut = proof.candidate.standing == "part"
         self.files = [file for file in proof.files if not (is_cut and file.role in ("save", "older"))]
         habits, standing = ([], "whole") if is_cut else (proof.candidate.habits, proof.candidate.standing)
-        self.record = TrialRecord(habits, standing, self.tracker.step_patterns)
+        self.record = TrialRecord(habits, standing, self.tracker.step_patterns, saves=proof.saves[-RECORDED_SAVES:])
         self._deleted_at = math.inf
 
     def leave_out(self, is_left_out: Callable[[str], bool]) -> None:
@@ -122,9 +142,14 @@ class Trial:
     def in_full(self, files: Iterable[SavedFile]) -> list[SavedFile]:
         return [self._in_full(file) for file in files] if self.key else list(files)
 
+    def _start_tracker(self, listings: Mapping[str, Listing], files: list[SavedFile]) -> None:
+        within = [file._replace(name=trial_names.within(self.key, file.name)) for file in files] if self.key else files
+        self.tracker = self._make(listings, within, self.record)
+        self._given = {file.id for file in files} if self.key else set()
+
     def _in_full(self, file: SavedFile) -> SavedFile:
         name = trial_names.in_full(self.key, file.name)
-        if file.id in self._restored:
+        if file.id in self._given:
             return file._replace(name=name)
         identity = file_id(file.writer, name + file.target, file.size, file.mtime_ns)
         if source := self.tracker.contents.sources.get(file.id):
@@ -137,7 +162,7 @@ class Trial:
         # The rest of a driver's job may be notes alone.
         kinds = {re.sub(r"[\d.]+", "", name) for name, size in written if not self.key or names.is_state(name, size)}
         is_revised = bool(self.saves) and candidate.written_at <= self.saves[-1]
-        if kinds and not is_revised and (not self.saves or kinds & self._kinds_in_save):
+        if kinds and not is_revised and (not self._kinds_in_save or kinds & self._kinds_in_save):
             self.saves.append(candidate.written_at)
             self._kinds_in_save = set()
         self._kinds_in_save |= kinds

@@ -11,13 +11,17 @@ import re
 from typing import Container, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints.kinds import Kinds
+from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.snapshots import Manifest, Shape
 
 # Stands for the trial in the name of its file. No real name has it.
 MARK = "\0"
 CACHED_FOLDERS = 1 << 14
 NAMED = re.compile(r"(?<![a-z])(seed|fold|trial|run|lr|wd|bs|exp|split|member|agent)[-_=]?\d")
-OF_RAY_TUNE = re.compile(r"_[\da-f]{5}_\d{5}_")
+OF_RAY_TUNE = re.compile(r"_([\da-f]{5}_\d{5}|[\da-f]{8}_\d+)_")
+# Like `ckpt/1200` or `run1_1200`. It may as well be the number of a trial, or of a Slurm job.
+BARE_STEP = re.compile(r"(^|/|(?<!\d{5})\d[-_]|(save|model|snapshot|weights|state|ckpt)[-_=]?)0*[1-9]\d{2,6}$")
 # A rate of learning in a file's name may change from save to save.
 IN_A_FILES_NAME = re.compile(r"(?<![a-z])(seed|fold|trial)[-_=]?\d+")
 WITHIN_A_TRIAL = re.compile(r"(checkpoint|ckpt|weight|model|save|snapshot)s?|(.*[-_])?(best|last|latest|final|ema).*")
@@ -40,8 +44,15 @@ def is_named(key: str) -> bool:
     return bool(NAMED.search(last) or OF_RAY_TUNE.search(last))
 
 
+def may_be_a_step(key: str) -> bool:
+    return bool(BARE_STEP.search(key)) and MARK not in key and not OF_RAY_TUNE.search(key)
+
+
 def are_siblings(key: str, other: str) -> bool:
-    return is_named(key) and is_named(other) and names.folder_name(key) == names.folder_name(other)
+    """Whether they lie side by side, and are named as trials or differ only in their numbers."""
+    if names.folder_name(key) != names.folder_name(other) or (MARK in key) != (MARK in other):
+        return False
+    return (is_named(key) and is_named(other)) or re.sub(r"\d+", "", key) == re.sub(r"\d+", "", other)
 
 
 def owner(name: str, keys: Container[str]) -> str:
@@ -64,12 +75,22 @@ def in_full(key: str, text: str) -> str:
     return text.replace(MARK, key.partition(MARK)[2]) if MARK in key else text.replace(_stand_in(key), key)
 
 
+def kind_of(key: str, name: str, kinds: Kinds) -> Kind:
+    """Returns the kind of a trial's file, with a pattern of its full name. No number of the trial's is a step."""
+    kind = kinds.of(within(key, name))
+    return kind._replace(pattern=re.sub(r"\d+(\.\d+)?", "*", in_full(key, kind.pattern))) if key else kind
+
+
+def judge_of(manifest: Manifest, name: str) -> str:
+    """Returns the key of the trial as whose file a snapshot has taken it."""
+    key = owner(name, manifest.trials) if manifest.trials else ""
+    return key if key and manifest.trials[key].has_its_own_pace else ""
+
+
 def with_habits(manifest: Manifest, name: str) -> tuple[str, Sequence[Shape]]:
     """Returns the habits by which a snapshot's file was judged, after the name that it has in them."""
-    key = owner(name, manifest.trials) if manifest.trials else ""
-    if key and manifest.trials[key].has_its_own_pace:
-        return within(key, name), manifest.trials[key].habits
-    return name, manifest.habits
+    key = judge_of(manifest, name)
+    return within(key, name), manifest.trials[key].habits if key else manifest.habits
 
 
 def _stand_in(key: str) -> str:
@@ -89,8 +110,4 @@ def _of_folder(folder: str) -> tuple[str, bool]:
 
 
 def _is_of_a_step(part: str) -> bool:
-    if OF_RAY_TUNE.search(part):
-        return False
-    bare = names.BARE_STEP_FOLDER.search(f"{part}/")
-    is_large = bare and int(re.findall(r"\d+", part)[-1]) >= names.LEAST_STEP_IN_A_STEP
-    return bool(is_large or names.run_and_step(f"{part}/")[1])
+    return not OF_RAY_TUNE.search(part) and bool(names.run_and_step(f"{part}/")[1])

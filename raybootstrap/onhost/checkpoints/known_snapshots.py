@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Mapping, Sequence
 
-from raybootstrap.core.checkpoints import resuming
+from raybootstrap.core.checkpoints import amendments, resuming
 from raybootstrap.core.checkpoints.amendments import Amendment
 from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, order_of
@@ -55,20 +55,21 @@ class KnownSnapshots:
             if is_shared
             else _by_last_hosts(self.edited[0], last, history, is_driver)
         )
-        amendment = user_changes.amend(self._holders, newest, last)
-        self.log_lines = list(user_changes.in_words(amendment))
-        self.disregarded = (
-            amendment.unproven | amendment.stale | {(file.writer, file.name) for file in amendment.touched}
-        )
-        if amendment.deleted or amendment.written or amendment.touched:
-            self._add(amendment, order)
-        return user_changes.obstacle(amendment, last)
+        each = user_changes.amend(self._holders, newest, last)
+        for amendment in each:
+            self.log_lines += user_changes.in_words(amendment)
+            self.disregarded.update(amendment.unproven, amendment.stale)
+            self.disregarded.update((file.writer, file.name) for file in amendment.touched)
+        if changing := [one for one in each if one.deleted or one.written or one.touched]:
+            self._add(newest, changing, order)
+        return next(filter(None, (user_changes.obstacle(amendment, last) for amendment in each)), "")
 
-    def _add(self, amendment: Amendment, order: tuple[int, ...]) -> None:
-        if amendment.changes_the_weights:
+    def _add(self, newest: Manifest, changing: Sequence[Amendment], order: tuple[int, ...]) -> None:
+        if any(amendment.changes_the_weights for amendment in changing):
             self.since, self.recorded, self.stored, self.edited = order, None, [], []
-        self.edited = [amendment.with_new_times(manifest) for manifest in self.edited]
-        self.amended = amendment.result((*order, 0))
+        touched = [file for amendment in changing for file in amendment.touched]
+        self.edited = [amendments.with_new_times(manifest, touched) for manifest in self.edited]
+        self.amended = amendments.applied(newest, changing, (*order, 0))
         if self.amended.needed:
             self.stored, self.edited = [self.amended, *self.stored], [self.amended, *self.edited]
 

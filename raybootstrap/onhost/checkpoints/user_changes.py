@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Iterable, Iterator, Mapping, TypedDict
 
-from raybootstrap.core.checkpoints import footprint, resuming
+from raybootstrap.core.checkpoints import amendments, footprint, resuming, trial_names
 from raybootstrap.core.checkpoints.amendments import Amendment
 from raybootstrap.core.checkpoints.changes import Changes
 from raybootstrap.core.checkpoints.save_names import with_parents
@@ -50,14 +50,14 @@ def with_logs(manifest: Manifest, surveys: Mapping[str, Survey], touched: set[st
     return resuming.as_logs(manifest, resuming.lists_that_stay(manifest, has_neighbours))
 
 
-def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> Amendment:
+def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> list[Amendment]:
     """`surveys` are of the hosts where the job ran last, and `newest` has its files by those hosts. Raises Failure."""
     # Of hosts that share a folder, one speaks for all.
     speakers = {holders.group_of(host)[0]: host for host in reversed(newest.hosts) if host in surveys}.values()
     job = holders.protected["job"]
     changes = {host: _changes(newest, surveys[host], job) for host in speakers if surveys[host]["changes"]["touched"]}
-    amendment = Amendment(newest, changes, holders.protected["is_borrowed"])
-    wanted = {host: files for host in changes if (files := amendment.wanted(host))}
+    each = amendments.of_each_trial(newest, changes, holders.protected["is_borrowed"])
+    wanted = {host: files for host in changes if (files := [name for one in each for name in one.wanted(host)])}
     # A file on shared storage goes to no other host. Its hash only shows whether its content has changed.
     with_hash = {file.name for file in newest.files if file.sha256}
 
@@ -66,12 +66,14 @@ def amend(holders: Holders, newest: Manifest, surveys: Mapping[str, Survey]) -> 
         return holders.hosts.call(host, describe, protected=holders.protected, files=wanted[host], unread=unread)
 
     answers = holders.hosts.each(wanted, ask).or_raise()
-    amendment.apply(
-        [file for answer in answers.values() for file in files_of(answer["files"])],
-        {name for answer in answers.values() for name in answer["torn"]},
-        {(host, name): text for host, answer in answers.items() for name, text in answer["pointers"].items()},
-    )
-    return amendment
+    found: dict[str, list[SavedFile]] = {}
+    for file in (file for answer in answers.values() for file in files_of(answer["files"])):
+        found.setdefault(trial_names.judge_of(newest, file.name), []).append(file)
+    torn = {name for answer in answers.values() for name in answer["torn"]}
+    texts = {(host, name): text for host, answer in answers.items() for name, text in answer["pointers"].items()}
+    for amendment in each:
+        amendment.apply(found.get(amendment.trial, []), torn, texts)
+    return each
 
 
 def _changes(newest: Manifest, survey: Survey, job: str) -> Changes:
