@@ -62,6 +62,8 @@ OF_AN_EVALUATION = re.compile(
 SLOT = re.compile(r"(?<![a-z])([abc]|even|odd|ping|pong)(?![a-z])", re.IGNORECASE)
 # A note that says how far training has come. A script may write it only after the evaluation that follows a save.
 PROGRESS = re.compile(r"((last|latest|current|global|train|training|trainer)_)?(progress|epoch|step|iter|state)(\.|$)")
+# Ray Train refuses to resume unless each checkpoint beside this is there.
+RAY_TRAINS_INDEX = "checkpoint_manager_snapshot.json"
 POINTER = re.compile(r"la(te)?st(\.ckpt|\w*(\.txt)?)")
 
 

@@ -12,6 +12,8 @@ TOOLS_ENTRIES = frozenset(
     (
         *("__pycache__", "site-packages", "node_modules", ".git", ".ipynb_checkpoints", ".triton", ".nv"),
         *(".mypy_cache", ".ruff_cache", ".pytest_cache", ".conda", ".npm", ".vscode-server", ".cursor-server"),
+        # Ray Train and Ray Tune write it at each start.
+        ".validate_storage_marker",
         # Logins, which a library may refresh. They must stay on their host.
         *(".ssh", ".aws", ".azure", ".kube", ".docker", ".kaggle", ".huggingface", ".netrc", ".git-credentials"),
     )

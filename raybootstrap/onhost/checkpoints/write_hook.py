@@ -17,7 +17,10 @@ COMPILED_WRITERS = (
     ("torch.serialization", "_open_zipfile_writer", 0),
     ("safetensors.torch", "serialize_file", 1),
     ("safetensors.numpy", "serialize_file", 1),
+    ("pyarrow.fs", "copy_files", 1),
 )
+# Ray Train copies each checkpoint into a run's folder, which has the first. Compiled code then lists it in the second.
+RAYS_MARKER, RAY_TRAINS_INDEX = ".validate_storage_marker", "checkpoint_manager_snapshot.json"
 
 
 class WriteHook:
@@ -58,13 +61,21 @@ class WriteHook:
         def noting(*arguments: object, **options: object) -> object:
             # It may have been given an open file, whose path is known already.
             with contextlib.suppress(Exception):
-                self._note_write(arguments[place])  # type: ignore[arg-type]
+                if name == "copy_files":
+                    self._note_copy(*arguments[:2])  # type: ignore[arg-type]
+                else:
+                    self._note_write(arguments[place])  # type: ignore[arg-type]
             return original(*arguments, **options)
 
         setattr(module, name, noting)
 
     def _note_write(self, path: "str | bytes") -> None:
         self._note(os.path.realpath(os.fsdecode(path)))
+
+    def _note_copy(self, source: str, target: str) -> None:
+        self._note_naming(os.path.realpath(source), target)
+        if os.path.exists(os.path.join(os.path.dirname(target), RAYS_MARKER)):
+            self._note_write(os.path.join(os.path.dirname(target), RAY_TRAINS_INDEX))
 
     def _note_folder(self, path: str) -> None:
         if not self._endings:
