@@ -75,6 +75,5 @@ def test_it_resumes_after_the_loss_of_a_host(site, script):
     hosts[used[0]].lose_power_in_silence()
 
     log = site.cli("logs", "-f", job).stdout
-    print(log, site.cli("jobs", job).stdout)
     starts = re.findall(r"starts at (\d+)", log.partition("the job resumes from")[2])
     assert starts and min(map(int, starts)) >= 2 and "warning:" not in log, log

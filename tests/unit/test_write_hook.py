@@ -73,3 +73,15 @@ assert torch.load('out/step-2/model.pt') == {}
     elsewhere = Claims(SnapshotStore("another-home", "job"), "gpu02", str(tmp_path / "project"))
     elsewhere.take_in_journals()
     assert list(elsewhere.read()) == expected
+
+
+def test_it_names_what_ray_train_writes_through_pyarrow(claims_of):
+    script = """
+import pyarrow.fs
+local = pyarrow.fs.LocalFileSystem()
+os.makedirs('../staged/sub'); open('../staged/sub/model.pt', 'w')
+local.create_dir(os.path.abspath('run/checkpoint_1')); local.open_output_stream('run/.validate_storage_marker')
+pyarrow.fs.copy_files(os.path.abspath('../staged'), os.path.abspath('run/checkpoint_1'), destination_filesystem=local)
+"""
+    files = [name for name in claims_of(script, is_shared=True) if not name.endswith(("/", "/."))]
+    assert files == ["run/checkpoint_1/sub/model.pt", "run/checkpoint_manager_snapshot.json"]

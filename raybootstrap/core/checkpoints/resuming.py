@@ -209,8 +209,10 @@ def main_file(manifest: Manifest) -> SavedFile | None:
     """Returns the largest weights of its latest save, or else its largest file."""
     saved = manifest.saved_files or manifest.needed
     state = [file for file in saved if names.is_state(file.name, file.size)] or saved
-    state = [file for file in state if not names.is_text(file.name, file.size)] or state
-    return max(state, key=lambda file: (file.save, file.size, file.name), default=None)
+    weights = [
+        file for file in state if not (names.is_text(file.name, file.size) or names.TUNES_STATE.search(file.name))
+    ]
+    return max(weights or state, key=lambda file: (file.save, file.size, file.name), default=None)
 
 
 def headline(manifest: Manifest) -> str:

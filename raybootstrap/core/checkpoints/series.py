@@ -90,8 +90,9 @@ class _Series:
     is_beside_training: bool = False
     # Whether the job has deleted one of its files.
     is_cache: bool = False
-    # How many snapshots have each had new files of it.
+    # How many snapshots have each had files of it under new names, and how many names it had at the last.
     snapshots: int = 0
+    saved_names: int = 0
     unsaved: set[Place] = field(default_factory=set)
 
     @property
@@ -196,7 +197,8 @@ class EndlessSeries:
         saved = {(file.writer, file.name) for file in candidate.files} if self._series else set()
         checkpoints = {self._key_of(name) for _, name in candidate.writes if names.is_checkpoint(name)}
         for key, series in self._series.items():
-            series.snapshots += not saved.isdisjoint(series.unsaved)
+            if not saved.isdisjoint(series.unsaved) and len(series.files) > series.saved_names:
+                series.snapshots, series.saved_names = series.snapshots + 1, len(series.files)
             series.is_beside_a_checkpoint |= bool(checkpoints - {key, ""})
             series.unsaved -= saved
             if run := series.run:

@@ -19,7 +19,7 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, Shape
 MARK = "\0"
 CACHED_FOLDERS = 1 << 14
 NAMED = re.compile(r"(?<![a-z])(seed|fold|trial|run|lr|wd|bs|exp|split|member|agent)[-_=]?\d")
-OF_RAY_TUNE = re.compile(r"_([\da-f]{5}_\d{5}|[\da-f]{8}_\d+)_")
+OF_RAY_TUNE = re.compile(names.TUNES_TRIAL)
 # Like `ckpt/1200` or `run1_1200`. It may as well be the number of a trial, or of a Slurm job.
 BARE_STEP = re.compile(r"(^|/|(?<!\d{5})\d[-_]|(save|model|snapshot|weights|state|ckpt)[-_=]?)0*[1-9]\d{2,6}$")
 # A rate of learning in a file's name may change from save to save.
@@ -93,7 +93,10 @@ def with_habits(manifest: Manifest, name: str) -> tuple[str, Sequence[Shape]]:
     return within(key, name), manifest.trials[key].habits if key else manifest.habits
 
 
+@functools.lru_cache(CACHED_FOLDERS)
 def _stand_in(key: str) -> str:
+    if OF_RAY_TUNE.search(names.base_name(key)):
+        return names.TUNES_STAND_IN
     return f"{MARK}checkpoints" if streams.SAVE_FOLDER.search(key) else MARK
 
 

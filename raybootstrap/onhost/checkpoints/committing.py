@@ -8,14 +8,14 @@ import time
 from dataclasses import replace
 from typing import Callable, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import news
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger, batches
-from raybootstrap.onhost.checkpoints.methods import Methods, is_state
+from raybootstrap.onhost.checkpoints.methods import Methods
 
 # Files that are not weights make a snapshot at most once in this share of the attempt's time, up to a limit.
 SMALL_FILES_SHARE, SMALL_FILES_SECONDS = 0.05, 60
@@ -143,32 +143,15 @@ class Committer:
 
     def _publish_candidate(self, candidate: Candidate, files: list[SavedFile] | None, order: tuple[int, ...]) -> None:
         if files is not None:
-            saved = self._saved(candidate, files)
+            current, saved = self._ledger.current, time.time() - (self._clock() - candidate.written_at)
+            saved = current.saved if current and not news.has_further_work(candidate, files, current) else saved
             manifest = Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing)
             manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
             self._publish(replace(manifest, trials=candidate.trials))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))
-        current = self._ledger.current
-        is_revised = current is not None and _standings(current) != _standings(candidate)
-        return is_revised or self._has_new_state(candidate) or self._clock() - self._committed_at >= spacing
-
-    def _has_new_state(self, candidate: Candidate) -> bool:
-        current = self._ledger.current
-        known = {file.id: file for file in (current.files if current else ())}
-        # Judging a name is slow, so files that have not changed are passed over first.
-        changed = (file for file in candidate.files if not _is_same_part(file, known.get(file.id)))
-        return any(is_state(file) and not (file.id in known and is_state(known[file.id])) for file in changed)
-
-    def _saved(self, candidate: Candidate, files: Sequence[SavedFile]) -> float:
-        current = self._ledger.current
-        if current and not self._has_new_state(candidate) and any(map(is_state, candidate.files)):
-            return current.saved
-        known = {file.id for file in current.files} if current else set()
-        if current and not candidate.writes and not any(_is_work(file) for file in files if file.id not in known):
-            return current.saved
-        return time.time() - (self._clock() - candidate.written_at)
+        return news.is_urgent(candidate, self._ledger.current) or self._clock() - self._committed_at >= spacing
 
     def _freeze(self, files: Sequence[SavedFile], leaves: bool) -> list[SavedFile] | None:
         """Freezes the files, and returns them as kept. None if the job has changed one that a restart needs."""
@@ -276,21 +259,6 @@ class Committer:
             self._retry_at = min(self._retry_at, self._clock())
         self._ledger.must_tidy |= bool(outcomes.failures)
         outcomes.or_raise()
-
-
-def _standings(saved: Candidate | Manifest) -> set[tuple[str, str]]:
-    apart = ((key, record.standing) for key, record in saved.trials.items() if record.has_its_own_pace)
-    return {("", saved.standing), *apart}
-
-
-def _is_work(file: SavedFile) -> bool:
-    """A table or a text may only say how training goes, so its copy does not make the run look safe."""
-    is_of_work = file.name.endswith((".jsonl", ".ndjson")) or names.is_named_as_done(file.name)
-    return not file.has_its_own_pace or is_of_work
-
-
-def _is_same_part(file: SavedFile, other: SavedFile | None) -> bool:
-    return other is not None and (file.role, file.name, file.size) == (other.role, other.name, other.size)
 
 
 def _as_kept(file: SavedFile, frozen: SavedFile) -> SavedFile:

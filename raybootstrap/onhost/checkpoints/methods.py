@@ -6,6 +6,7 @@ from typing import Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.job_tracker import JobTracker
+from raybootstrap.core.checkpoints.news import is_state
 from raybootstrap.core.checkpoints.snapshots import Hazards, SavedFile
 from raybootstrap.onhost.checkpoints import copies
 from raybootstrap.onhost.checkpoints.freezing import Method
@@ -113,7 +114,3 @@ class Methods:
 
     def _pattern(self, file: SavedFile) -> str:
         return names.kind_of(self._tracker.name_as_judged(file.name), self._ranks).pattern
-
-
-def is_state(file: SavedFile) -> bool:
-    return file.role == "save" and names.is_state(file.name, file.size)
