@@ -47,7 +47,7 @@ def trial(config):
             print("training", time.time(), flush=True), time.sleep(1)
         with tempfile.TemporaryDirectory() as folder:
             for name in ("model.pt", "optimizer.pt"):
-                pathlib.Path(folder, name).write_text(str(epoch))
+                pathlib.Path(folder, name).write_text(str(epoch).ljust(100_000))
             tune.report({"epoch": epoch}, checkpoint=tune.Checkpoint.from_directory(folder))
         print(f"saved {epoch}", flush=True)
 if tune.Tuner.can_restore(path := os.path.abspath("out/run")):
@@ -74,6 +74,7 @@ def test_it_resumes_after_the_loss_of_a_host(site, script):
 
     hosts[used[0]].lose_power_in_silence()
 
+    site.await_log(job, "the job resumes from")
     log = site.cli("logs", "-f", job).stdout
     starts = re.findall(r"starts at (\d+)", log.partition("the job resumes from")[2])
     assert starts and min(map(int, starts)) >= 2 and "warning:" not in log, log

@@ -3,6 +3,7 @@
 import pytest
 
 from raybootstrap.onhost.controller.ports import Unresumable
+from tests.snapshots.histories import SHARED_CWD
 
 
 @pytest.fixture
@@ -48,6 +49,16 @@ def test_it_restarts_when_it_loses_the_host_of_its_checkpoint(job, name, lost, r
     job.up.remove(lost)
     failure = job.controller.lost_save()
     assert (failure.kind, failure.host) == ("host-lost", "b") if restarts else not failure
+
+
+@pytest.mark.parametrize(("name", "restarts"), [("model.pt", True), ("part-1.npy", False)])
+def test_on_shared_storage_it_restarts_when_it_loses_a_process_that_saves(cluster, name, restarts):
+    job = cluster("abc", launcher="ray", **SHARED_CWD)
+    job.start("abc"), job.train(30, step=1), job.write("b", name, 1), job.train(30, step=1)
+    job.controller._losses.note_reports(), job.up.remove("c")
+    assert not job.controller.lost_save()
+    job.up.remove("b")
+    assert bool(job.controller.lost_save()) == restarts
 
 
 @pytest.mark.parametrize(("lost", "stays"), [("b", True), ("", False)])

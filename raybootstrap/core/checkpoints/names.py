@@ -27,12 +27,14 @@ TUNES_TRIAL = r"_([\da-f]{5}_\d{5}|[\da-f]{8}_\d+)_"
 # Stands for such a folder in the names by which a trial is judged.
 TUNES_STAND_IN = "\0tune"
 # Ray Tune needs these to resume, and writes them whether or not a trial has saved.
-TUNES_STATE = re.compile(r"(^|/)((experiment_|searcher-|search_gen_)state-[^/]*|tuner\.pkl|trainable\.pkl)$")
+TUNES_STATE = re.compile(
+    r"(^|/)((experiment_|searcher-|search_gen_|basic-variant-)state-[^/]*|tuner\.pkl|trainable\.pkl)$"
+)
 LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
     r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"
     # Ray Tune copies these again and again, whether or not the trial has saved.
-    rf"|({TUNES_TRIAL}[^/]*|{TUNES_STAND_IN})/(params\.(pkl|json)|result\.json)$"
+    rf"|({TUNES_TRIAL}[^/]*|{TUNES_STAND_IN})/((params|error)\.(pkl|json|txt)|result\.json)$"
 )
 WEIGHTS_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pth\.tar|keras|nemo|pdparams|flax|eqx)$")
 # A folder like `tmp_run` is somebody's choice of name. `tmp-checkpoint-5` and `tmp_model.pt` are about to be renamed.

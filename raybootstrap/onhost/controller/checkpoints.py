@@ -165,7 +165,7 @@ class Checkpoints:
                 if not paused.is_set():
                     guard.watch_step()
             if losses:
-                losses.look_for_memory_kills()
+                losses.note_reports()
                 if losses.has_lost_a_worker:
                     paused.set()
             return guard.watcher.pause

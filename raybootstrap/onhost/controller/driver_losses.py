@@ -27,6 +27,8 @@ class DriverLosses:
         self._death: tuple[float, FailureRecord] | None = None
         # By host and pid: when each process that has saved was first seen to be gone, until Ray has said why.
         self._ended: dict[tuple[str, str], float] = {}
+        # By host, as it last answered: a checkpoint whose saver still ran there.
+        self._being_saved: dict[str, str] = {}
 
     @property
     def has_lost_a_worker(self) -> bool:
@@ -40,7 +42,13 @@ class DriverLosses:
                 summary = f"a worker that had saved {name} died on {host}"
                 self._death = time.monotonic(), FailureRecord(summary, "exit", host, last_lines=(death.string,))
 
-    def look_for_memory_kills(self) -> None:
+    def note_reports(self) -> None:
+        for host, report in self._guard.watcher.reports.items():
+            running = report["savers"].keys() - set(report["ended_savers"])
+            self._being_saved[host] = min((report["savers"][pid] for pid in running), default="")
+        self._look_for_memory_kills()
+
+    def _look_for_memory_kills(self) -> None:
         """Ray prints nothing as its memory monitor kills an actor, so it is asked about each saver that ends."""
         now, reports = time.monotonic(), self._guard.watcher.reports
         ended = ((host, pid) for host, report in reports.items() for pid in report["ended_savers"])
@@ -60,6 +68,8 @@ class DriverLosses:
         if lost == self._looked_at[0] and current is self._looked_at[1]:
             return None
         self._looked_at = lost, current
-        saved = (file for file in self._guard.stranded_on(lost) if file.role == "save")
-        file = next((file for file in saved if drivers.is_resumed_from(file.name, file.size)), None)
-        return root_cause.of_host(file.writer, f"the job had saved {file.name} there") if file else None
+        stranded = (file for file in self._guard.stranded_on(lost) if file.role == "save")
+        saved = [(file.writer, file.name) for file in stranded if drivers.is_resumed_from(file.name, file.size)]
+        # Shared storage strands no file, but Ray's own retry could load a cut save, and Tune would give the trial up.
+        saved += ((host, name) for host in sorted(lost) if (name := self._being_saved.get(host)))
+        return next((root_cause.of_host(host, f"the job had saved {name} there") for host, name in saved), None)
