@@ -31,7 +31,7 @@ def test_what_a_trial_leaves_as_it_ends_is_protected(driver, end, marker):
         else:
             [(folder / file).unlink() for file in FILES[:2]]
         driver.idle(1), driver.write("b", marker.format(trial), trial)
-    run(driver, "runs/seed_42", "c", steps=(1, 2, 3, 4))
+    run(driver, "runs/seed_42", "c", steps=range(1, 8))
     before = everything(driver)
     assert driver.restart("abc") == before
 

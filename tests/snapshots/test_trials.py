@@ -2,6 +2,7 @@
 
 import random
 import re
+import shutil
 
 import pytest
 
@@ -156,10 +157,9 @@ def test_a_trial_whose_saves_are_never_whole_is_named_while_the_others_go_on(dri
 
 def test_a_trial_that_the_job_deletes_does_not_come_back(driver):
     run_two(driver)
-    for file in FILES[:2]:
-        (driver.folder("b") / "seed_1" / file).unlink()
-    driver.train(400, step=10)
-    assert driver.restart("abc") == whole("seed_2", 3)
+    shutil.rmtree(driver.folder("b") / "seed_1")
+    driver.train(200, step=10), save(driver, "c", "seed_2", 4), driver.train(200, step=10)
+    assert driver.restart("abc") == whole("seed_2", 4)
 
 
 def test_trials_and_their_logs_outlive_a_host(cluster):

@@ -35,7 +35,13 @@ def applied(manifest: Manifest, amendments: Sequence[Amendment], order: tuple[in
     results, trials = [amendment.result(order) for amendment in amendments], {one.trial for one in amendments}
     others = [file for file in manifest.files if trial_names.judge_of(manifest, file.name) not in trials]
     saved = max(result.saved for result in [*results, *[manifest] * bool(others)])
-    return replace(results[0], saved=saved, files=[*others, *(file for result in results for file in result.files)])
+    files = [*others, *(file for result in results for file in result.files)]
+    # A file like `latest` may name a save of any trial.
+    for amendment in amendments if others else ():
+        for pointer, text in amendment.pointer_texts.items():
+            named = pointers.named_files(files, pointer, text, amendment.saves.kind_of)
+            files = pointers.with_named_as_newest(files, pointer, named) or files
+    return replace(results[0], saved=saved, files=files)
 
 
 def with_new_times(earlier: Manifest, touched: Collection[SavedFile]) -> Manifest:
@@ -71,6 +77,8 @@ class Amendment:
         self.stale: set[Place] = set()
         # A shard that was replaced, and one of the same save that was not.
         self.mixed_shards: tuple[SavedFile, SavedFile] | None = None
+        # What each changed file like `latest` now says.
+        self.pointer_texts: dict[str, str] = {}
         self._is_repointed = False
 
     @property
@@ -111,9 +119,11 @@ class Amendment:
         self.deleted = [file for file in self._files if file in deletions.going and file.role != "log"]
         self._files = [file for file in self._files if file not in deletions.going]
         self._take_in(fresh)
-        for place in pointer_texts.keys() & {(file.writer, file.name) for file in fresh}:
-            named = pointers.named_files(self._files, place[1], pointer_texts[place], self.saves.kind_of)
-            if files := pointers.with_named_as_newest(self._files, place[1], named):
+        changed = pointer_texts.keys() & {(file.writer, file.name) for file in fresh}
+        self.pointer_texts = {place[1]: pointer_texts[place] for place in changed}
+        for pointer, text in self.pointer_texts.items():
+            named = pointers.named_files(self._files, pointer, text, self.saves.kind_of)
+            if files := pointers.with_named_as_newest(self._files, pointer, named):
                 self._files, self._is_repointed = files, True
 
     def result(self, order: tuple[int, ...]) -> Manifest:

@@ -18,6 +18,8 @@ TOGETHER_SHARE, TOGETHER_SECONDS = 0.25, 120
 # A first save has no pace to go by.
 FIRST_TOGETHER_SECONDS = 10
 COMPARED_SAVES = 2
+# The pause after a loop of saves is more than so many times the longest within it.
+LOOPS_PAUSE_FACTOR = 2
 
 
 def must_wait(now: float, signs: Signs, trial: Trial, proof: Proof, others: Collection[Trial]) -> bool:
@@ -35,11 +37,23 @@ def must_wait(now: float, signs: Signs, trial: Trial, proof: Proof, others: Coll
         # It has saved again without them.
         return False
     window = min(TOGETHER_SECONDS, TOGETHER_SHARE * (saved_at - earlier[-1]))
-    due = [other for other in others if _have_come_together(earlier, other.saves, window)]
-    if due and now - saved_at > 2 * window:
+    cycles = list(zip(earlier, proof.saves[1:]))[-COMPARED_SAVES:]
+    followers = set.intersection(*(_followers(*cycle, others) for cycle in cycles))
+    due = {other for other in followers if sum(time > earlier[-1] for time in other.saves) == 1}
+    due.update(other for other in others if _have_come_together(earlier, other.saves, window))
+    if due and now - saved_at > 2 * window + max(other.saves[-1] for other in due) - earlier[-1]:
         proof.going_on.observe(signs)
     has_gone_on_without_them = proof.going_on.trained >= SIGNS_OF_TRAINING
     return any(not has_gone_on_without_them or now - LONGEST_SAVE_SECONDS < one.unproven_since < now for one in due)
+
+
+def _followers(start: float, end: float, others: Collection[Trial]) -> set[Trial]:
+    """Finds those that saved in turn after it, in a long loop, if one pause between two of its saves stands out."""
+    saves = [(time, other) for other in others for time in other.saves if start < time < end]
+    times = sorted([start, end, *(time for time, _ in saves)])
+    *gaps, (pause, paused_at) = sorted((later - time, time) for time, later in zip(times, times[1:]))
+    is_a_loop = bool(gaps) and gaps[-1][0] < min(TOGETHER_SECONDS, pause / LOOPS_PAUSE_FACTOR)
+    return {other for time, other in saves if is_a_loop and time <= paused_at}
 
 
 def _have_come_together(saves: Sequence[float], others: Sequence[float], window: float) -> bool:

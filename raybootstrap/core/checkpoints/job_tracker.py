@@ -13,7 +13,6 @@ from raybootstrap.core.checkpoints import in_step, trial_ends, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.habits import Verdict
-from raybootstrap.core.checkpoints.kinds import LONGEST_SAVE_SECONDS
 from raybootstrap.core.checkpoints.samples import Listing, Sample
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.checkpoints.trial import Trial
@@ -103,11 +102,7 @@ class JobTracker:
             trials.start_clock(now)
         changed = trials.take(samples)
         last_save = max(trial.tracker.contents.last_save for trial in trials.judges)
-        active = [
-            trial
-            for trial in trials.by_key.values()
-            if trial.key in changed or trial.waiting or now - trial.changed_at < LONGEST_SAVE_SECONDS
-        ]
+        active = [trial for trial in trials.by_key.values() if trial.key in changed or trial.is_active(now)]
         proven = {
             trial.key: trial.observe(now, trials.shares.samples_of(trial.key), signs, trial.key in changed, last_save)
             for trial in (trials.rest, *active)
@@ -119,7 +114,12 @@ class JobTracker:
             trial.release(trial.waiting[-1])
         has_found_trials = any(trials.set_apart_if_drifting(trial, active) for trial in alone if trial.key)
         self._active = [trials.rest, *(trial for trial in active if trial.key in trials.apart)]
-        have_deleted = [trial.forget_deleted(now) for trial in (trials.rest, *active) if trial.key or trials.apart]
+        saved_at = max((trial.saves[-1] for trial in active if trial.saves), default=-math.inf)
+        have_deleted = [
+            trial.forget_deleted(now, trials.shares.listings_of(trial.key), saved_at)
+            for trial in (trials.rest, *active)
+            if trial.key or trials.apart
+        ]
         if not trials.apart:
             self.candidate = trials.rest.tracker.candidate
             return [replace(candidate, trials=trials.records) for candidate in proven[""]]

@@ -12,6 +12,7 @@ from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Verdict
+from raybootstrap.core.checkpoints.kinds import LONGEST_SAVE_SECONDS
 from raybootstrap.core.checkpoints.samples import Listing, Sample
 from raybootstrap.core.checkpoints.saves import SaveTracker
 from raybootstrap.core.checkpoints.snapshots import SavedFile, TrialRecord, file_id
@@ -66,6 +67,9 @@ class Trial:
     def has_weights(self) -> bool:
         return any(file.role == "save" and names.is_state(file.name, file.size) for file in self.files)
 
+    def is_active(self, now: float) -> bool:
+        return bool(self.waiting) or self._deleted_at < now or now - self.changed_at < LONGEST_SAVE_SECONDS
+
     def move_clock(self, seconds: float) -> None:
         self.saves = deque((time + seconds for time in self.saves), maxlen=REMEMBERED_SAVES)
         self.record = self.record._replace(saves=list(self.saves))
@@ -119,9 +123,10 @@ class Trial:
         for files in (self.files, *(proof.files for proof in self.waiting)):
             files[:] = [file for file in files if not is_left_out(file.name)]
 
-    def forget_deleted(self, now: float) -> bool:
-        """Drops files that the job has deleted for good, since a trial that has ended makes no further save."""
-        is_due = now - self._deleted_at >= GONE_SECONDS and not self.tracker.is_in_a_save and not self.waiting
+    def forget_deleted(self, now: float, listings: Mapping[str, Listing], job_saved_at: float) -> bool:
+        """Drops deleted files once other trials have saved on. One that has kept its folder may only be making room."""
+        is_due = job_saved_at > self._deleted_at and not self.waiting and not self.tracker.is_in_a_save
+        is_due = is_due and now - self._deleted_at >= GONE_SECONDS * (2 if self._has_its_folder(listings) else 1)
         if not is_due and (self.changed_at != now or self._deleted_at < now):
             return False
         left = {(file.writer, trial_names.in_full(self.key, file.name)) for file in self.tracker.contents}
@@ -141,6 +146,9 @@ class Trial:
 
     def in_full(self, files: Iterable[SavedFile]) -> list[SavedFile]:
         return [self._in_full(file) for file in files] if self.key else list(files)
+
+    def _has_its_folder(self, listings: Mapping[str, Listing]) -> bool:
+        return bool(self.key) and any(listings.get(file.writer) for file in self.files)
 
     def _start_tracker(self, listings: Mapping[str, Listing], files: list[SavedFile]) -> None:
         within = [file._replace(name=trial_names.within(self.key, file.name)) for file in files] if self.key else files

@@ -20,8 +20,9 @@ MARK = "\0"
 CACHED_FOLDERS = 1 << 14
 NAMED = re.compile(r"(?<![a-z])(seed|fold|trial|run|lr|wd|bs|exp|split|member|agent)[-_=]?\d")
 OF_RAY_TUNE = re.compile(names.TUNES_TRIAL)
-# Like `ckpt/1200` or `run1_1200`. It may as well be the number of a trial, or of a Slurm job.
-BARE_STEP = re.compile(r"(^|/|(?<!\d{5})\d[-_]|(save|model|snapshot|weights|state|ckpt)[-_=]?)0*[1-9]\d{2,6}$")
+# Like `ckpt/1200`. It may as well be the number of a trial, or of a Slurm job.
+BARE_STEP = re.compile(r"(^|/|(save|model|snapshot|weights|state|ckpt)[-_=]?)0*[1-9]\d{2,6}$")
+NO_STEP = re.compile(rf"{NAMED.pattern}[\d.]*(e-?\d+)?|20\d\d-?\d\d-?\d\d([-_/t]\d\d[-:]?\d\d[-:]?\d\d)?")
 # A rate of learning in a file's name may change from save to save.
 IN_A_FILES_NAME = re.compile(r"(?<![a-z])(seed|fold|trial)[-_=]?\d+")
 WITHIN_A_TRIAL = re.compile(r"(checkpoint|ckpt|weight|model|save|snapshot)s?|(.*[-_])?(best|last|latest|final|ema).*")
@@ -45,7 +46,10 @@ def is_named(key: str) -> bool:
 
 
 def may_be_a_step(key: str) -> bool:
-    return bool(BARE_STEP.search(key)) and MARK not in key and not OF_RAY_TUNE.search(key)
+    """Whether it could be one save or a part of one, like `run1_40` or `episode_400/agent_2`."""
+    if OF_RAY_TUNE.search(key):
+        return False
+    return bool(re.search(r"\d", NO_STEP.sub("", key.lower())) if is_named(key) else BARE_STEP.search(key))
 
 
 def are_siblings(key: str, other: str) -> bool:

@@ -112,7 +112,8 @@ class Trials:
         if not (drivers.is_resumed_from(name, size) and names.is_named_as_save(name)):
             return ""
         if trial_names.may_be_a_step(key) and not is_rewritten and not names.run_and_step(name)[1]:
-            return self._begun_by(posixpath.join(names.folder_name(key), names.base_name(name)), size, False)
+            outer = posixpath.join(names.folder_name(key), names.base_name(name))
+            return self._begun_by(outer, size, False) if outer != name else ""
         return key
 
     def _add(self, first_names: Mapping[str, str]) -> None:
