@@ -16,8 +16,8 @@ from raybootstrap.onhost.ray_adapter import private_api
 
 # A driver that does not retry exits within this time, with a traceback that says more.
 OWN_EXIT_SECONDS = 2
-# Ray learns of a worker's end within this time. Any other process is no worker.
-RAY_LEARNS_SECONDS = 2
+# A busy Ray learns of a worker's end within this time, and is asked so often until then. Not every saver is a worker.
+RAY_LEARNS_SECONDS, ASK_SECONDS = 15, 1
 
 
 class DriverLosses:
@@ -27,6 +27,7 @@ class DriverLosses:
         self._death: tuple[float, FailureRecord] | None = None
         # By host and pid: when each process that has saved was first seen to be gone, until Ray has said why.
         self._ended: dict[tuple[str, str], float] = {}
+        self._asked_at = -math.inf
         # By host, as it last answered: a checkpoint whose saver still ran there.
         self._being_saved: dict[str, str] = {}
 
@@ -53,7 +54,9 @@ class DriverLosses:
         now, reports = time.monotonic(), self._guard.watcher.reports
         ended = ((host, pid) for host, report in reports.items() for pid in report["ended_savers"])
         recent = [saver for saver in ended if now - self._ended.setdefault(saver, now) < RAY_LEARNS_SECONDS]
-        known, addresses = (private_api.killed_for_memory(), self._hosts.addresses()) if recent else ({}, {})
+        if not recent or now - self._asked_at < ASK_SECONDS:
+            return
+        self._asked_at, known, addresses = now, private_api.killed_for_memory(), self._hosts.addresses()
         for host, pid in (saver for saver in recent if (addresses.get(saver[0]), saver[1]) in known):
             self._ended[host, pid] = -math.inf
             if known[addresses[host], pid] and not self._death:
