@@ -97,11 +97,9 @@ def superseded(files: Collection[SavedFile], kind_of: Callable[[str], Kind]) -> 
     older: set[str] = set()
     in_doubt = {pattern for pattern, found in unlabelled.items() if may_be_pieces(found)}
     indexed = {names.folder_name(file.name) for file in files if file.name.endswith(names.RAY_TRAINS_INDEX)}
-    for unit in (
-        unit
-        for path, unit in units.items()
-        if not indexed or names.folder_name(names.step_folder(f"{path}/") or path) not in indexed
-    ):
+    for path, unit in units.items():
+        if indexed and names.folder_name(names.step_folder(f"{path}/") or path) in indexed:
+            continue
         largest = max(unit, key=lambda file: (names.is_state(file.name, file.size), file.size, file.save))
         pattern = kind_of(largest.name).pattern
         alike = [file for file in unit if kind_of(file.name).pattern == pattern]

@@ -1,7 +1,7 @@
 """Tells trials that save in step from those that each have their own pace.
 
 The members of an ensemble may be named like trials, and yet resume only from saves of one step. So a trial's save waits
-for those that have always come with it. That costs trials that merely began together a moment.
+for those that have always come with it. Trials that merely began together then wait a little too.
 """
 
 from __future__ import annotations

@@ -18,6 +18,7 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.checkpoints.trial import Trial
 from raybootstrap.core.checkpoints.trials import Trials
 
+# Trials whose first saves are further apart have come one after another, and are no parts of one first save.
 FIRST_SECONDS = 60
 
 
@@ -165,7 +166,6 @@ class JobTracker:
         judges = self._trials.judges
         records = [trial.record for trial in judges if trial.has_weights]
         times = [time for record in records for time in record.saves] or [0]
-        # Trials that have come one after another are no parts of one first save.
         is_first = {record.standing for record in records} == {"first"} and max(times) - min(times) < FIRST_SECONDS
         return Candidate(
             files=[file for trial in judges for file in trial.with_newest_logs()],

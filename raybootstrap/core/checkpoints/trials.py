@@ -20,6 +20,7 @@ from raybootstrap.core.checkpoints.trial import Trial
 
 # Any further ones are judged with the rest of the job.
 MOST_TRIALS = 2000
+# Keeps the last attempt's saves before anything that this one writes.
 RESTART_SECONDS = 5
 
 
