@@ -13,6 +13,7 @@ NEEDED = {
     "ray._private.services.get_node": [],
     "ray._private.state.available_resources_per_node": [],
     "ray._private.state.GlobalState": [],
+    "ray.core.generated.gcs_pb2.WorkerTableData": [],
     "ray._private.runtime_env.plugin.RuntimeEnvPlugin": [],
     "ray.scripts.scripts.main": [],
 }
@@ -30,7 +31,9 @@ def missing() -> list[str]:
             if not f"{module}.".startswith(f"{error.name}.") or error.name == "ray":
                 raise
             function = None
-        if not function or list(inspect.signature(function).parameters)[: len(parameters)] != parameters:
+        if not function or (
+            parameters and list(inspect.signature(function).parameters)[: len(parameters)] != parameters
+        ):
             lacking.append(path)
     return lacking
 
