@@ -113,7 +113,15 @@ def notes_apart_from(manifest: Manifest, touched: Collection[str]) -> set[str]:
 
     Other jobs may write them too, as with a sweep's results. `touched` are those that somebody else has changed.
     """
-    others = (file for file in manifest.needed if not _is_in_the_latest(*trial_names.with_habits(manifest, file.name)))
+    habits = {key: record.habits for key, record in manifest.trials.items()}
+    latest = {key: _latest_patterns(shapes) for key, shapes in {**habits, "": manifest.habits}.items()}
+
+    def is_in_the_latest(name: str) -> bool:
+        key = trial_names.judge_of(manifest, name)
+        kind = names.kind_of(names.without_temporary_mark(trial_names.within(key, name)), 1)
+        return as_pieces(kind.pattern) in latest[key]
+
+    others = (file for file in manifest.needed if not is_in_the_latest(file.name))
     return {
         file.name
         for file in others
@@ -125,6 +133,5 @@ def notes_apart_from(manifest: Manifest, touched: Collection[str]) -> set[str]:
     }
 
 
-def _is_in_the_latest(name: str, habits: Sequence[Shape]) -> bool:
-    own = as_pieces(names.kind_of(names.without_temporary_mark(name), 1).pattern)
-    return any(own == as_pieces(pattern) for shape in habits[-1:] for burst in shape for pattern in burst)
+def _latest_patterns(habits: Sequence[Shape]) -> set[str]:
+    return {as_pieces(pattern) for shape in habits[-1:] for burst in shape for pattern in burst}

@@ -98,7 +98,7 @@ class Methods:
         return file.role == "older" or self._tracker.is_written_once(file.name)
 
     def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:
-        kind = names.kind_of(self._tracker.name_as_judged(file.name), self._ranks)
+        kind = self._kind(file)
         if not kind.steps or kind.pattern in self._rewritten:
             return False
         if file.id in self._restored and self._may_rewrite_its_only_save:
@@ -113,4 +113,7 @@ class Methods:
         return "share" if self._pattern(file) in series and not self._deletes_early else "share-or-copy"
 
     def _pattern(self, file: SavedFile) -> str:
-        return names.kind_of(self._tracker.name_as_judged(file.name), self._ranks).pattern
+        return self._kind(file).pattern
+
+    def _kind(self, file: SavedFile) -> names.Kind:
+        return names.kind_of(self._tracker.name_as_judged(file.name), self._ranks)
