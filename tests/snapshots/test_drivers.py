@@ -31,6 +31,16 @@ def test_actors_that_save_one_name_together_each_get_their_own(job, saves):
     assert [job.read(host)["ckpt.pt"] for host in "ab"] == [f"a{saves}", f"b{saves}"]
 
 
+@pytest.mark.parametrize("restarts", [1, 2])
+def test_an_actor_that_has_finished_early_keeps_its_own_checkpoint(job, restarts):
+    for step, hosts in enumerate(["ab", "ab", *"bbbbbbbb"], 1):
+        job.train(300, step=30), [job.write(host, "model.pt", f"{host}{step}") for host in hosts], job.train(6, step=1)
+    for _ in range(restarts):
+        job.train(300, step=30), job.write("b", "model.pt", "last"), job.train(60, step=2)
+        job.restart("abc")
+    assert [job.read(host)["model.pt"] for host in "ab"] == ["a2", "last"]
+
+
 @pytest.mark.parametrize(
     ("name", "lost", "restarts"),
     [

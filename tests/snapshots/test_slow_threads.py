@@ -43,6 +43,18 @@ def test_a_finished_save_reaches_every_host(job, has_optimizer, saves):
 
 
 @OPTIMIZER
+def test_a_process_that_saves_in_the_background_is_waited_for_like_a_thread(job, has_optimizer):
+    job.has_optimizer = has_optimizer
+    for save, pieces in ((1, (2, 3)), (2, (2, 3)), (3, (2,))):
+        job.is_saving = False
+        job.train(18, step=0.5)
+        job.is_saving = True
+        for piece in pieces:
+            job.write("a", f"out/w{piece}.pt", save), job.train(12 * (piece == 2), step=0.5)
+    assert job.restart("cb", lost="a")[0] == {"out/w2.pt": "2", "out/w3.pt": "2"}
+
+
+@OPTIMIZER
 def test_the_next_attempt_knows_them_for_pieces(job, has_optimizer):
     job.has_optimizer = has_optimizer
     for save in (1, 2):

@@ -111,7 +111,7 @@ class World(Hosts):
             def has_a_log(self, pid):
                 return True
 
-            def signs(self):
+            def signs(self, savers):
                 host = self._host
                 counts = world.collectives[host], world.work[host]
                 return [ProcessSigns(host, *counts, world.is_saving, len(world.steps), world.has_a_second_thread)]

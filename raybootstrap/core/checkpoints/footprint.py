@@ -61,10 +61,11 @@ def _series_of(name: str) -> str:
     return (names.step_folder(name) or "").rstrip("0123456789")
 
 
-def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[str]) -> Listing:
+def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[str], weights_go_back: bool) -> Listing:
     """Picks what a script might load as a save, from the files that no snapshot has. `saved` are the snapshot's.
 
     The rest are results, which need not be made again where every host can reach them.
+    `weights_go_back`: the job has written over some of the snapshot's weights, or deleted them.
     """
     files = {name: stamp for name, stamp in leftovers.items() if not streams.item_of(name)}
     numbered = {_shape(name) for name in saved if names.kind_of(name, 1).steps}
@@ -76,7 +77,7 @@ def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[s
     def is_of_the_save(name: str) -> bool:
         # A note of the job's progress must not stay ahead of the weights.
         place = _shape(names.folder_name(name))
-        is_a_note = bool(weights) and counts[place] <= MOST_PIECES
+        is_a_note = (weights_go_back or bool(weights)) and counts[place] <= MOST_PIECES
         is_of_a_step = _series_of(name) in series or (place in places and _shape(name) in numbered)
         return name in weights or is_a_note or is_of_a_step
 

@@ -22,6 +22,10 @@ NOTE_SUFFIXES = (".json", ".txt", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".xm
 LIST_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv", ".lst", ".list")
 METRICS = re.compile(r"metric|std(out|err)|^history|^train(ing)?\.[ct]|(?<![a-z])(logs?|loss(es)?|stats)(?![a-z])")
 DONE = re.compile(r"done|processed|completed|finished")
+# An empty file of such a name tells a script to skip some work.
+OF_FINISHED_WORK = re.compile(
+    r"done|finish|complet|succe|ready|processed|prepared|trained|converted|downloaded|extracted|(?<![a-z])ok(?![a-z])"
+)
 # Ends the name that Ray Tune gives to a trial's folder, but for its settings and its time.
 TUNES_TRIAL = r"_([\da-f]{5}_\d{5}|[\da-f]{8}_\d+)_"
 # Stands for such a folder in the names by which a trial is judged.

@@ -1,7 +1,7 @@
 """Holds a snapshot back while a thread is part of the way through writing over files like `w2.pt` and `w3.pt`.
 
 By their names and times they could as well be slots that each hold a save. They may be the pieces of one only if a
-second thread is still at work between them, while training goes on.
+second thread is still at work between them, or a process still saves, while training goes on.
 """
 
 from __future__ import annotations
@@ -52,8 +52,8 @@ class Rounds:
         """Follows each sample's writes. `processes` is empty unless the job is in a save."""
         self._without_a_round.clear()
         if processes:
-            has_a_second_thread = any(process.has_a_second_thread for process in processes)
-            self._samples_alone = 0 if has_a_second_thread else self._samples_alone + 1
+            may_still_save = any(process.has_a_second_thread or process.is_saving for process in processes)
+            self._samples_alone = 0 if may_still_save else self._samples_alone + 1
         if self._samples_alone >= SAMPLES_ALONE or now - self._held_since > LONGEST_SAVE_SECONDS:
             self._rounds.clear()
 

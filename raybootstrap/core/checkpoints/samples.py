@@ -77,6 +77,7 @@ class ProcessSigns(NamedTuple):
     # How often its optimizers have stepped.
     steps: int = 0
     # Whether a thread is at work in the script's own code, or saves, beside the one that trains.
+    # A fork that has saved counts as such a thread.
     has_a_second_thread: bool = False
 
 

@@ -87,6 +87,8 @@ class Manifest:
     step_patterns: list[str] = field(default_factory=list)
     # By the keys of `trial_names`. That of the rest of the job says only when it saved.
     trials: dict[str, TrialRecord] = field(default_factory=dict)
+    # Checkpoints that several hosts have ever saved together under one name, so that each has its own.
+    own_names: list[str] = field(default_factory=list)
 
     @property
     def id(self) -> str:
@@ -124,7 +126,7 @@ class Manifest:
             standing, step_patterns = value.get("standing", "whole"), value.get("step_patterns", [])
             trials = {key: TrialRecord(*row[:5]) for key, row in value.get("trials", {}).items()}
             manifest = replace(manifest, files=files, standing=standing, hazards=hazards)
-            return replace(manifest, step_patterns=step_patterns, trials=trials)
+            return replace(manifest, step_patterns=step_patterns, trials=trials, own_names=value.get("own_names", []))
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None
 

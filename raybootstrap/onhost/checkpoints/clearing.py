@@ -48,14 +48,14 @@ class Clearing:
         self.set_aside: list[str] = []
         self.ruined: list[str] = []
 
-    def clear(self, written: Listing, staying: Collection[str]) -> None:
+    def clear(self, written: Listing, staying: Collection[str], weights_go_back: bool) -> None:
         leftovers = {
             name: stamp for name, stamp in written.items() if name not in staying and self._is_own(name, stamp)
         }
         files = {name: stamp for name, stamp in leftovers.items() if not stamp.is_folder}
         if self._folder.is_shared_cwd:
             torn = [name for name in files if name not in self._before and signs.is_cut(self._folder.path(name))]
-            files = footprint.of_a_cut_save(files, staying, set(torn))
+            files = footprint.of_a_cut_save(files, staying, set(torn), weights_go_back)
             # Other jobs may count on any other folder.
             leftovers = {name: stamp for name, stamp in leftovers.items() if re.search(r"\d", name)}
         # A log would keep the folder of a cut save in place, for the script to take as its newest.
@@ -127,6 +127,6 @@ class Clearing:
 
 
 def _is_harmless(name: str, stamp: Stamp) -> bool:
-    """Whether a leftover may stay: a log, or an empty file by which a script knows that it has run."""
+    """Whether a leftover may stay: a log, or an empty file that says only that the script has run, or crashed."""
     is_marker = not stamp.size and not stamp.target and "/" not in name and not names.is_state(name)
-    return is_marker or names.is_log(name)
+    return (is_marker and not names.OF_FINISHED_WORK.search(name.lower())) or names.is_log(name)

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from typing import Callable, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import news
+from raybootstrap.core.checkpoints import namesakes, news
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
@@ -147,7 +147,8 @@ class Committer:
             saved = current.saved if current and not news.has_further_work(candidate, files, current) else saved
             manifest = Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing)
             manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
-            self._publish(replace(manifest, trials=candidate.trials))
+            own_names = namesakes.saved_together(candidate.habits, current.own_names if current else ())
+            self._publish(replace(manifest, trials=candidate.trials, own_names=own_names))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))

@@ -28,6 +28,8 @@ LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3|^<frozen |/\.ray
 # Stands for the job of a process that the login runs outside raybootstrap and Ray, such as an editor.
 NO_JOB = ""
 SSH_SERVER = "sshd"
+# Linux's flag on a process that still runs its parent's program.
+PF_FORKNOEXEC = 0x40
 
 
 class WriteCount(NamedTuple):
@@ -68,12 +70,13 @@ class JobProcesses:
         """Returns the latest steps of the processes that `open_for_writing` has seen with an optimizer."""
         return self._step_logs.latest()
 
-    def signs(self) -> list[ProcessSigns]:
+    def signs(self, savers: Collection[int]) -> list[ProcessSigns]:
+        """`savers` are the processes that have written weights."""
         pids = self._pids()
         answers = timeouts.in_parallel(
             [partial(ask_briefly, self._job, self._host, pid) for pid in pids], BRIEF_SECONDS
         )
-        return [self._signs_of(pid, answer) for pid, answer in zip(pids, answers)]
+        return [self._signs_of(pid, answer, pid in savers) for pid, answer in zip(pids, answers)]
 
     def bytes_written(self, counter: str, jobs: Collection[str] | None = None) -> dict[int, float]:
         return {pid: bytes_written(pid, counter) for pid in self._pids(jobs)}
@@ -154,7 +157,7 @@ class JobProcesses:
             return NO_JOB if is_users else None, "", known[2] + 1
         return job, f"{self._host} {processes.variable(process, RANK_VARIABLE) or pid}", known[2] + 1
 
-    def _signs_of(self, pid: int, answer: Brief | None) -> ProcessSigns:
+    def _signs_of(self, pid: int, answer: Brief | None, has_saved: bool) -> ProcessSigns:
         switches = re.findall(r"ctxt_switches:\s*(\d+)", read_text(f"/proc/{pid}/status"))
         ticks = processes.stat_fields(f"{pid}/task/{pid}")[11:13]
         threads = answer["threads"] if answer else []
@@ -162,13 +165,18 @@ class JobProcesses:
         is_saving = any(SAVING.search(function) for frames in at_work for _, _, function in frames)
         collectives = answer["collectives"] if answer else 0
         work = sum(map(int, [*switches, *ticks]))
-        has_a_second_thread = sum(map(_may_train_or_save, at_work)) > 1
+        # A fork has no thread that could answer.
+        has_a_second_thread = sum(map(_may_train_or_save, at_work)) > 1 or (has_saved and _is_a_fork(pid))
         rank, steps = self._known[pid][1], self._step_logs.count(pid)
         return ProcessSigns(rank, collectives, work, is_saving, steps, has_a_second_thread)
 
 
 def _may_train_or_save(frames: list[RawFrame]) -> bool:
     return any(SAVING.search(function) or not LIBRARY.search(path) for path, _, function in frames)
+
+
+def _is_a_fork(pid: int) -> bool:
+    return any(int(flags) & PF_FORKNOEXEC for flags in processes.stat_fields(pid)[6:7])
 
 
 def _childrens_faults(pid: int) -> list[str]:

@@ -81,11 +81,13 @@ def gather_from(session: Session, *, protected: Protected, files: Rows, source: 
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
-def clear(session: Session, *, protected: Protected, staying: list[str], ownership: Ownership) -> Placed:
+def clear(
+    session: Session, *, protected: Protected, staying: list[str], ownership: Ownership, weights_go_back: bool
+) -> Placed:
     """Takes the job's files out of the folder, but for those of these names. Nothing is given yet."""
     folder, before = ProtectedFolder(session, protected), listing_of(ownership["before"])
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
-    clearing.clear(folder.written(before, folder.scan(before)), set(staying))
+    clearing.clear(folder.written(before, folder.scan(before)), set(staying), weights_go_back)
     return Placed(set_aside=clearing.set_aside, set_aside_in=str(clearing.aside), ruined=clearing.ruined, given={})
 
 

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import authors, drivers, namesakes, resuming
-from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.resuming import Choice
-from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
-from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
+from raybootstrap.core.checkpoints.samples import Listing
+from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.core.wording import some_of
-from raybootstrap.onhost.checkpoints import claiming, copies, over_quota, placing, surveying, witnesses
+from raybootstrap.onhost.checkpoints import claiming, copies, surveying, witnesses
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
-from raybootstrap.onhost.checkpoints.holders import Holders, batches
+from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.known_snapshots import KnownSnapshots
 from raybootstrap.onhost.checkpoints.making_room import RoomMaker
+from raybootstrap.onhost.checkpoints.placer import Placer
 from raybootstrap.onhost.checkpoints.placing import Placed
 from raybootstrap.onhost.checkpoints.surveying import Survey
 from raybootstrap.onhost.transfer import sharing
@@ -72,6 +72,7 @@ class Restorer:
         # Whether an attempt of this very job has got past its restore.
         self.has_begun = any(record["order"] and record["job"] == self._protected["job"] for record in records)
         self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
+        self._placer = Placer(holders, self._surveys, self._is_shared_cwd)
         self._gatherer = Gatherer(
             holders, {host: survey["has_rebooted"] for host, survey in self._surveys.items()}, say
         )
@@ -119,7 +120,7 @@ class Restorer:
                 continue
             gathered.or_raise()
             self._adopt_changes(known)
-            placed = self._hosts.each(self._holders.writers, partial(self._place, manifest=manifest)).or_raise()
+            placed = self._hosts.each(self._holders.writers, partial(self._placer.place, manifest=manifest)).or_raise()
             self._report(placed)
             if attempts:
                 self._note_left_behind(order, attempts[-1], choice.manifest, available)
@@ -129,14 +130,14 @@ class Restorer:
             kept = [edited if edited is choice.manifest else found for edited, found in zip(manifests, stored)]
             whole = [found for found in kept if all(file.id in available for file in found.needed)]
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
-            listings = self._begin(order, known.since, placed, manifest.files if manifest else [])
+            listings = self._placer.begin(order, known.since, placed, manifest.files if manifest else [])
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
 
     def _adopt_changes(self, known: KnownSnapshots) -> None:
         for line in known.log_lines:
             self._say(line)
         for host, name in known.disregarded:
-            self._ownership(host)["before"].pop(name, None)
+            self._placer.ownership(host)["before"].pop(name, None)
         if not (amended := known.amended):
             return
         # What the hosts were given may now have no other copy, so it is set aside and not deleted.
@@ -207,48 +208,6 @@ class Restorer:
                 has_dropped = True
         return has_dropped
 
-    def _place(self, host: str, manifest: Manifest | None) -> Placed:
-        files = manifest.files if manifest else []
-        share, ownership = resuming.share_of(host, files), self._ownership(host)
-        # Other hosts' older saves and logs may stay, if they are here.
-        others = [file for file in files if not file.is_needed and file.writer != host]
-        here = self._holders.select(host, placing.in_place, others)
-        staying = [file.name for file in [*share, *(file for file in others if file.id in here)]]
-        # What a user wrote, and the snapshot has taken in, is the job's from now on.
-        before = ownership["before"]
-        taken_in = [file.name for file in share if tuple(before.get(file.name, ())[:2]) == (file.size, file.mtime_ns)]
-        for name in [*taken_in, *self._surveys[host]["changes"]["edits"].keys() & set(staying)]:
-            before.pop(name, None)
-        outcome = self._hosts.call(host, placing.clear, protected=self._protected, staying=staying, ownership=ownership)
-        outcome["given"] = _only(ownership["given"], staying)
-        parts = list(batches(share)) or [[]]
-        for part in parts:
-            placed = self._hosts.call(
-                host,
-                placing.put_in_place,
-                protected=self._protected,
-                files=part,
-                before=_only(ownership["before"], (file.name for file in part)),
-                given=_only(ownership["given"], (file.name for file in part)),
-                set_aside_in=outcome["set_aside_in"],
-                is_last=part is parts[-1],
-            )
-            outcome["set_aside"] += placed["set_aside"]
-            outcome["given"].update(_as_listing(placed["given"], part))
-        if self._holders.is_over_quota:
-            aside, size = outcome["set_aside_in"], sum(file.size for file in share if file.is_needed)
-            outcome["set_aside_in"] = self._hosts.call(
-                host, over_quota.move_home, protected=self._protected, aside=aside, save_bytes=size
-            )
-        return outcome
-
-    def _ownership(self, host: str) -> Ownership:
-        known = [record for member in self._holders.group_of(host) if (record := self._surveys[member]["ownership"])]
-        if not known:
-            known = [self._hosts.call(host, surveying.disown, protected=self._protected)]
-            self._surveys[host]["ownership"] = known[0]
-        return latest(known)
-
     def _report(self, placed: dict[str, Placed]) -> None:
         for host, outcome in placed.items():
             if files := sorted(outcome["set_aside"]):
@@ -259,38 +218,3 @@ class Restorer:
                 raise CannotResume(
                     f"a save that was cut short has written over {ruined[0]} on {host}, from before the job"
                 )
-
-    def _begin(
-        self, order: Sequence[int], since: Sequence[int], placed: dict[str, Placed], files: list[SavedFile]
-    ) -> dict[str, Listing]:
-        writer_of = {host: writer for writer in placed for host in self._holders.group_of(writer)}
-
-        def ask(host: str) -> Listing:
-            writer = writer_of[host]
-            rows = self._hosts.call(
-                host,
-                surveying.begin,
-                protected=self._protected,
-                order=list(order),
-                since=list(since),
-                before=self._ownership(writer)["before"],
-                given=placed[writer]["given"],
-                is_shared=self._holders.is_shared(writer),
-            )
-            return _as_listing(rows, files)
-
-        return self._hosts.each(writer_of, ask).or_raise()
-
-
-def _only(rows: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
-    return {name: rows[name] for name in wanted if name in rows}
-
-
-def _as_listing(rows: dict[str, Any], files: Iterable[SavedFile]) -> Listing:
-    """Uses up `rows`. What they have in common with the files takes memory only once."""
-    listing = {}
-    for file in files:
-        if rows.get(file.name) == list(file[1:5]):
-            listing[file.name] = Stamp(*file[1:5])
-            del rows[file.name]
-    return {**listing, **listing_of(rows)}

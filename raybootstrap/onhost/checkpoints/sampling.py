@@ -153,7 +153,7 @@ class Sampler:
             savers=self._find_savers({} if is_everything else changed),
             ended_savers=[pid for pid in self._savers if self.processes.has_ended(int(pid))],
             claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._claimer else [],
-            processes=self.processes.signs() if wants_signs else [],
+            processes=self.processes.signs(set(map(int, self._savers))) if wants_signs else [],
             free_bytes=disk.free,
             disk_bytes=disk.total,
             contested=contested,
