@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Mapping, Sequence
 
 from raybootstrap.core.checkpoints import in_step, trial_ends, trial_names
@@ -25,13 +26,20 @@ FIRST_SECONDS = 60
 class JobTracker:
     def __init__(self, listings: Mapping[str, Listing], restored: Manifest | None, ranks: int, is_driver: bool) -> None:
         """`listings` has what each host holds as the attempt begins, in the order of the ranks."""
-        self._trials = Trials(listings, restored or Manifest((), 0, [], []), ranks, is_driver)
+        self._make_trials = partial(Trials, listings, restored or Manifest((), 0, [], []), ranks, is_driver)
         # The judges that may still be at work. A sweep may have very many that have ended.
-        self._active = [self._trials.rest]
+        self._active: list[Trial] = []
         # What may soon be in a snapshot, and the candidates that it is made of.
         self.candidate: Candidate | None = None
         self._in_candidate: list[Candidate] = []
-        self._has_observed = False
+
+    @cached_property
+    def _trials(self) -> Trials:
+        """Made at the first sample, so that the ranks can start while the names of a large snapshot are parsed."""
+        trials = self._make_trials()
+        # It holds the first listings, which later ones replace.
+        del self._make_trials
+        return trials
 
     @property
     def is_in_a_save(self) -> bool:
@@ -98,8 +106,7 @@ class JobTracker:
     def observe(self, now: float, samples: Mapping[str, Sample], signs: Signs) -> list[Candidate]:
         """Takes one sample of each host. Returns the candidates that it proves, or whose standing it changes."""
         trials = self._trials
-        if not self._has_observed:
-            self._has_observed = True
+        if not self._active:
             trials.start_clock(now)
         changed = trials.take(samples)
         last_save = max(trial.tracker.contents.last_save for trial in trials.judges)
@@ -148,7 +155,10 @@ class JobTracker:
 
     @property
     def _furthest_behind(self) -> Trial:
-        return max(self._active, key=lambda trial: (trial.tracker.missed_saves, trial.tracker.has_unproven_work))
+        return max(
+            self._active or self._trials.judges,
+            key=lambda trial: (trial.tracker.missed_saves, trial.tracker.has_unproven_work),
+        )
 
     def _release(self, now: float, signs: Signs) -> list[Candidate]:
         """The rest of the job comes last, since it waits for the trials."""

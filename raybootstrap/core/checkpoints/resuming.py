@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from itertools import chain
+from operator import attrgetter
 from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
@@ -207,12 +209,16 @@ def spread(files: Sequence[SavedFile], held: Mapping[str, Collection[str]]) -> d
 
 def main_file(manifest: Manifest) -> SavedFile | None:
     """Returns the largest weights of its latest save, or else its largest file."""
-    saved = manifest.saved_files or manifest.needed
-    state = [file for file in saved if names.is_state(file.name, file.size)] or saved
-    weights = [
-        file for file in state if not (names.is_text(file.name, file.size) or names.TUNES_STATE.search(file.name))
-    ]
-    return max(weights or state, key=lambda file: (file.save, file.size, file.name), default=None)
+    saved = sorted(manifest.saved_files or manifest.needed, key=attrgetter("save", "size", "name"), reverse=True)
+
+    def is_state(file: SavedFile) -> bool:
+        return names.is_state(file.name, file.size)
+
+    def is_binary(file: SavedFile) -> bool:
+        return not (names.is_text(file.name, file.size) or names.TUNES_STATE.search(file.name))
+
+    weights = filter(is_binary, filter(is_state, saved))
+    return next(chain(weights, filter(is_state, saved), filter(is_binary, saved), saved), None)
 
 
 def headline(manifest: Manifest) -> str:
