@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 
+from raybootstrap.onhost.checkpoints import freezing
 from tests.snapshots.histories import stop
 from tests.snapshots.test_trials import FILES, save, whole
+from tests.snapshots.test_troubles import just_before
 
 
 def run(job, folder, host="b", steps=(1, 2, 3)):
@@ -108,3 +110,15 @@ def test_a_user_adds_a_save_to_the_slowest_trial_and_takes_another_back(cluster)
     job.start("abc")
     others = {name: text for name, text in job.read("c").items() if not name.startswith("seed_2")}
     assert others == {**whole("seed_0/step_400", "mine"), **whole("seed_1/step_500", 2)}
+
+
+def test_a_trial_that_writes_over_its_save_before_it_is_frozen_holds_up_no_other(cluster):
+    job = cluster("abc", launcher="ray")
+    job.start("abc")
+    for step in (1, 2, 3):
+        for trial, host in enumerate("ab"):
+            job.train(70, step=10), save(job, host, f"seed_{trial}", step)
+    job.train(70, step=10), save(job, "a", "seed_0", 4)
+    just_before(job, freezing.freeze, lambda: job.write("a", "seed_0/model.pt", "half", closes=False))
+    job.train(70, step=1), save(job, "b", "seed_1", 4), job.train(20, step=1)
+    assert job.restart("abc") == {**whole("seed_0", 3), **whole("seed_1", 4)}
