@@ -41,6 +41,14 @@ def test_an_actor_that_has_finished_early_keeps_its_own_checkpoint(job, restarts
     assert [job.read(host)["model.pt"] for host in "ab"] == ["a2", "last"]
 
 
+def test_a_base_model_that_was_put_on_every_host_gives_way_to_the_trained_one(job):
+    [job.write(host, "model.pt", "base") for host in "abc"]
+    for step in range(1, 6):
+        job.train(300, step=30), job.write("b", "model.pt", step), job.train(6, step=1)
+    job.restart("abc", has_exited=True)
+    assert [job.read(host)["model.pt"] for host in "abc"] == ["5"] * 3
+
+
 @pytest.mark.parametrize(
     ("name", "lost", "restarts"),
     [

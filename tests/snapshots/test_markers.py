@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.snapshots.histories import EVERYWHERE, PAIR, PLACES, SHARED_CWD, cut, saves, whole
+from tests.snapshots.histories import EVERYWHERE, PAIR, PLACES, SHARED_CWD, TRAINER, cut, saves, whole
 
 WHOLE_FOLDERS = pytest.mark.parametrize("place", ["own", "local-cwd", "shared-cwd"])
-MARKERS = [("DONE", ""), (".stage1_complete", ""), ("_SUCCESS", ""), ("out/stage1.done", ""), ("done.json", "[1]")]
+MARKERS = [("DONE", ""), (".stage1", ""), ("train.stamp", ""), ("out/stage1.done", ""), ("done.json", "[1]")]
 
 
 @WHOLE_FOLDERS
@@ -42,3 +42,40 @@ def test_a_script_still_knows_that_it_has_crashed_once(cluster, options):
     job.start("ab"), saves(job, 1, 2), cut(job, 3), job.write("a", "crashed", "")
     files = job.restart("ab", has_exited=True)
     assert files == {**dict.fromkeys(PAIR, "2"), "crashed": ""}
+
+
+def test_a_marker_from_before_the_first_save_stays(job):
+    job.write("a", "x", ""), job.idle(2), job.write("a", "model.pt", "half", closes=False)
+    assert job.restart("ab", has_exited=True)[0] == {"x": ""}
+
+
+def export(job):
+    saves(job, 1, 2, names=TRAINER), job.train(300, step=30)
+    job.write("a", "out/final/config.json", 1), job.write("a", "out/final/pytorch_model.bin", 1)
+
+
+@WHOLE_FOLDERS
+@pytest.mark.parametrize(
+    ("name", "appends"), [("pipeline.json", False), ("completed_stages.txt", True), ("stages.jsonl", True)]
+)
+def test_nothing_says_that_an_export_is_done_which_is_set_aside(cluster, place, name, appends):
+    job = cluster("abc", **PLACES[place])
+    job.start("ab"), job.write("a", name, "prepare\n", appends=appends), export(job)
+    job.write("a", name, "train\n", appends=appends), job.idle(40, runs=True, step=2)
+    assert job.restart("ab", has_exited=True)[name] == "prepare\n"
+    assert not (job.folder("a") / "out/final").exists()
+
+
+@WHOLE_FOLDERS
+def test_a_list_keeps_the_stages_that_came_before_a_cut_save(cluster, place):
+    job = cluster("abc", **PLACES[place])
+    job.start("ab"), saves(job, 1, 2), job.write("a", "stages.jsonl", "eval\n", appends=True), cut(job, 3)
+    assert job.restart("ab", has_exited=True) == {**whole(2), "stages.jsonl": "eval\n"}
+
+
+def test_half_a_table_of_data_does_not_come_back_beside_its_marker(cluster):
+    job = cluster("abc")
+    job.start("ab"), job.write("a", "data/train.csv", "1\n"), job.restart("cb", lost="a")
+    job.write("c", "data/train.csv", "1\n2\n"), job.write("c", "data/.ready", ""), saves(job, 1, 2)
+    job.fail(lost="c"), job.reboot("a")
+    assert job.start("ab") == {**whole(2), "data/train.csv": "1\n2\n", "data/.ready": ""}

@@ -1,5 +1,6 @@
 """How a driver's trials end, what their folders may be called, and what a user may do to one of them."""
 
+import itertools
 import shutil
 
 import pytest
@@ -20,8 +21,13 @@ def everything(job):
     return {name: text for host in "abc" for name, text in job.read(host).items()}
 
 
-@pytest.mark.parametrize("marker", ["{}/result.json", "done.json"])
-@pytest.mark.parametrize("end", ["rename", "best-alone", "delete"])
+@pytest.mark.parametrize(
+    ("end", "marker"),
+    [
+        *itertools.product(["rename", "best-alone", "delete"], ["{}/result.json", "done.json"]),
+        *(("best-alone", marker) for marker in ("{}/metrics.json", "results.csv")),
+    ],
+)
 def test_what_a_trial_leaves_as_it_ends_is_protected(driver, end, marker):
     for trial in ("runs/seed_40", "runs/seed_41"):
         run(driver, trial)
@@ -32,7 +38,7 @@ def test_what_a_trial_leaves_as_it_ends_is_protected(driver, end, marker):
             driver.write("b", f"{trial}/model.pt", "best")
         else:
             [(folder / file).unlink() for file in FILES[:2]]
-        driver.idle(1), driver.write("b", marker.format(trial), trial)
+        driver.idle(1), driver.write("b" if "{}" in marker else "a", marker.format(trial), trial)
     run(driver, "runs/seed_42", "c", steps=range(1, 8))
     before = everything(driver)
     assert driver.restart("abc") == before

@@ -16,6 +16,7 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, Shape
 COMMON_FILE = re.compile(r"\.(lock|db|sqlite3?)(-(wal|shm|journal))?$")
 # Files that no snapshot has, and that came within this time, may be a first save. Results take longer.
 FIRST_SAVE_NS = 60 * 10**9
+EXPORT_FOLDER = re.compile(r"final|export|merged|best")
 
 
 class Footprint:
@@ -61,11 +62,11 @@ def _series_of(name: str) -> str:
     return (names.step_folder(name) or "").rstrip("0123456789")
 
 
-def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[str], weights_go_back: bool) -> Listing:
+def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[str], ahead: Collection[str]) -> Listing:
     """Picks what a script might load as a save, from the files that no snapshot has. `saved` are the snapshot's.
 
     The rest are results, which need not be made again where every host can reach them.
-    `weights_go_back`: the job has written over some of the snapshot's weights, or deleted them.
+    `ahead` are the notes that came after weights which go back.
     """
     files = {name: stamp for name, stamp in leftovers.items() if not streams.item_of(name)}
     numbered = {_shape(name) for name in saved if names.kind_of(name, 1).steps}
@@ -77,13 +78,21 @@ def of_a_cut_save(leftovers: Listing, saved: Collection[str], torn: Collection[s
     def is_of_the_save(name: str) -> bool:
         # A note of the job's progress must not stay ahead of the weights.
         place = _shape(names.folder_name(name))
-        is_a_note = (weights_go_back or bool(weights)) and counts[place] <= MOST_PIECES
+        is_a_note = (name in ahead or bool(weights)) and counts[place] <= MOST_PIECES
         is_of_a_step = _series_of(name) in series or (place in places and _shape(name) in numbered)
         return name in weights or is_a_note or is_of_a_step
 
     return {
         name: stamp for name, stamp in leftovers.items() if name in torn or (name in files and is_of_the_save(name))
     }
+
+
+def folders_of_a_cut_save(folders: Listing, removed: Collection[str], saved: Collection[str]) -> Listing:
+    """Picks those that may go once empty. Other jobs may count on the rest, like `out` before a first save."""
+    has_saved = any(map(names.is_checkpoint, saved))
+    exports = {names.folder_name(name) for name in removed if names.is_checkpoint(name)}
+    exports = {folder for folder in exports if has_saved or EXPORT_FOLDER.search(names.base_name(folder).lower())}
+    return {name: stamp for name, stamp in folders.items() if name in exports or re.search(r"\d", name)}
 
 
 def _weights_among(files: Listing, numbered: Collection[str], has_saved: bool) -> set[str]:

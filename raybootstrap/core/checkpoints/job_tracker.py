@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Mapping, Sequence
 
-from raybootstrap.core.checkpoints import in_step, trial_ends, trial_names
+from raybootstrap.core.checkpoints import in_step, last_writes, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.habits import Verdict
@@ -128,12 +128,12 @@ class JobTracker:
             for trial in (trials.rest, *active)
             if trial.key or trials.apart
         ]
+        self._take_last_writes(now, active)
         if not trials.apart:
+            if last := trials.rest.waiting[-1:]:
+                trials.rest.release(last[0])
             self.candidate = trials.rest.tracker.candidate
-            return [replace(candidate, trials=trials.records) for candidate in proven[""]]
-        for trial in self._active[1:]:
-            if trial_ends.has_ended(now, trial, trials.shares.samples_of(trial.key).values(), trials.rest):
-                trial.take_as_it_is(trials.shares.listings_of(trial.key))
+            return [replace(one, trials=trials.records) for one in [*proven[""], *(one.candidate for one in last)]]
         released = self._release(now, signs)
         self._gather_candidates()
         return [self._joined(now, released)] if released or has_found_trials or any(have_deleted) else []
@@ -159,6 +159,14 @@ class JobTracker:
             self._active or self._trials.judges,
             key=lambda trial: (trial.tracker.missed_saves, trial.tracker.has_unproven_work),
         )
+
+    def _take_last_writes(self, now: float, active: Sequence[Trial]) -> None:
+        trials = self._trials
+        for trial in active:
+            last_writes.note_drivers_lists(now, trial, trials.rest)
+        for trial in self._active:
+            if last_writes.has_ended(now, trial, trials.shares.samples_of(trial.key)):
+                trial.take_as_it_is(trials.shares.listings_of(trial.key))
 
     def _release(self, now: float, signs: Signs) -> list[Candidate]:
         """The rest of the job comes last, since it waits for the trials."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Callable, Collection, Iterable, Mapping
 
 from raybootstrap.core.checkpoints import names
@@ -16,6 +17,7 @@ from raybootstrap.core.checkpoints.weights import Weights
 SMALL_BYTES = 4096
 # A save that an error broke off is still closed properly. It is then smaller than the one before.
 LEAST_SHARE_OF_BEFORE, SLACK_BYTES = 0.98, 16
+TRAINERS_MARKER = re.compile(r"checkpoint-\d+/trainer_state\.json$")
 
 
 class Judge:
@@ -47,6 +49,8 @@ class Judge:
         if self._weights.are_only_renamed(burst.values()):
             return Verdict(Doubt.CUT, "its last save has only been renamed, to make way for the next")
         verdict = self._habits.judge(save.counts)
+        if verdict.doubt == Doubt.GRAVE and not marker and self._is_a_finished_folder(save):
+            verdict = verdict._replace(doubt=Doubt.UNTIL_TRAINING)
         if torn:
             # An error that the script catches may break off the same JSON in every save.
             verdict = max(verdict, Verdict(Doubt.SLIGHT if save.state_names else Doubt.CUT, f"{torn[0]} is cut short"))
@@ -78,6 +82,15 @@ class Judge:
         if by_rank_0 and names.is_named_as_whole_save(name):
             return True
         return has_exited and names.could_be_whole_save(name) and (by_rank_0 or not save.state_names)
+
+    def _is_a_finished_folder(self, save: CurrentSave) -> bool:
+        """Whether the Trainer has finished a save that has other kinds of file, as that of a later stage may."""
+        has_marker = any(
+            TRAINERS_MARKER.search(name) and not write.was_there for (_, name), write in save.burst.items()
+        )
+        has_new_weights = not all(self._habits.knows(self._pattern_of(name)) for name in save.state_names)
+        has_all_pieces = all(count >= self._habits.usual_count(pattern) for pattern, count in save.counts.items())
+        return has_marker and has_new_weights and has_all_pieces
 
     def _closes_its_first_save(self, note: str, closing: Collection[str]) -> bool:
         """Whether it follows the weights, and in earlier saves came only before them."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from typing import Collection, Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names, trial_names
@@ -39,21 +38,19 @@ def without_outdated(files: Collection[SavedFile], manifest: Manifest) -> list[S
 
 
 def _has_moved(file: SavedFile, newest: SavedFile, manifest: Manifest) -> bool:
-    if file.save == newest.save or not may_move(file.name):
+    if file.save == newest.save or not may_move(file.name) or file.name in manifest.own_names:
         return False
     seconds, (name, habits) = (newest.mtime_ns - file.mtime_ns) / 1e9, trial_names.with_habits(manifest, file.name)
-    if name in saved_together(habits, manifest.own_names):
-        return False
     if name != file.name:
-        # Actors that each keep their own would not share a trial's folder.
-        return seconds > IN_A_TRIAL_SECONDS
+        # Actors that each keep their own would not share a trial's folder, unless they save together.
+        return seconds > IN_A_TRIAL_SECONDS and not any(burst.get(name, 0) > 1 for shape in habits for burst in shape)
     return (newest.save - file.save >= LATER_SAVES or seconds > LATER_SECONDS) and _is_saved_alone(name, habits)
 
 
-def saved_together(habits: Sequence[Shape], known: Iterable[str]) -> list[str]:
-    """Adds to the known names those that several hosts have lately saved at once. One may finish before the others."""
-    counts = (item for shape in habits for burst in shape for item in burst.items())
-    return sorted({*known, *(name for name, count in counts if count > 1 and not re.search(r"[#*]", name))})
+def saved_together(save: Shape, files: Iterable[SavedFile], known: Iterable[str]) -> list[str]:
+    """Adds the names under which hosts have just saved different files at once. One may finish before the others."""
+    together = {name for burst in save for name, count in burst.items() if count > 1}
+    return sorted({*known, *_with_several_versions(file for file in files if file.name in together)})
 
 
 def _is_saved_alone(name: str, habits: Sequence[Shape]) -> bool:

@@ -45,6 +45,7 @@ class SaveTracker:
         self._needs_every_rank = not is_driver
         self._files = files = Sorter(listings, restored, habits, standing, ranks, self._needs_every_rank, step_patterns)
         self.contents, self.endless, self.kind_of = files.contents, files.endless, files.kind_of
+        self.usual_count = files.habits.usual_count
         self._save, self._weights, self._side, self._habits = files.save, files.weights, files.side, files.habits
         self._boundaries = Boundaries(files, standing)
         self._judge = Judge(self.contents, self._habits, self._weights, files.pattern)
@@ -76,6 +77,13 @@ class SaveTracker:
         return self._save.burst.values()
 
     @property
+    def is_in_doubt(self) -> bool:
+        """Whether the burst has stopped, and is unlike the job's saves."""
+        if not self._going_on or self._going_on.is_saving:
+            return False
+        return not self.candidate or bool(self.candidate.verdict.doubt or self.candidate.note_lag)
+
+    @property
     def has_unproven_work(self) -> bool:
         is_held_back = self._weights.are_gone and self.is_in_a_save
         return bool(self._save.state_names or self._weights.unproven_names or self.missed_saves or is_held_back)
@@ -95,6 +103,9 @@ class SaveTracker:
     @property
     def _lacking_pieces(self) -> str:
         return self._files.pieces.lacking(self._files.samples) or self._files.rounds.lacking
+
+    def files_with_roles(self) -> list[SavedFile]:
+        return self._side.sort_out(self.contents, self.kind_of)
 
     def add_host(self, host: str, listing: Listing) -> None:
         """`listing` has what the host holds that this attempt did not write."""
@@ -125,7 +136,7 @@ class SaveTracker:
             if self.candidate and self._has_gone_on(self.candidate, now - self.quiet_since, self._going_on):
                 proven.append(self._prove(self.candidate))
         elif self._has_results_due(now):
-            files = self._side.sort_out(self.contents, self._files.kind_of)
+            files = self.files_with_roles()
             habits = self._habits.including(self._save.proven) if self._save.proven else self._habits.shapes
             results = Candidate(files, [], habits, Verdict(), {}, now, 0, False, self._boundaries.first.standing)
             proven.append(self._prove(results))
@@ -272,7 +283,7 @@ class SaveTracker:
             return None
         for (host, name), final_name in final_names(save.burst).items():
             self.contents.rename(host, name, final_name)
-        files = self._side.sort_out(self.contents, self._files.kind_of)
+        files = self.files_with_roles()
         if self._weights.are_missing_from(files):
             return None
         # Such a job's notes say how much of that file is filled, and must not come back without it.

@@ -9,7 +9,6 @@ from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
-from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Verdict
 from raybootstrap.core.checkpoints.kinds import LONGEST_SAVE_SECONDS
@@ -49,6 +48,8 @@ class Trial:
         self._kinds_in_save: set[str] = set()
         self.save_count = 0
         self.changed_at = -math.inf
+        # When it had last written, as a list of the driver's followed.
+        self.listed_as_of: float | None = None
         self.missing_saves_since = self._deleted_at = math.inf
         self._logs: list[SavedFile] | None = None
         # Where a file lies on its host, by id, if that is not its name.
@@ -99,14 +100,8 @@ class Trial:
 
     def take_as_it_is(self, listings: Mapping[str, Listing]) -> None:
         """For one that has ended. Its last writes need not be like a save, and no later save may be judged by them."""
-        roles = {(file.writer, file.name): file.role for file in self.files if file.has_its_own_pace}
-        saved: list[SavedFile] = []
-        others: list[SavedFile] = []
-        for file in self.tracker.contents:
-            role = "log" if _is_log(file) else roles.get((file.writer, trial_names.in_full(self.key, file.name)))
-            (others if role else saved).append(file._replace(role=role or "save"))
         writes = {write.place: write for write in self.tracker.unproven}
-        files, written_at = [*with_roles(saved, self.tracker.kind_of), *others], self.tracker.quiet_since
+        files, written_at = self.tracker.files_with_roles(), self.tracker.quiet_since
         self.note_proofs([Candidate(files, [], list(self.record.habits), Verdict(), writes, written_at, 0, True)])
         self._start_tracker(listings, self.waiting[-1].files)
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import time
 from pathlib import Path
-from typing import Collection
+from typing import Collection, Mapping
 
-from raybootstrap.core.checkpoints import footprint, names
+from raybootstrap.core.checkpoints import ahead, footprint, names
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
 from raybootstrap.onhost.checkpoints import done_lists, signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
@@ -48,23 +47,23 @@ class Clearing:
         self.set_aside: list[str] = []
         self.ruined: list[str] = []
 
-    def clear(self, written: Listing, staying: Collection[str], weights_go_back: bool) -> None:
+    def clear(self, written: Listing, staying: Collection[str], notes_ahead: Mapping[str, int]) -> None:
+        """`notes_ahead` came after work that goes back. Each has its size in the snapshot, or 0."""
         leftovers = {
             name: stamp for name, stamp in written.items() if name not in staying and self._is_own(name, stamp)
         }
         files = {name: stamp for name, stamp in leftovers.items() if not stamp.is_folder}
         if self._folder.is_shared_cwd:
             torn = [name for name in files if name not in self._before and signs.is_cut(self._folder.path(name))]
-            files = footprint.of_a_cut_save(files, staying, set(torn), weights_go_back)
-            # Other jobs may count on any other folder.
-            leftovers = {name: stamp for name, stamp in leftovers.items() if re.search(r"\d", name)}
+            files = footprint.of_a_cut_save(files, staying, set(torn), notes_ahead)
+            leftovers = footprint.folders_of_a_cut_save(leftovers, files, staying)
         # A log would keep the folder of a cut save in place, for the script to take as its newest.
         cut = {names.step_folder(name) for name, stamp in files.items() if names.is_state(name, stamp.size)}
         cut.difference_update([None], map(names.step_folder, staying))
         files = {
             name: stamp
             for name, stamp in files.items()
-            if names.step_folder(name) in cut or not _is_harmless(name, stamp)
+            if names.step_folder(name) in cut or not _is_harmless(name, stamp, name in notes_ahead)
         }
         for name, stamp in files.items():
             if name not in self._before:
@@ -75,6 +74,7 @@ class Clearing:
             elif names.is_state(name, stamp.size):
                 self.ruined.append(name)
         self._cut_lists(written, files, staying)
+        self._cut_stages(notes_ahead)
         # A script may take an empty `checkpoint-300` for its newest.
         for name in sorted((name for name, stamp in leftovers.items() if stamp.is_folder), reverse=True):
             if not os.listdir(self._folder.path(name)):
@@ -90,8 +90,22 @@ class Clearing:
             earlier = [result for result in results if removed[result].mtime_ns <= stamp.mtime_ns]
             path = self._folder.path(name)
             if (size := done_lists.size_without(path, earlier)) is not None:
-                shutil.copy2(path, self._place_aside(name))
-                os.truncate(path, size)
+                self._cut(name, size)
+
+    def _cut_stages(self, notes_ahead: Mapping[str, int]) -> None:
+        """Takes a list like `stages.txt` back to the lines that it had in the snapshot, or before the job."""
+        for name in filter(ahead.lists_stages, notes_ahead):
+            stamp, size = self._folder.stamp(name), max(notes_ahead[name], self._before.get(name, Stamp(0)).size)
+            if stamp and stamp.size > size and self._is_own(name, stamp) and self._ends_a_line(name, size):
+                self._cut(name, size)
+
+    def _ends_a_line(self, name: str, size: int) -> bool:
+        with open(self._folder.path(name), "rb") as file:
+            return not size or os.pread(file.fileno(), 1, size - 1) == b"\n"
+
+    def _cut(self, name: str, size: int) -> None:
+        shutil.copy2(self._folder.path(name), self._place_aside(name))
+        os.truncate(self._folder.path(name), size)
 
     def make_way(self, name: str) -> None:
         if not (stamp := self._folder.stamp(name)):
@@ -126,7 +140,7 @@ class Clearing:
         return (original.stat().st_size, original.stat().st_mtime_ns) == self._before[name][:2]
 
 
-def _is_harmless(name: str, stamp: Stamp) -> bool:
-    """Whether a leftover may stay: a log, or an empty file that says only that the script has run, or crashed."""
+def _is_harmless(name: str, stamp: Stamp, is_ahead: bool) -> bool:
+    """Whether a leftover may stay: a log, or an empty file by which a script knows that it has run."""
     is_marker = not stamp.size and not stamp.target and "/" not in name and not names.is_state(name)
-    return (is_marker and not names.OF_FINISHED_WORK.search(name.lower())) or names.is_log(name)
+    return (is_marker and ahead.may_stay(name, is_ahead)) or names.is_log(name)

@@ -147,7 +147,7 @@ class Committer:
             saved = current.saved if current and not news.has_further_work(candidate, files, current) else saved
             manifest = Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing)
             manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
-            own_names = namesakes.saved_together(candidate.habits, current.own_names if current else ())
+            own_names = namesakes.saved_together(candidate.shape, files, current.own_names if current else ())
             self._publish(replace(manifest, trials=candidate.trials, own_names=own_names))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:

@@ -111,4 +111,4 @@ def clear_earlier(
     written = folder.written(before, folder.scan(before))
     changed = [name for name, stamp in written.items() if name not in old or not is_same(old[name], stamp)]
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
-    clearing.clear(written, {*staying, *changed}, weights_go_back=False)
+    clearing.clear(written, {*staying, *changed}, notes_ahead={})

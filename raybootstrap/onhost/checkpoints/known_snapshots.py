@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Mapping, Sequence
+from typing import Collection, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import amendments, resuming
 from raybootstrap.core.checkpoints.amendments import Amendment
@@ -63,6 +63,12 @@ class KnownSnapshots:
         if changing := [one for one in each if one.deleted or one.written or one.touched]:
             self._add(newest, changing, order)
         return next(filter(None, (user_changes.obstacle(amendment, last) for amendment in each)), "")
+
+    def with_notes_back(self, manifest: Manifest, notes: Collection[str], available: Collection[str]) -> Manifest:
+        """Gives these notes their stored roles again, so that a restore takes them back as it does the weights."""
+        stored = (file for one in self.stored if notes and one.order == manifest.order for file in one.needed)
+        needed = {file.id: file for file in stored if file.name in notes and file.id in available}
+        return replace(manifest, files=[needed.get(file.id, file) for file in manifest.files]) if needed else manifest
 
     def _add(self, newest: Manifest, changing: Sequence[Amendment], order: tuple[int, ...]) -> None:
         if any(amendment.changes_the_weights for amendment in changing):

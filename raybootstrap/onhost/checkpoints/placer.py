@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Collection, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import names, resuming
+from raybootstrap.core.checkpoints import ahead, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
@@ -15,11 +15,22 @@ from raybootstrap.onhost.checkpoints.surveying import Survey
 
 
 class Placer:
-    def __init__(self, holders: Holders, surveys: Mapping[str, Survey], is_shared_cwd: bool) -> None:
+    def __init__(self, holders: Holders, surveys: Mapping[str, Survey]) -> None:
         self._holders, self._hosts, self._protected = holders, holders.hosts, holders.protected
-        self._surveys, self._is_shared_cwd = surveys, is_shared_cwd
+        self._surveys = surveys
 
-    def place(self, host: str, manifest: Manifest | None) -> Placed:
+    def notes_ahead_of(self, manifest: Manifest | None) -> set[str]:
+        """Names the job's markers, notes and lists that came after work which the snapshot lacks."""
+
+        def ask(host: str) -> dict[str, dict[str, Any]]:
+            before = self.ownership(host)["before"]
+            return self._hosts.call(host, placing.notes_and_work, protected=self._protected, before=before)
+
+        answers = self._hosts.each(self._holders.writers, ask).or_raise().values()
+        notes, work = ([listing_of(answer[kind]) for answer in answers] for kind in ("notes", "work"))
+        return ahead.notes_ahead(notes, work, manifest.files if manifest else ())
+
+    def place(self, host: str, manifest: Manifest | None, notes_ahead: Collection[str]) -> Placed:
         files = manifest.files if manifest else []
         share, ownership = resuming.share_of(host, files), self.ownership(host)
         # Other hosts' older saves and logs may stay, if they are here.
@@ -31,13 +42,14 @@ class Placer:
         taken_in = [file.name for file in share if tuple(before.get(file.name, ())[:2]) == (file.size, file.mtime_ns)]
         for name in [*taken_in, *self._surveys[host]["changes"]["edits"].keys() & set(staying)]:
             before.pop(name, None)
+        sizes = {file.name: file.size for file in share if file.name in notes_ahead}
         outcome = self._hosts.call(
             host,
             placing.clear,
             protected=self._protected,
             staying=staying,
             ownership=ownership,
-            weights_go_back=self._is_shared_cwd and self._has_changed_weights(host, share),
+            notes_ahead={name: sizes.get(name, 0) for name in notes_ahead},
         )
         outcome["given"] = _only(ownership["given"], staying)
         parts = list(batches(share)) or [[]]
@@ -88,10 +100,6 @@ class Placer:
             return _as_listing(rows, files)
 
         return self._hosts.each(writer_of, ask).or_raise()
-
-    def _has_changed_weights(self, host: str, share: Sequence[SavedFile]) -> bool:
-        weights = [file for file in share if file.role == "save" and names.is_checkpoint(file.name, file.size)]
-        return len(self._holders.select(host, placing.in_place, weights)) < len(weights)
 
 
 def _only(rows: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any, TypedDict
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import ahead, names
 from raybootstrap.core.checkpoints.ownership import Ownership
 from raybootstrap.core.checkpoints.samples import Stamp, listing_of
 from raybootstrap.core.checkpoints.snapshots import SavedFile
@@ -81,13 +81,24 @@ def gather_from(session: Session, *, protected: Protected, files: Rows, source: 
 
 
 @operation(ENDLESS_SECONDS, is_long=True)
+def notes_and_work(session: Session, *, protected: Protected, before: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Lists what the job has written of either."""
+    folder, earlier = ProtectedFolder(session, protected), listing_of(before)
+    written = folder.authors().without_others(folder.written(earlier, folder.scan(earlier)))
+    return {
+        "notes": {name: stamp for name, stamp in written.items() if ahead.is_note(name, stamp)},
+        "work": {name: stamp for name, stamp in written.items() if ahead.is_work(name, stamp, folder.is_shared_cwd)},
+    }
+
+
+@operation(ENDLESS_SECONDS, is_long=True)
 def clear(
-    session: Session, *, protected: Protected, staying: list[str], ownership: Ownership, weights_go_back: bool
+    session: Session, *, protected: Protected, staying: list[str], ownership: Ownership, notes_ahead: dict[str, int]
 ) -> Placed:
     """Takes the job's files out of the folder, but for those of these names. Nothing is given yet."""
     folder, before = ProtectedFolder(session, protected), listing_of(ownership["before"])
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
-    clearing.clear(folder.written(before, folder.scan(before)), set(staying), weights_go_back)
+    clearing.clear(folder.written(before, folder.scan(before)), set(staying), notes_ahead)
     return Placed(set_aside=clearing.set_aside, set_aside_in=str(clearing.aside), ruined=clearing.ruined, given={})
 
 
@@ -142,8 +153,11 @@ def _is_in_place(folder: ProtectedFolder, file: SavedFile, has_rebooted: bool) -
 
 def _is_a_broken_list(folder: ProtectedFolder, file: SavedFile, stamp: Stamp) -> bool:
     """Whether it is from an earlier attempt, was being written anew, or has lost its end in a power cut."""
-    if file.target or stamp.is_folder or folder.is_shared_cwd or not names.may_be_a_list(file.name):
+    if file.target or stamp.is_folder or folder.is_shared_cwd:
         return False
+    if not names.may_be_a_list(file.name):
+        # `train.csv` may be a table of metrics, or data that an earlier attempt has left half written.
+        return file.name.endswith(names.LIST_SUFFIXES) and stamp.size < file.size and stamp.mtime_ns < file.mtime_ns
     if stamp.size < file.size:
         return True
     with open(real_path(folder, file.name), "rb") as opened:

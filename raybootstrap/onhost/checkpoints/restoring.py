@@ -7,7 +7,6 @@ from functools import partial
 from typing import Callable, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import authors, drivers, namesakes, resuming
-from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.findings import Failure, error
@@ -72,7 +71,7 @@ class Restorer:
         # Whether an attempt of this very job has got past its restore.
         self.has_begun = any(record["order"] and record["job"] == self._protected["job"] for record in records)
         self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
-        self._placer = Placer(holders, self._surveys, self._is_shared_cwd)
+        self._placer = Placer(holders, self._surveys)
         self._gatherer = Gatherer(
             holders, {host: survey["has_rebooted"] for host, survey in self._surveys.items()}, say
         )
@@ -110,7 +109,9 @@ class Restorer:
             if choice.is_hopeless:
                 raise CannotResume(choice.why)
             self._refuse_if_in_doubt(choice.manifest)
-            manifest = self._as_inherited(choice, manifests, available, is_driver)
+            notes_ahead = self._placer.notes_ahead_of(choice.manifest) if self.has_history else set()
+            chosen = choice.manifest and known.with_notes_back(choice.manifest, notes_ahead, available)
+            manifest = self._as_inherited(chosen, manifests, available, is_driver)
             try:
                 gathered = self._hosts.each(self._holders.writers, partial(self._gatherer.gather, manifest=manifest))
             except Damaged:
@@ -120,7 +121,8 @@ class Restorer:
                 continue
             gathered.or_raise()
             self._adopt_changes(known)
-            placed = self._hosts.each(self._holders.writers, partial(self._placer.place, manifest=manifest)).or_raise()
+            place = partial(self._placer.place, manifest=manifest, notes_ahead=notes_ahead)
+            placed = self._hosts.each(self._holders.writers, place).or_raise()
             self._report(placed)
             if attempts:
                 self._note_left_behind(order, attempts[-1], choice.manifest, available)
@@ -180,11 +182,11 @@ class Restorer:
         )
 
     def _as_inherited(
-        self, choice: Choice, manifests: Sequence[Manifest], available: set[str], is_driver: bool
+        self, chosen: Manifest | None, manifests: Sequence[Manifest], available: set[str], is_driver: bool
     ) -> Manifest | None:
-        if not choice.manifest:
+        if not chosen:
             return None
-        holders, manifest = self._holders, resuming.with_available_logs(choice.manifest, manifests, available)
+        holders, manifest = self._holders, resuming.with_available_logs(chosen, manifests, available)
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
         files = [file for file in manifest.files if file.id in available]
