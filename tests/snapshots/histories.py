@@ -91,9 +91,9 @@ def cluster_maker(make_world, monkeypatch):
             job.idle(0.01)
             return job.read(ranks[0])
 
-        def resubmit():
+        def resubmit(state="stopped"):
             """As `actions/jobs/resubmit.py` does: `continues` is always the first job of the chain."""
-            records[job.spec.id] = JobRecord(job.spec, JobState("stopped", attempts=job.attempts, checkpoint=job.safe))
+            records[job.spec.id] = JobRecord(job.spec, JobState(state, attempts=job.attempts, checkpoint=job.safe))
             job.spec = replace(job.spec, id=f"job{len(records) + 1}", continues="job", submitted=job.spec.submitted + 1)
             job.spec = replace(job.spec, folders=dict.fromkeys(job.up, ""))
             job.attempts, job.safe = [], None
@@ -139,6 +139,11 @@ def miss_an_attempt(job):
 
 def stop(job):
     job.fail(was_stopped=True), job.resubmit()
+    job.now += 3600
+
+
+def succeed(job):
+    job._close_all(), job.controller.delete(), job.resubmit("succeeded")
     job.now += 3600
 
 

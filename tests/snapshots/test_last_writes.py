@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.snapshots.histories import PLACES, TRAINER, cut, saves, sharded, whole
+from tests.snapshots.histories import PLACES, TRAINER, cut, saves, sharded, stop, whole
 
 RESULTS = {f"out/eval/{task}.json": "score" for task in ("mmlu", "arc", "piqa")}
 
@@ -66,3 +66,12 @@ def test_the_trainers_first_save_of_a_stage_with_other_files_counts(job):
     saves(job, 1, 2, 3, names=[name.replace("out/", "stage1/") for name in TRAINER])
     saves(job, 1, names=[name.replace("out/", "stage2/").replace("model.", "adapter_model.") for name in TRAINER])
     assert "stage2/checkpoint-100/adapter_model.bin" in job.restart("cb", lost="a")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("name", ["interrupted.pt", "ckpt_preempt.pt"])
+def test_a_save_at_a_stop_may_have_a_name_of_its_own(job, name, count):
+    for step in range(1, count + 1):
+        job.train(6, step=0.25), job.write("a", f"step_{24 * step}.pt", step)
+    job.train(2, step=0.25), job.write("a", name, "last"), stop(job)
+    assert job.start("ab")[name] == "last"

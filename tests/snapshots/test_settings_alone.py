@@ -37,3 +37,13 @@ def test_a_job_whose_only_save_is_damaged_fails(started):
             spoil(path)
     with pytest.raises(CannotResume):
         started.start("ab")
+
+
+def test_a_job_that_saves_elsewhere_is_not_said_to_resume_from_its_settings(cluster):
+    job = cluster("abc")
+    job.start("ab")
+    for ranks, lost in (("cb", "a"), ("cb", "")):
+        job.write(job.ranks[0], "config.json", "{}"), job.train(300, step=5)
+        assert not job.safe and not job.log
+        assert job.restart(ranks, lost) == {"config.json": "{}"}
+        assert not job.log and not job.resumption.is_protected and job.resumption.saved is None

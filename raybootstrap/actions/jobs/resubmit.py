@@ -34,8 +34,7 @@ def resubmit(
     if missing := [name for name in request.env if name not in variables]:
         remedy = f"Give them again: {' '.join(f'--env {name}' for name in missing)}"
         raise bad_usage(f"The variables of {job.id} were deleted when the cluster was stopped.", remedy)
-    # A job that has succeeded has no snapshots left, and its folder is as it should be.
-    continues = (job.continues or job.id) if in_place and job.state != "succeeded" else None
+    continues = (job.continues or job.id) if in_place else None
     request = changed_request(request.model_copy(update={"env": variables, "continues": continues}), args, changes)
     if in_place and not job.cwd and (moved := [key for key in ("hosts", "nodes", "launcher") if key in changes]):
         raise bad_usage(
@@ -44,8 +43,9 @@ def resubmit(
     if in_place and not job.cwd:
         # Its files are on the hosts that it last ran on. Only a snapshot could bring them to others.
         spares = [name for name in request.hosts or job.folders if name not in job.hosts]
-        can_move = bool(continues and request.has_snapshots)
-        hosts = [] if job.launcher == "ray" else [*job.hosts, *(spares if can_move or not job.hosts else ())]
+        hosts = (
+            [] if job.launcher == "ray" else [*job.hosts, *(spares if request.has_snapshots or not job.hosts else ())]
+        )
         folder = f"~/.raybootstrap/clusters/{fleet.inventory.name}/jobs/{job.id}/work"
         usable = tuple(name for name in hosts if name in fleet.hosts and name in job.folders)
         place = {"cwd": folder, "working_dir": None, "hosts": usable, "nodes": old["job"]["nodes"] or None}

@@ -14,6 +14,8 @@ TOGETHER_SECONDS = 5
 STEP_WORD = re.compile(r"step|epoch|iter")
 # What Ray tells a driver, whether or not it then retries the task or restarts the actor.
 WORKER_DIED = re.compile(r"A worker died or was killed .*Worker IP address: (\S+) .*Worker PID: (\d+)")
+# What Ray Train and Ray Tune say as they copy a checkpoint to their `storage_path`.
+CHECKPOINT_STORED = "Checkpoint successfully created at"
 
 
 def is_resumed_from(name: str, size: int) -> bool:

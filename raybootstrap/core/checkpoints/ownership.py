@@ -17,11 +17,15 @@ class Ownership(TypedDict):
     before: Dict[str, Any]
     given: Dict[str, Any]
     left: Optional[Dict[str, Any]]
+    # The writer of each restored file that is of another host's ranks.
+    replicas: Dict[str, str]
 
 
 def unowned(job: str, listing: Dict[str, Any], boot_id: str = "") -> Ownership:
     """Returns the record of a folder in which no attempt has begun."""
-    return Ownership(order=[], since=[], job=job, boot_id=boot_id, is_shared=False, before=listing, given={}, left=None)
+    return Ownership(
+        order=[], since=[], job=job, boot_id=boot_id, is_shared=False, before=listing, given={}, left=None, replicas={}
+    )
 
 
 def latest(records: Iterable[Ownership]) -> Ownership:

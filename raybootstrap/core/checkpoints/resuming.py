@@ -82,6 +82,16 @@ def _has_weights(files: Iterable[SavedFile]) -> bool:
     return any(names.is_state(file.name, file.size) and not file.has_its_own_pace for file in files)
 
 
+def has_only_settings(manifest: Manifest) -> bool:
+    """Whether it has nothing but files like `config.json` and logs, as that of a job which saves elsewhere."""
+    return bool(manifest.needed) and all(
+        names.may_be_a_note(file.name, file.size)
+        and names.SETTINGS.search(names.base_name(file.name).lower())
+        and not names.is_state(file.name)
+        for file in manifest.needed
+    )
+
+
 def has_another_save_to_try(attempts: Sequence[AttemptRecord]) -> bool:
     """Whether the next attempt would try the save before the one that the last ones resumed from."""
     latest = attempts[-1].resumed_from

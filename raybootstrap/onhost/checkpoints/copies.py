@@ -13,7 +13,7 @@ from raybootstrap.onhost.checkpoints import disk_room
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import ENDLESS_SECONDS, Session, operation
 from raybootstrap.onhost.store.snapshot_store import LEFT_BEHIND, is_unchanged
-from raybootstrap.onhost.system.files import list_dir, unshared_bytes
+from raybootstrap.onhost.system.files import list_dir, make_private_dir, unshared_bytes
 from raybootstrap.onhost.transfer import trees
 
 Rows = Sequence[Sequence[Any]]
@@ -167,6 +167,22 @@ def delete_all(session: Session, *, protected: Protected) -> None:
         trees.remove(store.folder / "manifests")
         for name in set(list_dir(store.folder)) - {LEFT_BEHIND}:
             trees.remove(store.folder / name)
+
+
+@operation(600, is_long=True)
+def delete_snapshots(session: Session, *, protected: Protected, last: dict[str, Any] | None) -> None:
+    """Keeps the records of whose the files are. `last` is a manifest with no files, to stay in place of all others."""
+    store = ProtectedFolder(session, protected).store
+    # A job that goes on in this one's place may soon make copies of its own.
+    doomed = make_private_dir(store.folder / "deleted" / os.urandom(8).hex())
+    for name in ("manifests", store.copies.name, "incoming"):
+        with ignoring(FileNotFoundError, because="there are none, or a host that shares the home is deleting them"):
+            (store.folder / name).rename(doomed / name)
+    store.shared_copies.keep_only(())
+    with ignoring(OSError, because="a later job then learns anew what a save is like"):
+        if last:
+            store.add_manifest(Manifest.from_json(last))
+    trees.remove(doomed)
 
 
 def path_of(folder: ProtectedFolder, file: SavedFile, originals: bool) -> str | None:

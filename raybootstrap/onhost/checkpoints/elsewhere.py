@@ -21,11 +21,13 @@ MOST_FILES_A_FOLDER = 2000
 # Memory, packages, compiled kernels, Ray's own files, and what SageMaker uploads by itself.
 NO_CHECKPOINTS = re.compile(
     r"^/(dev|proc|sys|run|opt/ml)/|^/memfd:|/site-packages/|triton|torchinductor|\(deleted\)$"
-    r"|/session_\d(?!.*/working_dir_files/)"
+    r"|/session_\d(?!.*/(working_dir_files|artifacts)/)"
 )
 # Actors run in such a folder if their driver gives `ray.init` a `working_dir`. Ray unpacks the user's files there.
 RAYS_WORKING_DIR = "/runtime_resources/working_dir_files/"
 UNPACKING_SECONDS = 5
+# Ray Train and Ray Tune move their workers to such a folder.
+RAYS_RUN_DIR = re.compile(r"/session_\d[^/]*/artifacts/")
 HUBS_DOWNLOAD = re.compile(r"cache.*/(hub/|models--)")
 # Any other file in a cache may be a download, until it is saved again.
 CHECKPOINTS_IN_A_CACHE = re.compile(r"cache.*(ckpt|checkpoint)")
@@ -37,7 +39,7 @@ class _CachedWeights:
 
     def is_saved_again(self, path: str, mtime_ns: int) -> bool:
         """Whether the file has been written over, or follows one that differs only in its step."""
-        is_named_so = RAYS_WORKING_DIR in path or names.is_named_as_save(names.base_name(path).split(".")[0])
+        is_named_so = _is_in_rays_folder(path) or names.is_named_as_save(names.base_name(path).split(".")[0])
         if not names.WEIGHTS_SUFFIX.search(path) or not is_named_so:
             return False
         first = self._first_written.setdefault(series_of(path), mtime_ns)
@@ -54,7 +56,7 @@ def find(session: Session, *, protected: Protected, mentioned: list[str], since_
     sampler.written_elsewhere, open_files = set(weights), sampler.processes.open_for_writing()
 
     def is_a_save(path: str) -> bool:
-        if RAYS_WORKING_DIR not in path and ("cache" not in path or CHECKPOINTS_IN_A_CACHE.search(path)):
+        if not _is_in_rays_folder(path) and ("cache" not in path or CHECKPOINTS_IN_A_CACHE.search(path)):
             return True
         return path not in open_files and cached.is_saved_again(path, weights[path].st_mtime_ns)
 
@@ -71,10 +73,14 @@ def may_be_a_checkpoint(path: str) -> bool:
     return not (scope.is_tools_own(path) or HUBS_DOWNLOAD.search(path) or NO_CHECKPOINTS.search(path))
 
 
+def _is_in_rays_folder(path: str) -> bool:
+    return RAYS_WORKING_DIR in path or bool(RAYS_RUN_DIR.search(path))
+
+
 def _search(sampler: Sampler, mentioned: list[str]) -> list[str]:
     folder, paths = sampler.folder, (word.rpartition("=")[2] for word in mentioned if "/" in word)
     places = {folder.base, *(folder.path(os.path.expanduser(path)) for path in paths)}
-    places.update(cwd for cwd in sampler.processes.working_folders() if RAYS_WORKING_DIR in cwd)
+    places.update(cwd for cwd in sampler.processes.working_folders() if _is_in_rays_folder(f"{cwd}/"))
     # A link in the job's folder often leads to where it saves.
     places.update(filter(os.path.islink, map(folder.path, list_dir(folder.base))))
     local = [place for place in places if not storage.is_remote(place)]

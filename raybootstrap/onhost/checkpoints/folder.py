@@ -77,7 +77,7 @@ class ProtectedFolder(ScannedFolder):
         records = []
         for path in (self.record_path.with_name(name) for name in list_dir(self.record_path.parent) if name[0] != "."):
             with ignoring(Refusal, because="the files here then count as the user's, and are left alone"):
-                record = read_record(path, Ownership)
+                record = read_record(path, Ownership, lambda stored: {"replicas": {}, **stored})
                 records += [record] if record and (path == self.record_path or record["is_shared"]) else []
         return latest(records) if records else None
 

@@ -11,6 +11,7 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.findings import Failure
 from raybootstrap.onhost.checkpoints import copies, placing, sending
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
+from raybootstrap.onhost.checkpoints.surveying import Survey
 
 TRIES, RETRY_SECONDS = 4, 1
 
@@ -20,10 +21,10 @@ class Damaged(Exception):
 
 
 class Gatherer:
-    def __init__(self, holders: Holders, has_rebooted: Mapping[str, bool], say: Callable[[str], None]) -> None:
-        """`has_rebooted` has each host that answers."""
+    def __init__(self, holders: Holders, surveys: Mapping[str, Survey], say: Callable[[str], None]) -> None:
+        """`surveys` has each host that answers."""
         self._holders, self._hosts, self._protected = holders, holders.hosts, holders.protected
-        self._has_rebooted, self._say = has_rebooted, say
+        self._surveys, self._say = surveys, say
         # By host: the ids of the files that it can supply, and those of them of which it has no copy.
         self.held: dict[str, set[str]] = {}
         self._originals: dict[str, set[str]] = {}
@@ -33,7 +34,7 @@ class Gatherer:
 
     def ask_what_is_held(self, manifests: Sequence[Manifest]) -> None:
         files = list({file.id: file for manifest in manifests[::-1] for file in manifest.files}.values())
-        answers = self._hosts.each(self._has_rebooted if files else (), partial(self._ask, files=files)).or_raise()
+        answers = self._hosts.each(self._surveys if files else (), partial(self._ask, files=files)).or_raise()
         self.held = {host: kept | originals for host, (kept, originals) in answers.items()}
         self._originals = {host: originals for host, (_, originals) in answers.items()}
 
@@ -53,7 +54,7 @@ class Gatherer:
 
     def _fetch(self, host: str, files: list[SavedFile]) -> None:
         """Gathers files on a host from all holders at once. What one of them can't supply is asked of another."""
-        due = self._holders.select(host, placing.lacking, files, has_rebooted=self._has_rebooted[host])
+        due = self._holders.select(host, placing.lacking, files, has_rebooted=self._surveys[host]["has_rebooted"])
         if not due:
             return
         # A file with no hash is held as a hard link, and is linked back.
@@ -93,7 +94,11 @@ class Gatherer:
         found: dict[str, set[str]] = {"copies": set(), "originals": set()}
         for batch in batches(files):
             answer = self._hosts.call(
-                host, copies.can_supply, protected=self._protected, files=batch, has_rebooted=self._has_rebooted[host]
+                host,
+                copies.can_supply,
+                protected=self._protected,
+                files=batch,
+                has_rebooted=self._surveys[host]["has_rebooted"],
             )
             # The files' own ids are kept, since the answer's would take as much memory again.
             own_ids = {file.id: file.id for file in batch}

@@ -70,6 +70,8 @@ class Guard:
         self.last_trouble = ""
         # Whether the job goes on saving weights, and no snapshot can be taken of them.
         self.has_missed_saves = False
+        # Whether Ray Train or Ray Tune has stored a checkpoint, so that the workers' own files are only drafts.
+        self.has_reported_to_ray = False
         # The job's folder on each host that has joined since the attempt began.
         self.joined: dict[str, str] = {}
 
@@ -174,9 +176,12 @@ class Guard:
             mentioned=list(self._spec.command),
             since_seconds=now - self._started,
         ).values
-        earlier, self._found_elsewhere = self._found_elsewhere, {(host, path) for host in found for path in found[host]}
+        places = {(host, path) for host in found for path in found[host]}
+        if self.has_reported_to_ray:
+            places = {(host, path) for host, path in places if not elsewhere.RAYS_RUN_DIR.search(path)}
+        earlier, self._found_elsewhere = self._found_elsewhere, places
         for host in {host for host, _ in earlier & self._found_elsewhere}:
-            files = {path: inode for path, inode in found[host].items() if (host, path) in earlier}
+            files = {path: inode for path, inode in found[host].items() if (host, path) in earlier & places}
             witness = next((other for other in answering if other != host), None)
             if witness and (local := set(files).difference(holders.hosts.call(witness, elsewhere.sees, files=files))):
                 self._elsewhere = (

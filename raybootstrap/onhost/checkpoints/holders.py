@@ -174,6 +174,9 @@ class Ledger:
                 return False
             is_new = not self._kept or self._kept[-1].saved != manifest.saved
             self._keep(manifest)
+            if resuming.has_only_settings(manifest):
+                self.safe = None
+                return False
             if manifest.standing == "part":
                 self.safe = None
             elif not self._holders.is_alone:

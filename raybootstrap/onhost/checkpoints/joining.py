@@ -72,6 +72,7 @@ def _begin(holders: Holders, host: str, order: tuple[int, ...], earlier: Ownersh
         since=earlier["since"],
         before=earlier["before"],
         given=earlier["given"],
+        replicas=earlier["replicas"],
         is_shared=is_shared,
     )
 

@@ -19,12 +19,14 @@ from raybootstrap.onhost.checkpoints.witnesses import PastAttempt
 class KnownSnapshots:
     """It changes nothing on any host. Its lists have the newest first."""
 
-    def __init__(self, holders: Holders, surveys: Mapping[str, Survey], recorded: SafeSnapshot | None) -> None:
+    def __init__(
+        self, holders: Holders, surveys: Mapping[str, Survey], recorded: SafeSnapshot | None, since: tuple[int, ...]
+    ) -> None:
         """`recorded` is the newest safe snapshot by the job's record."""
         self._holders, self._surveys = holders, surveys
         records = filter(None, (survey["ownership"] for survey in surveys.values()))
         # Snapshots from before this order are void.
-        self.since = max((tuple(record["since"]) for record in records), default=())
+        self.since = max([since, *(tuple(record["since"]) for record in records)])
         self.recorded = recorded if recorded and order_of(recorded.id) > self.since else None
         self.stored = [manifest for manifest in self._read() if manifest.order > self.since]
         # The same, with the user's edits of settings.

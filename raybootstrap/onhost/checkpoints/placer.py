@@ -87,6 +87,7 @@ class Placer:
 
         def ask(host: str) -> Listing:
             writer = writer_of[host]
+            own = {file.name for file in files if file.writer == writer}
             rows = self._hosts.call(
                 host,
                 surveying.begin,
@@ -95,6 +96,7 @@ class Placer:
                 since=list(since),
                 before=self.ownership(writer)["before"],
                 given=placed[writer]["given"],
+                replicas={file.name: file.writer for file in files if file.name not in own},
                 is_shared=self._holders.is_shared(writer),
             )
             return _as_listing(rows, files)

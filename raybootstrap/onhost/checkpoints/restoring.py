@@ -13,7 +13,7 @@ from raybootstrap.core.findings import Failure, error
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 from raybootstrap.core.wording import some_of
-from raybootstrap.onhost.checkpoints import claiming, copies, surveying, witnesses
+from raybootstrap.onhost.checkpoints import claiming, copies, surveying, taking_over, witnesses
 from raybootstrap.onhost.checkpoints.disk_room import NO_ROOM
 from raybootstrap.onhost.checkpoints.gathering import Damaged, Gatherer
 from raybootstrap.onhost.checkpoints.holders import Holders
@@ -22,6 +22,7 @@ from raybootstrap.onhost.checkpoints.making_room import RoomMaker
 from raybootstrap.onhost.checkpoints.placer import Placer
 from raybootstrap.onhost.checkpoints.placing import Placed
 from raybootstrap.onhost.checkpoints.surveying import Survey
+from raybootstrap.onhost.checkpoints.taking_over import Predecessor
 from raybootstrap.onhost.transfer import sharing
 
 
@@ -72,9 +73,7 @@ class Restorer:
         self.has_begun = any(record["order"] and record["job"] == self._protected["job"] for record in records)
         self._is_shared_cwd = self._protected["is_borrowed"] and self._counts_as_shared(groups)
         self._placer = Placer(holders, self._surveys)
-        self._gatherer = Gatherer(
-            holders, {host: survey["has_rebooted"] for host, survey in self._surveys.items()}, say
-        )
+        self._gatherer = Gatherer(holders, self._surveys, say)
 
     def restore(
         self,
@@ -83,6 +82,7 @@ class Restorer:
         attempts: Sequence[AttemptRecord],
         history: Sequence[witnesses.PastAttempt],
         is_driver: bool,
+        predecessor: Predecessor | None = None,
     ) -> Restored:
         """Chooses a snapshot, and puts its files in place on the attempt's hosts.
 
@@ -91,7 +91,11 @@ class Restorer:
         if away := witnesses.missing(self._surveys, history):
             raise HoldersAway(away)
         self._holders.is_over_quota = any(past.had_no_room for past in history)
-        known = KnownSnapshots(self._holders, self._surveys, recorded)
+        if predecessor and not recorded and taking_over.is_due(predecessor, self._surveys):
+            self._take_over(predecessor, is_driver)
+        known = KnownSnapshots(
+            self._holders, self._surveys, recorded, predecessor.last_void_order if predecessor else ()
+        )
         if obstacle := known.follow_the_user(order, history, is_driver, self._is_shared_cwd):
             raise CannotResume(obstacle)
         manifests, stored, recorded = known.edited, known.stored, known.recorded
@@ -134,6 +138,12 @@ class Restorer:
             has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
             listings = self._placer.begin(order, known.since, placed, manifest.files if manifest else [])
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
+
+    def _take_over(self, predecessor: Predecessor, is_driver: bool) -> None:
+        away = [host for host in predecessor.hosts if host not in self._surveys]
+        if away and not is_driver and not self._holders.is_on_shared_storage:
+            raise HoldersAway(away)
+        self.has_history |= taking_over.take_over(self._holders, self._surveys, predecessor, is_driver)
 
     def _adopt_changes(self, known: KnownSnapshots) -> None:
         for line in known.log_lines:

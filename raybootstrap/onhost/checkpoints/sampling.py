@@ -271,7 +271,8 @@ def note_presence(session: Session, *, protected: Protected) -> None:
 def note_end(session: Session, *, protected: Protected) -> None:
     """Records the files as the job has left them. Whatever changes after this is not the job's doing."""
     folder = ProtectedFolder(session, protected)
-    if ownership := folder.ownership():
+    # A job that goes on in this one's place may have begun.
+    if (ownership := folder.ownership()) and ownership["job"] == protected["job"]:
         left = folder.scan_afresh(ownership)
         # After a lost host the controller does not wait for a long scan, and the next attempt may have begun.
         if (latest := folder.ownership()) and latest["order"] == ownership["order"]:

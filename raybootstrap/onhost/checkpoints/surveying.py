@@ -155,6 +155,7 @@ def begin(
     since: list[int],
     before: dict[str, Any],
     given: dict[str, Any],
+    replicas: dict[str, str],
     is_shared: bool,
 ) -> dict[str, Any]:
     """Records whose the files are as an attempt begins. Returns those that are the job's."""
@@ -168,6 +169,7 @@ def begin(
         before=before,
         given=given,
         left=None,
+        replicas=replicas,
     )
     folder.store_ownership(record)
     if is_shared:

@@ -6,9 +6,11 @@ import gc
 import threading
 import traceback
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from typing import Callable, Sequence
 
+from raybootstrap.core.checkpoints import drivers
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.cluster.messages import ClusterView
 from raybootstrap.core.debug import ignoring
@@ -17,10 +19,10 @@ from raybootstrap.core.jobs import root_cause
 from raybootstrap.core.jobs.records import FailureRecord, JobRecord, JobSpec, JobState, LogRecord
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.records import NodeRecord
-from raybootstrap.onhost.checkpoints import copies
+from raybootstrap.onhost.checkpoints import claiming, copies, sampling
 from raybootstrap.onhost.checkpoints.guard import Guard
+from raybootstrap.onhost.checkpoints.holders import Holders
 from raybootstrap.onhost.checkpoints.restoring import CannotResume, HoldersAway, Restorer
-from raybootstrap.onhost.checkpoints.sampling import TOUCH_SECONDS
 from raybootstrap.onhost.checkpoints.scanning import TOO_MANY_FILES
 from raybootstrap.onhost.controller import history
 from raybootstrap.onhost.controller.driver_losses import DriverLosses
@@ -89,6 +91,8 @@ class Checkpoints:
         self._printed.update(
             {record["rank"] for record in records if record["source"] != "raybootstrap"} if records else [None]
         )
+        if self._guard and any(drivers.CHECKPOINT_STORED in record["text"] for record in records):
+            self._guard.has_reported_to_ray = True
         if self._losses:
             self._losses.note_output(records)
             if self._losses.has_lost_a_worker:
@@ -112,12 +116,18 @@ class Checkpoints:
     def delete(self) -> None:
         self._closed.set()
         if self._hosts and not self._has_outlasted_a_writer(self._hosts):
-            holders = self._hosts.holders
-            delete_all = partial(
-                holders.hosts.call_each, holders.answering, copies.delete_all, protected=holders.protected
-            )
-            Task(delete_all).wait(DELETE_SECONDS)
+            Task(partial(self._keep_only_records, self._hosts.holders)).wait(DELETE_SECONDS)
         self._close()
+
+    def _keep_only_records(self, holders: Holders) -> bool:
+        """`resubmit --in-place` needs to know which files the job has left, and what its saves were like."""
+        current, call_each = self._guard and self._guard.ledger.current, holders.hosts.call_each
+        habits = replace(current, hosts=[], files=[]).to_json() if current else None
+        call_each(holders.answering, copies.delete_snapshots, protected=holders.protected, last=habits)
+        sharers = {member for host in holders.ranks for member in holders.group_of(host)}
+        call_each(sharers.intersection(holders.answering), sampling.note_end, protected=holders.protected)
+        call_each(holders.writers, claiming.delete_journals, protected=holders.protected)
+        return True
 
     def _has_outlasted_a_writer(self, hosts: SnapshotHosts) -> bool:
         """A driver may succeed without a host, whose results `fetch` can then get only from the copies."""
@@ -130,6 +140,7 @@ class Checkpoints:
         hosts.await_helpers(closed)
         holders = hosts.holders
         restorer = Restorer(holders, self._say)
+        predecessor, former = history.predecessor(spec, former), history.without_superseded(former)
         inherited = next(filter(None, (record.state.checkpoint for record in reversed(former))), None)
         # The earlier job's snapshots are gone for good if another has succeeded from them, so they are only waited for.
         is_away = inherited and not restorer.has_begun and not set(inherited.hosts) <= set(holders.answering)
@@ -138,7 +149,7 @@ class Checkpoints:
         past = [one for record in former for one in history.past_attempts(record.spec, record.state.attempts)]
         past += history.past_attempts(spec, earlier)
         try:
-            restored = restorer.restore(order, state.checkpoint or awaited, earlier, past, spec.is_driver)
+            restored = restorer.restore(order, state.checkpoint or awaited, earlier, past, spec.is_driver, predecessor)
         except Failure as failure:
             if restorer.has_history or failure.findings[0].code in ("host-unreachable", TOO_MANY_FILES):
                 raise
@@ -181,7 +192,7 @@ class Checkpoints:
 
         def note_presence() -> float:
             guard.presence_step()
-            return TOUCH_SECONDS
+            return sampling.TOUCH_SECONDS
 
         def add_writer(host: str) -> None:
             if not paused.is_set():

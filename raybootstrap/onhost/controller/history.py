@@ -2,29 +2,49 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from typing import Sequence
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import known_errors
-from raybootstrap.core.jobs.records import AttemptRecord, JobRecord, JobSpec, JobState
+from raybootstrap.core.jobs.records import JOB_FOLDER, AttemptRecord, JobRecord, JobSpec, JobState
+from raybootstrap.onhost.checkpoints.taking_over import Predecessor
 from raybootstrap.onhost.checkpoints.witnesses import PastAttempt
 from raybootstrap.onhost.store import job_index, record_store
 from raybootstrap.onhost.system.refusal import Refusal
 
 
 def former_jobs(cluster: str, spec: JobSpec) -> list[JobRecord]:
-    """Lists the jobs that have had its snapshots, the oldest first. `continues` names only the first of them."""
+    """Lists the jobs that it goes on from, the oldest first. `continues` names only the first of them."""
     if not (first := spec.continues):
         return []
     former = []
     for job in {first, *job_index.later_than(cluster, first)} - {spec.id}:
         with ignoring(Refusal, because="a record that can't be read names no hosts to ask"):
             record = record_store.read(cluster, job)
-            is_of_the_chain = record and first in (job, record.spec.continues) and record.spec.has_snapshots
-            if record and is_of_the_chain and record.spec.order < spec.order:
+            if record and first in (job, record.spec.continues) and record.spec.order < spec.order:
                 former.append(record)
     return sorted(former, key=lambda record: record.spec.order)
+
+
+def without_superseded(former: Sequence[JobRecord]) -> list[JobRecord]:
+    """Keeps those whose snapshots still count. A success has made all before it needless."""
+    start = max((place for place, record in enumerate(former, 1) if record.state.state == "succeeded"), default=0)
+    return [record for record in former[start:] if record.spec.has_snapshots]
+
+
+def predecessor(spec: JobSpec, former: Sequence[JobRecord]) -> Predecessor | None:
+    """Finds the latest whose files no snapshot has: one that succeeded, or that ran before any took snapshots."""
+    ran = [record for record in former if record.state.attempts]
+    found = list(itertools.takewhile(lambda record: not record.spec.has_snapshots, ran))
+    found += (record for record in ran if record.state.state == "succeeded")
+    if not (record := max(found, key=lambda record: record.spec.order, default=None)):
+        return None
+    last = record.state.attempts[-1]
+    ranks = sum(slot["processes"] for slot in record.spec.slots if slot["host"] in last.hosts)
+    is_its_own = bool(JOB_FOLDER.search(spec.cwd or "")) and not (spec.checkpoints or "").startswith(("/", "~", ".."))
+    return Predecessor(order_of(record.spec, last), last.hosts, ranks, ran[0].spec.submitted if is_its_own else None)
 
 
 def order_of(spec: JobSpec, attempt: AttemptRecord) -> tuple[int, ...]:

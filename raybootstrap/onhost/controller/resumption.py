@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Callable, Collection
 
-from raybootstrap.core.checkpoints.resuming import headline
+from raybootstrap.core.checkpoints.resuming import has_only_settings, headline
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.onhost.checkpoints.restoring import Restored
@@ -23,6 +23,8 @@ def why_unheard_of(manifest: Manifest | None, last: PastAttempt, answering: Coll
 
 def announce(restored: Restored, is_restart: bool, was_warned: bool, say: Callable[[str], None]) -> Resumption:
     manifest, setback = restored.manifest, ""
+    if manifest and has_only_settings(manifest):
+        manifest = None
     if manifest:
         saved = time.strftime("%b %d %H:%M:%S", time.localtime(manifest.saved))
         if restored.setback:

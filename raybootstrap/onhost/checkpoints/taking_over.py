@@ -1,0 +1,100 @@
+"""For `resubmit --in-place` after a job that has no snapshots: takes its files as they lie for the first."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from typing import Any, Mapping, NamedTuple, Sequence, TypedDict
+
+from raybootstrap.core.checkpoints import left_files
+from raybootstrap.core.checkpoints.left_files import LeftOnHost
+from raybootstrap.core.checkpoints.ownership import Ownership, unowned
+from raybootstrap.core.checkpoints.samples import listing_of
+from raybootstrap.core.checkpoints.snapshots import Manifest, order_of
+from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
+from raybootstrap.onhost.checkpoints.holders import Holders
+from raybootstrap.onhost.checkpoints.scanning import is_same
+from raybootstrap.onhost.checkpoints.surveying import SURVEY_SECONDS, Survey
+from raybootstrap.onhost.rpc.session import Session, operation
+from raybootstrap.onhost.system.files import boot_id
+
+
+class Predecessor(NamedTuple):
+    """An earlier job that has succeeded, or that took no snapshots."""
+
+    # Of its last attempt.
+    order: tuple[int, ...]
+    hosts: Sequence[str]
+    ranks: int
+    # In a folder that is the job's alone: the time since which all was written by it. Otherwise None.
+    began: float | None
+
+    @property
+    def last_void_order(self) -> tuple[int, ...]:
+        """A host that was away at its end may still have its snapshots."""
+        return (*self.order, sys.maxsize - 1)
+
+
+class Left(TypedDict):
+    ownership: Ownership | None
+    written: dict[str, Any]
+    replicas: dict[str, str]
+
+
+def is_due(predecessor: Predecessor, surveys: Mapping[str, Survey]) -> bool:
+    """Whether no later attempt has taken its files over."""
+    attempts = (tuple(record["order"]) for survey in surveys.values() if (record := survey["ownership"]))
+    snapshots = (order_of(snapshot) for survey in surveys.values() for snapshot in survey["snapshots"])
+    return max([*attempts, *snapshots], default=()) <= predecessor.last_void_order
+
+
+def take_over(holders: Holders, surveys: Mapping[str, Survey], predecessor: Predecessor, is_driver: bool) -> bool:
+    """Stores that snapshot on the hosts, and adds it to their surveys. Returns whether it has any files."""
+    orders = {host: tuple(record["order"]) for host, survey in surveys.items() if (record := survey["ownership"])}
+    may_have_written = surveys if is_driver or holders.is_on_shared_storage else predecessor.hosts
+    current = [host for host in may_have_written if host in surveys and orders.get(host, ()) in ((), predecessor.order)]
+    # Of hosts that share a folder, one speaks for all.
+    speakers = {holders.group_of(host)[0]: host for host in reversed(current)}.values()
+    answers = holders.hosts.call_each(speakers, list_left, protected=holders.protected, began=predecessor.began)
+    left = {}
+    for host, answer in answers.or_raise().items():
+        survey, written = surveys[host], listing_of(answer["written"])
+        if (record := survey["ownership"]) and record["left"] is None and holders.protected["is_borrowed"]:
+            written = {name: written[name] for name in written.keys() - {*survey["changes"]["touched"]}}
+        left[host] = LeftOnHost(written, answer["replicas"])
+        for member in surveys.keys() & set(holders.group_of(host)):
+            # Its files have no hashes, and must be trusted as they would be without raybootstrap.
+            surveys[member].update({"ownership": record or answer["ownership"], "has_rebooted": False})
+    hosts = list(dict.fromkeys([*predecessor.hosts, *left]))
+    empty = replace(_last_manifest(holders, surveys), order=(*predecessor.order, sys.maxsize), hosts=hosts)
+    manifest = left_files.manifest_of(left, empty, predecessor.ranks)
+    if manifest.files:
+        holders.hosts.each(surveys, lambda host: holders.send_manifest(host, manifest)).or_raise()
+        for survey in surveys.values():
+            survey["snapshots"].insert(0, manifest.id)
+    return bool(manifest.files)
+
+
+def _last_manifest(holders: Holders, surveys: Mapping[str, Survey]) -> Manifest:
+    """A job that succeeds leaves one with its habits."""
+    stored = [(order_of(snapshot), host, snapshot) for host in surveys for snapshot in surveys[host]["snapshots"]]
+    found = (holders.read_manifest(host, snapshot) for _, host, snapshot in sorted(stored, reverse=True))
+    return next(filter(None, found), Manifest((), 0, [], []))
+
+
+@operation(SURVEY_SECONDS, is_long=True)
+def list_left(session: Session, *, protected: Protected, began: float | None) -> Left:
+    folder = ProtectedFolder(session, protected)
+    ownership = folder.ownership()
+    if not ownership and began is not None:
+        earlier = {name: stamp for name, stamp in folder.scan().items() if stamp.mtime_ns < began * 1e9}
+        ownership = unowned(protected["job"], dict(earlier), boot_id())
+        folder.store_ownership(ownership)
+    if not ownership:
+        return Left(ownership=None, written={}, replicas={})
+    before, given = listing_of(ownership["before"]), listing_of(ownership["given"])
+    listing = folder.scan(before) if ownership["left"] is None else listing_of(ownership["left"])
+    written = folder.authors().without_others(folder.written(before, listing))
+    unchanged = {name for name, stamp in given.items() if name in written and is_same(stamp, written[name])}
+    replicas = {name: writer for name, writer in ownership["replicas"].items() if name in unchanged}
+    return Left(ownership=ownership, written=dict(written), replicas=replicas)
