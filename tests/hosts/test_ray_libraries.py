@@ -78,3 +78,26 @@ def test_it_resumes_after_the_loss_of_a_host(site, script):
     log = site.cli("logs", "-f", job).stdout
     starts = re.findall(r"starts at (\d+)", log.partition("the job resumes from")[2])
     assert starts and min(map(int, starts)) >= 2 and "warning:" not in log, log
+
+
+IN_ITS_RUNS_FOLDER = """
+import os, sys, time, torch, ray.train, ray.train.torch
+def train():
+    os.makedirs("out", exist_ok=True)
+    for epoch in range(99):
+        time.sleep(3), torch.save({"epoch": epoch}, "out/ckpt.pt")
+        ray.train.report({}, checkpoint=ray.train.Checkpoint.from_directory("out") if %s else None)
+        print(f"saved {epoch}", flush=True)
+run = ray.train.RunConfig(name="run", storage_path="/opt/shared/runs")
+ray.train.torch.TorchTrainer(train, run_config=run).fit()
+"""
+
+
+@pytest.mark.parametrize("reports", [False, True])
+def test_a_worker_that_saves_in_ray_trains_folder_is_warned_unless_it_reports_the_checkpoint(site, reports):
+    site.add_host(), site.add_host()
+    site.cli("up", "--no-check", site.inventory(ray=SMALL_RAY))
+    (site.shared / "runs").mkdir(), os.chown(site.shared / "runs", UID, UID)
+    job = site.detach(IN_ITS_RUNS_FOLDER % reports, "--recover")
+    site.await_log(job, "saved 15")
+    assert ("nothing of its work is protected" in site.cli("logs", job).stdout) != reports

@@ -75,3 +75,10 @@ def test_a_save_at_a_stop_may_have_a_name_of_its_own(job, name, count):
         job.train(6, step=0.25), job.write("a", f"step_{24 * step}.pt", step)
     job.train(2, step=0.25), job.write("a", name, "last"), stop(job)
     assert job.start("ab")[name] == "last"
+
+
+def test_a_stop_that_breaks_off_the_last_file_of_a_save_is_no_save(job):
+    for size in (1000, 1000, 1000, 500):
+        job.train(60, step=5), job.write("a", "model.pkl", "x" * size + "."), job.idle(0.1)
+    stop(job)
+    assert len(job.start("ab")["model.pkl"]) == 1001

@@ -28,7 +28,9 @@ class Judge:
         self.note_proof(list(restored))
 
     def note_proof(self, files: Collection[SavedFile]) -> None:
-        self._sizes = {self._pattern_of(file.name): file.size for file in files if file.role == "save"}
+        # By pattern: the smallest file.
+        saved = sorted((file for file in files if file.role == "save"), key=lambda file: -file.size)
+        self._sizes = {self._pattern_of(file.name): file.size for file in saved}
         # Folders like `temp_0.7` that held a whole save, and so only look temporary.
         self._lasting = {names.temporary_folder(file.name) for file in files if not file.has_its_own_pace}
 
@@ -66,6 +68,10 @@ class Judge:
     def is_usual(self, save: CurrentSave) -> bool:
         return all(self._habits.knows(self._pattern_of(name)) for _, name in save.burst)
 
+    def has_shrunk(self, write: Write) -> bool:
+        before = self._sizes.get(self._pattern_of(write.place[1]), 0)
+        return write.stamp.size < LEAST_SHARE_OF_BEFORE * before - SLACK_BYTES
+
     def is_lone_file(self, save: CurrentSave, samples: Mapping[str, Sample], has_exited: bool) -> bool:
         """Whether the burst is one file, whose format or size shows that it is whole."""
         [name, *others] = {name for _, name in save.burst}
@@ -73,8 +79,7 @@ class Judge:
         is_small = has_exited and all(0 < write.stamp.size <= SMALL_BYTES for write in save.burst.values())
         if others or not (is_small or all(name in samples[host].whole for host in writers)):
             return False
-        least = LEAST_SHARE_OF_BEFORE * self._sizes.get(self._pattern_of(name), 0) - SLACK_BYTES
-        if any(write.stamp.size < least for write in save.burst.values()):
+        if any(map(self.has_shrunk, save.burst.values())):
             return False
         if self.is_usual(save):
             return len(writers) == 1

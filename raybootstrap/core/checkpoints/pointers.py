@@ -6,14 +6,30 @@ After an async save, a script may move it only as it begins the next. Until then
 from __future__ import annotations
 
 import re
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.contents import Contents
 from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.samples import Place, Sample
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # A longer file is no pointer.
 MOST_BYTES = 256
+
+
+def texts_in(samples: Mapping[str, Sample]) -> dict[Place, str]:
+    """One within a save's own folder points to no other save."""
+    texts = {(host, name): text for host in samples for name, text in samples[host].pointers.items()}
+    return {place: text for place, text in texts.items() if not names.step_folder(place[1])}
+
+
+def in_agreement_with_all(
+    files: list[SavedFile], contents: Contents, texts: Mapping[Place, str], kind_of: Callable[[str], Kind]
+) -> list[SavedFile]:
+    for file in (file for file in contents if (file.writer, file.name) in texts):
+        files = in_agreement(files, contents, file, texts[file.writer, file.name], kind_of)
+    return files
 
 
 def named_files(files: Iterable[SavedFile], pointer: str, text: str, kind_of: Callable[[str], Kind]) -> set[SavedFile]:

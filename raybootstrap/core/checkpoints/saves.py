@@ -156,6 +156,10 @@ class SaveTracker:
         # What ranks write as they fail proves nothing of what came before.
         self.candidate = None
         _, has_changed = self._take(now, samples)
+        # A launcher may exit by itself once it has killed its workers, and a handler may exit in the middle of a write.
+        was_stopped &= not any(
+            self._weights.include(write) and self._judge.has_shrunk(write) for write in self.unproven
+        )
         # A failure closes a result that is half written, and a note must not come back without the results it lists.
         are_results_whole = all(was_stopped and self._side.is_finished(place) for place in self.endless.new_results)
         last = self._new_candidate() if self._save.burst and are_results_whole else None
@@ -256,17 +260,11 @@ class SaveTracker:
 
     def _with_pointers(self, proven: list[Candidate]) -> list[Candidate]:
         """Brings the last of them into agreement with any file like `latest`, or adds one if that has moved."""
-        samples = self._files.samples
-        texts = {(host, name): text for host in samples for name, text in samples[host].pointers.items()}
-        texts = {place: text for place, text in texts.items() if not names.step_folder(place[1])}
+        texts = pointers.texts_in(self._files.samples)
         has_moved, self._pointers = texts != self._pointers, texts
         if not texts or not self._proven or not (proven or has_moved):
             return proven
-        files = self._proven.files
-        for file in (file for file in self.contents if (file.writer, file.name) in texts):
-            files = pointers.in_agreement(
-                files, self.contents, file, texts[file.writer, file.name], self._files.kind_of
-            )
+        files = pointers.in_agreement_with_all(self._proven.files, self.contents, texts, self.kind_of)
         return proven if files is self._proven.files else [*proven[:-1], replace(self._proven, files=files)]
 
     def _revise(self) -> Candidate | None:

@@ -83,6 +83,8 @@ class Attempt:
         self.exited: list[int] = []
         self.lost_hosts: set[str] = set()
         self.interrupted: Interruption | None = None
+        # Whether each of its processes exited, and none was killed.
+        self.has_ended_by_itself = False
 
     def run(self, orders: Orders) -> FailureRecord | None:
         """Returns the first failure, if there was one."""
@@ -105,6 +107,9 @@ class Attempt:
         if self._awaited or self.interrupted:
             grace = 0.5 if self._hurries and self.lost_hosts else FAILURE_GRACE_SECONDS
             self._stop(self.interrupted.grace if self.interrupted else grace)
+        # Before the supervisors are closed, whose ends would count as failures.
+        have_exited = all(failure.kind == "exit" and not failure.signal for failure in self._failures)
+        self.has_ended_by_itself = have_exited and not self._awaited
         self._executors.close()
         self._follow_until(lambda: False, 2 if self.lost_hosts else CLOSE_SECONDS)
         self.lost_hosts |= self._open
@@ -116,11 +121,6 @@ class Attempt:
     @property
     def is_ending(self) -> bool:
         return bool(self._failures or self.interrupted or self._sigterm)
-
-    @property
-    def has_ended_by_itself(self) -> bool:
-        """Whether each of its processes exited, and none was killed."""
-        return not self._awaited and all(failure.kind == "exit" and not failure.signal for failure in self._failures)
 
     def _first_failure(self) -> FailureRecord | None:
         if not (first := root_cause.culprit(self._failures) or next(iter(self._failures), None)):

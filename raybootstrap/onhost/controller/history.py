@@ -8,7 +8,7 @@ from typing import Sequence
 
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import known_errors
-from raybootstrap.core.jobs.records import JOB_FOLDER, AttemptRecord, JobRecord, JobSpec, JobState
+from raybootstrap.core.jobs.records import AttemptRecord, JobRecord, JobSpec, JobState
 from raybootstrap.onhost.checkpoints.taking_over import Predecessor
 from raybootstrap.onhost.checkpoints.witnesses import PastAttempt
 from raybootstrap.onhost.store import job_index, record_store
@@ -43,8 +43,8 @@ def predecessor(spec: JobSpec, former: Sequence[JobRecord]) -> Predecessor | Non
         return None
     last = record.state.attempts[-1]
     ranks = sum(slot["processes"] for slot in record.spec.slots if slot["host"] in last.hosts)
-    is_its_own = bool(JOB_FOLDER.search(spec.cwd or "")) and not (spec.checkpoints or "").startswith(("/", "~", ".."))
-    return Predecessor(order_of(record.spec, last), last.hosts, ranks, ran[0].spec.submitted if is_its_own else None)
+    began = None if spec.borrows_its_folder else ran[0].spec.submitted
+    return Predecessor(order_of(record.spec, last), last.hosts, ranks, began)
 
 
 def order_of(spec: JobSpec, attempt: AttemptRecord) -> tuple[int, ...]:
