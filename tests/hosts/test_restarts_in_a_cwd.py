@@ -254,3 +254,15 @@ def test_runs_with_their_own_pythonpath_that_save_at_one_moment_are_told_apart(l
     )
     assert "high has 5 5" in log_of(lab, high)
     assert "found 4 4" in (log := log_of(lab, low)), log
+
+
+def test_fetch_needs_no_absent_host_for_a_shared_folder(lab):
+    project(lab, "outputs", {})
+    job = submit(lab, "outputs", "sh", "-c", "echo 1 > scores.json", options=("--recover", "--nodes=2"))
+    log_of(lab, job)
+    lab.hosts[1].stop_sshd()
+    try:
+        fetched = lab.json("fetch", job, "scores.json", cwd=HOME)
+    finally:
+        lab.hosts[1].start_sshd()
+    assert fetched["files"] == ["scores.json"] and not fetched["findings"], fetched

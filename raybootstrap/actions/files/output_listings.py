@@ -62,7 +62,7 @@ class HostListings:
         }
 
     def list_copies(self) -> dict[str, Copies]:
-        """Asks the hosts for their copies. A host is no longer away if one that answers shares its home."""
+        """Asks the hosts for their copies. A host is no longer away if one that answers shares its folder."""
         fleet = self._fleet
         if self.away:
             # Hosts that never ran the job may keep its copies.

@@ -12,10 +12,12 @@ from raybootstrap.core.debug import ignoring
 from raybootstrap.core.file_entries import Entry, FolderLink
 from raybootstrap.core.held_copies import Copies
 from raybootstrap.core.jobs.folders import owner_of
+from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.jobs import job_status, job_store
 from raybootstrap.onhost.jobs.path_patterns import PathPattern, is_within
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import fetch_records, job_files, job_index, legacy_copies, node_state
+from raybootstrap.onhost.store.claims import Claims
 from raybootstrap.onhost.store.fetch_records import FileVersion
 from raybootstrap.onhost.store.snapshot_store import SECOND_NS, SnapshotStore, path_of
 from raybootstrap.onhost.system.refusal import Refusal
@@ -103,8 +105,8 @@ def list_files(session: Session, *, query: Query) -> Listing:
 
 @operation(SECONDS, is_long=True)
 def list_copies(session: Session, *, query: Query, others: list[str]) -> Copies:
-    """Lists the snapshots' copies of the selected files. `others` are the hosts that may share this one's home."""
-    folder, owner = _folder(session, query), _owner(session, query)
+    """Lists the snapshots' copies of the selected files. `others` are the hosts that may share this one's folder."""
+    folder = _folder(session, query)
     top = query["checkpoints"] or "."
     pattern, protected = PathPattern(folder, query["path"]), path_of(folder, top, top)
 
@@ -125,7 +127,6 @@ def list_copies(session: Session, *, query: Query, others: list[str]) -> Copies:
             part["files"] = selected(part["files"], protected)
             legacy.append(part)
     protects_all = is_within(pattern.root, protected)
-    is_in_home = is_within(folder, str(job_files.job_dir(session.cluster, owner)))
     return Copies(
         manifests=manifests,
         left_behind=left_behind,
@@ -133,8 +134,20 @@ def list_copies(session: Session, *, query: Query, others: list[str]) -> Copies:
         legacy=legacy,
         protected="" if protects_all else _name_from(pattern.base, protected),
         protects_all=protects_all,
-        shared_with=[host for host in others if is_in_home and node_state.record_path(session.cluster, host).exists()],
+        shared_with=_sharers(session, query, pattern.root, others),
     )
+
+
+def _sharers(session: Session, query: Query, path: str, others: list[str]) -> list[str]:
+    """Picks the hosts that see the same files at this path as this one does."""
+    folder = _folder(session, query)
+    if is_within(folder, str(job_files.job_dir(session.cluster, _owner(session, query)))):
+        return [host for host in others if node_state.record_path(session.cluster, host).exists()]
+    # A link in a shared `--cwd` may lead to each host's own disk.
+    is_in_the_cwd = is_within(os.path.realpath(path), os.path.realpath(folder))
+    stores = (SnapshotStore(session.cluster, job) for job in _keepers(session, query))
+    was_shared = any(Claims(store, session.host, folder).is_folder_shared for store in stores)
+    return others if is_in_the_cwd and (was_shared or storage.is_remote(path)) else []
 
 
 @operation(SECONDS, is_long=True)
