@@ -109,7 +109,7 @@ def test_every_link_in_the_docs_leads_somewhere():
         headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
         return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
-    pages = [*DOCS, CHECKOUT / "CHANGELOG.md", CHECKOUT / "CONTRIBUTING.md"]
+    pages = [*DOCS, CHECKOUT / "CHANGELOG.md", CHECKOUT / "CONTRIBUTING.md", *CHECKOUT.glob("raybootstrap/**/*.md")]
     links = [(page, *link) for page in pages for link in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text())]
     assert len(links) > 100
     for page, path, anchor in links:
