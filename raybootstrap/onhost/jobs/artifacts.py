@@ -16,11 +16,10 @@ from raybootstrap.onhost.facts import storage
 from raybootstrap.onhost.jobs import job_status, job_store
 from raybootstrap.onhost.jobs.path_patterns import PathPattern, is_within
 from raybootstrap.onhost.rpc.session import Session, operation
-from raybootstrap.onhost.store import fetch_records, job_files, job_index, legacy_copies, node_state
+from raybootstrap.onhost.store import fetch_records, job_files, legacy_copies, node_state
 from raybootstrap.onhost.store.claims import Claims
 from raybootstrap.onhost.store.fetch_records import FileVersion
 from raybootstrap.onhost.store.snapshot_store import SECOND_NS, SnapshotStore, path_of
-from raybootstrap.onhost.system.refusal import Refusal
 from raybootstrap.onhost.transfer import sender, trees
 from raybootstrap.onhost.transfer.operations import LastTree, in_home, take_over
 
@@ -54,15 +53,7 @@ class Listing(TypedDict):
 
 @operation(120)
 def jobs_in_folder(session: Session, *, job: str, first: str) -> list[job_store.JobView]:
-    """On the head: lists the job, the `first` one, and all that ran in the first's folder or went on from it."""
-    cluster, jobs = session.cluster, {job, first}
-    for later in job_index.later_than(cluster, first):
-        with ignoring(Refusal, because="a damaged record names no hosts to ask"):
-            spec = job_files.read_spec(job_files.job_dir(cluster, later))
-            if spec and first in (owner_of(cluster, spec.cwd), spec.continues):
-                jobs.add(later)
-    records = [job_status.current(session, each) for each in jobs if job_files.is_accepted(cluster, each)]
-    return [job_store.as_view(record) for record in sorted(records, key=lambda record: record.spec.order)]
+    return [job_store.as_view(record) for record in job_status.family(session, job, first)]
 
 
 @operation()

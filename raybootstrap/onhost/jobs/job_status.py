@@ -9,12 +9,13 @@ from dataclasses import replace
 
 from raybootstrap.core.cluster.messages import Describe
 from raybootstrap.core.debug import ignoring
+from raybootstrap.core.jobs.folders import owner_of
 from raybootstrap.core.jobs.records import JobRecord, JobSpec, JobState
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.rpc.service_calls import ServiceClient, Unanswered
 from raybootstrap.onhost.rpc.session import Session
-from raybootstrap.onhost.store import job_files, node_state, record_store
+from raybootstrap.onhost.store import job_files, job_index, node_state, record_store
 from raybootstrap.onhost.system import processes
 from raybootstrap.onhost.system.files import list_dir
 from raybootstrap.onhost.system.refusal import Refusal
@@ -55,6 +56,18 @@ def live(session: Session) -> list[JobRecord]:
         current(session, job) for job in others - from_service.keys() if job_files.is_accepted(session.cluster, job)
     )
     return [record for record in (*from_service.values(), *on_disk) if not record.state.is_final]
+
+
+def family(session: Session, job: str, first: str) -> list[JobRecord]:
+    """Lists the job, the `first` one, and all that ran in the first's folder or went on from it, the oldest first."""
+    cluster, jobs = session.cluster, {job, first}
+    for later in job_index.later_than(cluster, first):
+        with ignoring(Refusal, because="a damaged record does not say where its job ran"):
+            spec = job_files.read_spec(job_files.job_dir(cluster, later))
+            if spec and first in (owner_of(cluster, spec.cwd), spec.continues):
+                jobs.add(later)
+    records = [current(session, each) for each in jobs if job_files.is_accepted(cluster, each)]
+    return sorted(records, key=lambda record: record.spec.order)
 
 
 def ended_by_failure(record: JobRecord) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Dict, Iterable, TypedDict
 
@@ -116,6 +117,9 @@ def find(session: Session, *, job: str | None, owner: str | None = None) -> JobV
         record = record or _newest(session, job_index.newest_first(cluster)[:MAX_JOBS_SEARCHED], owner)
     if record and record.state.state == "waiting":
         return next((view for view in live_jobs(session) if view["id"] == record.spec.id), as_view(record))
+    if record and record.state.checkpoint and record.state.has_ended:
+        family = job_status.family(session, record.spec.id, record.spec.continues or record.spec.id)
+        record = _without_replaced_save(record, family)
     return as_view(record) if record else None
 
 
@@ -192,11 +196,26 @@ def _live_views_with(session: Session, others: Iterable[str]) -> list[JobView]:
         if job not in records and job_files.is_accepted(session.cluster, job):
             records[job] = job_status.current(session, job)
     views, position = [], 0
+    families: dict[str | None, list[JobRecord]] = {}
+    for record in records.values():
+        families.setdefault(record.spec.continues, []).append(record)
     for record in sorted(records.values(), key=lambda record: record.spec.order):
         is_queued = record.state.state == "waiting" and queue.ticket(record.spec, record.state, False).is_waiting
         position += is_queued
-        views.append(as_view(record, position if is_queued else None))
+        family = families.get(record.spec.continues or record.spec.id, ())
+        views.append(as_view(_without_replaced_save(record, family), position if is_queued else None))
     return views
+
+
+def _without_replaced_save(record: JobRecord, family: Iterable[JobRecord]) -> JobRecord:
+    """After `resubmit --in-place`, the later job drops this one's snapshot as it saves or succeeds."""
+    if not (safe := record.state.checkpoint):
+        return record
+    successors = (other for other in family if other.spec.continues and other.spec.order > record.spec.order)
+    later = (other.state for other in successors if other.spec.has_snapshots)
+    if any(state.state == "succeeded" or (state.checkpoint or safe).saved != safe.saved for state in later):
+        return replace(record, state=replace(record.state, checkpoint=None))
+    return record
 
 
 def _newest(session: Session, jobs: list[str], owner: str | None) -> JobRecord | None:
