@@ -64,6 +64,7 @@ def _disks():
         (record_store._writing, threads.ProcessLock()),
         (job_index.add, _nothing),
         (job_index.by_name, _nothing),
+        (job_index.later_than, lambda cluster, job: []),
         (log_cap.LogCap, lambda cluster: SimpleNamespace(count=_nothing)),
         (log_segments.sizes, lambda folder: {}),
         (job_inputs.of_job, lambda job, packages: []),
