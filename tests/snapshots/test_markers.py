@@ -79,3 +79,22 @@ def test_half_a_table_of_data_does_not_come_back_beside_its_marker(cluster):
     job.write("c", "data/train.csv", "1\n2\n"), job.write("c", "data/.ready", ""), saves(job, 1, 2)
     job.fail(lost="c"), job.reboot("a")
     assert job.start("ab") == {**whole(2), "data/train.csv": "1\n2\n", "data/.ready": ""}
+
+
+@pytest.mark.parametrize("name", ["results.csv", "eval_results.jsonl", "results.txt"])
+def test_a_table_of_results_in_a_shared_folder_keeps_its_rows(cluster, name):
+    job = cluster("abc", **SHARED_CWD)
+    job.start("ab")
+    for number in (1, 2, 3):
+        job.train(400, step=40), job.write("a", name, f"{number}\n", appends=True)
+        job.write("a", "last.pt", number, closes=number < 3), job.train(0.3 if number == 3 else 40, step=0.3)
+    assert job.restart("cb", lost="a") == {"last.pt": "2", name: "1\n2\n3\n"}
+
+
+def test_a_list_of_stages_in_a_shared_folder_keeps_those_from_before_the_save(cluster):
+    job = cluster("abc", **SHARED_CWD)
+    job.start("ab")
+    for stage in "abcd":
+        job.write("a", "stages.csv", f"{stage}\n", appends=True), job.train(20, step=2)
+    saves(job, 1, 2), cut(job, 3), job.write("a", "stages.csv", "trained\n", appends=True), job.idle(0.3)
+    assert job.restart("cb", lost="a") == {**whole(2), "stages.csv": "a\nb\nc\nd\n"}

@@ -47,3 +47,13 @@ def test_a_job_that_saves_elsewhere_is_not_said_to_resume_from_its_settings(clus
         assert not job.safe and not job.log
         assert job.restart(ranks, lost) == {"config.json": "{}"}
         assert not job.log and not job.resumption.is_protected and job.resumption.saved is None
+
+
+@pytest.mark.parametrize("name", ["results/config_{}.json", "digits_{}.json"])
+def test_results_that_are_named_like_settings_are_a_snapshot(cluster, name):
+    job = cluster("abc")
+    job.start("ab")
+    for number in range(6):
+        job.write("a", name.format(number), "{}"), job.train(100, step=5)
+    assert job.safe and len(job.restart("cb", lost="a")) == 6
+    assert job.resumption.is_protected

@@ -48,6 +48,12 @@ def lists_stages(name: str) -> bool:
     return names.may_be_a_list(name) and bool(OF_STAGES.search(names.base_name(name).lower()))
 
 
+def is_a_table_of_results(name: str) -> bool:
+    """Whether it is like `results.csv`, to which ranks add a row at each evaluation. Other jobs may add theirs."""
+    base = names.base_name(name).lower()
+    return names.may_be_a_list(name) and set(OF_STAGES.findall(base)) == {"result"}
+
+
 def may_stay(marker: str, is_ahead: bool) -> bool:
     """Judges an empty file that no snapshot has. The work that it vouches for may have been on a host that is lost."""
     if names.OF_FINISHED_WORK.search(marker.lower()):

@@ -5,51 +5,84 @@ That job has none, since it succeeded or could not restart. Its checkpoint may s
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
-from typing import Iterator, Mapping, NamedTuple
+from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
 from raybootstrap.core.checkpoints import drivers, names, streams, trial_names
 from raybootstrap.core.checkpoints.contents import with_roles
-from raybootstrap.core.checkpoints.kinds import Kinds
+from raybootstrap.core.checkpoints.kinds import MOST_PIECES, Kinds
+from raybootstrap.core.checkpoints.left_saves import ONE_SAVE_NS, LeftSaves
 from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.result_names import RESULT
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
-
-# Files that are further apart are of two saves.
-ONE_SAVE_NS = 120 * 10**9
 
 
 class LeftOnHost(NamedTuple):
     written: Listing
     # Those that are as a restore has brought them from another host, each with that host.
     replicas: Mapping[str, str]
+    # Those whose format shows that they were cut short.
+    torn: Collection[str]
 
 
-def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int) -> Manifest:
-    """`empty` has what is known of the job's saves, and no files."""
+def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lead: str, may_be_cut: bool) -> Manifest:
+    """`empty` has what is known of the job's saves, and no files. `lead` is rank 0's host, if any. Raises CutSave."""
     kinds = Kinds(ranks, empty.habits, empty.step_patterns)
 
     def kind_of(name: str) -> Kind:
         return trial_names.kind_of(trial_names.judge_of(empty, name), name, kinds)
 
+    originals = list(_originals(left))
+    counts = Counter(kind_of(file.name).pattern for file in originals)
+    torn = {(host, name) for host, one in left.items() for name in one.torn}
     files: list[SavedFile] = []
     by_trial: dict[str, list[SavedFile]] = {}
-    steps: dict[str, tuple[str, ...]] = {}
-    save, latest_ns = 0, -ONE_SAVE_NS
-    for file in sorted(_originals(left), key=lambda file: file.mtime_ns):
-        kind = kind_of(file.name)
+    for file in originals:
+        pattern = kind_of(file.name).pattern
         if names.is_log(file.name) or streams.item_of(file.name):
             files.append(file._replace(role="log"))
-        elif names.is_state(file.name, file.size) and not drivers.is_resumed_from(file.name, file.size):
+        elif not _is_a_result(file, pattern, counts[pattern]):
+            by_trial.setdefault(trial_names.judge_of(empty, file.name), []).append(file)
+        elif (file.writer, file.name) not in torn:
             # Results stay with the host that has them.
             files.append(file._replace(role="older"))
-        else:
-            if steps.get(kind.pattern, kind.steps) != kind.steps or file.mtime_ns - latest_ns >= ONE_SAVE_NS:
-                save, steps = save + 1, {}
-            steps[kind.pattern], latest_ns = kind.steps, file.mtime_ns
-            by_trial.setdefault(trial_names.judge_of(empty, file.name), []).append(file._replace(save=save))
-    files += (file for own in by_trial.values() for file in with_roles(own, kind_of))
-    return replace(empty, files=files, saved=max(0, latest_ns) / 1e9, standing="whole")
+    for own in by_trial.values():
+        saves = LeftSaves(own, kind_of)
+        if lead in left:
+            saves.drop_deleted(lead, empty.habits)
+        if may_be_cut:
+            saves.drop_cut(torn)
+        files += with_roles(list(_numbered(saves.files, kind_of)), kind_of)
+    times = [file.mtime_ns for file in files if file.is_needed] or [file.mtime_ns for file in files]
+    return replace(empty, files=files, saved=max(times, default=0) / 1e9, standing="whole")
+
+
+def _is_a_result(file: SavedFile, pattern: str, alike: int) -> bool:
+    """`alike` counts the files of its pattern. In doubt it is a checkpoint, since a needless copy does less harm."""
+    if not names.is_state(file.name, file.size) or drivers.is_resumed_from(file.name, file.size):
+        return False
+    if RESULT.match(names.base_name(file.name).lower()):
+        return True
+    if names.SURE_SAVE_WORD.search(names.folder_name(file.name).lower()):
+        return False
+    is_named_as_save = names.SAVE_WORD.search(names.base_name(file.name).lower())
+    return bool(names.PIECE_NUMBER.search(pattern)) and (not is_named_as_save or alike > MOST_PIECES)
+
+
+def _numbered(files: Iterable[SavedFile], kind_of: Callable[[str], Kind]) -> Iterator[SavedFile]:
+    """Gives each the number of its save. A new one begins after a pause, or with another step."""
+    steps: dict[str, tuple[str, ...]] = {}
+    save, latest_ns = 0, -ONE_SAVE_NS
+    for file in sorted(files, key=lambda file: file.mtime_ns):
+        kind = kind_of(file.name)
+        # In `ema_99_400.pt` only the last number is the step.
+        step = kind.steps if kind.is_labelled else kind.steps[-1:]
+        if steps.get(kind.pattern, step) != step or file.mtime_ns - latest_ns >= ONE_SAVE_NS:
+            save, steps = save + 1, {}
+        steps[kind.pattern], latest_ns = step, file.mtime_ns
+        yield file._replace(save=save)
 
 
 def _originals(left: Mapping[str, LeftOnHost]) -> Iterator[SavedFile]:

@@ -78,7 +78,9 @@ SLOT = re.compile(r"(?<![a-z])([abc]|even|odd|ping|pong)(?![a-z])", re.IGNORECAS
 PROGRESS = re.compile(r"((last|latest|current|global|train|training|trainer)_)?(progress|epoch|step|iter|state)(\.|$)")
 # Ray Train refuses to resume unless each checkpoint beside this is there.
 RAY_TRAINS_INDEX = "checkpoint_manager_snapshot.json"
-SETTINGS = re.compile(r"config|cfg|args|param|setting|options|overrides|hydra|environ|command|git|run_?(info|id)")
+SETTINGS = re.compile(
+    r"config|cfg|args|param|setting|options|overrides|hydra|environ|command|(?<![a-z])git|run_?(info|id)"
+)
 POINTER = re.compile(r"la(te)?st(\.ckpt|\w*(\.txt)?)")
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any, Dict, Iterable, List, Optional, TypedDict
 
+from raybootstrap.core.checkpoints.samples import Listing, listing_of
+
 
 class Ownership(TypedDict):
     """`hosts/HOST.json`. A listing maps each name to a Stamp."""
@@ -17,8 +19,8 @@ class Ownership(TypedDict):
     before: Dict[str, Any]
     given: Dict[str, Any]
     left: Optional[Dict[str, Any]]
-    # The writer of each restored file that is of another host's ranks.
-    replicas: Dict[str, str]
+    # Each restored file that is of another host's ranks: that host, and the file's size and time.
+    replicas: Dict[str, List[Any]]
 
 
 def unowned(job: str, listing: Dict[str, Any], boot_id: str = "") -> Ownership:
@@ -31,3 +33,13 @@ def unowned(job: str, listing: Dict[str, Any], boot_id: str = "") -> Ownership:
 def latest(records: Iterable[Ownership]) -> Ownership:
     """Picks the record of the latest attempt, among those of hosts that share the folder."""
     return max(records, key=lambda record: (record["order"], record["left"] is not None))
+
+
+def unchanged_replicas(ownership: Ownership, written: Listing) -> Dict[str, str]:
+    """A file system may have rounded the time of one that the restore put there. One that was in place has its own."""
+    given = listing_of(ownership["given"])
+    return {
+        name: writer
+        for name, (writer, size, mtime_ns) in ownership["replicas"].items()
+        if (stamp := written.get(name)) and stamp[:2] == given.get(name, (size, mtime_ns))[:2]
+    }

@@ -84,11 +84,17 @@ def _has_weights(files: Iterable[SavedFile]) -> bool:
 
 def has_only_settings(manifest: Manifest) -> bool:
     """Whether it has nothing but files like `config.json` and logs, as that of a job which saves elsewhere."""
-    return bool(manifest.needed) and all(
-        names.may_be_a_note(file.name, file.size)
-        and names.SETTINGS.search(names.base_name(file.name).lower())
-        and not names.is_state(file.name)
-        for file in manifest.needed
+    numbered = {file.name for file in manifest.needed if names.kind_of(names.base_name(file.name), 1).steps}
+    # `config_7.json` may be the result for one setting of a sweep.
+    return (
+        bool(manifest.needed)
+        and len(numbered) < LEAST_RESULTS
+        and all(
+            names.may_be_a_note(file.name, file.size)
+            and names.SETTINGS.search(names.base_name(file.name).lower())
+            and not names.is_state(file.name)
+            for file in manifest.needed
+        )
     )
 
 

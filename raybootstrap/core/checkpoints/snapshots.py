@@ -89,6 +89,8 @@ class Manifest:
     trials: dict[str, TrialRecord] = field(default_factory=dict)
     # Checkpoints that several hosts have ever saved together under one name, so that each has its own.
     own_names: list[str] = field(default_factory=list)
+    # In the manifest that a job leaves as it succeeds: the hosts where it has written nothing but logs.
+    idle_hosts: list[str] = field(default_factory=list)
 
     @property
     def id(self) -> str:
@@ -126,6 +128,7 @@ class Manifest:
             standing, step_patterns = value.get("standing", "whole"), value.get("step_patterns", [])
             trials = {key: TrialRecord(*row[:5]) for key, row in value.get("trials", {}).items()}
             manifest = replace(manifest, files=files, standing=standing, hazards=hazards)
+            manifest = replace(manifest, idle_hosts=value.get("idle_hosts", []))
             return replace(manifest, step_patterns=step_patterns, trials=trials, own_names=value.get("own_names", []))
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None

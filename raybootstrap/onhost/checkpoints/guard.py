@@ -44,7 +44,7 @@ class Guard:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._holders, self._spec, self._clock, manifest = holders, spec, clock, restored.manifest
-        self._order = order
+        self.order = order
         ranks = sum(slot["processes"] for slot in spec.slots if slot["host"] in holders.ranks)
         tracker = JobTracker(
             {host: restored.listings[host] for host in holders.writers}, manifest, ranks, spec.is_driver
@@ -111,7 +111,7 @@ class Guard:
 
     def prepare_host(self, host: str) -> Newcomer:
         newest = self.ledger.current.files if self.ledger.current else []
-        return joining.prepare(self._holders, host, self._order, self._clock() - self._started, newest)
+        return joining.prepare(self._holders, host, self.order, self._clock() - self._started, newest)
 
     def add_host(self, newcomer: Newcomer) -> None:
         """Adds a host, between two of the watcher's steps. Other threads read the lists, so each is replaced whole."""
@@ -129,7 +129,7 @@ class Guard:
     def add_holder(self, host: str) -> None:
         """Takes in a host that has come back, to keep copies. Raises Failure."""
         holders, current = self._holders, self.ledger.current
-        writer = joining.prepare_holder(holders, host, self._order)
+        writer = joining.prepare_holder(holders, host, self.order)
         if current:
             holders.send_manifest(host, current)
         self.ledger.add_host(host)

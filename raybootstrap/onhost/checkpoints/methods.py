@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Sequence
 
-from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints import ahead, names, streams
 from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.news import is_state
 from raybootstrap.core.checkpoints.snapshots import Hazards, SavedFile
@@ -94,7 +94,8 @@ class Methods:
     def _lasts_where_it_lies(self, file: SavedFile) -> bool:
         """Whether a file on shared storage needs no copy. A restore knows other logs only by their copies."""
         if file.role == "log":
-            return names.is_log(file.name) or bool(streams.item_of(file.name))
+            # A restore takes a list of stages back to its size in the snapshot.
+            return (names.is_log(file.name) and not ahead.lists_stages(file.name)) or bool(streams.item_of(file.name))
         return file.role == "older" or self._tracker.is_written_once(file.name)
 
     def _is_written_once(self, file: SavedFile, series: set[str], is_shared: bool) -> bool:

@@ -87,7 +87,9 @@ class Placer:
 
         def ask(host: str) -> Listing:
             writer = writer_of[host]
-            own = {file.name for file in files if file.writer == writer}
+            # Of two files of one name, the one in its share comes last.
+            here = {file.name: file for file in [*files, *resuming.share_of(writer, files)]}
+            replicas = (file for file in here.values() if file.writer != writer)
             rows = self._hosts.call(
                 host,
                 surveying.begin,
@@ -96,7 +98,7 @@ class Placer:
                 since=list(since),
                 before=self.ownership(writer)["before"],
                 given=placed[writer]["given"],
-                replicas={file.name: file.writer for file in files if file.name not in own},
+                replicas={file.name: [file.writer, file.size, file.mtime_ns] for file in replicas},
                 is_shared=self._holders.is_shared(writer),
             )
             return _as_listing(rows, files)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import authors, drivers, namesakes, resuming
+from raybootstrap.core.checkpoints import ahead, authors, drivers, namesakes, resuming
+from raybootstrap.core.checkpoints.left_saves import CutSave
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.findings import Failure, error
@@ -114,6 +115,8 @@ class Restorer:
                 raise CannotResume(choice.why)
             self._refuse_if_in_doubt(choice.manifest)
             notes_ahead = self._placer.notes_ahead_of(choice.manifest) if self.has_history else set()
+            if self._is_shared_cwd and not is_driver:
+                notes_ahead = {name for name in notes_ahead if not ahead.is_a_table_of_results(name)}
             chosen = choice.manifest and known.with_notes_back(choice.manifest, notes_ahead, available)
             manifest = self._as_inherited(chosen, manifests, available, is_driver)
             try:
@@ -140,10 +143,14 @@ class Restorer:
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
 
     def _take_over(self, predecessor: Predecessor, is_driver: bool) -> None:
-        away = [host for host in predecessor.hosts if host not in self._surveys]
-        if away and not is_driver and not self._holders.is_on_shared_storage:
+        if not is_driver and (away := taking_over.awaited(self._holders, self._surveys, predecessor)):
             raise HoldersAway(away)
-        self.has_history |= taking_over.take_over(self._holders, self._surveys, predecessor, is_driver)
+        try:
+            self.has_history |= taking_over.take_over(self._holders, self._surveys, predecessor, is_driver)
+        except CutSave as fault:
+            raise CannotResume(
+                f"the earlier job ended in the middle of a save: {fault}. Repair or delete that save, and resubmit"
+            ) from None
 
     def _adopt_changes(self, known: KnownSnapshots) -> None:
         for line in known.log_lines:

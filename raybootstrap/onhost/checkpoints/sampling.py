@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Collection, TypedDict
 
 from raybootstrap.core.checkpoints import drivers, names, scope
+from raybootstrap.core.checkpoints.ownership import unchanged_replicas
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Stamp, Step, listing_of, step_before
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
@@ -268,8 +269,11 @@ def note_presence(session: Session, *, protected: Protected) -> None:
 
 
 @operation(300)
-def note_end(session: Session, *, protected: Protected) -> None:
-    """Records the files as the job has left them. Whatever changes after this is not the job's doing."""
+def note_end(session: Session, *, protected: Protected) -> bool:
+    """Records the files as the job has left them. Whatever changes after this is not the job's doing.
+
+    Returns whether any of them may be the job's own work, and not a log or another host's file.
+    """
     folder = ProtectedFolder(session, protected)
     # A job that goes on in this one's place may have begun.
     if (ownership := folder.ownership()) and ownership["job"] == protected["job"]:
@@ -277,3 +281,7 @@ def note_end(session: Session, *, protected: Protected) -> None:
         # After a lost host the controller does not wait for a long scan, and the next attempt may have begun.
         if (latest := folder.ownership()) and latest["order"] == ownership["order"]:
             folder.store_ownership({**ownership, "left": left})
+        written = folder.written(listing_of(ownership["before"]), left)
+        own = written.keys() - unchanged_replicas(ownership, written).keys()
+        return any(not written[name].is_folder and not names.is_log(name) for name in own)
+    return True

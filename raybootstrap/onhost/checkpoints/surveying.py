@@ -155,7 +155,7 @@ def begin(
     since: list[int],
     before: dict[str, Any],
     given: dict[str, Any],
-    replicas: dict[str, str],
+    replicas: dict[str, list[Any]],
     is_shared: bool,
 ) -> dict[str, Any]:
     """Records whose the files are as an attempt begins. Returns those that are the job's."""

@@ -6,14 +6,14 @@ import sys
 from dataclasses import replace
 from typing import Any, Mapping, NamedTuple, Sequence, TypedDict
 
-from raybootstrap.core.checkpoints import left_files
+from raybootstrap.core.checkpoints import left_files, names
 from raybootstrap.core.checkpoints.left_files import LeftOnHost
-from raybootstrap.core.checkpoints.ownership import Ownership, unowned
+from raybootstrap.core.checkpoints.ownership import Ownership, unchanged_replicas, unowned
 from raybootstrap.core.checkpoints.samples import listing_of
 from raybootstrap.core.checkpoints.snapshots import Manifest, order_of
+from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.holders import Holders
-from raybootstrap.onhost.checkpoints.scanning import is_same
 from raybootstrap.onhost.checkpoints.surveying import SURVEY_SECONDS, Survey
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import boot_id
@@ -28,6 +28,7 @@ class Predecessor(NamedTuple):
     ranks: int
     # In a folder that is the job's alone: the time since which all was written by it. Otherwise None.
     began: float | None
+    has_succeeded: bool
 
     @property
     def last_void_order(self) -> tuple[int, ...]:
@@ -39,6 +40,7 @@ class Left(TypedDict):
     ownership: Ownership | None
     written: dict[str, Any]
     replicas: dict[str, str]
+    torn: list[str]
 
 
 def is_due(predecessor: Predecessor, surveys: Mapping[str, Survey]) -> bool:
@@ -48,26 +50,42 @@ def is_due(predecessor: Predecessor, surveys: Mapping[str, Survey]) -> bool:
     return max([*attempts, *snapshots], default=()) <= predecessor.last_void_order
 
 
+def awaited(holders: Holders, surveys: Mapping[str, Survey], predecessor: Predecessor) -> list[str]:
+    """Lists the hosts that are away, and may have files of its last save."""
+    away = [host for host in predecessor.hosts if host not in surveys]
+    if not away or holders.is_on_shared_storage:
+        return []
+    last = _last_manifest(holders, surveys)
+    return [host for host in away if last.order[:-1] != predecessor.order or host not in last.idle_hosts]
+
+
 def take_over(holders: Holders, surveys: Mapping[str, Survey], predecessor: Predecessor, is_driver: bool) -> bool:
-    """Stores that snapshot on the hosts, and adds it to their surveys. Returns whether it has any files."""
+    """Stores that snapshot on the hosts, and adds it to their surveys. Returns whether it has any files.
+
+    Raises CutSave.
+    """
     orders = {host: tuple(record["order"]) for host, survey in surveys.items() if (record := survey["ownership"])}
     may_have_written = surveys if is_driver or holders.is_on_shared_storage else predecessor.hosts
     current = [host for host in may_have_written if host in surveys and orders.get(host, ()) in ((), predecessor.order)]
     # Of hosts that share a folder, one speaks for all.
     speakers = {holders.group_of(host)[0]: host for host in reversed(current)}.values()
-    answers = holders.hosts.call_each(speakers, list_left, protected=holders.protected, began=predecessor.began)
+    may_be_cut = not predecessor.has_succeeded
+    answers = holders.hosts.call_each(
+        speakers, list_left, protected=holders.protected, began=predecessor.began, may_be_cut=may_be_cut
+    )
     left = {}
     for host, answer in answers.or_raise().items():
         survey, written = surveys[host], listing_of(answer["written"])
         if (record := survey["ownership"]) and record["left"] is None and holders.protected["is_borrowed"]:
             written = {name: written[name] for name in written.keys() - {*survey["changes"]["touched"]}}
-        left[host] = LeftOnHost(written, answer["replicas"])
+        left[host] = LeftOnHost(written, answer["replicas"], answer["torn"])
         for member in surveys.keys() & set(holders.group_of(host)):
             # Its files have no hashes, and must be trusted as they would be without raybootstrap.
             surveys[member].update({"ownership": record or answer["ownership"], "has_rebooted": False})
     hosts = list(dict.fromkeys([*predecessor.hosts, *left]))
     empty = replace(_last_manifest(holders, surveys), order=(*predecessor.order, sys.maxsize), hosts=hosts)
-    manifest = left_files.manifest_of(left, empty, predecessor.ranks)
+    lead = "" if is_driver else predecessor.hosts[0]
+    manifest = left_files.manifest_of(left, replace(empty, idle_hosts=[]), predecessor.ranks, lead, may_be_cut)
     if manifest.files:
         holders.hosts.each(surveys, lambda host: holders.send_manifest(host, manifest)).or_raise()
         for survey in surveys.values():
@@ -83,7 +101,7 @@ def _last_manifest(holders: Holders, surveys: Mapping[str, Survey]) -> Manifest:
 
 
 @operation(SURVEY_SECONDS, is_long=True)
-def list_left(session: Session, *, protected: Protected, began: float | None) -> Left:
+def list_left(session: Session, *, protected: Protected, began: float | None, may_be_cut: bool) -> Left:
     folder = ProtectedFolder(session, protected)
     ownership = folder.ownership()
     if not ownership and began is not None:
@@ -91,10 +109,11 @@ def list_left(session: Session, *, protected: Protected, began: float | None) ->
         ownership = unowned(protected["job"], dict(earlier), boot_id())
         folder.store_ownership(ownership)
     if not ownership:
-        return Left(ownership=None, written={}, replicas={})
-    before, given = listing_of(ownership["before"]), listing_of(ownership["given"])
+        return Left(ownership=None, written={}, replicas={}, torn=[])
+    before = listing_of(ownership["before"])
     listing = folder.scan(before) if ownership["left"] is None else listing_of(ownership["left"])
     written = folder.authors().without_others(folder.written(before, listing))
-    unchanged = {name for name, stamp in given.items() if name in written and is_same(stamp, written[name])}
-    replicas = {name: writer for name, writer in ownership["replicas"].items() if name in unchanged}
-    return Left(ownership=ownership, written=dict(written), replicas=replicas)
+    replicas = unchanged_replicas(ownership, written)
+    files = (name for name, stamp in written.items() if not stamp.is_folder and not names.is_log(name))
+    torn = [name for name in files if signs.is_whole(folder.path(name)) is False] if may_be_cut else []
+    return Left(ownership=ownership, written=dict(written), replicas=replicas, torn=torn)

@@ -12,6 +12,7 @@ from typing import Callable, Sequence
 
 from raybootstrap.core.checkpoints import drivers
 from raybootstrap.core.checkpoints.going_on import Signs
+from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.cluster.messages import ClusterView
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.findings import Failure
@@ -121,11 +122,17 @@ class Checkpoints:
 
     def _keep_only_records(self, holders: Holders) -> bool:
         """`resubmit --in-place` needs to know which files the job has left, and what its saves were like."""
-        current, call_each = self._guard and self._guard.ledger.current, holders.hosts.call_each
-        habits = replace(current, hosts=[], files=[]).to_json() if current else None
+        guard, call_each = self._guard, holders.hosts.call_each
+        current = guard.ledger.current if guard else None
+        last = replace(current, hosts=[], files=[]) if current else None
+        habits = last.to_json() if last else None
         call_each(holders.answering, copies.delete_snapshots, protected=holders.protected, last=habits)
         sharers = {member for host in holders.ranks for member in holders.group_of(host)}
-        call_each(sharers.intersection(holders.answering), sampling.note_end, protected=holders.protected)
+        ended = call_each(sharers.intersection(holders.answering), sampling.note_end, protected=holders.protected)
+        if guard and (idle := [host for host, has_work in ended.values.items() if not has_work]):
+            order = last.order if last and last.order[:-1] == guard.order else (*guard.order, 0)
+            record = replace(last or Manifest((), 0, [], []), order=order, idle_hosts=idle)
+            holders.hosts.each(holders.answering, partial(holders.send_manifest, manifest=record))
         call_each(holders.writers, claiming.delete_journals, protected=holders.protected)
         return True
 

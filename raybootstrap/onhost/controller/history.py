@@ -44,7 +44,7 @@ def predecessor(spec: JobSpec, former: Sequence[JobRecord]) -> Predecessor | Non
     last = record.state.attempts[-1]
     ranks = sum(slot["processes"] for slot in record.spec.slots if slot["host"] in last.hosts)
     began = None if spec.borrows_its_folder else ran[0].spec.submitted
-    return Predecessor(order_of(record.spec, last), last.hosts, ranks, began)
+    return Predecessor(order_of(record.spec, last), last.hosts, ranks, began, record.state.state == "succeeded")
 
 
 def order_of(spec: JobSpec, attempt: AttemptRecord) -> tuple[int, ...]:

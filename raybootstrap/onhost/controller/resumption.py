@@ -23,7 +23,7 @@ def why_unheard_of(manifest: Manifest | None, last: PastAttempt, answering: Coll
 
 def announce(restored: Restored, is_restart: bool, was_warned: bool, say: Callable[[str], None]) -> Resumption:
     manifest, setback = restored.manifest, ""
-    if manifest and has_only_settings(manifest):
+    if manifest and (has_only_settings(manifest) or not (is_restart or manifest.needed)):
         manifest = None
     if manifest:
         saved = time.strftime("%b %d %H:%M:%S", time.localtime(manifest.saved))
