@@ -135,9 +135,21 @@ class Habits:
 
     def judge(self, written: Mapping[str, int]) -> Verdict:
         """Says what is missing from a save that has written so many files of each pattern."""
-        state, shapes = self._weights, self._typical_shapes()
+        shapes = self._typical_shapes()
         # What only the first save did without may as well be a best model or a milestone.
         lacked_once = self.patterns - _patterns(self._shapes[0]) if len(shapes) < len(self._shapes) else ()
+        verdict = self._compare(written, shapes, lacked_once)
+        # So may what the two latest had, but it may also have joined for good, as an EMA does after a warm-up.
+        weights = {pattern for pattern in written if pattern in self._weights}
+        alike = [shape for shape in shapes if not weights.isdisjoint(_patterns(shape))]
+        if len(alike) > 2 and verdict.doubt < Doubt.UNTIL_TRAINING:
+            known = _patterns(alike[-2]) | _patterns(alike[-1])
+            doubt, why = self._compare({key: count for key, count in written.items() if key in known}, alike[-2:], ())
+            verdict = max(verdict, Verdict(min(doubt, Doubt.UNTIL_TRAINING), why))
+        return verdict
+
+    def _compare(self, written: Mapping[str, int], shapes: Sequence[Shape], lacked_once: Collection[str]) -> Verdict:
+        state = self._weights
         # Patterns that come in the same bursts expect the same, so each such set is worked out once.
         known = filter(self.knows, written)
         places = {(tuple(_first_burst(shape, pattern) for shape in shapes), pattern in state) for pattern in known}
@@ -193,6 +205,10 @@ def missing_end_marker(written: Collection[str]) -> str | None:
         if unmarked := folders - marked:
             return min(unmarked) + marker
     return None
+
+
+def first_shard_beside(metadata: str) -> str:
+    return f"{metadata[: -len('.metadata')]}__0_0.distcp"
 
 
 def _is_optional(pattern: str, written: Collection[str], state: Collection[str]) -> bool:
@@ -259,7 +275,7 @@ def _from(shape: Shape, start: int, state: Collection[str]) -> Counter[str]:
 
 def _closes_a_save(pattern: str, burst: Collection[str]) -> bool:
     is_twice = pattern.startswith(CLOSING) or as_closing(pattern) in burst
-    return is_twice or bool(names.PROGRESS.match(names.base_name(pattern)))
+    return is_twice or names.may_close_a_save(pattern)
 
 
 def _without_first(shapes: list[Shape], shape: Shape) -> list[Shape]:

@@ -8,7 +8,15 @@ from typing import Callable, Collection, Iterable, Mapping
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import final_names
 from raybootstrap.core.checkpoints.current_save import CurrentSave
-from raybootstrap.core.checkpoints.habits import Doubt, Habits, Verdict, as_closing, is_sure_marker, missing_end_marker
+from raybootstrap.core.checkpoints.habits import (
+    Doubt,
+    Habits,
+    Verdict,
+    as_closing,
+    first_shard_beside,
+    is_sure_marker,
+    missing_end_marker,
+)
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.weights import Weights
@@ -119,7 +127,7 @@ def _stale_end_marker(burst: Mapping[Place, Write]) -> str | None:
     """
     for (host, name), marker in burst.items():
         if names.base_name(name) == ".metadata":
-            own_shard = burst.get((host, f"{name[: -len('.metadata')]}__0_0.distcp"))
+            own_shard = burst.get((host, first_shard_beside(name)))
             if own_shard and own_shard.stamp.mtime_ns > marker.stamp.mtime_ns:
                 return name
     return None

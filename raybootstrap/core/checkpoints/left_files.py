@@ -9,10 +9,11 @@ from collections import Counter
 from dataclasses import replace
 from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
-from raybootstrap.core.checkpoints import drivers, names, streams, trial_names
+from raybootstrap.core.checkpoints import drivers, names, pointers, streams, trial_names
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.kinds import MOST_PIECES, Kinds
-from raybootstrap.core.checkpoints.left_saves import ONE_SAVE_NS, LeftSaves
+from raybootstrap.core.checkpoints.left_mixtures import ONE_SAVE_NS
+from raybootstrap.core.checkpoints.left_saves import LeftSaves
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.result_names import RESULT
 from raybootstrap.core.checkpoints.samples import Listing
@@ -25,6 +26,8 @@ class LeftOnHost(NamedTuple):
     replicas: Mapping[str, str]
     # Those whose format shows that they were cut short.
     torn: Collection[str]
+    # The text of each file like `latest`.
+    pointers: Mapping[str, str]
 
 
 def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lead: str, may_be_cut: bool) -> Manifest:
@@ -37,11 +40,14 @@ def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lea
     originals = list(_originals(left))
     counts = Counter(kind_of(file.name).pattern for file in originals)
     torn = {(host, name) for host, one in left.items() for name in one.torn}
+    with_weights = {names.folder_name(file.name) for file in originals if _is_a_checkpoint(file)}
     files: list[SavedFile] = []
     by_trial: dict[str, list[SavedFile]] = {}
     for file in originals:
         pattern = kind_of(file.name).pattern
-        if names.is_log(file.name) or streams.item_of(file.name):
+        # A run's folder may be named by a hash, as a sample's is.
+        is_a_note = names.may_close_a_save(pattern) and names.folder_name(file.name) in with_weights
+        if names.is_log(file.name) or (streams.item_of(file.name) and not is_a_note):
             files.append(file._replace(role="log"))
         elif not _is_a_result(file, pattern, counts[pattern]):
             by_trial.setdefault(trial_names.judge_of(empty, file.name), []).append(file)
@@ -53,10 +59,19 @@ def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lea
         if lead in left:
             saves.drop_deleted(lead, empty.habits)
         if may_be_cut:
-            saves.drop_cut(torn)
+            saves.drop_cut(torn, ranks if lead else 0)
         files += with_roles(list(_numbered(saves.files, kind_of)), kind_of)
+    for host, one in left.items():
+        for pointer, text in one.pointers.items():
+            if not names.step_folder(pointer) and any(file.writer == host and file.name == pointer for file in files):
+                named = pointers.named_files(files, pointer, text, kind_of)
+                files = pointers.with_named_as_newest(files, pointer, named) or files
     times = [file.mtime_ns for file in files if file.is_needed] or [file.mtime_ns for file in files]
     return replace(empty, files=files, saved=max(times, default=0) / 1e9, standing="whole")
+
+
+def _is_a_checkpoint(file: SavedFile) -> bool:
+    return names.is_checkpoint(file.name, file.size) and not streams.item_of(file.name)
 
 
 def _is_a_result(file: SavedFile, pattern: str, alike: int) -> bool:

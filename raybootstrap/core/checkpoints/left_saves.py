@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Callable, Collection, Iterable, Sequence
 
 from raybootstrap.core.checkpoints import habits, names
+from raybootstrap.core.checkpoints.left_mixtures import are_apart, mixture_in
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
 
-# Files that are further apart are of two saves, unless the later took that long to write at 20 MB/s.
-ONE_SAVE_NS, NS_PER_BYTE = 120 * 10**9, 50
+# Formats of weights whose content does not show whether they are whole.
+BINARY = re.compile(r"\.(bin|msgpack|h5|keras|nemo|pdparams|pdopt|zip|joblib|pickle|flax|eqx)$")
 
 
 class CutSave(Exception):
@@ -24,10 +26,19 @@ class LeftSaves:
     def __init__(self, files: Iterable[SavedFile], kind_of: Callable[[str], Kind]) -> None:
         self._kind_of = kind_of
         self._in_place: list[SavedFile] = []
-        self._by_step: dict[str, list[SavedFile]] = {}
+        # By run and step: folds and stages count the same steps again.
+        self._by_step: dict[tuple[str, str], list[SavedFile]] = {}
+        latest: dict[str, list[SavedFile]] = {}
         for file in sorted(files, key=lambda file: file.mtime_ns):
-            steps = kind_of(file.name).steps
-            (self._by_step.setdefault(steps[-1], []) if steps else self._in_place).append(file)
+            if not (kind := kind_of(file.name)).steps:
+                self._in_place.append(file)
+                continue
+            step = kind.steps[-1]
+            key = (_run_of(file.name, kind), step)
+            # One save may fill several folders, like `models` and `optimizers`.
+            if key in self._by_step or step not in latest or are_apart(latest[step][-1], file):
+                latest[step] = self._by_step.setdefault(key, [])
+            latest[step].append(file)
 
     @property
     def files(self) -> list[SavedFile]:
@@ -47,8 +58,11 @@ class LeftSaves:
             if is_in_a_folder and (lacks_weights or habits.missing_end_marker([file.name for file in save])):
                 del self._by_step[step]
 
-    def drop_cut(self, torn: Collection[Place]) -> None:
-        """For a job that did not succeed: drops its latest saves until one is whole. Raises CutSave."""
+    def drop_cut(self, torn: Collection[Place], ranks: int) -> None:
+        """For a job that did not succeed: drops its latest saves until one is whole. Raises CutSave.
+
+        `ranks` is 0 for a driver.
+        """
         first_fault = ""
         while with_weights := [step for step, save in self._by_step.items() if self._weights(save)]:
             step = max(with_weights, key=lambda step: self._by_step[step][-1].mtime_ns)
@@ -57,49 +71,59 @@ class LeftSaves:
                 break
             first_fault = first_fault or fault
             del self._by_step[step]
-        # A script resumes without its best model.
-        spoiled = {file for file in self._in_place if (file.writer, file.name) in torn and names.is_best(file.name)}
-        self._in_place = [file for file in self._in_place if file not in spoiled]
-        if fault := self._fault_in_place(torn) or ("" if self._weights(self.files) else first_fault):
+        extras = self._extras()
+        self._in_place = [file for file in self._in_place if file not in extras or not _is_cut(file, torn)]
+        needed = sorted((file for file in self.files if file not in extras), key=lambda file: file.mtime_ns)
+        weights = (file for file in self._in_place if names.is_state(file.name, file.size))
+        fault = _first_cut(weights, torn) or mixture_in(needed, self._kind_of, ranks)
+        if fault := fault or ("" if self._weights(self.files) else first_fault):
             raise CutSave(fault)
 
+    def _extras(self) -> set[SavedFile]:
+        """Finds the drafts and best models that a script resumes without."""
+        drafts = {file for file in self.files if names.is_temporary(file.name)}
+        weights = [file for file in self.files if names.is_state(file.name, file.size) and file not in drafts]
+        # The whole run may be named `best`, or save nothing else.
+        usual = min((file.name.lower().count("best") for file in weights), default=0)
+        return drafts | {file for file in weights if file.name.lower().count("best") > usual}
+
     def _fault_of(self, save: list[SavedFile], earlier: list[list[SavedFile]], torn: Collection[Place]) -> str:
-        if cut := next((file for file in save if (file.writer, file.name) in torn), None):
-            return f"{cut.name} on {cut.writer} was cut short"
+        if cut := _first_cut(save, torn):
+            return cut
         written = self._weights(save)
         alike = [other for other in earlier if not written.keys().isdisjoint(self._weights(other))][-2:]
         marker = habits.missing_end_marker([file.name for file in save])
         had = {names.base_name(file.name) for other in alike for file in other}
         if marker and (habits.is_sure_marker(marker) or names.base_name(marker) in had):
             return f"{marker} is missing"
+        if len(alike) == 2 and (notes := (self._notes(alike[0]) & self._notes(alike[1])) - self._notes(save)):
+            return f"{save[-1].name} is of a save that lacks {min(notes)}"
         shapes: list[Shape] = [[dict(self._weights(other))] for other in alike]
         verdict = habits.Habits(shapes, {key for (burst,) in shapes for key in burst}, False).judge(written)
         # What follows an evaluation may come with some saves only.
         is_lacking = verdict.doubt not in (habits.Doubt.NONE, habits.Doubt.UNTIL_TRAINING, habits.Doubt.UNTIL_A_STEP)
         return f"{save[-1].name} is of a save that is not whole: {verdict.why}" if is_lacking else ""
 
-    def _fault_in_place(self, torn: Collection[Place]) -> str:
-        weights = [file for file in self._in_place if names.is_state(file.name, file.size)]
-        if cut := next((file for file in weights if (file.writer, file.name) in torn), None):
-            return f"{cut.name} on {cut.writer} was cut short"
-        weights = [file for file in weights if not names.is_best(file.name) and not names.is_text(file.name)]
-        stale = (file for file in weights if self._is_left_behind(file, weights[-1]))
-        if file := next(stale, None):
-            return f"{file.name} on {file.writer} is of an earlier save than {weights[-1].name} on {weights[-1].writer}"
-        return ""
-
-    def _is_left_behind(self, file: SavedFile, newest: SavedFile) -> bool:
-        """Whether it is another shard of the newest file, or the optimizer's state beside it, and much older."""
-        if newest.mtime_ns - file.mtime_ns < ONE_SAVE_NS + newest.size * NS_PER_BYTE:
-            return False
-        is_a_shard = self._kind_of(file.name).pattern == self._kind_of(newest.name).pattern
-        is_beside = names.folder_name(file.name) == names.folder_name(newest.name)
-        if is_a_shard:
-            return bool(names.piece_numbers(file.name))
-        is_an_export = "final" in newest.name.lower() or not names.is_checkpoint(newest.name, newest.size)
-        return is_beside and not is_an_export and names.base_name(file.name).lower().startswith("optim")
+    def _notes(self, save: Iterable[SavedFile]) -> set[str]:
+        patterns = {self._kind_of(file.name).pattern for file in save}
+        return set(filter(names.may_close_a_save, patterns))
 
     def _weights(self, files: Iterable[SavedFile]) -> Counter[str]:
         """Counts them by pattern."""
         found = {file.name for file in files if names.is_state(file.name, file.size)}
         return Counter(self._kind_of(name).pattern for name in found)
+
+
+def _run_of(name: str, kind: Kind) -> str:
+    """Returns the folder that has the numbered saves."""
+    depth = kind.pattern.count("/", 0, kind.pattern.rindex("#"))
+    return "/".join(name.split("/")[:depth])
+
+
+def _first_cut(files: Iterable[SavedFile], torn: Collection[Place]) -> str:
+    return next((f"{file.name} on {file.writer} was cut short" for file in files if _is_cut(file, torn)), "")
+
+
+def _is_cut(file: SavedFile, torn: Collection[Place]) -> bool:
+    is_empty = not file.size and not file.target and BINARY.search(file.name) and names.is_checkpoint(file.name)
+    return (file.writer, file.name) in torn or bool(is_empty)

@@ -74,8 +74,13 @@ OF_AN_EVALUATION = re.compile(
 )
 # What tells the slots apart that a script saves to in turn.
 SLOT = re.compile(r"(?<![a-z])([abc]|even|odd|ping|pong)(?![a-z])", re.IGNORECASE)
-# A note that says how far training has come. A script may write it only after the evaluation that follows a save.
+# A note that says how far training has come.
 PROGRESS = re.compile(r"((last|latest|current|global|train|training|trainer)_)?(progress|epoch|step|iter|state)(\.|$)")
+# A note that reports on the weights, or on the script. Nothing is resumed from it.
+REPORT = re.compile(
+    r"eval|result|metric|score|pred|sample|generat|report|summary|history|loss|stats|status|heartbeat|timing|profil"
+    r"|(?<![a-z])(val|valid|validation|test|acc|accuracy|logs?|out|outputs?)(?![a-z])"
+)
 # Ray Train refuses to resume unless each checkpoint beside this is there.
 RAY_TRAINS_INDEX = "checkpoint_manager_snapshot.json"
 SETTINGS = re.compile(
@@ -206,6 +211,13 @@ def is_text(name: str, size: int = 0) -> bool:
 def may_be_a_note(name: str, size: int) -> bool:
     """Whether it is of a format in which a script keeps its progress. A database can't be copied while it is in use."""
     return size < LARGE_BYTES and (name.endswith(NOTE_SUFFIXES) or "." not in base_name(name))
+
+
+def may_close_a_save(pattern: str) -> bool:
+    """Whether a script may resume from this note, and write it only after the evaluation that follows a save."""
+    base = base_name(pattern).lower()
+    is_plain = base.endswith(NOTE_SUFFIXES) and not re.search(r"[#*]|best", base) and not REPORT.search(base)
+    return is_plain or bool(PROGRESS.match(base))
 
 
 def is_named_as_save(name: str) -> bool:

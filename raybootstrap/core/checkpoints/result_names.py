@@ -9,7 +9,11 @@ from raybootstrap.core.checkpoints import names, streams
 from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 
 # What an evaluation may write into the folder of the save that it has loaded.
-RESULT = re.compile(r"pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np")
+RESULT = re.compile(
+    # These are networks.
+    r"(?!predictor|scorer|(pred|prediction|score|feat|feature|output)[-_]?(model|net|extractor|encoder|head|proj))"
+    r"(pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np)"
+)
 DATA_FOLDER = re.compile(r"(^|/)(data|datasets?|tokens|tokenized)$")
 
 

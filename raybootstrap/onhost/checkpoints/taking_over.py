@@ -41,6 +41,7 @@ class Left(TypedDict):
     written: dict[str, Any]
     replicas: dict[str, str]
     torn: list[str]
+    pointers: dict[str, str]
 
 
 def is_due(predecessor: Predecessor, surveys: Mapping[str, Survey]) -> bool:
@@ -78,7 +79,7 @@ def take_over(holders: Holders, surveys: Mapping[str, Survey], predecessor: Pred
         survey, written = surveys[host], listing_of(answer["written"])
         if (record := survey["ownership"]) and record["left"] is None and holders.protected["is_borrowed"]:
             written = {name: written[name] for name in written.keys() - {*survey["changes"]["touched"]}}
-        left[host] = LeftOnHost(written, answer["replicas"], answer["torn"])
+        left[host] = LeftOnHost(written, answer["replicas"], answer["torn"], answer["pointers"])
         for member in surveys.keys() & set(holders.group_of(host)):
             # Its files have no hashes, and must be trusted as they would be without raybootstrap.
             surveys[member].update({"ownership": record or answer["ownership"], "has_rebooted": False})
@@ -109,11 +110,12 @@ def list_left(session: Session, *, protected: Protected, began: float | None, ma
         ownership = unowned(protected["job"], dict(earlier), boot_id())
         folder.store_ownership(ownership)
     if not ownership:
-        return Left(ownership=None, written={}, replicas={}, torn=[])
+        return Left(ownership=None, written={}, replicas={}, torn=[], pointers={})
     before = listing_of(ownership["before"])
     listing = folder.scan(before) if ownership["left"] is None else listing_of(ownership["left"])
     written = folder.authors().without_others(folder.written(before, listing))
     replicas = unchanged_replicas(ownership, written)
     files = (name for name, stamp in written.items() if not stamp.is_folder and not names.is_log(name))
     torn = [name for name in files if signs.is_whole(folder.path(name)) is False] if may_be_cut else []
-    return Left(ownership=ownership, written=dict(written), replicas=replicas, torn=torn)
+    pointers = signs.read_pointers(folder.path, written)
+    return Left(ownership=ownership, written=dict(written), replicas=replicas, torn=torn, pointers=pointers)
