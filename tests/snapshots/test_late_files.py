@@ -63,3 +63,10 @@ def test_a_numbered_save_waits_for_the_note_that_follows_each_evaluation(cluster
         if number < 5:
             job.write("a", f"out/step_{number}00/meta.json", number), job.train(6, step=1)
     assert "out/step_500/model.pt" not in job.restart("cb", lost="a")
+
+
+@pytest.mark.parametrize("base", ["model.h5", "checkpoint.pkl"])
+def test_a_model_that_is_saved_among_a_trackers_logs_is_restored(cluster, base):
+    job, name = cluster("abc"), f"wandb/run-20250101_120000-k3x9/files/{base}"
+    job.start("ab"), saves(job, 1, 2, 3, names=[name])
+    assert job.restart("cb", lost="a") == {name: "3"}

@@ -143,8 +143,9 @@ class Habits:
         weights = {pattern for pattern in written if pattern in self._weights}
         alike = [shape for shape in shapes if not weights.isdisjoint(_patterns(shape))]
         if len(alike) > 2 and verdict.doubt < Doubt.UNTIL_TRAINING:
-            known = _patterns(alike[-2]) | _patterns(alike[-1])
-            doubt, why = self._compare({key: count for key, count in written.items() if key in known}, alike[-2:], ())
+            latest = list(map(_each_name_once, alike[-2:]))
+            known = _patterns(latest[0]) | _patterns(latest[1])
+            doubt, why = self._compare({key: count for key, count in written.items() if key in known}, latest, ())
             verdict = max(verdict, Verdict(min(doubt, Doubt.UNTIL_TRAINING), why))
         return verdict
 
@@ -249,6 +250,11 @@ def _doubt_of(
 
 def _counts_without(counts: Counter[str], is_left_out: Callable[[str], bool]) -> Counter[str]:
     return Counter({pattern: count for pattern, count in counts.items() if not is_left_out(pattern)})
+
+
+def _each_name_once(shape: Shape) -> Shape:
+    """A name that two hosts have written may be one checkpoint that has moved."""
+    return [{pattern: count if "*" in pattern else 1 for pattern, count in burst.items()} for burst in shape]
 
 
 def _patterns(shape: Shape) -> set[str]:

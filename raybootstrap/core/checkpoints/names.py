@@ -41,6 +41,8 @@ LOG = re.compile(
     rf"|({TUNES_TRIAL}[^/]*|{TUNES_STAND_IN})/((params|error)\.(pkl|json|txt)|result\.json)$"
 )
 WEIGHTS_SUFFIX = re.compile(r"\.(pt|pth|ckpt|safetensors|distcp|pth\.tar|keras|nemo|pdparams|flax|eqx)$")
+# These formats hold other things too, so the name has to say it.
+NAMED_WEIGHTS = re.compile(r"(model|weights|ckpt|checkpoint)[^/]*\.(h5|pkl|bin|msgpack|joblib)$")
 # A folder like `tmp_run` is somebody's choice of name. `tmp-checkpoint-5` and `tmp_model.pt` are about to be renamed.
 TEMPORARY = re.compile(
     r"(?<![^/])\.?te?mp[-_.](?=[^/]*(\d|$))"
@@ -233,7 +235,7 @@ def is_best(name: str) -> bool:
 
 
 def is_log(name: str) -> bool:
-    return bool(LOG.search(name)) and not WEIGHTS_SUFFIX.search(name)
+    return bool(LOG.search(name)) and not WEIGHTS_SUFFIX.search(name) and not NAMED_WEIGHTS.search(name)
 
 
 def is_named_as_done(name: str) -> bool:
