@@ -254,7 +254,14 @@ def _counts_without(counts: Counter[str], is_left_out: Callable[[str], bool]) ->
 
 def _each_name_once(shape: Shape) -> Shape:
     """A name that two hosts have written may be one checkpoint that has moved."""
-    return [{pattern: count if "*" in pattern else 1 for pattern, count in burst.items()} for burst in shape]
+    return [
+        {
+            key: count if "*" in key else 1
+            for key, count in burst.items()
+            if "*" in key or _first_burst(shape, key) == at
+        }
+        for at, burst in enumerate(shape)
+    ]
 
 
 def _patterns(shape: Shape) -> set[str]:
