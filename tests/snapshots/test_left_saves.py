@@ -158,3 +158,115 @@ def test_whole_files_of_different_ages_are_no_reason_to_refuse(cluster, history)
     [write_saves(job, names, 2) for names in history]
     resubmit(), job.start("ab")
     assert job.read("b")[history[-1][-1]] == "2" and not job.set_aside("a")
+
+
+def left(cluster):
+    job = cluster("abc")
+    return job, run_unprotected(job, "ab")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model_epoch_{}.h5",
+        "ckpt_epoch{}_seed42.pt",
+        "model_epoch{}_lr0.001.pt",
+        "step_{}00_fp16.pt",
+        "epoch_{}_resnet50.pt",
+    ],
+)
+def test_a_cut_save_whose_name_ends_in_a_fixed_number_falls_back(cluster, name):
+    (job, resubmit), name = left(cluster), f"out/{name}"
+    write_saves(job, [name], 2, 3, 4)
+    job.now += 400
+    job.write("a", name.format(5), "" if name.endswith(".h5") else CUT), resubmit()
+    assert not is_refused(job)
+    assert job.read("b") == {name.format(4): "4"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["out/epoch_{}_step_500/model.pt", "out/epoch_{}_step_500/optimizer.pt"],
+        ["out/model_epoch{0}_loss0.{0}1.pt", "out/optimizer_epoch{}.pt"],
+        ["out/model_{}00.pt", "out/meta_{}00.json"],
+    ],
+    ids=["step-in-epoch", "loss-in-name", "numbered-note"],
+)
+def test_a_numbered_save_that_lacks_its_second_file_is_set_aside(cluster, names):
+    job, resubmit = left(cluster)
+    write_saves(job, names, 2, 3), write_saves(job, names[:1], 4), resubmit(), job.start("ab")
+    assert job.read("b") == {name.format(3): "3" for name in names}
+
+
+def test_a_cut_save_does_not_take_earlier_epochs_whole_saves_along(cluster):
+    job, resubmit = left(cluster)
+    for epoch in (2, 3):
+        write_saves(job, [f"out/epoch_{epoch}_step_{{}}.pt"], 500, 1000)
+    job.now += 400
+    job.write("a", "out/epoch_4_step_500.pt", CUT), resubmit(), job.start("ab")
+    assert list(job.set_aside("a")) == ["out/epoch_4_step_500.pt"]
+
+
+MIXED = {
+    "pix2pix": (["latest_net_G.pth", "latest_net_D.pth"], 1),
+    "last_optimizer": (["last_model.pt", "last_optimizer.pt"], 1),
+    "sac": (["sac_actor.pth", "sac_critic.pth"], 1),
+    "two-optimizers": (["generator.pt", "discriminator.pt", "optimizer_g.pt", "optimizer_d.pt"], 3),
+    "scheduler-between": (["optimizer.pt", "scheduler.pt", "model.pt"], 2),
+    "a-model-of-any-name": (["resnet.pt", "optimizer.pt"], 1),
+}
+
+
+@pytest.mark.parametrize(("names", "written"), MIXED.values(), ids=MIXED)
+def test_a_model_and_its_partner_of_two_saves_are_not_taken_over(cluster, names, written):
+    (job, resubmit), names = left(cluster), [f"out/{name}" for name in names]
+    write_saves(job, names, 2, 3), write_saves(job, names[:written], 4), resubmit()
+    assert is_refused(job), job.read("b")
+
+
+@pytest.mark.parametrize("later", ["model.onnx", "model_scripted.pt", "val_embeddings.pt", "model_acc0.93.pt"])
+def test_a_whole_pair_with_a_later_file_beside_it_is_not_refused(cluster, later):
+    job, resubmit = left(cluster)
+    write_saves(job, PAIR, 2, 3)
+    job.now += 200
+    job.write("a", f"out/{later}", 3), resubmit()
+    assert not is_refused(job)
+
+
+@pytest.mark.parametrize("early", ["opt.pkl", "optimizer_config.pkl", "critic_pretrained.pt"])
+def test_a_file_from_the_jobs_start_is_no_reason_to_refuse(cluster, early):
+    job, resubmit = left(cluster)
+    job.write("a", f"out/{early}", 1), write_saves(job, ["out/ckpt.pt"], 2, 3), resubmit()
+    assert not is_refused(job)
+
+
+def test_accelerates_rng_states_are_no_reason_to_refuse(cluster):
+    """Rank 1 writes its own at once. Rank 0 first writes the model and the optimizer."""
+    job, resubmit = left(cluster)
+    for n in (2, 3):
+        job.now += 400
+        job.write("b", "ckpt/random_states_1.pkl", n)
+        for seconds, name in (
+            (20, "model.bin"),
+            (25, "optimizer.bin"),
+            (0, "scheduler.bin"),
+            (0, "random_states_0.pkl"),
+        ):
+            job.now += seconds
+            job.write("a", f"ckpt/{name}", n)
+    resubmit()
+    assert not is_refused(job)
+
+
+@pytest.mark.parametrize("extra", ["step_{}00/bleu.txt", "step_{}00/val_outputs.npz", "best_{}00.pt"])
+def test_a_whole_save_is_kept_though_its_evaluation_did_not_end(cluster, extra):
+    job, resubmit = left(cluster)
+    weights = "out/ckpt_{}00.pt" if "best" in extra else "out/step_{}00/model.pt"
+    for n in (2, 3, 4):
+        write_saves(job, [weights], n)
+        job.now += 60
+        if n < 4 or "best" in extra:
+            job.write("a", f"out/{extra.format(n)}", n if n < 4 else CUT)
+    resubmit(), job.start("ab")
+    assert weights.format(4) in job.read("b"), job.log

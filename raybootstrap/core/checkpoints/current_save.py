@@ -49,6 +49,8 @@ class CurrentSave:
         self.burst: dict[Place, Write] = {}
         # The burst's notes that came again after the weights, each with the pause before it.
         self.repeated_notes: dict[Place, float] = {}
+        # The notes of progress that have come since its last weights.
+        self.late_notes: dict[Place, Write] = {}
         # When each file was last written.
         self._written: dict[Place, float] = {}
         # Files that lost their names as soon as they were written. A script may use one such name for all its files.
@@ -70,9 +72,12 @@ class CurrentSave:
         if self._weights.include(write):
             self._of_weights.add(kind.pattern)
             self._unpaused.add(kind.pattern)
+            self.late_notes = {}
             if not names.is_best(write.place[1]):
                 self.last_weights[write.place[0]] = write
                 self.opener = self.opener or as_pieces(kind.pattern)
+        elif self.has_proven_weights and names.may_close_a_save(kind.pattern):
+            self.late_notes[write.place] = write
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
         self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))
 
@@ -224,7 +229,9 @@ class CurrentSave:
         return "#" not in pattern or self.counts[pattern] >= self._habits.usual_count(pattern)
 
     def _opens_a_save(self, write: Write, pattern: str) -> bool:
-        """Whether it is of another slot, or of weights that come first in the saves that have them."""
+        """Whether it is of another slot, or of weights or a note that come first in the saves that have them."""
+        if self.has_weights and not self._weights.include(write) and self._habits.precedes_weights(pattern):
+            return self._pauses.is_an_interval(self._pauses.before(write))
         is_late = self.has_proven_weights and not self._weights.are_unproven and self._weights.include(write)
         if not is_late or not self._pauses.could_be_training(self._pauses.before(write)):
             return False

@@ -43,6 +43,8 @@ class Doubt(enum.IntEnum):
 class Verdict(NamedTuple):
     doubt: Doubt = Doubt.NONE
     why: str = ""
+    # Its only doubt is over weights that earlier saves have done without.
+    may_be_chance: bool = False
 
 
 class Habits:
@@ -83,6 +85,15 @@ class Habits:
         ]
         orders = [order for order in orders if alike in order]
         return bool(orders) and all(order[0] == alike and len(order) > 1 for order in orders)
+
+    def precedes_weights(self, note: str) -> bool:
+        """Whether it has come before all weights, and never after them, in each save that had both."""
+        firsts = [
+            next(key for burst in shape for key in burst if key == note or key in self._weights)
+            for shape in self._shapes
+            if note in _patterns(shape) and not _patterns(shape).isdisjoint(self._weights)
+        ]
+        return set(firsts) == {note} and not self.has_proven(as_closing(note))
 
     def has_come_with_weights(self, pattern: str) -> bool:
         return any(pattern in _patterns(shape) and not self._is_of_notes(shape) for shape in self._shapes)
@@ -139,15 +150,20 @@ class Habits:
         # What only the first save did without may as well be a best model or a milestone.
         lacked_once = self.patterns - _patterns(self._shapes[0]) if len(shapes) < len(self._shapes) else ()
         verdict = self._compare(written, shapes, lacked_once)
-        # So may what the two latest had, but it may also have joined for good, as an EMA does after a warm-up.
-        weights = {pattern for pattern in written if pattern in self._weights}
-        alike = [shape for shape in shapes if not weights.isdisjoint(_patterns(shape))]
-        if len(alike) > 2 and verdict.doubt < Doubt.UNTIL_TRAINING:
-            latest = list(map(_each_name_once, alike[-2:]))
-            known = _patterns(latest[0]) | _patterns(latest[1])
-            doubt, why = self._compare({key: count for key, count in written.items() if key in known}, latest, ())
-            verdict = max(verdict, Verdict(min(doubt, Doubt.UNTIL_TRAINING), why))
+        if verdict.doubt < Doubt.UNTIL_TRAINING and (lately := self._compare_with_latest(written)).doubt >= Doubt.GRAVE:
+            # They may have joined for good, as an EMA does after a warm-up, or have come twice by chance.
+            return Verdict(Doubt.UNTIL_TRAINING, lately.why, may_be_chance=not verdict.doubt)
         return verdict
+
+    def _compare_with_latest(self, written: Mapping[str, int]) -> Verdict:
+        """Compares only its weights, and only with the two latest saves that had any of them."""
+        weights = {pattern: count for pattern, count in written.items() if pattern in self._weights}
+        alike = [shape for shape in self._shapes if not _patterns(shape).isdisjoint(weights)]
+        if len(alike) <= 2:
+            return Verdict()
+        latest = [_each_name_once(without(shape, lambda key: key not in self._weights)) for shape in alike[-2:]]
+        known = _patterns(latest[0]) | _patterns(latest[1])
+        return self._compare({key: count for key, count in weights.items() if key in known}, latest, ())
 
     def _compare(self, written: Mapping[str, int], shapes: Sequence[Shape], lacked_once: Collection[str]) -> Verdict:
         state = self._weights

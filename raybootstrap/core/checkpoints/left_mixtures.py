@@ -13,10 +13,14 @@ from raybootstrap.core.checkpoints.snapshots import SavedFile
 ONE_SAVE_NS, NS_PER_BYTE = 120 * 10**9, 50
 # Ranks save side by side, or straight after one another, with no evaluation in between.
 SHARDS_NS = 30 * 10**9
-OPTIMIZER = re.compile(r"opt(im(izer)?s?)?(?![a-z]|-\d)")
+OPTIMIZER = {"optimizer", "optimizers", "optim", "opt"}
 # These are trained together with another network, and so are saved with it.
-PARTNERS = (OPTIMIZER, re.compile(r"discrim|net_?d(?![a-z])"), re.compile(r"critic"))
+PARTNER = OPTIMIZER | {"discriminator", "disc", "d", "critic"}
+# Files whose names differ only in such words are parts of one save.
+PART = PARTNER | {"model", "net", "weights", "state", "ckpt", "checkpoint", "generator", "gen", "g", "actor", "policy"}
 EXPORT = re.compile(r"final|export|merged|quant|averaged|(?<![a-z])(ema|swa|avg)(?![a-z])")
+# `opt.pkl` has options, and `model.onnx` is an export.
+TRAINED = re.compile(r"\.(pt|pth|ckpt|safetensors|bin|msgpack|h5|keras|pdparams|pdopt|tar)$|(model|optimizer)\.pkl$")
 
 
 def are_apart(earlier: SavedFile, later: SavedFile, most_ns: int = ONE_SAVE_NS) -> bool:
@@ -37,11 +41,12 @@ def mixture_in(files: Sequence[SavedFile], kind_of: Callable[[str], Kind], ranks
     stale = []
     for pattern, alike in by_pattern.items():
         # Only the latest save can have been cut. Older files may be data that each rank has prepared.
-        if _are_shards(pattern, alike, ranks) and not are_apart(alike[-1], weights[-1]):
-            stale += [pair for pair in zip(alike, alike[1:]) if are_apart(*pair, SHARDS_NS)]
+        is_latest = not are_apart(alike[-1], weights[-1])
+        if is_latest and _are_shards(pattern, alike, ranks) and _has_a_pause(weights, alike[0], alike[-1]):
+            stale.append((alike[0], alike[-1]))
     for beside in by_folder.values():
         if not are_apart(beside[-1], weights[-1]):
-            stale += [pair for pair in _stale_partners(beside) if not all(kind_of(one.name).steps for one in pair)]
+            stale += _stale_partners(beside, kind_of)
     in_place = [file for file in files if not kind_of(file.name).steps]
     for earlier, later in [*stale, *_stale_markers(in_place)]:
         return f"{earlier.name} on {earlier.writer} is of an earlier save than {later.name} on {later.writer}"
@@ -63,17 +68,33 @@ def _begins_at_0(shards: Sequence[SavedFile]) -> bool:
     return any(float(number) == 0 for file in shards for number in names.piece_numbers(file.name))
 
 
-def _stale_partners(beside: Sequence[SavedFile]) -> Iterator[tuple[SavedFile, SavedFile]]:
-    """Takes the weights in one folder. Yields pairs that belong together, the earlier first."""
-    bases = {file: names.base_name(file.name).lower() for file in beside}
-    models = [file for file, base in bases.items() if not any(partner.match(base) for partner in PARTNERS)]
-    trained = [file for file in models if names.is_checkpoint(file.name, file.size) and not EXPORT.search(bases[file])]
-    for partner in PARTNERS if trained else ():
-        for file in [file for file, base in bases.items() if partner.match(base)][-1:]:
-            if are_apart(file, trained[-1]):
-                yield file, trained[-1]
-            elif partner is OPTIMIZER and are_apart(models[-1], file):
-                yield models[-1], file
+def _has_a_pause(weights: Sequence[SavedFile], first: SavedFile, last: SavedFile) -> bool:
+    """Rank 0 may write the model before its own shard."""
+    between = [file for file in weights if first.mtime_ns <= file.mtime_ns <= last.mtime_ns]
+    return any(are_apart(earlier, later, SHARDS_NS) for earlier, later in zip(between, between[1:]))
+
+
+def _stale_partners(
+    beside: Sequence[SavedFile], kind_of: Callable[[str], Kind]
+) -> Iterator[tuple[SavedFile, SavedFile]]:
+    """Takes the weights in one folder. Yields pairs that belong together and are apart, the earlier first."""
+    newest = {kind_of(file.name).pattern: file for file in beside if TRAINED.search(file.name)}
+    words = {file: _words(pattern) for pattern, file in newest.items() if names.is_checkpoint(file.name, file.size)}
+    models = [file for file in beside if file in words and not words[file] & PARTNER]
+    for partner in (file for file in words if words[file] & PARTNER and not kind_of(file.name).steps):
+        own = [model for model in models if words[model] - PART == words[partner] - PART]
+        if not own and words[partner] <= OPTIMIZER:
+            # An older model of another name may be one that is never trained.
+            others = [model for model in models if not EXPORT.search(names.base_name(model.name).lower())]
+            own = others if others and others[-1].mtime_ns > partner.mtime_ns else []
+        pairs = [(model, partner) if model.mtime_ns < partner.mtime_ns else (partner, model) for model in own]
+        if pairs and all(are_apart(*pair) for pair in pairs):
+            yield pairs[-1]
+
+
+def _words(pattern: str) -> set[str]:
+    """Those of its base name, without the suffix. A rank's number counts as one."""
+    return set(re.findall(r"[a-z]+|\*", names.base_name(pattern).lower().partition(".")[0]))
 
 
 def _stale_markers(files: Sequence[SavedFile]) -> Iterator[tuple[SavedFile, SavedFile]]:

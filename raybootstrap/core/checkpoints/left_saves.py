@@ -9,6 +9,7 @@ from typing import Callable, Collection, Iterable, Sequence
 from raybootstrap.core.checkpoints import habits, names
 from raybootstrap.core.checkpoints.left_mixtures import are_apart, mixture_in
 from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.result_names import RESULT
 from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
 
@@ -29,12 +30,14 @@ class LeftSaves:
         # By run and step: folds and stages count the same steps again.
         self._by_step: dict[tuple[str, str], list[SavedFile]] = {}
         latest: dict[str, list[SavedFile]] = {}
-        for file in sorted(files, key=lambda file: file.mtime_ns):
+        files = sorted(files, key=lambda file: file.mtime_ns)
+        places = _places_of_steps(kind_of(file.name) for file in files)
+        for file in files:
             if not (kind := kind_of(file.name)).steps:
                 self._in_place.append(file)
                 continue
-            step = kind.steps[-1]
-            key = (_run_of(file.name, kind), step)
+            *epochs, step = names.labelled_steps(file.name) or [kind.steps[places[kind.pattern]]]
+            key = ("/".join([_run_of(file.name, kind), *epochs]), step)
             # One save may fill several folders, like `models` and `optimizers`.
             if key in self._by_step or step not in latest or are_apart(latest[step][-1], file):
                 latest[step] = self._by_step.setdefault(key, [])
@@ -63,7 +66,9 @@ class LeftSaves:
 
         `ranks` is 0 for a driver.
         """
-        first_fault = ""
+        first_fault, extras = "", self._extras()
+        for save in (self._in_place, *self._by_step.values()):
+            save[:] = [file for file in save if file not in extras or not _is_cut(file, torn)]
         while with_weights := [step for step, save in self._by_step.items() if self._weights(save)]:
             step = max(with_weights, key=lambda step: self._by_step[step][-1].mtime_ns)
             earlier = [self._by_step[other] for other in with_weights if other != step]
@@ -71,8 +76,6 @@ class LeftSaves:
                 break
             first_fault = first_fault or fault
             del self._by_step[step]
-        extras = self._extras()
-        self._in_place = [file for file in self._in_place if file not in extras or not _is_cut(file, torn)]
         needed = sorted((file for file in self.files if file not in extras), key=lambda file: file.mtime_ns)
         weights = (file for file in self._in_place if names.is_state(file.name, file.size))
         fault = _first_cut(weights, torn) or mixture_in(needed, self._kind_of, ranks)
@@ -81,7 +84,7 @@ class LeftSaves:
 
     def _extras(self) -> set[SavedFile]:
         """Finds the drafts and best models that a script resumes without."""
-        drafts = {file for file in self.files if names.is_temporary(file.name)}
+        drafts = {file for file in self._in_place if names.is_temporary(file.name)}
         weights = [file for file in self.files if names.is_state(file.name, file.size) and file not in drafts]
         # The whole run may be named `best`, or save nothing else.
         usual = min((file.name.lower().count("best") for file in weights), default=0)
@@ -111,7 +114,24 @@ class LeftSaves:
     def _weights(self, files: Iterable[SavedFile]) -> Counter[str]:
         """Counts them by pattern."""
         found = {file.name for file in files if names.is_state(file.name, file.size)}
-        return Counter(self._kind_of(name).pattern for name in found)
+        return Counter(self._kind_of(name).pattern for name in found if not _is_of_an_evaluation(name))
+
+
+def _places_of_steps(kinds: Iterable[Kind]) -> dict[str, int]:
+    """Says for each pattern which of its numbers is the step, unlike the last in `model_300.h5`."""
+    steps: dict[str, list[tuple[str, ...]]] = {}
+    for kind in (kind for kind in kinds if kind.steps):
+        steps.setdefault(kind.pattern, []).append(kind.steps)
+    places = {}
+    for pattern, found in steps.items():
+        # A score changes too, and has a fraction.
+        ranking = [("." not in values[0], len(set(values)), float(values[-1])) for values in zip(*found)]
+        places[pattern] = ranking.index(max(ranking))
+    return places
+
+
+def _is_of_an_evaluation(name: str) -> bool:
+    return bool(RESULT.match(re.sub(r"^(val|valid|eval|test)[-_]", "", names.base_name(name).lower())))
 
 
 def _run_of(name: str, kind: Kind) -> str:

@@ -76,13 +76,13 @@ OF_AN_EVALUATION = re.compile(
 )
 # What tells the slots apart that a script saves to in turn.
 SLOT = re.compile(r"(?<![a-z])([abc]|even|odd|ping|pong)(?![a-z])", re.IGNORECASE)
-# A note that says how far training has come.
-PROGRESS = re.compile(r"((last|latest|current|global|train|training|trainer)_)?(progress|epoch|step|iter|state)(\.|$)")
-# A note that reports on the weights, or on the script. Nothing is resumed from it.
-REPORT = re.compile(
-    r"eval|result|metric|score|pred|sample|generat|report|summary|history|loss|stats|status|heartbeat|timing|profil"
-    r"|(?<![a-z])(val|valid|validation|test|acc|accuracy|logs?|out|outputs?)(?![a-z])"
+# A note that says how far training has come. A script may write it only after the evaluation that follows a save.
+PROGRESS = re.compile(
+    r"((last|latest|current|global|train|training|trainer|resume|ckpt|checkpoint)_)?(progress|epoch|step|iter|state)(\.|$)"
+    r"|(meta|metadata|resume|ckpt|checkpoint|(train|training|resume|ckpt|checkpoint)_(info|meta))(_#)?\.(json|ya?ml|txt)$"
 )
+# Weights & Biases gives the folder of each attempt a new id.
+WANDB_RUN_ID = re.compile(r"(?<=run-\d{8}_\d{6})-[^/]+(?=/)")
 # Ray Train refuses to resume unless each checkpoint beside this is there.
 RAY_TRAINS_INDEX = "checkpoint_manager_snapshot.json"
 SETTINGS = re.compile(
@@ -106,7 +106,7 @@ def kind_of(name: str, ranks: int, *, takes_most_steps: bool = False) -> Kind:
     `takes_most_steps`: no number is ruled out as a step for the place where it stands.
     """
     # Or each file that is named by a hash would have a pattern of its own, which never comes again.
-    name = HASH.sub(lambda found: str(int(found[0].replace("-", ""), 16)), name)
+    name = HASH.sub(lambda found: str(int(found[0].replace("-", ""), 16)), WANDB_RUN_ID.sub("", name))
     numbers = list(NUMBER.finditer(name))
     if has_a_rank := any(RANK_LABEL.search(number[1].lower()) for number in numbers):
         # The name says which number is the rank, so no other is one.
@@ -138,6 +138,10 @@ def run_and_step(name: str) -> tuple[str, tuple[float, ...]]:
     earlier = (number for number in numbers if _depth(number) == _depth(steps[0]) and number.start() < steps[0].start())
     labels = (number[2] for number in earlier if not _says_piece(number, ranks=1))
     return "/".join([run, *labels, steps[0][1].lower()]), tuple(float(number[2]) for number in steps)
+
+
+def labelled_steps(name: str) -> tuple[str, ...]:
+    return tuple(number[2] for number in NUMBER.finditer(name) if says_step(name, number))
 
 
 def piece_numbers(name: str) -> tuple[str, ...]:
@@ -217,9 +221,7 @@ def may_be_a_note(name: str, size: int) -> bool:
 
 def may_close_a_save(pattern: str) -> bool:
     """Whether a script may resume from this note, and write it only after the evaluation that follows a save."""
-    base = base_name(pattern).lower()
-    is_plain = base.endswith(NOTE_SUFFIXES) and not re.search(r"[#*]|best", base) and not REPORT.search(base)
-    return is_plain or bool(PROGRESS.match(base))
+    return bool(PROGRESS.match(base_name(pattern)))
 
 
 def is_named_as_save(name: str) -> bool:

@@ -163,7 +163,8 @@ class SaveTracker:
         # A failure closes a result that is half written, and a note must not come back without the results it lists.
         are_results_whole = all(was_stopped and self._side.is_finished(place) for place in self.endless.new_results)
         last = self._new_candidate() if self._save.burst and are_results_whole else None
-        if last and not last.verdict.doubt and (was_stopped or not self._lacking_pieces):
+        is_sure = last and (not last.verdict.doubt or (was_stopped and last.verdict.may_be_chance))
+        if is_sure and (was_stopped or not self._lacking_pieces):
             # A script deletes its last save only when it trusts the next.
             is_numbered = all("#" in self._files.pattern(name) for name in self._save.state_names)
             is_trusted = self._has_rotated and is_numbered and self._is_usual_and_apart()
