@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Callable, Collection, Iterable, Iterator, Mapping
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import end_markers, names
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
@@ -76,7 +76,7 @@ class CurrentSave:
             if not names.is_best(write.place[1]):
                 self.last_weights[write.place[0]] = write
                 self.opener = self.opener or as_pieces(kind.pattern)
-        elif self.has_proven_weights and names.may_close_a_save(kind.pattern):
+        elif self.has_proven_weights and end_markers.may_close_a_save(kind.pattern):
             self.late_notes[write.place] = write
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
         self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))

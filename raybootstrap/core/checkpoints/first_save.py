@@ -9,7 +9,7 @@ import re
 from typing import Callable, Collection, Iterable
 
 from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.habits import END_MARKERS
+from raybootstrap.core.checkpoints.end_markers import END_MARKERS
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.samples import Place, Stamp, Write
 from raybootstrap.core.checkpoints.snapshots import Standing

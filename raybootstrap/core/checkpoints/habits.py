@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import enum
-import re
 from collections import Counter
 from functools import reduce
 from operator import and_, or_
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import end_markers, names
 from raybootstrap.core.checkpoints.kinds import as_pieces
 from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 
@@ -19,11 +18,6 @@ FIRST_UNPROVEN = 2
 # Notes are a save by themselves, in a job with weights, once they have been written alone so often in a row.
 NOTES_ALONE = 4
 CLOSING = "the closing "
-# A file that shows whose checkpoint a folder is, and the one that is written there last.
-END_MARKERS = (
-    (r"(.*/|)__\d+_\d+\.distcp", ".metadata"),
-    (r"((?:.*/|)checkpoint-\d+/)(?:training_args\.bin|rng_state[^/]*\.pth)", "trainer_state.json"),
-)
 
 
 class Doubt(enum.IntEnum):
@@ -209,25 +203,6 @@ def as_closing(pattern: str) -> str:
     return CLOSING + pattern
 
 
-def is_sure_marker(marker: str) -> bool:
-    """Whether a save without this marker is surely cut. Many scripts use the Trainer's names, but not its marker."""
-    return names.base_name(marker) != "trainer_state.json"
-
-
-def missing_end_marker(written: Collection[str]) -> str | None:
-    """Returns a marker that this save has yet to write. One that is left from the last save does not count."""
-    for sign, marker in END_MARKERS:
-        folders = {found[1] for name in written if (found := re.fullmatch(sign, name))}
-        marked = {name[: -len(names.base_name(name))] for name in written if name.endswith(marker)}
-        if unmarked := folders - marked:
-            return min(unmarked) + marker
-    return None
-
-
-def first_shard_beside(metadata: str) -> str:
-    return f"{metadata[: -len('.metadata')]}__0_0.distcp"
-
-
 def _is_optional(pattern: str, written: Collection[str], state: Collection[str]) -> bool:
     """Whether the pattern is of a best model, which comes with some saves only.
 
@@ -304,7 +279,7 @@ def _from(shape: Shape, start: int, state: Collection[str]) -> Counter[str]:
 
 def _closes_a_save(pattern: str, burst: Collection[str]) -> bool:
     is_twice = pattern.startswith(CLOSING) or as_closing(pattern) in burst
-    return is_twice or names.may_close_a_save(pattern)
+    return is_twice or end_markers.may_close_a_save(pattern)
 
 
 def _without_first(shapes: list[Shape], shape: Shape) -> list[Shape]:

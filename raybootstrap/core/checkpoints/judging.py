@@ -8,15 +8,8 @@ from typing import Callable, Collection, Iterable, Mapping
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import final_names
 from raybootstrap.core.checkpoints.current_save import CurrentSave
-from raybootstrap.core.checkpoints.habits import (
-    Doubt,
-    Habits,
-    Verdict,
-    as_closing,
-    first_shard_beside,
-    is_sure_marker,
-    missing_end_marker,
-)
+from raybootstrap.core.checkpoints.end_markers import first_shard_beside, is_sure_marker, missing_end_marker
+from raybootstrap.core.checkpoints.habits import Doubt, Habits, Verdict, as_closing
 from raybootstrap.core.checkpoints.samples import Place, Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.weights import Weights

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
-from raybootstrap.core.checkpoints import drivers, names, pointers, streams, trial_names
+from raybootstrap.core.checkpoints import drivers, end_markers, names, pointers, streams, trial_names
 from raybootstrap.core.checkpoints.contents import with_roles
 from raybootstrap.core.checkpoints.kinds import MOST_PIECES, Kinds
 from raybootstrap.core.checkpoints.left_mixtures import ONE_SAVE_NS
@@ -46,7 +46,7 @@ def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lea
     for file in originals:
         pattern = kind_of(file.name).pattern
         # A run's folder may be named by a hash, as a sample's is.
-        is_a_note = names.may_close_a_save(pattern) and names.folder_name(file.name) in with_weights
+        is_a_note = end_markers.may_close_a_save(pattern) and names.folder_name(file.name) in with_weights
         if names.is_log(file.name) or (streams.item_of(file.name) and not is_a_note):
             files.append(file._replace(role="log"))
         elif not _is_a_result(file, pattern, counts[pattern]):

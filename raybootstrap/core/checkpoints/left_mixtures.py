@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Callable, Iterator, Sequence
 
-from raybootstrap.core.checkpoints import habits, names
+from raybootstrap.core.checkpoints import end_markers, names
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
@@ -50,8 +50,8 @@ def mixture_in(files: Sequence[SavedFile], kind_of: Callable[[str], Kind], ranks
     in_place = [file for file in files if not kind_of(file.name).steps]
     for earlier, later in [*stale, *_stale_markers(in_place)]:
         return f"{earlier.name} on {earlier.writer} is of an earlier save than {later.name} on {later.writer}"
-    marker = habits.missing_end_marker([file.name for file in in_place])
-    return f"{marker} is missing" if marker and habits.is_sure_marker(marker) else ""
+    marker = end_markers.missing_end_marker([file.name for file in in_place])
+    return f"{marker} is missing" if marker and end_markers.is_sure_marker(marker) else ""
 
 
 def _are_shards(pattern: str, alike: Sequence[SavedFile], ranks: int) -> bool:
@@ -101,6 +101,6 @@ def _stale_markers(files: Sequence[SavedFile]) -> Iterator[tuple[SavedFile, Save
     """Rank 0 writes `.metadata` after its own shard, so one clock has given both times."""
     shards = {(file.writer, file.name): file for file in files if file.name.endswith(".distcp")}
     for marker in (file for file in files if names.base_name(file.name) == ".metadata"):
-        shard = shards.get((marker.writer, habits.first_shard_beside(marker.name)))
+        shard = shards.get((marker.writer, end_markers.first_shard_beside(marker.name)))
         if shard and shard.mtime_ns > marker.mtime_ns:
             yield marker, shard

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from typing import Callable, Collection, Iterable, Sequence
 
-from raybootstrap.core.checkpoints import habits, names
+from raybootstrap.core.checkpoints import end_markers, habits, names
 from raybootstrap.core.checkpoints.left_mixtures import are_apart, mixture_in
 from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.result_names import RESULT
@@ -58,7 +58,7 @@ class LeftSaves:
             usual = {pattern for counts in known for pattern in counts if names.folder_name(pattern) in folders}
             is_in_a_folder = any("#" in folder for folder in folders)
             lacks_weights = any(names.is_state(pattern) for pattern in usual - self._weights(save).keys())
-            if is_in_a_folder and (lacks_weights or habits.missing_end_marker([file.name for file in save])):
+            if is_in_a_folder and (lacks_weights or end_markers.missing_end_marker([file.name for file in save])):
                 del self._by_step[step]
 
     def drop_cut(self, torn: Collection[Place], ranks: int) -> None:
@@ -95,9 +95,9 @@ class LeftSaves:
             return cut
         written = self._weights(save)
         alike = [other for other in earlier if not written.keys().isdisjoint(self._weights(other))][-2:]
-        marker = habits.missing_end_marker([file.name for file in save])
+        marker = end_markers.missing_end_marker([file.name for file in save])
         had = {names.base_name(file.name) for other in alike for file in other}
-        if marker and (habits.is_sure_marker(marker) or names.base_name(marker) in had):
+        if marker and (end_markers.is_sure_marker(marker) or names.base_name(marker) in had):
             return f"{marker} is missing"
         if len(alike) == 2 and (notes := (self._notes(alike[0]) & self._notes(alike[1])) - self._notes(save)):
             return f"{save[-1].name} is of a save that lacks {min(notes)}"
@@ -109,7 +109,7 @@ class LeftSaves:
 
     def _notes(self, save: Iterable[SavedFile]) -> set[str]:
         patterns = {self._kind_of(file.name).pattern for file in save}
-        return set(filter(names.may_close_a_save, patterns))
+        return set(filter(end_markers.may_close_a_save, patterns))
 
     def _weights(self, files: Iterable[SavedFile]) -> Counter[str]:
         """Counts them by pattern."""

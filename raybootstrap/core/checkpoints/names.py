@@ -76,11 +76,6 @@ OF_AN_EVALUATION = re.compile(
 )
 # What tells the slots apart that a script saves to in turn.
 SLOT = re.compile(r"(?<![a-z])([abc]|even|odd|ping|pong)(?![a-z])", re.IGNORECASE)
-# A note that says how far training has come. A script may write it only after the evaluation that follows a save.
-PROGRESS = re.compile(
-    r"((last|latest|current|global|train|training|trainer|resume|ckpt|checkpoint)_)?(progress|epoch|step|iter|state)(\.|$)"
-    r"|(meta|metadata|resume|ckpt|checkpoint|(train|training|resume|ckpt|checkpoint)_(info|meta))(_#)?\.(json|ya?ml|txt)$"
-)
 # Weights & Biases gives the folder of each attempt a new id.
 WANDB_RUN_ID = re.compile(r"(?<=run-\d{8}_\d{6})-[^/]+(?=/)")
 # Ray Train refuses to resume unless each checkpoint beside this is there.
@@ -217,11 +212,6 @@ def is_text(name: str, size: int = 0) -> bool:
 def may_be_a_note(name: str, size: int) -> bool:
     """Whether it is of a format in which a script keeps its progress. A database can't be copied while it is in use."""
     return size < LARGE_BYTES and (name.endswith(NOTE_SUFFIXES) or "." not in base_name(name))
-
-
-def may_close_a_save(pattern: str) -> bool:
-    """Whether a script may resume from this note, and write it only after the evaluation that follows a save."""
-    return bool(PROGRESS.match(base_name(pattern)))
 
 
 def is_named_as_save(name: str) -> bool:

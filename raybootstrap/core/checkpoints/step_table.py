@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Iterable, NamedTuple
 from raybootstrap.core.checkpoints import names, pointers
 from raybootstrap.core.checkpoints.candidates import USUAL_SECONDS
 from raybootstrap.core.checkpoints.contents import final_names, steps_of
-from raybootstrap.core.checkpoints.habits import missing_end_marker
+from raybootstrap.core.checkpoints.end_markers import missing_end_marker
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
 from raybootstrap.core.checkpoints.samples import Place, Write
 
