@@ -20,7 +20,7 @@ def of_choices(
 ) -> Iterator[Finding]:
     """Reports the versions that were passed over, and files that may be cut short.
 
-    `old` has each host's names of which another has a newer version.
+    `old` has each host's names that another has since written or deleted.
     """
     for host, names in old.items():
         if written := sorted(names.difference(listings[host].shipped)):

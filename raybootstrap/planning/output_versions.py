@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from raybootstrap.core.checkpoints import drivers, names, namesakes
@@ -83,7 +84,11 @@ class Timeline:
         self, runs: Sequence[Run], manifests: Iterable[Manifest] = (), restored: Iterable[Manifest] = ()
     ) -> None:
         """`restored` has what each restart has noted of the files that it put in place."""
+        restored = sorted(restored, key=lambda manifest: manifest.order)
         self.runs, self.own_names = runs, OwnNames(manifest.files for manifest in restored)
+        self._restored_for = {
+            (file.name, file.size, file.mtime_ns): file.writer for manifest in restored for file in manifest.files
+        }
         self.last_run = {host: number for number, run in enumerate(runs) for host in run.hosts}
         self._saved_in: dict[tuple[str, int, int], int] = {}
         self._saves: set[tuple[str, int, int]] = set()
@@ -108,6 +113,10 @@ class Timeline:
     def saved_in(self, entry: Entry) -> int | None:
         return self._saved_in.get((entry.name, entry.size, entry.mtime_ns))
 
+    def restored_for(self, entry: Entry) -> str | None:
+        """Returns the host whose own file it was at the latest restart that put it in place."""
+        return self._restored_for.get((entry.name, entry.size, entry.mtime_ns))
+
     def is_in_a_save(self, entry: Entry) -> bool:
         return (entry.name, entry.size, entry.mtime_ns) in self._saves
 
@@ -126,13 +135,13 @@ class Timeline:
 def superseded(
     listings: Mapping[str, HostFiles], digests: Mapping[str, Mapping[str, str]], timeline: Timeline
 ) -> dict[str, set[str]]:
-    """Maps each host to the names of which another host has a newer version. Versions of one run are equally new."""
+    """Maps each host to the names that another host has since written or deleted. One run's are equally new."""
     holders: dict[str, dict[str, Entry]] = {}
     for host, files in listings.items() if len(listings) > 1 else ():
         for entry in files.entries:
             if entry.kind != "folder":
                 holders.setdefault(entry.name, {})[host] = entry
-    old: dict[str, set[str]] = {host: set() for host in listings}
+    old = _deleted_by_their_writers(listings, timeline)
     for name, entries in holders.items():
         if len(entries) == 1:
             continue
@@ -144,6 +153,36 @@ def superseded(
         for host in entries.keys() - newest - _holders_of_their_own(name, versions, newest, timeline):
             old[host].add(name)
     return old
+
+
+def _deleted_by_their_writers(listings: Mapping[str, HostFiles], timeline: Timeline) -> dict[str, set[str]]:
+    """Finds copies that a restart has spread, of files that the job has then deleted where it had written them."""
+    deleted: dict[str, set[str]] = {host: set() for host in listings}
+    if len(timeline.runs) < 2 or not timeline.runs[-1].has_ranks:
+        return deleted
+    present = {host: {entry.name for entry in files.entries} for host, files in listings.items()}
+    latest = {
+        host: max(
+            (timeline.written_in(host, files, entry) for entry in files.entries if entry.kind == "file"),
+            default=SHIPPED,
+        )
+        for host, files in listings.items()
+    }
+    for host, files in listings.items():
+        for entry in files.entries:
+            writer = timeline.restored_for(entry)
+            # Only later work shows that the writer's disk has not been wiped.
+            is_gone = writer in present and entry.name not in present[writer]
+            if writer and is_gone and latest[writer] > timeline.written_in(host, files, entry):
+                deleted[host].add(entry.name)
+                deleted[host].update(_parents(entry.name) - present[writer])
+        kept = (entry.name for entry in files.entries if deleted[host] and entry.name not in deleted[host])
+        deleted[host] -= {parent for name in kept for parent in _parents(name)}
+    return deleted
+
+
+def _parents(name: str) -> set[str]:
+    return {str(parent) for parent in PurePosixPath(name).parents}
 
 
 def latest_of_moved(listings: Mapping[str, HostFiles], timeline: Timeline) -> set[Place]:

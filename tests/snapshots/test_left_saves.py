@@ -75,6 +75,7 @@ def test_a_cut_save_does_not_take_a_finished_stages_last_save_along(cluster, nam
     [
         ["ckpt/encoder.pt", "ckpt/predictor.pt", "ckpt/optimizer.pt"],
         ["ckpt/score_model_{}00.pt"],
+        ["ckpt/model.pt", "ckpt/batch_sampler.pt", "ckpt/feature_scaler.pkl", "ckpt/output_layer.pt"],
         ["ckpt/feature_extractor.pth", "ckpt/classifier.pth"],
         ["runs/3f2a9c1b/model.pt", "runs/3f2a9c1b/progress.json"],
     ],
@@ -270,3 +271,31 @@ def test_a_whole_save_is_kept_though_its_evaluation_did_not_end(cluster, extra):
             job.write("a", f"out/{extra.format(n)}", n if n < 4 else CUT)
     resubmit(), job.start("ab")
     assert weights.format(4) in job.read("b"), job.log
+
+
+def test_an_evaluation_of_an_older_save_does_not_hide_that_the_newest_is_cut(cluster):
+    job, resubmit = left(cluster)
+    name = "out/checkpoint-{}00/model.pt"
+    write_saves(job, [name], 2, 3, 4), job.write("a", name.format(4), CUT)
+    write_saves(job, ["out/checkpoint-{}00/eval_results.json"], 3), resubmit(), job.start("ab")
+    assert list(job.set_aside("a")) == [name.format(4)]
+    assert sorted(folder.name for folder in (job.folder("a") / "out").iterdir()) == ["checkpoint-200", "checkpoint-300"]
+
+
+@pytest.mark.parametrize(("note", "text"), [("out/latest", "step-{}00"), ("out/progress.json", "{}")])
+@pytest.mark.parametrize("tells_of", [3, 4])
+def test_a_note_of_the_cut_save_is_not_left_beside_the_one_before(cluster, note, text, tells_of):
+    job, resubmit = left(cluster)
+    for number in (2, 3, 4):
+        write_saves(job, ["out/step-{}00/model.pt"], number)
+        if number == tells_of:
+            job.write("a", note, text.format(number))
+    job.write("a", "out/step-400/model.pt", CUT), resubmit()
+    assert is_refused(job) == (tells_of == 4)
+
+
+def test_results_that_the_ranks_finished_at_different_times_are_no_mixture(cluster):
+    job, resubmit = left(cluster)
+    write_saves(job, ["out/model.pt", "out/embeddings_rank0.pt"], 2)
+    write_on(job, [("b", "out/embeddings_rank1.pt")], 2, gap=35), resubmit(), job.start("ab")
+    assert job.read("b")["out/model.pt"] == "2"

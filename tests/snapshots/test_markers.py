@@ -98,3 +98,12 @@ def test_a_list_of_stages_in_a_shared_folder_keeps_those_from_before_the_save(cl
         job.write("a", "stages.csv", f"{stage}\n", appends=True), job.train(20, step=2)
     saves(job, 1, 2), cut(job, 3), job.write("a", "stages.csv", "trained\n", appends=True), job.idle(0.3)
     assert job.restart("cb", lost="a") == {**whole(2), "stages.csv": "a\nb\nc\nd\n"}
+
+
+@pytest.mark.parametrize(("name", "text"), [("prep.done", ""), ("out/embeddings.npy", "of b")])
+@pytest.mark.parametrize(("hosts", "lost"), [("ab", ""), ("ac", "b")])
+def test_one_hosts_own_work_is_not_given_to_a_host_that_has_yet_to_do_it(cluster, name, text, hosts, lost):
+    job = cluster("abc")
+    job.start("ab"), job.train(20, step=1), job.write("b", name, text), job.train(90, step=2)
+    job.restart(hosts, lost=lost)
+    assert [job.read(host) for host in hosts] == [{}, {name: text}]

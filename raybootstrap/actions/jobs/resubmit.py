@@ -41,11 +41,9 @@ def resubmit(
             f"--in-place runs where the files of {job.id} are, so it takes no --{moved[0]}.", "Leave one out."
         )
     if in_place and not job.cwd:
-        # Its files are on the hosts that it last ran on. Only a snapshot could bring them to others.
+        # Its files are on the hosts that it last ran on, so those come first.
         spares = [name for name in request.hosts or job.folders if name not in job.hosts]
-        hosts = (
-            [] if job.launcher == "ray" else [*job.hosts, *(spares if request.has_snapshots or not job.hosts else ())]
-        )
+        hosts = [] if job.launcher == "ray" else [*job.hosts, *spares]
         folder = f"~/.raybootstrap/clusters/{fleet.inventory.name}/jobs/{job.id}/work"
         usable = tuple(name for name in hosts if name in fleet.hosts and name in job.folders)
         place = {"cwd": folder, "working_dir": None, "hosts": usable, "nodes": old["job"]["nodes"] or None}

@@ -41,6 +41,11 @@ def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lea
     counts = Counter(kind_of(file.name).pattern for file in originals)
     torn = {(host, name) for host, one in left.items() for name in one.torn}
     with_weights = {names.folder_name(file.name) for file in originals if _is_a_checkpoint(file)}
+    texts = {
+        (file.writer, file.name): left[file.writer].pointers[file.name]
+        for file in originals
+        if file.name in left[file.writer].pointers and not names.step_folder(file.name)
+    }
     files: list[SavedFile] = []
     by_trial: dict[str, list[SavedFile]] = {}
     for file in originals:
@@ -59,13 +64,11 @@ def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lea
         if lead in left:
             saves.drop_deleted(lead, empty.habits)
         if may_be_cut:
-            saves.drop_cut(torn, ranks if lead else 0)
+            saves.drop_cut(torn, ranks if lead else 0, texts)
         files += with_roles(list(_numbered(saves.files, kind_of)), kind_of)
-    for host, one in left.items():
-        for pointer, text in one.pointers.items():
-            if not names.step_folder(pointer) and any(file.writer == host and file.name == pointer for file in files):
-                named = pointers.named_files(files, pointer, text, kind_of)
-                files = pointers.with_named_as_newest(files, pointer, named) or files
+    for (_, pointer), text in texts.items():
+        named = pointers.named_files(files, pointer, text, kind_of)
+        files = pointers.with_named_as_newest(files, pointer, named) or files
     times = [file.mtime_ns for file in files if file.is_needed] or [file.mtime_ns for file in files]
     return replace(empty, files=files, saved=max(times, default=0) / 1e9, standing="whole")
 

@@ -7,6 +7,7 @@ from typing import Callable, Iterator, Sequence
 
 from raybootstrap.core.checkpoints import end_markers, names
 from raybootstrap.core.checkpoints.names import Kind
+from raybootstrap.core.checkpoints.result_names import is_of_an_evaluation
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # Files that are further apart are of two saves, unless the later took that long to write at 20 MB/s.
@@ -36,7 +37,7 @@ def mixture_in(files: Sequence[SavedFile], kind_of: Callable[[str], Kind], ranks
     by_folder: dict[str, list[SavedFile]] = {}
     for file in weights:
         by_folder.setdefault(names.folder_name(file.name), []).append(file)
-        if not kind_of(file.name).steps:
+        if not kind_of(file.name).steps and not is_of_an_evaluation(file.name):
             by_pattern.setdefault(kind_of(file.name).pattern, []).append(file)
     stale = []
     for pattern, alike in by_pattern.items():

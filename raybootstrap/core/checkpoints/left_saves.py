@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from typing import Callable, Collection, Iterable, Sequence
+from typing import Callable, Collection, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import end_markers, habits, names
+from raybootstrap.core.checkpoints import end_markers, habits, names, pointers
 from raybootstrap.core.checkpoints.left_mixtures import are_apart, mixture_in
 from raybootstrap.core.checkpoints.names import Kind
-from raybootstrap.core.checkpoints.result_names import RESULT
+from raybootstrap.core.checkpoints.result_names import is_of_an_evaluation
 from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import SavedFile, Shape
 
+# A note may be written so long before the weights that it tells of.
+NOTE_LEAD_NS = 10 * 10**9
 # Formats of weights whose content does not show whether they are whole.
 BINARY = re.compile(r"\.(bin|msgpack|h5|keras|nemo|pdparams|pdopt|zip|joblib|pickle|flax|eqx)$")
 
@@ -61,21 +63,23 @@ class LeftSaves:
             if is_in_a_folder and (lacks_weights or end_markers.missing_end_marker([file.name for file in save])):
                 del self._by_step[step]
 
-    def drop_cut(self, torn: Collection[Place], ranks: int) -> None:
+    def drop_cut(self, torn: Collection[Place], ranks: int, pointer_texts: Mapping[Place, str]) -> None:
         """For a job that did not succeed: drops its latest saves until one is whole. Raises CutSave.
 
         `ranks` is 0 for a driver.
         """
-        first_fault, extras = "", self._extras()
+        first_fault, extras, dropped = "", self._extras(), []
         for save in (self._in_place, *self._by_step.values()):
             save[:] = [file for file in save if file not in extras or not _is_cut(file, torn)]
         while with_weights := [step for step, save in self._by_step.items() if self._weights(save)]:
-            step = max(with_weights, key=lambda step: self._by_step[step][-1].mtime_ns)
+            step = max(with_weights, key=lambda step: self._saved_at(self._by_step[step]))
             earlier = [self._by_step[other] for other in with_weights if other != step]
             if not (fault := self._fault_of(self._by_step[step], earlier, torn)):
                 break
             first_fault = first_fault or fault
-            del self._by_step[step]
+            dropped += self._by_step.pop(step)
+        if dropped and (ahead := self._ahead_of_the_weights(dropped, pointer_texts)):
+            raise CutSave(f"{first_fault}, and {ahead}")
         needed = sorted((file for file in self.files if file not in extras), key=lambda file: file.mtime_ns)
         weights = (file for file in self._in_place if names.is_state(file.name, file.size))
         fault = _first_cut(weights, torn) or mixture_in(needed, self._kind_of, ranks)
@@ -107,6 +111,24 @@ class LeftSaves:
         is_lacking = verdict.doubt not in (habits.Doubt.NONE, habits.Doubt.UNTIL_TRAINING, habits.Doubt.UNTIL_A_STEP)
         return f"{save[-1].name} is of a save that is not whole: {verdict.why}" if is_lacking else ""
 
+    def _saved_at(self, save: Iterable[SavedFile]) -> int:
+        """An evaluation may add its results to an older save at any time."""
+        return max((file.mtime_ns for file in save if self._weights([file])), default=0)
+
+    def _ahead_of_the_weights(self, dropped: Sequence[SavedFile], pointer_texts: Mapping[Place, str]) -> str:
+        """Finds a note of progress, or a file like `latest`, that is of a save which has been dropped."""
+        began = min(file.mtime_ns for file in dropped)
+        kept = max(map(self._saved_at, self._by_step.values()), default=0)
+        since = max(began - NOTE_LEAD_NS, (kept + began) // 2)
+        for file in self._in_place if kept else ():
+            if (text := pointer_texts.get((file.writer, file.name))) is not None:
+                is_ahead = bool(pointers.named_files(dropped, file.name, text, self._kind_of))
+            else:
+                is_ahead = end_markers.may_close_a_save(file.name) and file.mtime_ns > since
+            if is_ahead:
+                return f"{file.name} on {file.writer} already tells of that save"
+        return ""
+
     def _notes(self, save: Iterable[SavedFile]) -> set[str]:
         patterns = {self._kind_of(file.name).pattern for file in save}
         return set(filter(end_markers.may_close_a_save, patterns))
@@ -114,7 +136,7 @@ class LeftSaves:
     def _weights(self, files: Iterable[SavedFile]) -> Counter[str]:
         """Counts them by pattern."""
         found = {file.name for file in files if names.is_state(file.name, file.size)}
-        return Counter(self._kind_of(name).pattern for name in found if not _is_of_an_evaluation(name))
+        return Counter(self._kind_of(name).pattern for name in found if not is_of_an_evaluation(name))
 
 
 def _places_of_steps(kinds: Iterable[Kind]) -> dict[str, int]:
@@ -128,10 +150,6 @@ def _places_of_steps(kinds: Iterable[Kind]) -> dict[str, int]:
         ranking = [("." not in values[0], len(set(values)), float(values[-1])) for values in zip(*found)]
         places[pattern] = ranking.index(max(ranking))
     return places
-
-
-def _is_of_an_evaluation(name: str) -> bool:
-    return bool(RESULT.match(re.sub(r"^(val|valid|eval|test)[-_]", "", names.base_name(name).lower())))
 
 
 def _run_of(name: str, kind: Kind) -> str:

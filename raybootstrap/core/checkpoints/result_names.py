@@ -10,8 +10,8 @@ from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 
 # What an evaluation may write into the folder of the save that it has loaded.
 RESULT = re.compile(
-    # These are networks.
-    r"(?!predictor|scorer|(pred|prediction|score|feat|feature|output)[-_]?(model|net|extractor|encoder|head|proj))"
+    # These are parts of a checkpoint.
+    r"(?!predictor|scorer|batch_?(sampler|norm)|[a-z]+_scaler|output_layer\.|(pred|prediction|score|feat|feature|output)[-_]?(model|net|extractor|encoder|head|proj))"
     r"(pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np)"
 )
 DATA_FOLDER = re.compile(r"(^|/)(data|datasets?|tokens|tokenized)$")
@@ -37,6 +37,11 @@ def series_key(pattern: str) -> str:
         # The first files of a series have another pattern than the rest, since their numbers could be ranks.
         return as_pieces(pattern)
     return f"{folder}/?.{base.rpartition('.')[2]}" if folder and "." in base else ""
+
+
+def is_of_an_evaluation(name: str) -> bool:
+    base = re.sub(r"^(val|valid|eval|test)[-_]", "", names.base_name(name).lower())
+    return bool(RESULT.match(base)) or base.startswith("embeddings_rank")
 
 
 def is_a_ranks_result(pattern: str) -> bool:

@@ -197,6 +197,24 @@ def by_heirs(manifest: Manifest, hosts: list[str], heir_of: Mapping[str, str]) -
     return replace(manifest, hosts=hosts, files=files)
 
 
+def with_own_work(manifest: Manifest) -> Manifest:
+    """Before any checkpoint, keeps a host's marker or result from the others, or they would skip their own work.
+
+    Rank 0 may have written its own for all, so those go to every host.
+    """
+    if any(names.is_checkpoint(file.name, file.size) for file in manifest.needed):
+        return manifest
+
+    def is_own_work(file: SavedFile) -> bool:
+        base = names.base_name(file.name).lower()
+        is_work = names.OF_FINISHED_WORK.search(base) or names.is_state(file.name, file.size)
+        return bool(is_work) and file.role == "save" and file.writer != manifest.hosts[0] and not re.search(r"\d", base)
+
+    return replace(
+        manifest, files=[file._replace(role="older") if is_own_work(file) else file for file in manifest.files]
+    )
+
+
 def share_of(host: str, files: Sequence[SavedFile]) -> list[SavedFile]:
     """Every host gets the newest save, and its own older ones and logs.
 

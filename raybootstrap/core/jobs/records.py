@@ -91,7 +91,8 @@ class JobOptions:
 
     @property
     def has_snapshots(self) -> bool:
-        return self.may_restart or self.checkpoints is not None
+        """One that goes on in an earlier job's folder needs them to give every host that job's last save."""
+        return self.may_restart or self.checkpoints is not None or bool(self.continues and not self.borrows_its_folder)
 
     @property
     def borrows_its_folder(self) -> bool:

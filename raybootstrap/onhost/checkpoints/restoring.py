@@ -204,6 +204,7 @@ class Restorer:
         if not chosen:
             return None
         holders, manifest = self._holders, resuming.with_available_logs(chosen, manifests, available)
+        manifest = manifest if is_driver or holders.is_on_shared_storage else resuming.with_own_work(manifest)
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
         files = [file for file in manifest.files if file.id in available]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import Any, Mapping, NamedTuple, Sequence, TypedDict
 
 from raybootstrap.core.checkpoints import left_files, names
 from raybootstrap.core.checkpoints.left_files import LeftOnHost
 from raybootstrap.core.checkpoints.ownership import Ownership, unchanged_replicas, unowned
-from raybootstrap.core.checkpoints.samples import listing_of
+from raybootstrap.core.checkpoints.samples import Listing, listing_of
 from raybootstrap.core.checkpoints.snapshots import Manifest, order_of
+from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.holders import Holders
@@ -106,8 +109,7 @@ def list_left(session: Session, *, protected: Protected, began: float | None, ma
     folder = ProtectedFolder(session, protected)
     ownership = folder.ownership()
     if not ownership and began is not None:
-        earlier = {name: stamp for name, stamp in folder.scan().items() if stamp.mtime_ns < began * 1e9}
-        ownership = unowned(protected["job"], dict(earlier), boot_id())
+        ownership = unowned(protected["job"], dict(_from_before(began, folder)), boot_id())
         folder.store_ownership(ownership)
     if not ownership:
         return Left(ownership=None, written={}, replicas={}, torn=[], pointers={})
@@ -119,3 +121,15 @@ def list_left(session: Session, *, protected: Protected, began: float | None, ma
     torn = [name for name in files if signs.is_whole(folder.path(name)) is False] if may_be_cut else []
     pointers = signs.read_pointers(folder.path, written)
     return Left(ownership=ownership, written=dict(written), replicas=replicas, torn=torn, pointers=pointers)
+
+
+def _from_before(began: float, folder: ProtectedFolder) -> Listing:
+    """A listing has no times for folders. One that the job made must go with its files, or a script may pick it."""
+    listing = folder.scan()
+    earlier = {name: stamp for name, stamp in listing.items() if not stamp.is_folder and stamp.mtime_ns < began * 1e9}
+    parents = {str(parent) for name in earlier for parent in PurePosixPath(name).parents}
+    for name in (name for name, stamp in listing.items() if stamp.is_folder):
+        with ignoring(FileNotFoundError, because="it has just been deleted"):
+            if name in parents or os.stat(folder.path(name)).st_mtime < began:
+                earlier[name] = listing[name]
+    return earlier

@@ -43,6 +43,7 @@ REMEDIES = {
 }
 
 _ignored: deque[str] = deque(maxlen=100)
+_taking_ignored = threading.Lock()
 
 
 class Request(TypedDict):
@@ -133,7 +134,8 @@ def answer(session: Session, request: Request) -> Reply:
         reply["value"] = function(session, **request["arguments"])
     except Exception as error:
         reply["problem"] = problem_of(error)
-    reply["ignored"] = [_ignored.popleft() for _ in range(len(_ignored))]
+    with _taking_ignored:
+        reply["ignored"] = [_ignored.popleft() for _ in range(len(_ignored))]
     return reply
 
 

@@ -1,0 +1,41 @@
+"""`resubmit --in-place` of jobs that could not restart, on local disks."""
+
+from tests.bed.machine import HOME
+
+# Only rank 0 saves. It keeps one numbered folder beside `ckpt.txt`, and deletes the one before.
+EXTENDS = """
+import glob, os, pathlib, shutil, time
+saved = pathlib.Path("ckpt.txt")
+step = int(saved.read_text()) if saved.exists() else 0
+print("found", step, flush=True)
+time.sleep(3)
+if os.environ["NODE_RANK"] == "0":
+    old = glob.glob("out/*")
+    os.makedirs(f"out/step-{step + 100}")
+    pathlib.Path(f"out/step-{step + 100}/model.bin").write_text("weights")
+    saved.write_text(str(step + 100))
+    [shutil.rmtree(folder) for folder in old]
+"""
+IS_CUT = """
+import glob, os, pathlib, sys
+if glob.glob("out/*"):
+    sys.exit(print("newest", max(glob.glob("out/*"))))
+for step, text in ((100, "weights"), (200, "")):
+    os.makedirs(f"out/checkpoint-{step}")
+    pathlib.Path(f"out/checkpoint-{step}/model.pt").write_text(text)
+sys.exit(1)
+"""
+
+
+def test_every_rank_goes_on_from_the_last_whole_save_and_fetch_brings_no_deleted_one(site):
+    site.add_host(), site.add_host()
+    site.cli("up", "--no-check", site.inventory())
+    job = site.detach(EXTENDS, "--launcher=node", "--nodes=2")
+    cut = site.detach(IS_CUT, "--launcher=node", "--nodes=1")
+    site.cli("logs", "-f", job), site.cli("logs", "-f", cut, expect=None)
+    assert "newest out/checkpoint-100" in site.cli("resubmit", "--in-place", cut).stdout
+    for step in (100, 200):
+        assert site.cli("resubmit", "--in-place", job).stdout.count(f"found {step}") == 2
+    site.cli("fetch", job, "out", "--to", f"{HOME}/got")
+    got = site.control.home / "got/out"
+    assert sorted(str(path.relative_to(got)) for path in got.rglob("*")) == ["step-300", "step-300/model.bin"]
