@@ -77,6 +77,8 @@ class Attempt(Frozen):
     seconds_lost: float = 0
     # For a driver with snapshots: the hosts that were there for its tasks and actors.
     worker_hosts: tuple[str, ...] = ()
+    # Whether it went on from a restore, and took no snapshots.
+    is_unprotected: bool = False
 
 
 class Checkpoint(Frozen):

@@ -14,7 +14,7 @@ SAFE_ENDING = ".safe"
 def lost_files(copies: KnownCopies, timeline: Timeline, newest: Mapping[str, Sequence[Entry]]) -> list[SavedFile]:
     """Lists the newest snapshot's files that are not among `newest`, which has what is fetched of each host."""
     manifest = next(iter(copies.manifests), None)
-    if not manifest or manifest.order == LEGACY_ORDER or not timeline.follows_every_success(manifest):
+    if not manifest or manifest.order == LEGACY_ORDER or not timeline.is_up_to_date(manifest):
         return []
     fetched = {identity(entry) for entries in newest.values() for entry in entries}
     return [file for file in manifest.saved_files if not file.target and identity(file) not in fetched]

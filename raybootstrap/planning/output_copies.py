@@ -119,7 +119,7 @@ class _Substitute:
     def _take_snapshot(self) -> bool:
         """Puts one snapshot in the place of all protected files. Returns whether nothing else can be expected."""
         timeline = self._timeline
-        manifests = [each for each in self._copies.manifests if each.files and timeline.follows_every_success(each)]
+        manifests = [each for each in self._copies.manifests if each.files and timeline.is_up_to_date(each)]
         if not manifests:
             return False
         whole = (manifest for manifest in manifests if all(map(self._source_of, manifest.needed)))

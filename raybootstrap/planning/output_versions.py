@@ -32,6 +32,10 @@ class Run(NamedTuple):
     has_resumed: bool = False
     # False for a driver, whose work may move from host to host.
     has_ranks: bool = True
+    # As in an attempt's record.
+    is_unprotected: bool = False
+    # When its job was submitted, as in the order of a manifest.
+    submitted_ms: float = math.inf
 
 
 class HostFiles(NamedTuple):
@@ -66,7 +70,8 @@ def runs_of(jobs: Sequence[Job]) -> list[Run]:
             is_unfinished = bool(attempt.failure) or attempt.ended is None or job.state == "lost"
             has_succeeded = job.state == "succeeded" and not is_unfinished
             has_resumed = attempt.resumed_from is not None
-            runs.append(Run(hosts, begins, is_unfinished, has_succeeded, has_resumed, job.launcher != "ray"))
+            run = Run(hosts, begins, is_unfinished, has_succeeded, has_resumed, job.launcher != "ray")
+            runs.append(run._replace(is_unprotected=attempt.is_unprotected, submitted_ms=round(job.submitted * 1000)))
             ended = attempt.ended
         # The oldest records have no attempts.
         if not job.attempts and job.hosts_at_work:
@@ -105,10 +110,12 @@ class Timeline:
     def run_at(self, moment: float) -> int:
         return max((number for number, run in enumerate(self.runs) if run.begins <= moment), default=BEFORE_THE_JOB)
 
-    def follows_every_success(self, manifest: Manifest) -> bool:
-        """What a job left when it succeeded is whole, and later than its snapshots."""
-        succeeded = (number for number, run in enumerate(self.runs) if run.has_succeeded)
-        return self.run_at(manifest.saved) > max(succeeded, default=-math.inf)
+    def is_up_to_date(self, manifest: Manifest) -> bool:
+        """What a job left is later than all snapshots if it succeeded or took none, until the next takes that over."""
+        outdating = [number for number, run in enumerate(self.runs) if run.has_succeeded or run.is_unprotected]
+        if not outdating or self.run_at(manifest.saved) > outdating[-1]:
+            return True
+        return len(manifest.order) > 1 and manifest.order[1] > self.runs[outdating[-1]].submitted_ms
 
     def saved_in(self, entry: Entry) -> int | None:
         return self._saved_in.get((entry.name, entry.size, entry.mtime_ns))
@@ -158,7 +165,8 @@ def superseded(
 def _deleted_by_their_writers(listings: Mapping[str, HostFiles], timeline: Timeline) -> dict[str, set[str]]:
     """Finds copies that a restart has spread, of files that the job has then deleted where it had written them."""
     deleted: dict[str, set[str]] = {host: set() for host in listings}
-    if len(timeline.runs) < 2 or not timeline.runs[-1].has_ranks:
+    # A job that has failed may have deleted its last whole save to make way for one that was cut.
+    if len(timeline.runs) < 2 or not (timeline.runs[-1].has_ranks and timeline.runs[-1].has_succeeded):
         return deleted
     present = {host: {entry.name for entry in files.entries} for host, files in listings.items()}
     latest = {

@@ -86,9 +86,10 @@ def cluster_maker(make_world, monkeypatch):
             state = JobState("running", attempts=[*job.attempts, attempt], checkpoint=job.safe, warnings=warnings)
             job.controller = controller = checkpoints.Checkpoints(node_record(), job.spec, job.log.append, lambda: 0)
             job.resumption = controller.begin(state, view, wait)
-            job.attempts.append(attempt)
+            job.attempts.append(replace(attempt, is_unprotected=job.resumption.is_unprotected))
             job._next_sample = job._next_presence = job.now
-            job.idle(0.01)
+            if job.spec.has_snapshots:
+                job.idle(0.01)
             return job.read(ranks[0])
 
         def resubmit(state="stopped"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.snapshots.histories import EVERYWHERE, PAIR, PLACES, SHARED_CWD, TRAINER, cut, saves, whole
+from tests.snapshots.histories import EVERYWHERE, PAIR, PLACES, SHARED_CWD, TRAINER, cut, saves, spread_saves, whole
 
 WHOLE_FOLDERS = pytest.mark.parametrize("place", ["own", "local-cwd", "shared-cwd"])
 MARKERS = [("DONE", ""), (".stage1", ""), ("train.stamp", ""), ("out/stage1.done", ""), ("done.json", "[1]")]
@@ -100,10 +100,19 @@ def test_a_list_of_stages_in_a_shared_folder_keeps_those_from_before_the_save(cl
     assert job.restart("cb", lost="a") == {**whole(2), "stages.csv": "a\nb\nc\nd\n"}
 
 
-@pytest.mark.parametrize(("name", "text"), [("prep.done", ""), ("out/embeddings.npy", "of b")])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("prep.done", ""), ("stage1.done", ""), ("out/embeddings.npy", "b"), ("data/tokens_gpt2.bin", "b")],
+)
 @pytest.mark.parametrize(("hosts", "lost"), [("ab", ""), ("ac", "b")])
 def test_one_hosts_own_work_is_not_given_to_a_host_that_has_yet_to_do_it(cluster, name, text, hosts, lost):
     job = cluster("abc")
     job.start("ab"), job.train(20, step=1), job.write("b", name, text), job.train(90, step=2)
     job.restart(hosts, lost=lost)
     assert [job.read(host) for host in hosts] == [{}, {name: text}]
+
+
+def test_weights_that_only_another_rank_saves_reach_rank_0(cluster):
+    job = cluster("abc")
+    job.start("ab"), spread_saves(job, [(0, "out/actor.npz"), (1, "out/critic.npz")], 1, 2, 3)
+    assert job.restart("ab") == {"out/actor.npz": "3", "out/critic.npz": "3"}

@@ -242,3 +242,45 @@ def test_logs_alone_are_not_announced_as_a_save(cluster):
     job.start("ab"), job.write("a", "train.log", "loss\n"), succeed(job)
     assert job.start("ab") == {"train.log": "loss\n"}
     assert not job.log and job.resumption.saved is None
+
+
+def go_on_unprotected(job, hosts="ab"):
+    job.spec = replace(job.spec, recover=False, cwd="~/.raybootstrap/clusters/lab/jobs/job/work", submitted=job.now)
+    return job.start(hosts)
+
+
+@pytest.mark.parametrize("first", ["stopped", "succeeded", "unprotected"])
+@pytest.mark.parametrize("last_recovers", [False, True])
+def test_a_job_that_can_not_restart_gets_the_last_save_and_hands_on_all_that_it_wrote(cluster, first, last_recovers):
+    job = cluster("abc")
+    if first == "unprotected":
+        resubmit = run_unprotected(job, "ab")
+        write_saves(job, PAIR, 1, 2), resubmit()
+    else:
+        job.start("ab"), saves(job, 1, 2), (stop if first == "stopped" else succeed)(job)
+    go_on_unprotected(job)
+    assert job.read("b") == whole(2)
+    write_saves(job, [*PAIR, "study.db", "final/model.pt"], 3), job.resubmit("failed")
+    job.spec = replace(job.spec, recover=last_recovers)
+    assert job.start("ab") == job.read("b") == {**whole(3), "study.db": "3", "final/model.pt": "3"}
+    assert not job.set_aside("a")
+
+
+def test_each_hosts_own_data_is_no_save(cluster):
+    job = cluster("abc")
+    resubmit = run_unprotected(job, "ab")
+    job.write("a", "data/train.bin", "a"), job.write("a", "data/images.tar", "")
+    job.now += 35
+    job.write("b", "data/train.bin", "b"), resubmit(), job.start("ab")
+    assert [job.read(host) for host in "ab"] == [{"data/train.bin": host} for host in "ab"]
+
+
+@pytest.mark.parametrize("away", ["b", "c"])
+def test_a_driver_waits_only_for_the_host_that_has_its_checkpoint(cluster, away):
+    job = cluster("abc", launcher="ray")
+    job.start("abc")
+    for number in (1, 2):
+        job.train(300, step=30), job.write("c", "ckpt.pt", number), job.train(6, step=1)
+    succeed(job), job.up.remove(away)
+    hosts = "abc".replace(away, "")
+    assert (start_once_it_has_waited(job, hosts, "c") if away == "c" else job.start(hosts)) == {"ckpt.pt": "2"}

@@ -8,7 +8,6 @@ from raybootstrap.actions.files.transfers import of_names_left
 from raybootstrap.core.file_entries import Entry
 from raybootstrap.core.findings import Failure, Finding, error, info
 from raybootstrap.core.jobs.folders import owner_of
-from raybootstrap.core.jobs.records import JobOptions
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.jobs import Job
 from raybootstrap.onhost.jobs import artifacts
@@ -34,8 +33,7 @@ class OutputSearch:
         self._jobs = [Job.model_validate(view) for view in views]
         self._job = next((other for other in self._jobs if other.id == job.id), job)
         spec = next((view for view in views if view["id"] == job.id), {})
-        options = {key: spec[key] for key in ("recover", "max_restarts", "checkpoints") if spec.get(key)}
-        self._has_snapshots = JobOptions(cwd=job.cwd, continues=job.continues, **options).has_snapshots
+        self._has_snapshots = any(spec.get(option) for option in ("recover", "max_restarts", "checkpoints"))
         self.query = artifacts.Query(
             job=job.id, cwd=job.cwd, continues=job.continues, checkpoints=spec.get("checkpoints"), path=path
         )

@@ -91,7 +91,7 @@ def launch(
     if request.recover and not is_driver:
         placement = placement._replace(slots=with_spares(request, cluster.members, placement.slots))
     # Any host may become the head of a job that recovers, or keep copies of checkpoints.
-    is_everywhere = is_driver or request.has_snapshots
+    is_everywhere = is_driver or request.is_restored
     wanted = cluster.alive if is_everywhere else {slot["host"] for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
     eligible = {slot["host"] for slot in placement.slots} or wanted - set(request.exclude)

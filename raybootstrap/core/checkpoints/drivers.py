@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Collection
+from typing import Collection, Iterable
 
 from raybootstrap.core.checkpoints import names, namesakes, trial_names
 from raybootstrap.core.checkpoints.result_names import RESULT
@@ -27,6 +27,11 @@ def is_resumed_from(name: str, size: int) -> bool:
         return False
     is_named_so = names.SURE_SAVE_WORD.search(base) or names.WEIGHTS_SUFFIX.search(base) or STEP_WORD.search(base)
     return bool(is_named_so or names.step_folder(name)) or not any(map(str.isdigit, base))
+
+
+def savers(files: Iterable[SavedFile]) -> set[str]:
+    """Names the hosts that have written a checkpoint."""
+    return {file.writer for file in files if file.role == "save" and is_resumed_from(file.name, file.size)}
 
 
 def to_restore(files: Collection[SavedFile], manifest: Manifest) -> list[SavedFile]:

@@ -15,7 +15,7 @@ from raybootstrap.core.checkpoints.kinds import MOST_PIECES, Kinds
 from raybootstrap.core.checkpoints.left_mixtures import ONE_SAVE_NS
 from raybootstrap.core.checkpoints.left_saves import LeftSaves
 from raybootstrap.core.checkpoints.names import Kind
-from raybootstrap.core.checkpoints.result_names import RESULT
+from raybootstrap.core.checkpoints.result_names import RESULT, is_data
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
 
@@ -79,6 +79,8 @@ def _is_a_checkpoint(file: SavedFile) -> bool:
 
 def _is_a_result(file: SavedFile, pattern: str, alike: int) -> bool:
     """`alike` counts the files of its pattern. In doubt it is a checkpoint, since a needless copy does less harm."""
+    if is_data(file.name) and names.is_state(file.name, file.size) and not names.labelled_steps(file.name):
+        return True
     if not names.is_state(file.name, file.size) or drivers.is_resumed_from(file.name, file.size):
         return False
     if RESULT.match(names.base_name(file.name).lower()):

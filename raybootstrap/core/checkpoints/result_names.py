@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 
 from raybootstrap.core.checkpoints import names, streams
@@ -41,7 +42,14 @@ def series_key(pattern: str) -> str:
 
 def is_of_an_evaluation(name: str) -> bool:
     base = re.sub(r"^(val|valid|eval|test)[-_]", "", names.base_name(name).lower())
-    return bool(RESULT.match(base)) or base.startswith("embeddings_rank")
+    return bool(RESULT.match(base)) or bool(re.match(r"embeddings(_rank|\.np)", base))
+
+
+def is_data(name: str) -> bool:
+    """Whether it is like `data/train.bin`, which each host may download or prepare for itself."""
+    folders = name.lower().split("/")[:-1]
+    is_among_data = any(DATA_FOLDER.fullmatch(folder) or folder == "cache" for folder in folders)
+    return is_among_data and not os.path.isabs(name) and not names.SURE_SAVE_WORD.search(name.lower())
 
 
 def is_a_ranks_result(pattern: str) -> bool:

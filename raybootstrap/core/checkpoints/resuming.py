@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
+from raybootstrap.core.checkpoints.result_names import is_data, is_of_an_evaluation
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id, order_of
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
@@ -17,6 +18,7 @@ from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 SUSPECT_ATTEMPTS, SUSPECT_SECONDS = 2, 120
 # Fewer files than this are a job's settings, and no series of results.
 LEAST_RESULTS = 3
+MARKER_BYTES = 1024
 MISSING_FILE = re.compile(r"FileNotFoundError|No such file")
 
 
@@ -206,9 +208,9 @@ def with_own_work(manifest: Manifest) -> Manifest:
         return manifest
 
     def is_own_work(file: SavedFile) -> bool:
-        base = names.base_name(file.name).lower()
-        is_work = names.OF_FINISHED_WORK.search(base) or names.is_state(file.name, file.size)
-        return bool(is_work) and file.role == "save" and file.writer != manifest.hosts[0] and not re.search(r"\d", base)
+        is_a_marker = names.OF_FINISHED_WORK.search(names.base_name(file.name).lower()) and file.size < MARKER_BYTES
+        is_work = is_a_marker or is_data(file.name) or is_of_an_evaluation(file.name)
+        return bool(is_work) and file.role == "save" and file.writer != manifest.hosts[0]
 
     return replace(
         manifest, files=[file._replace(role="older") if is_own_work(file) else file for file in manifest.files]

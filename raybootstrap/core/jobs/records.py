@@ -91,8 +91,12 @@ class JobOptions:
 
     @property
     def has_snapshots(self) -> bool:
-        """One that goes on in an earlier job's folder needs them to give every host that job's last save."""
-        return self.may_restart or self.checkpoints is not None or bool(self.continues and not self.borrows_its_folder)
+        return self.may_restart or self.checkpoints is not None
+
+    @property
+    def is_restored(self) -> bool:
+        """Whether a restore comes first. In an earlier job's folder, that gives every host the last save."""
+        return self.has_snapshots or bool(self.continues and not self.borrows_its_folder)
 
     @property
     def borrows_its_folder(self) -> bool:
@@ -189,6 +193,8 @@ class AttemptRecord:
     suspect: Optional[str] = None
     # For a driver with snapshots: the hosts that were there for its tasks and actors.
     worker_hosts: List[str] = field(default_factory=list)
+    # Whether it went on from a restore and took no snapshots, so that all earlier ones are out of date.
+    is_unprotected: bool = False
 
 
 @dataclass(frozen=True)

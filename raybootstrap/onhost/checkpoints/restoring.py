@@ -143,8 +143,13 @@ class Restorer:
             return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
 
     def _take_over(self, predecessor: Predecessor, is_driver: bool) -> None:
-        if not is_driver and (away := taking_over.awaited(self._holders, self._surveys, predecessor)):
-            raise HoldersAway(away)
+        away = taking_over.absences(self._holders, self._surveys, predecessor, is_driver)
+        if away.awaited:
+            raise HoldersAway(away.awaited)
+        if away.passed_over:
+            self._say(
+                f"the job goes on without whatever the earlier one saved on {fold(away.passed_over)}, which is away"
+            )
         try:
             self.has_history |= taking_over.take_over(self._holders, self._surveys, predecessor, is_driver)
         except CutSave as fault:

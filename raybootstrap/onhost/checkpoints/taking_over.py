@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, Mapping, NamedTuple, Sequence, TypedDict
 
-from raybootstrap.core.checkpoints import left_files, names
+from raybootstrap.core.checkpoints import drivers, left_files, names
 from raybootstrap.core.checkpoints.left_files import LeftOnHost
 from raybootstrap.core.checkpoints.ownership import Ownership, unchanged_replicas, unowned
 from raybootstrap.core.checkpoints.samples import Listing, listing_of
@@ -32,11 +32,19 @@ class Predecessor(NamedTuple):
     # In a folder that is the job's alone: the time since which all was written by it. Otherwise None.
     began: float | None
     has_succeeded: bool
+    # Where a driver's tasks may have run.
+    staged_on: Sequence[str] = ()
 
     @property
     def last_void_order(self) -> tuple[int, ...]:
         """A host that was away at its end may still have its snapshots."""
         return (*self.order, sys.maxsize - 1)
+
+
+class Absences(NamedTuple):
+    awaited: list[str]
+    # Nothing says where a driver with no snapshots has saved, and any host of a large cluster may be down.
+    passed_over: list[str]
 
 
 class Left(TypedDict):
@@ -54,13 +62,17 @@ def is_due(predecessor: Predecessor, surveys: Mapping[str, Survey]) -> bool:
     return max([*attempts, *snapshots], default=()) <= predecessor.last_void_order
 
 
-def awaited(holders: Holders, surveys: Mapping[str, Survey], predecessor: Predecessor) -> list[str]:
-    """Lists the hosts that are away, and may have files of its last save."""
-    away = [host for host in predecessor.hosts if host not in surveys]
+def absences(holders: Holders, surveys: Mapping[str, Survey], predecessor: Predecessor, is_driver: bool) -> Absences:
+    """Finds the hosts that are away, and may have files of its last save."""
+    away = [host for host in (predecessor.staged_on if is_driver else predecessor.hosts) if host not in surveys]
     if not away or holders.is_on_shared_storage:
-        return []
+        return Absences([], [])
     last = _last_manifest(holders, surveys)
-    return [host for host in away if last.order[:-1] != predecessor.order or host not in last.idle_hosts]
+    if last.order[:-1] == predecessor.order:
+        # A driver that has lost a host keeps its whole snapshot when it succeeds.
+        idle = set(away) - drivers.savers(last.files) if is_driver and last.files else last.idle_hosts
+        return Absences([host for host in away if host not in idle], [])
+    return Absences([], away) if is_driver else Absences(away, [])
 
 
 def take_over(holders: Holders, surveys: Mapping[str, Survey], predecessor: Predecessor, is_driver: bool) -> bool:

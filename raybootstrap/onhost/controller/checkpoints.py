@@ -129,7 +129,11 @@ class Checkpoints:
         call_each(holders.answering, copies.delete_snapshots, protected=holders.protected, last=habits)
         sharers = {member for host in holders.ranks for member in holders.group_of(host)}
         ended = call_each(sharers.intersection(holders.answering), sampling.note_end, protected=holders.protected)
-        if guard and (idle := [host for host, has_work in ended.values.items() if not has_work]):
+        idle = [host for host, has_work in ended.values.items() if not has_work]
+        if self._spec.is_driver:
+            # Its tasks would make any other host's results again.
+            idle = sorted({*self._spec.folders, *holders.ranks} - drivers.savers(current.files if current else ()))
+        if guard and (idle or self._spec.is_driver):
             order = last.order if last and last.order[:-1] == guard.order else (*guard.order, 0)
             record = replace(last or Manifest((), 0, [], []), order=order, idle_hosts=idle)
             holders.hosts.each(holders.answering, partial(holders.send_manifest, manifest=record))
@@ -163,6 +167,8 @@ class Checkpoints:
             # There is nothing to restore, so a full home need not keep the job from running.
             holders.hosts.call_each(holders.answering, copies.delete_all, protected=holders.protected)
             return Resumption(warnings=[f"nothing of its work is protected: {failure.findings[0]}".rstrip(".")])
+        if not spec.has_snapshots:
+            return announce(restored, is_restart=False, was_warned=False, say=self._say)._replace(is_unprotected=True)
         guard = Guard(
             holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
         )

@@ -29,22 +29,27 @@ def former_jobs(cluster: str, spec: JobSpec) -> list[JobRecord]:
 
 
 def without_superseded(former: Sequence[JobRecord]) -> list[JobRecord]:
-    """Keeps those whose snapshots still count. A success has made all before it needless."""
-    start = max((place for place, record in enumerate(former, 1) if record.state.state == "succeeded"), default=0)
+    """Keeps those whose snapshots still count."""
+    start = max((place for place, record in enumerate(former, 1) if _outdates_snapshots(record)), default=0)
     return [record for record in former[start:] if record.spec.has_snapshots]
 
 
 def predecessor(spec: JobSpec, former: Sequence[JobRecord]) -> Predecessor | None:
-    """Finds the latest whose files no snapshot has: one that succeeded, or that ran before any took snapshots."""
+    """Finds the latest whose files no snapshot has: one that succeeded, or that took none."""
     ran = [record for record in former if record.state.attempts]
-    found = list(itertools.takewhile(lambda record: not record.spec.has_snapshots, ran))
-    found += (record for record in ran if record.state.state == "succeeded")
+    found = list(itertools.takewhile(lambda record: not record.spec.is_restored, ran))
+    found += (record for record in ran if _outdates_snapshots(record))
     if not (record := max(found, key=lambda record: record.spec.order, default=None)):
         return None
     last = record.state.attempts[-1]
     ranks = sum(slot["processes"] for slot in record.spec.slots if slot["host"] in last.hosts)
     began = None if spec.borrows_its_folder else ran[0].spec.submitted
-    return Predecessor(order_of(record.spec, last), last.hosts, ranks, began, record.state.state == "succeeded")
+    has_succeeded = record.state.state == "succeeded"
+    return Predecessor(order_of(record.spec, last), last.hosts, ranks, began, has_succeeded, list(record.spec.folders))
+
+
+def _outdates_snapshots(record: JobRecord) -> bool:
+    return record.state.state == "succeeded" or any(attempt.is_unprotected for attempt in record.state.attempts)
 
 
 def order_of(spec: JobSpec, attempt: AttemptRecord) -> tuple[int, ...]:

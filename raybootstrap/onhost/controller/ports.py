@@ -78,6 +78,8 @@ class Resumption(NamedTuple):
     # Whether the job is known to resume from its snapshots, and not from storage of its own.
     is_protected: bool = False
     warnings: Sequence[str] = ()
+    # As in an attempt's record.
+    is_unprotected: bool = False
 
 
 class Safety(NamedTuple):

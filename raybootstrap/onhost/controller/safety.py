@@ -28,7 +28,7 @@ class JobSafety:
         # A job that was warned has saved where no restart finds it.
         if resumption.is_protected or state.warnings:
             earlier = recovery.with_lost_time(earlier, resumption.saved)
-        attempts = [*earlier, replace(last, resumed_from=resumption.saved)]
+        attempts = [*earlier, replace(last, resumed_from=resumption.saved, is_unprotected=resumption.is_unprotected)]
         if attempts != state.attempts or state.state != "running":
             self._head.report(self._changed(attempts=attempts, state="running", message="", waits_for=None))
         if resumption.setback:

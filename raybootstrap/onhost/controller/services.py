@@ -48,7 +48,7 @@ class ControllerServices:
         is_users = not spec.id.startswith((CHECK_PREFIX, SHELL_PREFIX))
         self.monitor: ports.Monitor | None = HostMonitor(node, spec.id) if is_users else None
         self.checkpoints: ports.Snapshots | None = None
-        if spec.has_snapshots:
+        if spec.is_restored:
             from raybootstrap.onhost.controller.checkpoints import Checkpoints
 
             self.checkpoints = Checkpoints(node, spec, self.log.note, lambda: barriers.meetings)
