@@ -90,7 +90,7 @@ class LocalHosts(Fleet):
         os.utime(path, (START + at + self.skew.get(host if clock is None else clock, 0),) * 2)
         return path
 
-    def snapshot(self, at, hosts, files, keepers="hc", roles=None):
+    def snapshot(self, at, hosts, files, keepers="hc", roles=None, order=None):
         """`files` are pairs of a writer and a name, as they are now."""
         saved = []
         for writer, name in files:
@@ -106,7 +106,9 @@ class LocalHosts(Fleet):
                 shutil.copy2(path, self.job_dir(keeper) / "snapshots/files" / identity)
         for host in {*hosts, *keepers}:
             with self.logged_in(host):
-                SnapshotStore("lab", JOB).add_manifest(Manifest((0, 1, at // 100, at), START + at, list(hosts), saved))
+                SnapshotStore("lab", JOB).add_manifest(
+                    Manifest(order or (0, 1, at // 100, at), START + at, list(hosts), saved)
+                )
 
     def fetch(self, path=".", job=JOB, force=False):
         return fetch.fetch(self, job_control.find(self, job), path, self.to, force, lambda event: None)

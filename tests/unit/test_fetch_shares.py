@@ -5,7 +5,9 @@ import pytest
 from raybootstrap.core.checkpoints import namesakes
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.onhost.store.snapshot_store import SnapshotStore
-from tests.unit.local_hosts import JOB, codes
+from tests.unit.local_hosts import JOB, START, codes
+
+EXTENSION, WORK = "job-20260101-000100-bbbb", f"~/.raybootstrap/clusters/lab/jobs/{JOB}/work"
 
 
 @pytest.fixture
@@ -123,3 +125,15 @@ def test_a_host_that_a_drivers_last_attempt_did_without_is_not_missed(hosts, lat
     hosts.write("b", "model.pt", "new", 110)
     hosts.give_up_on("a")
     assert hosts.fetch("model.pt").exit_status == status and hosts.fetched() == {"model.pt": "new"}
+
+
+@pytest.mark.parametrize("later", ["takes snapshots", "takes none"])
+def test_the_save_of_a_finished_run_is_the_safe_one_only_if_its_extension_is_protected(hosts, later):
+    hosts.ran("a")
+    hosts.ran("a", job=EXTENSION, state="failed", first=1, continues=JOB, cwd=WORK, recover=later == "takes snapshots")
+    hosts.write("a", "ckpt.pt", "whole", 10)
+    # As the extension's restore stores it.
+    hosts.snapshot(10, "a", [("a", "ckpt.pt")], keepers="ab", order=(0, (START + 99) * 1000, 0, 0))
+    hosts.write("a", "ckpt.pt", "cut", 150)
+    hosts.fetch(job=EXTENSION)
+    assert hosts.fetched() == {"ckpt.pt": "cut", **({"ckpt.pt.safe": "whole"} if later == "takes snapshots" else {})}
