@@ -183,3 +183,34 @@ def test_the_save_at_stop_counts_without_a_model_that_only_the_last_two_had(clus
     job = cluster("abc")
     job.start("ab"), saves(job, 2, 3, names=["out/state.pt"]), saves(job, 4, 5, names=["out/state.pt", "out/model.pt"])
     assert stop_with_a_save(job, ["out/state.pt"], 6) == {"out/state.pt": "6", "out/model.pt": "5"}
+
+
+@pytest.mark.parametrize("note", ["out/meta.json", "out/checkpoint_info.json", "out/best_meta.json"])
+@pytest.mark.parametrize("end", ["power-cut", "stop"])
+def test_a_note_about_the_best_model_holds_no_save_back(cluster, note, end):
+    job = cluster("abc")
+    job.start("ab")
+    for n in range(2, 7):
+        job.train(300, step=60), job.write("a", "out/last.pt", n)
+        if n == 6 and end == "stop":
+            job.idle(0.3), job.fail(was_stopped=True, has_exited=True), job.resubmit()
+            assert job.start("ab")["out/last.pt"] == "6", job.log
+            return
+        job.idle(40, meets=True, step=4)
+        if n < 6:
+            job.write("a", "out/best.pt", n), job.write("a", note, n)
+        job.train(6, step=1), job.train(1200, step=100)
+    warnings = list(job.guard.warnings)
+    assert (job.restart("cb", lost="a")["out/last.pt"], warnings) == ("6", [])
+
+
+@pytest.mark.parametrize("note", ["eval/meta.json", "eval/step_{}00/metadata.json"])
+def test_the_save_at_stop_counts_without_an_evaluations_metadata(cluster, note):
+    job = cluster("abc")
+    job.start("ab")
+    for n in range(2, 6):
+        job.train(300, step=60), [job.write("a", name, n) for name in PAIR], job.idle(40, meets=True, step=4)
+        job.write("a", note.format(n), n), job.train(6, step=1)
+    job.train(250, step=50), [job.write("a", name, 6) for name in PAIR], job.idle(0.3)
+    job.fail(was_stopped=True, has_exited=True), job.resubmit()
+    assert job.start("ab")[PAIR[0]] == "6", job.log

@@ -284,3 +284,31 @@ def test_a_driver_waits_only_for_the_host_that_has_its_checkpoint(cluster, away)
     succeed(job), job.up.remove(away)
     hosts = "abc".replace(away, "")
     assert (start_once_it_has_waited(job, hosts, "c") if away == "c" else job.start(hosts)) == {"ckpt.pt": "2"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["data/ppo/actor.pth", "data/ppo/critic.pth"],
+        ["data/ppo/actor.pth", "data/ppo/critic.pth", "data/ppo/optimizer.pth"],
+        ["data/run/generator.pt", "data/run/discriminator.pt"],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("first", ["succeeded", "failed"])
+def test_a_checkpoint_under_data_reaches_every_host(cluster, names, first):
+    job = cluster("abc")
+    if first == "failed":
+        resubmit = run_unprotected(job, "ab")
+        write_saves(job, names, 2, 3, 4), resubmit()
+    else:
+        job.start("ab"), saves(job, 2, 3, 4, names=names), succeed(job)
+    job.start("ab")
+    assert job.read("b") == dict.fromkeys(names, "4"), job.log
+
+
+def test_a_driver_waits_for_the_host_of_the_save_that_it_made_as_it_ended(cluster):
+    job = cluster("abc", launcher="ray")
+    job.start("abc"), job.train(300, step=30), job.write("c", "ckpt.pt", 3), job.idle(1)
+    succeed(job), job.up.remove("c")
+    assert start_once_it_has_waited(job, "ab", "c") == {"ckpt.pt": "3"}

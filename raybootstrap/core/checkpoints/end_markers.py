@@ -17,6 +17,7 @@ PROGRESS = re.compile(
     r"((last|latest|current|global|train|training|trainer|resume|ckpt|checkpoint)_)?(progress|epoch|step|iter|state)(\.|$)"
     r"|(meta|metadata|resume|ckpt|checkpoint|(train|training|resume|ckpt|checkpoint)_(info|meta))(_#)?\.(json|ya?ml|txt)$"
 )
+EVALUATIONS_FOLDER = re.compile(r"(^|/)(evals?|evaluations?|samples)/")
 
 
 def is_sure_marker(marker: str) -> bool:
@@ -40,4 +41,4 @@ def first_shard_beside(metadata: str) -> str:
 
 def may_close_a_save(pattern: str) -> bool:
     """Whether a script may resume from this note, and write it only after the evaluation that follows a save."""
-    return bool(PROGRESS.match(names.base_name(pattern)))
+    return bool(PROGRESS.match(names.base_name(pattern))) and not EVALUATIONS_FOLDER.search(pattern)

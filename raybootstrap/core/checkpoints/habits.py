@@ -37,7 +37,7 @@ class Doubt(enum.IntEnum):
 class Verdict(NamedTuple):
     doubt: Doubt = Doubt.NONE
     why: str = ""
-    # Its only doubt is over weights that earlier saves have done without.
+    # Its only doubt is over files that may come with some saves only.
     may_be_chance: bool = False
 
 
@@ -180,7 +180,10 @@ class Habits:
                         if is_for_training
                         else _doubt_of(pattern, written, state, len(seen), pattern in lacked_once)
                     )
-                    verdict = max(verdict, Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote"))
+                    lack = Verdict(doubt, f"it lacks {pattern}, which earlier saves wrote")
+                    if doubt == Doubt.GRAVE and pattern not in state and _has_come_with_best(pattern, written, shapes):
+                        lack = lack._replace(doubt=Doubt.UNTIL_TRAINING, may_be_chance=True)
+                    verdict = max(verdict, lack)
         return verdict if verdict.doubt else Verdict()
 
     def _is_in_turn(self, pattern: str, written: Collection[str]) -> bool:
@@ -215,6 +218,13 @@ def _is_optional(pattern: str, written: Collection[str], state: Collection[str])
         return False
     weights = [other for other in written if other in state]
     return any(other.lower().count("best") < marks for other in weights or written)
+
+
+def _has_come_with_best(note: str, written: Collection[str], shapes: Sequence[Shape]) -> bool:
+    """Whether it has only ever come together with a best model, which this save does not have."""
+    bursts = [burst for shape in shapes for burst in shape if note in burst]
+    is_without = note not in written and not any(map(names.is_best, written))
+    return is_without and bool(bursts) and all(any(map(names.is_best, burst)) for burst in bursts)
 
 
 def _doubt_as_an_extra(pattern: str, written: Collection[str], state: Collection[str]) -> Doubt | None:

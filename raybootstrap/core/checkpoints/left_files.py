@@ -30,14 +30,17 @@ class LeftOnHost(NamedTuple):
     pointers: Mapping[str, str]
 
 
-def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lead: str, may_be_cut: bool) -> Manifest:
-    """`empty` has what is known of the job's saves, and no files. `lead` is rank 0's host, if any. Raises CutSave."""
-    kinds = Kinds(ranks, empty.habits, empty.step_patterns)
+def manifest_of(left: Mapping[str, LeftOnHost], known: Manifest, ranks: int, lead: str, may_be_cut: bool) -> Manifest:
+    """`known` has what is known of the job's saves. `lead` is rank 0's host, if any. Raises CutSave."""
+    kinds = Kinds(ranks, known.habits, known.step_patterns)
 
     def kind_of(name: str) -> Kind:
-        return trial_names.kind_of(trial_names.judge_of(empty, name), name, kinds)
+        return trial_names.kind_of(trial_names.judge_of(known, name), name, kinds)
 
     originals = list(_originals(left))
+    # A job that has written no weights has cut none.
+    restored = {file[:3] for file in known.files}
+    may_be_cut &= any(file[:3] not in restored for file in originals if names.is_state(file.name, file.size))
     counts = Counter(kind_of(file.name).pattern for file in originals)
     torn = {(host, name) for host, one in left.items() for name in one.torn}
     with_weights = {names.folder_name(file.name) for file in originals if _is_a_checkpoint(file)}
@@ -55,14 +58,14 @@ def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lea
         if names.is_log(file.name) or (streams.item_of(file.name) and not is_a_note):
             files.append(file._replace(role="log"))
         elif not _is_a_result(file, pattern, counts[pattern]):
-            by_trial.setdefault(trial_names.judge_of(empty, file.name), []).append(file)
+            by_trial.setdefault(trial_names.judge_of(known, file.name), []).append(file)
         elif (file.writer, file.name) not in torn:
             # Results stay with the host that has them.
             files.append(file._replace(role="older"))
     for own in by_trial.values():
         saves = LeftSaves(own, kind_of)
         if lead in left:
-            saves.drop_deleted(lead, empty.habits)
+            saves.drop_deleted(lead, known.habits)
         if may_be_cut:
             saves.drop_cut(torn, ranks if lead else 0, texts)
         files += with_roles(list(_numbered(saves.files, kind_of)), kind_of)
@@ -70,7 +73,7 @@ def manifest_of(left: Mapping[str, LeftOnHost], empty: Manifest, ranks: int, lea
         named = pointers.named_files(files, pointer, text, kind_of)
         files = pointers.with_named_as_newest(files, pointer, named) or files
     times = [file.mtime_ns for file in files if file.is_needed] or [file.mtime_ns for file in files]
-    return replace(empty, files=files, saved=max(times, default=0) / 1e9, standing="whole")
+    return replace(known, files=files, saved=max(times, default=0) / 1e9, standing="whole")
 
 
 def _is_a_checkpoint(file: SavedFile) -> bool:
@@ -107,10 +110,10 @@ def _numbered(files: Iterable[SavedFile], kind_of: Callable[[str], Kind]) -> Ite
 
 def _originals(left: Mapping[str, LeftOnHost]) -> Iterator[SavedFile]:
     """A replica goes stale as its writer goes on, so it counts only if that host is away, and no other has the name."""
-    known = {name for one in left.values() for name in one.written if name not in one.replicas}
+    seen = {name for one in left.values() for name in one.written if name not in one.replicas}
     for host, one in left.items():
         for name, stamp in one.written.items():
-            is_replica = name in one.replicas and (name in known or one.replicas[name] in left)
+            is_replica = name in one.replicas and (name in seen or one.replicas[name] in left)
             if not stamp.is_folder and not is_replica:
-                known.add(name)
+                seen.add(name)
                 yield SavedFile(name, *stamp, host, file_id(host, name + stamp.target, stamp.size, stamp.mtime_ns))

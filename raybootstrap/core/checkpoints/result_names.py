@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 
 from raybootstrap.core.checkpoints import names, streams
@@ -16,6 +15,8 @@ RESULT = re.compile(
     r"(pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np)"
 )
 DATA_FOLDER = re.compile(r"(^|/)(data|datasets?|tokens|tokenized)$")
+# Runs are kept under `data` too, so the folder alone does not tell.
+DATA_FILE = re.compile(r"token|train|val|test|shard|chunk|data|feat|emb|cache|\.(bin|npy|arrow)$|(?<!\.pth)\.tar$")
 
 
 def may_be_a_result(pattern: str) -> bool:
@@ -49,7 +50,8 @@ def is_data(name: str) -> bool:
     """Whether it is like `data/train.bin`, which each host may download or prepare for itself."""
     folders = name.lower().split("/")[:-1]
     is_among_data = any(DATA_FOLDER.fullmatch(folder) or folder == "cache" for folder in folders)
-    return is_among_data and not os.path.isabs(name) and not names.SURE_SAVE_WORD.search(name.lower())
+    is_named_so = DATA_FILE.search(names.base_name(name).lower()) and not re.search("state|^/", name.lower())
+    return is_among_data and bool(is_named_so) and not names.SURE_SAVE_WORD.search(name.lower())
 
 
 def is_a_ranks_result(pattern: str) -> bool:

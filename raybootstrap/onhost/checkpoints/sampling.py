@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import Any, Collection, TypedDict
+from typing import Any, Collection, Literal, TypedDict
 
 from raybootstrap.core.checkpoints import drivers, names, scope
 from raybootstrap.core.checkpoints.ownership import unchanged_replicas
@@ -268,11 +268,14 @@ def note_presence(session: Session, *, protected: Protected) -> None:
     ProtectedFolder(session, protected).note_presence()
 
 
+Work = Literal["none", "results", "checkpoint"]
+
+
 @operation(300)
-def note_end(session: Session, *, protected: Protected) -> bool:
+def note_end(session: Session, *, protected: Protected) -> Work:
     """Records the files as the job has left them. Whatever changes after this is not the job's doing.
 
-    Returns whether any of them may be the job's own work, and not a log or another host's file.
+    Says which kind of the job's own work they may include. A log or another host's file is none.
     """
     folder = ProtectedFolder(session, protected)
     # A job that goes on in this one's place may have begun.
@@ -283,5 +286,7 @@ def note_end(session: Session, *, protected: Protected) -> bool:
             folder.store_ownership({**ownership, "left": left})
         written = folder.written(listing_of(ownership["before"]), left)
         own = written.keys() - unchanged_replicas(ownership, written).keys()
-        return any(not written[name].is_folder and not names.is_log(name) for name in own)
-    return True
+        work = [name for name in own if not written[name].is_folder and not names.is_log(name)]
+        if not any(drivers.is_resumed_from(name, written[name].size) for name in work):
+            return "results" if work else "none"
+    return "checkpoint"

@@ -99,14 +99,23 @@ def take_over(holders: Holders, surveys: Mapping[str, Survey], predecessor: Pred
             # Its files have no hashes, and must be trusted as they would be without raybootstrap.
             surveys[member].update({"ownership": record or answer["ownership"], "has_rebooted": False})
     hosts = list(dict.fromkeys([*predecessor.hosts, *left]))
-    empty = replace(_last_manifest(holders, surveys), order=(*predecessor.order, sys.maxsize), hosts=hosts)
+    known = replace(_last_manifest(holders, surveys), order=(*predecessor.order, sys.maxsize), hosts=hosts)
     lead = "" if is_driver else predecessor.hosts[0]
-    manifest = left_files.manifest_of(left, replace(empty, idle_hosts=[]), predecessor.ranks, lead, may_be_cut)
+    manifest = left_files.manifest_of(left, replace(known, idle_hosts=[]), predecessor.ranks, lead, may_be_cut)
+    if may_be_cut:
+        _spare_last_copies(surveys, manifest)
     if manifest.files:
         holders.hosts.each(surveys, lambda host: holders.send_manifest(host, manifest)).or_raise()
         for survey in surveys.values():
             survey["snapshots"].insert(0, manifest.id)
     return bool(manifest.files)
+
+
+def _spare_last_copies(surveys: Mapping[str, Survey], manifest: Manifest) -> None:
+    """Has a restore set aside, and not delete, what an earlier one gave to a host and its writer no longer has."""
+    kept = {file.name for file in manifest.files}
+    for record in filter(None, (survey["ownership"] for survey in surveys.values())):
+        record["given"] = {name: row for name, row in record["given"].items() if name in kept}
 
 
 def _last_manifest(holders: Holders, surveys: Mapping[str, Survey]) -> Manifest:

@@ -49,6 +49,8 @@ class Checkpoints:
         self._watching = threading.Lock()
         self._warnings: list[str] = []
         self._losses: DriverLosses | None = None
+        # For a job that takes no snapshots: the manifest that it began from, without its files.
+        self._restored_habits: Manifest | None = None
 
     def begin(self, state: JobState, view: Callable[[], ClusterView], on_wait: OnWait) -> Resumption:
         former = history.former_jobs(self._node["cluster"], self._spec)
@@ -124,15 +126,17 @@ class Checkpoints:
         """`resubmit --in-place` needs to know which files the job has left, and what its saves were like."""
         guard, call_each = self._guard, holders.hosts.call_each
         current = guard.ledger.current if guard else None
-        last = replace(current, hosts=[], files=[]) if current else None
+        last = replace(current, hosts=[], files=[]) if current else self._restored_habits
         habits = last.to_json() if last else None
         call_each(holders.answering, copies.delete_snapshots, protected=holders.protected, last=habits)
         sharers = {member for host in holders.ranks for member in holders.group_of(host)}
         ended = call_each(sharers.intersection(holders.answering), sampling.note_end, protected=holders.protected)
-        idle = [host for host, has_work in ended.values.items() if not has_work]
+        idle = [host for host, work in ended.values.items() if work == "none"]
         if self._spec.is_driver:
             # Its tasks would make any other host's results again.
-            idle = sorted({*self._spec.folders, *holders.ranks} - drivers.savers(current.files if current else ()))
+            savers = drivers.savers(current.files if current else ())
+            savers.update(host for host, work in ended.values.items() if work == "checkpoint")
+            idle = sorted({*self._spec.folders, *holders.ranks} - savers)
         if guard and (idle or self._spec.is_driver):
             order = last.order if last and last.order[:-1] == guard.order else (*guard.order, 0)
             record = replace(last or Manifest((), 0, [], []), order=order, idle_hosts=idle)
@@ -168,6 +172,7 @@ class Checkpoints:
             holders.hosts.call_each(holders.answering, copies.delete_all, protected=holders.protected)
             return Resumption(warnings=[f"nothing of its work is protected: {failure.findings[0]}".rstrip(".")])
         if not spec.has_snapshots:
+            self._restored_habits = restored.manifest and replace(restored.manifest, hosts=[], files=[])
             return announce(restored, is_restart=False, was_warned=False, say=self._say)._replace(is_unprotected=True)
         guard = Guard(
             holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
