@@ -18,7 +18,8 @@ OLD, NEW = (SafeSnapshot(f"1-{saved}", saved, 9, ["a", "b"]) for saved in (1, 2)
         ("stopped", NEW, {}, False),
         ("failed", OLD, {}, True),
         ("failed", None, {}, True),
-        ("succeeded", None, {"recover": False}, True),
+        ("succeeded", None, {"recover": False}, False),
+        ("succeeded", None, {"recover": False, "cwd": "/project"}, True),
         ("succeeded", NEW, {"continues": None}, True),
     ],
 )
