@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from raybootstrap.core.checkpoints import drivers, names, namesakes
 from raybootstrap.core.checkpoints.namesakes import OwnNames
 from raybootstrap.core.checkpoints.samples import Place
+from raybootstrap.core.checkpoints.save_names import with_parents
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.file_entries import Entry
 from raybootstrap.model.jobs import Job
@@ -182,15 +182,10 @@ def _deleted_by_their_writers(listings: Mapping[str, HostFiles], timeline: Timel
             # Only later work shows that the writer's disk has not been wiped.
             is_gone = writer in present and entry.name not in present[writer]
             if writer and is_gone and latest[writer] > timeline.written_in(host, files, entry):
-                deleted[host].add(entry.name)
-                deleted[host].update(_parents(entry.name) - present[writer])
+                deleted[host].update(set(with_parents(entry.name)) - present[writer])
         kept = (entry.name for entry in files.entries if deleted[host] and entry.name not in deleted[host])
-        deleted[host] -= {parent for name in kept for parent in _parents(name)}
+        deleted[host] -= {parent for name in kept for parent in with_parents(name)[:-1]}
     return deleted
-
-
-def _parents(name: str) -> set[str]:
-    return {str(parent) for parent in PurePosixPath(name).parents}
 
 
 def latest_of_moved(listings: Mapping[str, HostFiles], timeline: Timeline) -> set[Place]:

@@ -113,7 +113,7 @@ class LeftSaves:
 
     def _saved_at(self, save: Iterable[SavedFile]) -> int:
         """An evaluation may add its results to an older save at any time."""
-        return max((file.mtime_ns for file in save if self._weights([file])), default=0)
+        return max((file.mtime_ns for file in save if _is_weights(file)), default=0)
 
     def _ahead_of_the_weights(self, dropped: Sequence[SavedFile], pointer_texts: Mapping[Place, str]) -> str:
         """Finds a note of progress, or a file like `latest`, that is of a save which has been dropped."""
@@ -135,8 +135,12 @@ class LeftSaves:
 
     def _weights(self, files: Iterable[SavedFile]) -> Counter[str]:
         """Counts them by pattern."""
-        found = {file.name for file in files if names.is_state(file.name, file.size)}
-        return Counter(self._kind_of(name).pattern for name in found if not is_of_an_evaluation(name))
+        found = {file.name for file in files if _is_weights(file)}
+        return Counter(self._kind_of(name).pattern for name in found)
+
+
+def _is_weights(file: SavedFile) -> bool:
+    return names.is_state(file.name, file.size) and not is_of_an_evaluation(file.name)
 
 
 def _places_of_steps(kinds: Iterable[Kind]) -> dict[str, int]:

@@ -11,7 +11,8 @@ from raybootstrap.core.checkpoints.kinds import SHARED_KINDS, as_pieces
 # What an evaluation may write into the folder of the save that it has loaded.
 RESULT = re.compile(
     # These are parts of a checkpoint.
-    r"(?!predictor|scorer|batch_?(sampler|norm)|[a-z]+_scaler|output_layer\.|(pred|prediction|score|feat|feature|output)[-_]?(model|net|extractor|encoder|head|proj))"
+    r"(?!predictor|scorer|batch_?(sampler|norm)|[a-z]+_scaler|output_layer\."
+    r"|(pred|prediction|score|feat|feature|output)[-_]?(model|net|extractor|encoder|head|proj))"
     r"(pred|logit|feat|score|result|output|batch|emb(edding)?s?_\d+\.np)"
 )
 DATA_FOLDER = re.compile(r"(^|/)(data|datasets?|tokens|tokenized)$")

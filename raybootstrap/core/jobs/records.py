@@ -260,6 +260,11 @@ class JobState:
         return self.exit_status is not None
 
     @property
+    def outdates_snapshots(self) -> bool:
+        """Whether the files that it has left are later than every snapshot of its folder."""
+        return self.state == "succeeded" or any(attempt.is_unprotected for attempt in self.attempts)
+
+    @property
     def is_final(self) -> bool:
         return self.has_ended and not self.is_tentative
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any, Mapping, NamedTuple, Sequence, TypedDict
 
 from raybootstrap.core.checkpoints import drivers, left_files, names
 from raybootstrap.core.checkpoints.left_files import LeftOnHost
 from raybootstrap.core.checkpoints.ownership import Ownership, unchanged_replicas, unowned
 from raybootstrap.core.checkpoints.samples import Listing, listing_of
+from raybootstrap.core.checkpoints.save_names import with_parents
 from raybootstrap.core.checkpoints.snapshots import Manifest, order_of
 from raybootstrap.core.debug import ignoring
 from raybootstrap.onhost.checkpoints import signs
@@ -148,7 +148,7 @@ def _from_before(began: float, folder: ProtectedFolder) -> Listing:
     """A listing has no times for folders. One that the job made must go with its files, or a script may pick it."""
     listing = folder.scan()
     earlier = {name: stamp for name, stamp in listing.items() if not stamp.is_folder and stamp.mtime_ns < began * 1e9}
-    parents = {str(parent) for name in earlier for parent in PurePosixPath(name).parents}
+    parents = {parent for name in earlier for parent in with_parents(name)[:-1]}
     for name in (name for name, stamp in listing.items() if stamp.is_folder):
         with ignoring(FileNotFoundError, because="it has just been deleted"):
             if name in parents or os.stat(folder.path(name)).st_mtime < began:

@@ -30,7 +30,7 @@ def former_jobs(cluster: str, spec: JobSpec) -> list[JobRecord]:
 
 def without_superseded(former: Sequence[JobRecord]) -> list[JobRecord]:
     """Keeps those whose snapshots still count."""
-    start = max((place for place, record in enumerate(former, 1) if _outdates_snapshots(record)), default=0)
+    start = max((place for place, record in enumerate(former, 1) if record.state.outdates_snapshots), default=0)
     return [record for record in former[start:] if record.spec.has_snapshots]
 
 
@@ -38,7 +38,7 @@ def predecessor(spec: JobSpec, former: Sequence[JobRecord]) -> Predecessor | Non
     """Finds the latest whose files no snapshot has: one that succeeded, or that took none."""
     ran = [record for record in former if record.state.attempts]
     found = list(itertools.takewhile(lambda record: not record.spec.is_restored, ran))
-    found += (record for record in ran if _outdates_snapshots(record))
+    found += (record for record in ran if record.state.outdates_snapshots)
     if not (record := max(found, key=lambda record: record.spec.order, default=None)):
         return None
     last = record.state.attempts[-1]
@@ -46,10 +46,6 @@ def predecessor(spec: JobSpec, former: Sequence[JobRecord]) -> Predecessor | Non
     began = None if spec.borrows_its_folder else ran[0].spec.submitted
     has_succeeded = record.state.state == "succeeded"
     return Predecessor(order_of(record.spec, last), last.hosts, ranks, began, has_succeeded, list(record.spec.folders))
-
-
-def _outdates_snapshots(record: JobRecord) -> bool:
-    return record.state.state == "succeeded" or any(attempt.is_unprotected for attempt in record.state.attempts)
 
 
 def order_of(spec: JobSpec, attempt: AttemptRecord) -> tuple[int, ...]:

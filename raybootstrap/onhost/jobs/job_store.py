@@ -12,7 +12,7 @@ from raybootstrap.core.cluster.messages import Stop
 from raybootstrap.core.debug import ignoring
 from raybootstrap.core.jobs import queue
 from raybootstrap.core.jobs.log_lines import Selection
-from raybootstrap.core.jobs.records import JobRecord, JobState, LogRecord, StopRequest
+from raybootstrap.core.jobs.records import JobRecord, LogRecord, StopRequest
 from raybootstrap.core.jobs.waits import Wait
 from raybootstrap.core.names import CHECK_PREFIX, JOB_PREFIX
 from raybootstrap.onhost.jobs import job_status
@@ -213,14 +213,9 @@ def _without_replaced_save(record: JobRecord, family: Iterable[JobRecord]) -> Jo
         return record
     successors = (other for other in family if other.spec.continues and other.spec.order > record.spec.order)
     later = (other.state for other in successors if other.spec.is_restored)
-    if any(_has_outdated(state, safe.saved) for state in later):
+    if any(state.outdates_snapshots or (state.checkpoint or safe).saved != safe.saved for state in later):
         return replace(record, state=replace(record.state, checkpoint=None))
     return record
-
-
-def _has_outdated(later: JobState, saved: float) -> bool:
-    has_saved_again = bool(later.checkpoint and later.checkpoint.saved != saved)
-    return has_saved_again or later.state == "succeeded" or any(attempt.is_unprotected for attempt in later.attempts)
 
 
 def _newest(session: Session, jobs: list[str], owner: str | None) -> JobRecord | None:
