@@ -148,9 +148,13 @@ class Boundaries:
         """Whether it came before these weights, and not after the last. Or each save would wait for the next's note."""
         lead = repeat.at - note.at
         lag = self._pauses.before(repeat) - lead
-        if not self._weights.include(repeat) or lag <= max(TRAINING_SECONDS, lead):
-            return False
         saved_at = max((write.step for write in self._save.last_weights.values()), default=0)
+        if not self._weights.include(repeat):
+            return False
+        if 0 < saved_at < note.step == repeat.step:
+            return True
+        if lag <= max(TRAINING_SECONDS, lead):
+            return False
         return note.step > saved_at if note.step and saved_at else lag > SHORT_FACTOR * lead
 
     def _pass_over_save(self, write: Write, going_on: GoingOn | None) -> None:

@@ -233,7 +233,8 @@ def _doubt_as_an_extra(pattern: str, written: Collection[str], state: Collection
     if pattern not in state or not weights or names.COMPANION.search(base) or names.is_named_as_latest(base):
         return None
     is_beside_the_latest = any(map(names.is_named_as_latest, weights))
-    if names.OF_AN_EVALUATION.search(base) or (is_beside_the_latest and "*" in as_pieces(base)):
+    is_for_a_tracker = names.TRACKERS_FOLDER.search(pattern) and not all(map(names.TRACKERS_FOLDER.search, weights))
+    if is_for_a_tracker or names.OF_AN_EVALUATION.search(base) or (is_beside_the_latest and "*" in as_pieces(base)):
         return Doubt.UNTIL_TRAINING
     return Doubt.UNTIL_A_STEP if is_beside_the_latest else None
 

@@ -111,16 +111,14 @@ class JobTracker:
         changed = trials.take(samples)
         last_save = max(trial.tracker.contents.last_save for trial in trials.judges)
         active = [trial for trial in trials.by_key.values() if trial.key in changed or trial.is_active(now)]
-        proven = {
-            trial.key: trial.observe(now, trials.shares.samples_of(trial.key), signs, trial.key in changed, last_save)
-            for trial in (trials.rest, *active)
-        }
-        # Only a trial that is set apart waits for others, and the rest of a job that has such.
-        alone = [trial for trial in active if trial.key not in trials.apart] + [trials.rest] * (not trials.apart)
-        alone = [trial for trial in alone if trial.waiting]
+        for trial in (trials.rest, *active):
+            trial.observe(now, trials.shares.samples_of(trial.key), signs, trial.key in changed, last_save)
+        # Only a trial that is set apart makes snapshots. The others just learn their habits.
+        alone = [trial for trial in active if trial.key not in trials.apart and trial.waiting]
         for trial in alone:
             trial.release(trial.waiting[-1])
-        has_found_trials = any(trials.set_apart_if_drifting(trial, active) for trial in alone if trial.key)
+        released = [] if trials.apart else self._release(now, signs)
+        has_found_trials = any(trials.set_apart_if_drifting(trial, active) for trial in alone)
         self._active = [trials.rest, *(trial for trial in active if trial.key in trials.apart)]
         saved_at = max((trial.saves[-1] for trial in active if trial.saves), default=-math.inf)
         have_deleted = [
@@ -129,13 +127,10 @@ class JobTracker:
             if trial.key or trials.apart
         ]
         self._take_last_writes(now, active)
-        if not trials.apart:
-            if last := trials.rest.waiting[-1:]:
-                trials.rest.release(last[0])
-            self.candidate = trials.rest.tracker.candidate
-            return [replace(one, trials=trials.records) for one in [*proven[""], *(one.candidate for one in last)]]
-        released = self._release(now, signs)
+        released += self._release(now, signs)
         self._gather_candidates()
+        if not trials.apart:
+            return [replace(one, trials=trials.records) for one in released]
         return [self._joined(now, released)] if released or has_found_trials or any(have_deleted) else []
 
     def conclude(
@@ -147,11 +142,10 @@ class JobTracker:
         for trial in (trial for trial in trials.judges if trial.key in keys):
             share = trials.shares.samples_of(trial.key)
             last = trial.tracker.conclude(now, share, has_exited=has_exited, was_stopped=was_stopped)
-            if not trials.apart:
-                return last and replace(last, trials=trials.records)
             trial.note_proofs([last] if last else [])
-        released = self._release(now, Signs())
-        return self._joined(now, released) if released else None
+        if not (released := self._release(now, Signs(), was_stopped)):
+            return None
+        return self._joined(now, released) if trials.apart else replace(released[-1], trials=trials.records)
 
     @property
     def _furthest_behind(self) -> Trial:
@@ -168,13 +162,13 @@ class JobTracker:
             if last_writes.has_ended(now, trial, trials.shares.samples_of(trial.key)):
                 trial.take_as_it_is(trials.shares.listings_of(trial.key))
 
-    def _release(self, now: float, signs: Signs) -> list[Candidate]:
+    def _release(self, now: float, signs: Signs, was_stopped: bool = False) -> list[Candidate]:
         """The rest of the job comes last, since it waits for the trials."""
         released, judges = [], self._trials.judges
         for trial in (trial for trial in reversed(judges) if trial.waiting):
             others = [other for other in judges if other is not trial]
-            for proof in reversed(trial.waiting):
-                if not in_step.must_wait(now, signs, trial, proof, others):
+            for proof in trial.whole_proofs(now, self._trials.shares.samples_of(trial.key), was_stopped):
+                if not others or not in_step.must_wait(now, signs, trial, proof, others):
                     trial.release(proof)
                     released.append(proof.candidate)
                     break

@@ -34,9 +34,10 @@ TUNES_STAND_IN = "\0tune"
 TUNES_STATE = re.compile(
     r"(^|/)((experiment_|searcher-|search_gen_|basic-variant-)state-[^/]*|tuner\.pkl|trainable\.pkl)$"
 )
+TRACKERS_FOLDER = re.compile(r"(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/")
 LOG = re.compile(
     r"(^|/)(events\.out\.tfevents[^/]*|[^/]*\.(log|out|err|jsonl|csv|tsv|wandb)|([^/]*[._-])?logs?([._-][^/]*)?\.txt)$"
-    r"|(^|/)(wandb|mlruns|swanlog|\.neptune|\.aim)/"
+    rf"|{TRACKERS_FOLDER.pattern}"
     # Ray Tune copies these again and again, whether or not the trial has saved.
     rf"|({TUNES_TRIAL}[^/]*|{TUNES_STAND_IN})/((params|error)\.(pkl|json|txt)|result\.json)$"
 )

@@ -15,6 +15,7 @@ from raybootstrap.core.checkpoints import names, pointers, streams
 from raybootstrap.core.checkpoints.boundaries import Boundaries
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.contents import final_names
+from raybootstrap.core.checkpoints.evaluations import Evaluations
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Doubt, Verdict
 from raybootstrap.core.checkpoints.judging import Judge
@@ -48,6 +49,7 @@ class SaveTracker:
         self.usual_count = files.habits.usual_count
         self._save, self._weights, self._side, self._habits = files.save, files.weights, files.side, files.habits
         self._boundaries = Boundaries(files, standing)
+        self.evaluations = Evaluations(files.pattern, self._weights.patterns)
         self._judge = Judge(self.contents, self._habits, self._weights, files.pattern)
         # The latest candidate that was proven, as it was last handed out, and when.
         self._proven: Candidate | None = None

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections import deque
-from typing import Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.evaluations import Wait
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Verdict
 from raybootstrap.core.checkpoints.kinds import LONGEST_SAVE_SECONDS
@@ -31,6 +32,8 @@ class Proof(NamedTuple):
     saves: Sequence[float]
     # What the job has done since the saves that it waits for became overdue.
     going_on: GoingOn
+    # For the files that an evaluation parts from its own.
+    waits: Sequence[Wait]
 
 
 class Trial:
@@ -40,7 +43,7 @@ class Trial:
         """`files` are proven, and have their full names."""
         self.key, self._make, self.record = key, make, record
         self._start_tracker(listings, files)
-        # What the job's next snapshot has of it, and the proofs that wait for other trials.
+        # What the job's next snapshot has of it, and the proofs that wait for other trials, or for an evaluation.
         self.files = list(files)
         self.waiting: list[Proof] = []
         # When each of its saves was first written to its end.
@@ -77,7 +80,7 @@ class Trial:
 
     def observe(
         self, now: float, samples: Mapping[str, Sample], signs: Signs, has_changed: bool, last_save: int
-    ) -> list[Candidate]:
+    ) -> None:
         """Saves are numbered across trials, so that the latest of all is known. `last_save` is the number of that."""
         contents = self.tracker.contents
         if not self.tracker.is_in_a_save:
@@ -89,14 +92,23 @@ class Trial:
         if has_changed:
             self.changed_at, self._logs = now, None
         self.note_proofs(proven)
-        return proven
 
     def note_proofs(self, proven: Iterable[Candidate]) -> None:
         for candidate in proven:
             self._note_save(candidate)
-            proof = Proof(self.in_full(candidate.files), candidate, list(self.saves), GoingOn(False))
+            waits = self.tracker.evaluations.waits_of(candidate, self._within(self.files))
+            proof = Proof(self.in_full(candidate.files), candidate, list(self.saves), GoingOn(False), waits)
             # The oldest stays, or a steady stream of later ones could keep them all waiting.
             self.waiting = [*self.waiting[:1], proof]
+
+    def whole_proofs(self, now: float, samples: Mapping[str, Sample], was_stopped: bool = False) -> Iterator[Proof]:
+        """Yields those that wait for no evaluation, the latest first. A script that is stopped leaves what it needs."""
+        later = list(self.tracker.unproven) if any(proof.waits for proof in self.waiting) else []
+        for proof in reversed(self.waiting):
+            patterns = {self.tracker.kind_of(write.place[1]).pattern for write in later} if proof.waits else ()
+            if was_stopped or all(wait.is_over(now, samples, patterns) for wait in proof.waits):
+                yield proof
+            later += proof.candidate.writes.values()
 
     def take_as_it_is(self, listings: Mapping[str, Listing]) -> None:
         """For one that has ended. Its last writes need not be like a save, and no later save may be judged by them."""
@@ -146,9 +158,11 @@ class Trial:
         return bool(self.key) and any(listings.get(file.writer) for file in self.files)
 
     def _start_tracker(self, listings: Mapping[str, Listing], files: list[SavedFile]) -> None:
-        within = [file._replace(name=trial_names.within(self.key, file.name)) for file in files] if self.key else files
-        self.tracker = self._make(listings, within, self.record)
+        self.tracker = self._make(listings, self._within(files), self.record)
         self._given = {file.id for file in files} if self.key else set()
+
+    def _within(self, files: list[SavedFile]) -> list[SavedFile]:
+        return [file._replace(name=trial_names.within(self.key, file.name)) for file in files] if self.key else files
 
     def _in_full(self, file: SavedFile) -> SavedFile:
         name = trial_names.in_full(self.key, file.name)

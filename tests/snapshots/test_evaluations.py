@@ -1,0 +1,147 @@
+"""An evaluation between a save's weights and its note looks like training. Any note may be one that a script reads."""
+
+import pytest
+
+from tests.snapshots.histories import EVERYWHERE, PAIR, whole
+
+NOTES = ["history.json", "out/early_stopping.yaml", "out/bleu.txt", "out/position"]
+
+
+def train(job, seconds=300):
+    job.train(6, step=1), job.train(seconds, step=seconds / 6)
+
+
+def evaluate(job, seconds):
+    job.idle(seconds, meets=True, step=seconds / 10)
+
+
+def save(job, number, names=PAIR):
+    [job.write(job.ranks[0], name.format(number), number) for name in names]
+
+
+def save_and_evaluate(job, note, *numbers, seconds=45, names=PAIR, trains=300):
+    for number in numbers:
+        train(job, trains), save(job, number, names), evaluate(job, seconds), save(job, number, [note])
+
+
+@pytest.mark.parametrize("note", NOTES)
+@pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.parametrize("saves", [1, 4])
+def test_weights_do_not_come_back_with_the_note_of_the_save_before(cluster, note, has_optimizer, saves):
+    job = cluster("abc")
+    job.has_optimizer = has_optimizer
+    job.start("ab"), save_and_evaluate(job, note, *range(1, saves + 1))
+    train(job), save(job, 9), evaluate(job, 40)
+    assert job.restart("cb", lost="a") == {**whole(saves), note: str(saves)}
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("end", [{"lost": "a"}, {"has_exited": True}], ids=["power-cut", "crash"])
+def test_the_first_save_after_a_restart_waits_too(cluster, options, end):
+    job, note = cluster("abc", **options), "out/history.json"
+    job.start("ab"), save_and_evaluate(job, note, 1, 2), train(job), job.restart("ab")
+    train(job), save(job, 3), evaluate(job, 40)
+    assert job.restart("cb", **end) == {**whole(2), note: "2"}
+
+
+@pytest.mark.parametrize("seconds", [0.2, 0.6, 1.5, 4, 10])
+def test_the_weights_and_the_note_become_safe_at_once(cluster, seconds):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2), job.train(seconds)
+    saves = set(job.restart("cb", lost="a").values())
+    assert saves == {"2"} if seconds > 4 else len(saves) == 1
+
+
+def test_a_long_evaluation_is_waited_for_without_a_warning(cluster):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3, seconds=1500, trains=100)
+    train(job, 100), save(job, 4), evaluate(job, 1400)
+    assert not job.guard.warnings
+    assert job.restart("cb", lost="a") == {**whole(3), NOTES[0]: "3"}
+
+
+def test_a_note_in_a_numbered_folder_is_waited_for(cluster):
+    job, names = cluster("abc"), ["out/step_{}00/model.pt"]
+    job.start("ab"), save_and_evaluate(job, "out/step_{}00/history.json", 2, 3, names=names)
+    train(job), save(job, 4, names), evaluate(job, 40)
+    assert names[0].format(4) not in job.restart("cb", lost="a")
+
+
+@pytest.mark.parametrize("note", ["eval/scores_{}00.json", "out/predictions_{}00.json", "eval/step_{}00/meta.json"])
+def test_no_save_waits_for_numbered_results(cluster, note):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, note, 2, 3)
+    train(job), save(job, 4), evaluate(job, 20)
+    assert job.restart("cb", lost="a")[PAIR[0]] == "4"
+
+
+def test_a_save_counts_once_the_optimizer_steps_without_its_note(cluster):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3)
+    train(job), save(job, 4), evaluate(job, 40), job.train(3, step=0.5)
+    assert job.restart("cb", lost="a") == {**whole(4), NOTES[0]: "3"}
+
+
+@pytest.mark.parametrize(("has_optimizer", "seconds"), [(True, 330), (False, 110)])
+def test_the_last_save_counts_if_no_note_follows_it(cluster, has_optimizer, seconds):
+    job = cluster("abc")
+    job.has_optimizer = has_optimizer
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3)
+    train(job), save(job, 4), evaluate(job, seconds)
+    assert job.restart("cb", lost="a")[PAIR[0]] == "4"
+
+
+def test_a_save_that_waits_counts_if_the_script_ends_by_itself_at_stop(cluster):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3)
+    train(job), save(job, 4), evaluate(job, 20), job.fail(was_stopped=True, has_exited=True), job.resubmit()
+    assert job.start("ab")[PAIR[0]] == "4"
+
+
+@pytest.mark.parametrize("note", ["out/progress.json", "history.json"])
+@pytest.mark.parametrize(("trains", "seconds"), [(60, 100), (20, 100), (600, 200)])
+@pytest.mark.parametrize("first", [1, 2, 7])
+def test_a_note_before_an_evaluation_is_not_ahead_of_the_weights(cluster, note, trains, seconds, first):
+    job = cluster("abc")
+    job.start("ab")
+    for number in range(1, 7):
+        train(job, trains), save(job, number, [note] * (number >= first)), evaluate(job, seconds), save(job, number)
+    train(job, trains), save(job, 7, [note]), evaluate(job, 0.8 * seconds)
+    assert job.restart("cb", lost="a") == {**whole(6), **({note: "6"} if first < 7 else {})}
+
+
+@pytest.mark.parametrize("note", ["out/progress.json", "history.json"])
+@pytest.mark.parametrize("saves_since", [0, 1, 3])
+def test_a_note_that_moves_from_after_the_weights_to_before_them(cluster, note, saves_since):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, note, 1, 2, 3)
+    for number in range(4, 4 + saves_since):
+        train(job), save(job, number, [note]), evaluate(job, 45), save(job, number)
+    train(job), save(job, 9, [note]), evaluate(job, 40)
+    assert job.restart("cb", lost="a") == {**whole(3 + saves_since), note: str(3 + saves_since)}
+
+
+def test_each_of_a_drivers_trials_waits_for_its_own_note(cluster):
+    job = cluster("abc", launcher="ray")
+    job.has_optimizer = False
+    job.start("abc")
+    for number in (1, 2, 3):
+        for host, trial in (("a", "seed_1"), ("b", "seed_2")):
+            train(job, 150 + 40 * number), job.write(host, f"{trial}/model.pt", number), evaluate(job, 30)
+            if (number, host) != (3, "b"):
+                job.write(host, f"{trial}/history.json", number)
+    files = job.restart("ac", lost="b")
+    assert [files[f"seed_{seed}/{name}"] for seed in (1, 2) for name in ("model.pt", "history.json")] == list("3322")
+
+
+@pytest.mark.parametrize(
+    "logged", ["mlruns/0/3f2a9c1b/artifacts/model.pkl", "wandb/run-20250101_120000-k3x9/files/model.h5"]
+)
+@pytest.mark.parametrize("name", ["out/ckpt_{}00.pt", "out/last.pt"])
+@pytest.mark.parametrize("seconds", [0, 40])
+def test_a_model_that_is_logged_to_a_tracker_on_improvement_holds_no_save_back(cluster, logged, name, seconds):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, logged, 2, 3, 4, 5, seconds=seconds, names=[name])
+    train(job), save(job, 6, [name]), evaluate(job, seconds), train(job, 1200)
+    assert not job.guard.warnings
+    assert job.restart("cb", lost="a")[name.format(6)] == "6"
