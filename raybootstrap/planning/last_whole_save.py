@@ -1,6 +1,7 @@
 """Adds to a job's outputs what a save that was cut short has written over or deleted of the one before."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.file_entries import Entry, with_ending
@@ -12,9 +13,11 @@ SAFE_ENDING = ".safe"
 
 
 def lost_files(copies: KnownCopies, timeline: Timeline, newest: Mapping[str, Sequence[Entry]]) -> list[SavedFile]:
-    """Lists the newest snapshot's files that are not among `newest`, which has what is fetched of each host."""
-    manifest = next(iter(copies.manifests), None)
-    if not manifest or manifest.order == LEGACY_ORDER or not timeline.is_up_to_date(manifest):
+    """Lists that save's files that are not among `newest`, which has what is fetched of each host."""
+    current = filter(timeline.is_up_to_date, copies.manifests[:1])
+    resumed = (manifest for manifest in copies.manifests if manifest.saved == timeline.fallback_saved)
+    manifest = next(chain(current, resumed), None)
+    if not manifest or manifest.order == LEGACY_ORDER:
         return []
     fetched = {identity(entry) for entries in newest.values() for entry in entries}
     return [file for file in manifest.saved_files if not file.target and identity(file) not in fetched]

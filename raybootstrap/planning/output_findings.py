@@ -55,11 +55,10 @@ def of_writes_after(manifest: Manifest, listings: Mapping[str, HostFiles], timel
             yield warning("outputs-unconfirmed", [host], message, MAY_BE_CUT)
 
 
-def of_last_whole_versions(found: Sequence[Output]) -> Iterator[Finding]:
+def of_last_whole_versions(found: Sequence[Output], timeline: Timeline) -> Iterator[Finding]:
     if listed := sorted(output.name for output in found):
-        message = (
-            f"These are from the job's last whole save, and have since been written over or deleted:{_in_lines(listed)}"
-        )
+        save = "the job's last whole save" if timeline.fallback_saved is None else "the save that the job began with"
+        message = f"These are from {save}, and have since been written over or deleted:{_in_lines(listed)}"
         yield info("outputs-from-copies", [], message)
 
 

@@ -28,14 +28,18 @@ class Run(NamedTuple):
     # Whether its ranks were ended, or still run, so that what they wrote last may be half of a save.
     is_unfinished: bool
     has_succeeded: bool = False
-    # Whether it started from a snapshot.
-    has_resumed: bool = False
+    # When the snapshot was saved that it started from.
+    resumed_from: float | None = None
     # False for a driver, whose work may move from host to host.
     has_ranks: bool = True
     # As in an attempt's record.
     is_unprotected: bool = False
     # When its job was submitted, as in the order of a manifest.
     submitted_ms: float = math.inf
+
+    @property
+    def has_resumed(self) -> bool:
+        return self.resumed_from is not None
 
 
 class HostFiles(NamedTuple):
@@ -69,8 +73,7 @@ def runs_of(jobs: Sequence[Job]) -> list[Run]:
                 begins = max(begins, (min(ended, attempt.started) + attempt.started) / 2)
             is_unfinished = bool(attempt.failure) or attempt.ended is None or job.state == "lost"
             has_succeeded = job.state == "succeeded" and not is_unfinished
-            has_resumed = attempt.resumed_from is not None
-            run = Run(hosts, begins, is_unfinished, has_succeeded, has_resumed, job.launcher != "ray")
+            run = Run(hosts, begins, is_unfinished, has_succeeded, attempt.resumed_from, job.launcher != "ray")
             runs.append(run._replace(is_unprotected=attempt.is_unprotected, submitted_ms=round(job.submitted * 1000)))
             ended = attempt.ended
         # The oldest records have no attempts.
@@ -106,6 +109,12 @@ class Timeline:
     def hosts(self) -> list[str]:
         """Lists the last run's hosts by rank, and then those of earlier runs."""
         return list(dict.fromkeys(host for run in reversed(self.runs) for host in run.hosts))
+
+    @property
+    def fallback_saved(self) -> float | None:
+        """If the last run to resume took no snapshots, and was cut off: when the save was made that it began from."""
+        last = next((run for run in reversed(self.runs) if run.has_resumed), None)
+        return last.resumed_from if last and last.is_unprotected and last.is_unfinished else None
 
     def run_at(self, moment: float) -> int:
         return max((number for number, run in enumerate(self.runs) if run.begins <= moment), default=BEFORE_THE_JOB)

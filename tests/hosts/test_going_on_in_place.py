@@ -25,6 +25,14 @@ for step, text in ((100, "weights"), (200, "")):
     pathlib.Path(f"out/checkpoint-{step}/model.pt").write_text(text)
 sys.exit(1)
 """
+CUTS_ITS_ONLY_SAVE = """
+import os, pathlib, sys
+saved = pathlib.Path("ckpt.bin")
+if os.environ["NODE_RANK"] == "0":
+    is_extended = saved.exists()
+    saved.write_text("cut" if is_extended else "whole")
+    sys.exit(is_extended)
+"""
 
 
 def test_every_rank_goes_on_from_the_last_whole_save_and_fetch_brings_no_deleted_one(site):
@@ -32,6 +40,11 @@ def test_every_rank_goes_on_from_the_last_whole_save_and_fetch_brings_no_deleted
     site.cli("up", "--no-check", site.inventory())
     job = site.detach(EXTENDS, "--launcher=node", "--nodes=2")
     cut = site.detach(IS_CUT, "--launcher=node", "--nodes=1")
+    only = site.detach(CUTS_ITS_ONLY_SAVE, "--launcher=node", "--nodes=2")
+    site.cli("logs", "-f", only), site.cli("resubmit", "--in-place", only, expect=1)
+    assert "the save that the job began with" in str(site.cli("fetch", only, "ckpt.bin", "--to", f"{HOME}/only"))
+    fetched = {path.name: path.read_text() for path in (site.control.home / "only").iterdir()}
+    assert fetched == {"ckpt.bin": "cut", "ckpt.bin.safe": "whole"}
     site.cli("logs", "-f", job), site.cli("logs", "-f", cut, expect=None)
     assert "newest out/checkpoint-100" in site.cli("resubmit", "--in-place", cut).stdout
     for step in (100, 200):

@@ -115,14 +115,16 @@ class OutputSearch:
 
     def _last_whole_versions(self, newest: dict[str, list[Entry]], found: list[Output]) -> list[Output]:
         """A job that still runs may be about to finish the save that has replaced them."""
-        if not self._may_be_cut or self._job.exit_status is None:
+        may_be_cut = self._may_be_cut or self._timeline.fallback_saved is not None
+        savers = [self._job, *(job for job in self._jobs if job.continues and job.attempts)]
+        if not may_be_cut or any(job.exit_status is None for job in savers):
             return []
         lost = last_whole_save.lost_files(self._copies, self._timeline, newest)
         added = last_whole_save.as_outputs(lost, self._copies, self._hosts.files, found)
         added = [output for output in added if is_safe(output.entry)]
         for output in added:
             self.accounted_for.setdefault(output.host, []).append(output.entry)
-        self.findings += output_findings.of_last_whole_versions(added)
+        self.findings += output_findings.of_last_whole_versions(added, self._timeline)
         return added
 
     def _merge(
