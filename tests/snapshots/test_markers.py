@@ -112,6 +112,31 @@ def test_one_hosts_own_work_is_not_given_to_a_host_that_has_yet_to_do_it(cluster
     assert [job.read(host) for host in hosts] == [{}, {name: text}]
 
 
+LEADS_WORK = pytest.mark.parametrize(("name", "text"), [("prep.done", ""), ("done", ""), ("out/embeddings.npy", "a")])
+
+
+@LEADS_WORK
+@pytest.mark.parametrize("collectives", [{"a": 0, "b": 0}, {"a": 8, "b": 7}], ids=["independent", "at-a-barrier"])
+def test_rank_0s_own_work_is_not_given_to_a_host_that_is_still_at_its_share(cluster, name, text, collectives):
+    job = cluster("abc")
+    job.start("ab"), job.idle(20, runs=True, step=1), job.write("a", name, text)
+    job.collectives.update(collectives), job.idle(90, runs=True, step=2)
+    job.restart("ac", lost="b")
+    assert [job.read(host) for host in "ac"] == [{name: text}, {}]
+    job.write("c", "status.txt", 1), job.idle(90, runs=True, step=2), job.restart("ac")
+    assert job.read("c") == {"status.txt": "1"}
+
+
+@LEADS_WORK
+@pytest.mark.parametrize("how", [{"runs": True}, {"meets": True}], ids=["level", "going-on"])
+def test_what_rank_0_has_made_for_ranks_that_met_it_goes_to_every_host(cluster, name, text, how):
+    job = cluster("abc")
+    job.start("ab"), job.idle(20, meets=True, step=1), job.write("a", name, text)
+    job.collectives["a"] += 5 * ("meets" in how)
+    job.idle(90, step=2, **how), job.restart("ac", lost="b")
+    assert [job.read(host) for host in "ac"] == [{name: text}] * 2
+
+
 def test_weights_that_only_another_rank_saves_reach_rank_0(cluster):
     job = cluster("abc")
     job.start("ab"), spread_saves(job, [(0, "out/actor.npz"), (1, "out/critic.npz")], 1, 2, 3)

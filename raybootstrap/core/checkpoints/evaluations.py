@@ -7,17 +7,21 @@ resumes from a note like `history.json`, so the half that came first waits for t
 from __future__ import annotations
 
 import math
+from itertools import chain
 from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import end_markers, names
 from raybootstrap.core.checkpoints.candidates import STILL_SAVING_SECONDS, Candidate
-from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR
+from raybootstrap.core.checkpoints.contents import steps_of
+from raybootstrap.core.checkpoints.names import Kind
 from raybootstrap.core.checkpoints.result_names import is_of_an_evaluation
 from raybootstrap.core.checkpoints.samples import Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # An evaluation may take so many times as long as the one before. Training may also be over, so no wait is endless.
 SLOWER_FACTOR, LONGEST_SECONDS = 2, 3600
+# With no steps to go by, a note deeper in the interval may follow training. One like `epoch.txt` gets longer.
+SHARE, SHARE_FOR_PROGRESS = 0.25, 0.5
 
 
 class Wait(NamedTuple):
@@ -26,35 +30,39 @@ class Wait(NamedTuple):
     since: Write
     seconds: float
 
-    def is_over(self, now: float, samples: Mapping[str, Sample], later: Collection[str]) -> bool:
-        """`later` has the patterns that were written since. If the other half is among them, it needs its own proof."""
-        if any(pattern in later for pattern in self.patterns):
-            return False
+    def is_over(self, now: float, samples: Mapping[str, Sample], later: Iterable[tuple[str, Write]]) -> bool:
+        """`later` has the writes since, by pattern. If the other half is among them, it needs its own proof."""
+        for pattern, write in later:
+            is_in_time = write.step == self.since.step and write.at - self.since.at < self.seconds
+            if pattern in self.patterns and is_in_time:
+                return False
         sample = samples.get(self.since.place[0])
         step = sample.step_at(math.inf) if sample else 0
         return now - self.since.at >= self.seconds or bool(self.since.step and step and step != self.since.step)
 
 
 class Evaluations:
-    def __init__(self, pattern_of: Callable[[str], str], weights: Collection[str]) -> None:
+    def __init__(self, kind_of: Callable[[str], Kind], weights: Collection[str]) -> None:
         """`weights` keeps the patterns of the job's weights."""
-        self._pattern_of, self._weights = pattern_of, weights
+        self._kind_of, self._weights = kind_of, weights
         # By pattern, the latest that is proven.
         self._writes: dict[str, Write] = {}
         # The patterns of the notes that last came after further steps of the optimizer than any weights.
         self._after_training: set[str] = set()
 
-    def waits_of(self, proven: Candidate, released: Iterable[SavedFile]) -> list[Wait]:
+    def waits_of(self, proven: Candidate, released: Collection[SavedFile]) -> list[Wait]:
         """Takes each proof in turn. `released` has the files of the last one that waits no longer."""
         if proven.standing == "part":
             return []
         self._note_writes(proven.writes.values())
+        if not any(names.may_be_a_note(file.name, file.size) for file in chain(proven.files, released)):
+            return []
         before, now = self._times(released), self._times(proven.files)
         changed = {pattern for pattern, time in now.items() if time != before.get(pattern)}.intersection(self._writes)
         return [*self._for_notes(changed, before), *self._for_weights(changed, before)]
 
     def _note_writes(self, writes: Iterable[Write]) -> None:
-        latest = {self._pattern_of(write.place[1]): write for write in writes}
+        latest = {self._kind_of(write.place[1]).pattern: write for write in writes}
         self._writes.update(latest)
         saved_at = self._saved_at
         self._after_training.difference_update(latest)
@@ -65,13 +73,12 @@ class Evaluations:
         return max((write.step for pattern, write in self._writes.items() if pattern in self._weights), default=0)
 
     def _times(self, files: Iterable[SavedFile]) -> dict[str, float]:
-        """Returns when each pattern of a save was last written."""
-        times: dict[str, float] = {}
-        for file in files:
-            if file.role == "save":
-                pattern = self._pattern_of(file.name)
-                times[pattern] = max(times.get(pattern, 0), file.mtime_ns / 1e9)
-        return times
+        """Returns when each pattern was written for its highest step. A script may slim an old save at any time."""
+        newest: dict[str, tuple[list[float], int]] = {}
+        for file in (file for file in files if file.role == "save"):
+            kind = self._kind_of(file.name)
+            newest[kind.pattern] = max(newest.get(kind.pattern, ([], 0)), (steps_of(kind), file.mtime_ns))
+        return {pattern: time_ns / 1e9 for pattern, (_, time_ns) in newest.items()}
 
     def _for_notes(self, changed: set[str], before: Mapping[str, float]) -> Iterator[Wait]:
         """New weights wait for the notes that followed the last ones like them."""
@@ -85,8 +92,7 @@ class Evaluations:
             lag = before[note] - saved
             if lag > 0 and last.step:
                 yield Wait([note], last, _patience(lag))
-            # With no steps to go by, a note that comes deep in the interval may follow training.
-            elif 0 < SHORT_FACTOR * lag < interval:
+            elif 0 < lag < interval * (SHARE_FOR_PROGRESS if end_markers.may_close_a_save(note) else SHARE):
                 yield Wait([note], last, min(SLOWER_FACTOR * lag, LONGEST_SECONDS))
 
     def _for_weights(self, changed: set[str], before: Mapping[str, float]) -> Iterator[Wait]:

@@ -14,6 +14,7 @@ from raybootstrap.core.checkpoints import in_step, last_writes, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.habits import Verdict
+from raybootstrap.core.checkpoints.own_work import Lead
 from raybootstrap.core.checkpoints.samples import Listing, Sample
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.checkpoints.trial import Trial
@@ -27,6 +28,7 @@ class JobTracker:
     def __init__(self, listings: Mapping[str, Listing], restored: Manifest | None, ranks: int, is_driver: bool) -> None:
         """`listings` has what each host holds as the attempt begins, in the order of the ranks."""
         self._make_trials = partial(Trials, listings, restored or Manifest((), 0, [], []), ranks, is_driver)
+        self.lead = Lead(list(listings), bool(restored and restored.is_lead_ahead))
         # The judges that may still be at work. A sweep may have very many that have ended.
         self._active: list[Trial] = []
         # What may soon be in a snapshot, and the candidates that it is made of.
@@ -113,6 +115,9 @@ class JobTracker:
         active = [trial for trial in trials.by_key.values() if trial.key in changed or trial.is_active(now)]
         for trial in (trials.rest, *active):
             trial.observe(now, trials.shares.samples_of(trial.key), signs, trial.key in changed, last_save)
+        self.lead.note_signs(signs)
+        if trials.rest.tracker.quiet_since == now:
+            self.lead.note_writes(trials.rest.tracker.unproven)
         # Only a trial that is set apart makes snapshots. The others just learn their habits.
         alone = [trial for trial in active if trial.key not in trials.apart and trial.waiting]
         for trial in alone:
@@ -143,6 +148,7 @@ class JobTracker:
             share = trials.shares.samples_of(trial.key)
             last = trial.tracker.conclude(now, share, has_exited=has_exited, was_stopped=was_stopped)
             trial.note_proofs([last] if last else [])
+        self.lead.note_writes(trials.rest.tracker.unproven)
         if not (released := self._release(now, Signs(), was_stopped)):
             return None
         return self._joined(now, released) if trials.apart else replace(released[-1], trials=trials.records)

@@ -9,7 +9,6 @@ from operator import attrgetter
 from typing import Collection, Iterable, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names, streams
-from raybootstrap.core.checkpoints.result_names import is_data, is_of_an_evaluation
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id, order_of
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
@@ -18,7 +17,6 @@ from raybootstrap.core.jobs.records import AttemptRecord, SafeSnapshot
 SUSPECT_ATTEMPTS, SUSPECT_SECONDS = 2, 120
 # Fewer files than this are a job's settings, and no series of results.
 LEAST_RESULTS = 3
-MARKER_BYTES = 1024
 MISSING_FILE = re.compile(r"FileNotFoundError|No such file")
 
 
@@ -197,24 +195,6 @@ def by_heirs(manifest: Manifest, hosts: list[str], heir_of: Mapping[str, str]) -
         for file in manifest.files
     ]
     return replace(manifest, hosts=hosts, files=files)
-
-
-def with_own_work(manifest: Manifest) -> Manifest:
-    """Before any checkpoint, keeps a host's marker or result from the others, or they would skip their own work.
-
-    Rank 0 may have written its own for all, so those go to every host.
-    """
-    if any(names.is_checkpoint(file.name, file.size) for file in manifest.needed):
-        return manifest
-
-    def is_own_work(file: SavedFile) -> bool:
-        is_a_marker = names.OF_FINISHED_WORK.search(names.base_name(file.name).lower()) and file.size < MARKER_BYTES
-        is_work = is_a_marker or is_data(file.name) or is_of_an_evaluation(file.name)
-        return bool(is_work) and file.role == "save" and file.writer != manifest.hosts[0]
-
-    return replace(
-        manifest, files=[file._replace(role="older") if is_own_work(file) else file for file in manifest.files]
-    )
 
 
 def share_of(host: str, files: Sequence[SavedFile]) -> list[SavedFile]:

@@ -66,7 +66,7 @@ class Sample(NamedTuple):
 
 
 class ProcessSigns(NamedTuple):
-    # Processes of one rank have the same name.
+    # Its host, a space and its rank. Processes of one rank have the same.
     rank: str
     # How many collectives it has begun. It is 0 where torch does not say.
     collectives: int
@@ -79,6 +79,10 @@ class ProcessSigns(NamedTuple):
     # Whether a thread is at work in the script's own code, or saves, beside the one that trains.
     # A fork that has saved counts as such a thread.
     has_a_second_thread: bool = False
+
+    @property
+    def host(self) -> str:
+        return self.rank.partition(" ")[0]
 
 
 class Write(NamedTuple):

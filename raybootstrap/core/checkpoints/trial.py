@@ -105,8 +105,8 @@ class Trial:
         """Yields those that wait for no evaluation, the latest first. A script that is stopped leaves what it needs."""
         later = list(self.tracker.unproven) if any(proof.waits for proof in self.waiting) else []
         for proof in reversed(self.waiting):
-            patterns = {self.tracker.kind_of(write.place[1]).pattern for write in later} if proof.waits else ()
-            if was_stopped or all(wait.is_over(now, samples, patterns) for wait in proof.waits):
+            since = [(self.tracker.kind_of(write.place[1]).pattern, write) for write in later if proof.waits]
+            if was_stopped or all(wait.is_over(now, samples, since) for wait in proof.waits):
                 yield proof
             later += proof.candidate.writes.values()
 

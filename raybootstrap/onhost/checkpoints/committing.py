@@ -148,7 +148,8 @@ class Committer:
             manifest = Manifest(order, saved, self._holders.ranks, files, candidate.habits, candidate.standing)
             manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
             own_names = namesakes.saved_together(candidate.shape, files, current.own_names if current else ())
-            self._publish(replace(manifest, trials=candidate.trials, own_names=own_names))
+            manifest = replace(manifest, trials=candidate.trials, own_names=own_names)
+            self._publish(replace(manifest, is_lead_ahead=self._tracker.lead.is_ahead))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))

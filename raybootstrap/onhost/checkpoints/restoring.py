@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import ahead, authors, drivers, namesakes, resuming
+from raybootstrap.core.checkpoints import ahead, authors, drivers, namesakes, own_work, resuming
 from raybootstrap.core.checkpoints.left_saves import CutSave
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.checkpoints.snapshots import Manifest
@@ -209,7 +209,7 @@ class Restorer:
         if not chosen:
             return None
         holders, manifest = self._holders, resuming.with_available_logs(chosen, manifests, available)
-        manifest = manifest if is_driver or holders.is_on_shared_storage else resuming.with_own_work(manifest)
+        manifest = manifest if is_driver or holders.is_on_shared_storage else own_work.kept_to_its_host(manifest)
         heirs = resuming.heirs(manifest.hosts, holders.ranks, keeps_names=is_driver)
         writers = {host: holders.group_of(heir)[0] for host, heir in heirs.items()}
         files = [file for file in manifest.files if file.id in available]
