@@ -1,4 +1,4 @@
-"""`resubmit --in-place` of jobs that could not restart, on local disks."""
+"""Going on after jobs that could not restart, on local disks, and after a host's loss."""
 
 from tests.bed.machine import HOME
 
@@ -52,3 +52,13 @@ def test_every_rank_goes_on_from_the_last_whole_save_and_fetch_brings_no_deleted
     site.cli("fetch", job, "out", "--to", f"{HOME}/got")
     got = site.control.home / "got/out"
     assert sorted(str(path.relative_to(got)) for path in got.rglob("*")) == ["step-300", "step-300/model.bin"]
+
+
+def test_a_job_starts_without_a_host_that_was_lost_a_moment_ago(site):
+    site.add_host(), site.add_host()
+    site.cli("up", "--no-check", site.inventory())
+    site.hosts[1].cut_power()
+    for options in ([], ["--recover"]):
+        done = site.cli("submit", "--launcher=node", "--nodes=1", "--cwd=/tmp", *options, "--", "echo", "it ran")
+        assert "it ran" in done.stdout and "starts without it" in done.stderr
+    assert "host-unreachable" in site.cli("submit", "--launcher=node", "--cwd=/tmp", "--", "true", expect=1).stderr

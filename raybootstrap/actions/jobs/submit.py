@@ -15,7 +15,7 @@ from raybootstrap.core.findings import Failure, Finding, has_errors, info, merge
 from raybootstrap.core.host_ranges import fold
 from raybootstrap.core.jobs.folders import owner_of
 from raybootstrap.core.jobs.placement import namesakes
-from raybootstrap.core.jobs.records import JobOptions, JobSpec
+from raybootstrap.core.jobs.records import JobOptions, JobSpec, SlotRecord
 from raybootstrap.core.names import JOB_PREFIX
 from raybootstrap.model.events import Emit, Note
 from raybootstrap.model.facts import Folder, Nic
@@ -88,21 +88,23 @@ def launch(
     narrowed, findings = around_cordons(request, cluster.members, {} if request.tests_cordoned else cluster.cordons)
     placement = Placement([], 0) if is_driver else place(narrowed, cluster.members, cluster.alive)
     findings += uploader.findings if uploader else []
-    if request.recover and not is_driver:
-        placement = placement._replace(slots=with_spares(request, cluster.members, placement.slots))
     # Any host may become the head of a job that recovers, or keep copies of checkpoints.
     is_everywhere = is_driver or request.is_restored
     wanted = cluster.alive if is_everywhere else {slot["host"] for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
-    eligible = {slot["host"] for slot in placement.slots} or wanted - set(request.exclude)
+    eligible = {slot["host"] for slot in _and_spares(request, cluster, placement.slots)} or wanted - set(
+        request.exclude
+    )
     subnets = {member.name: member.subnet for member in cluster.members if member.name in eligible}
     outcomes = _stage(fleet, job, request, members, subnets, uploader)
-    if outcomes.failures.keys() & {*eligible, fleet.inventory.head}:
+    # Ray takes minutes to notice that a host is lost, and the job may fit on the others.
+    silent = {host for host, failure in outcomes.failures.items() if failure.has("host-unreachable")}
+    slots = [slot for slot in placement.slots if slot["host"] not in silent]
+    passed_over = eligible & silent if not is_driver and len(slots) >= placement.nodes else set()
+    if outcomes.failures.keys() & {*(eligible - passed_over), fleet.inventory.head}:
         raise Failure(*outcomes.findings)
     staged, members = outcomes.values, [member for member in members if member.name in outcomes.values]
-    for cause in outcomes.findings:
-        message = f"It can keep no copies for the job. {cause.message}"
-        findings.append(warning("not-recorded", cause.hosts, message, cause.remedy))
+    findings += (_without_a_host(cause, passed_over) for cause in outcomes.findings)
     hostnames = {member.name: staged[member.name]["hostname"] for member in members if member.name in eligible}
     if request.launcher == "mpi" and placement.nodes > 1:
         shared = overridden(namesakes(hostnames, "error"), fleet.inventory.ignore)
@@ -110,7 +112,7 @@ def launch(
             raise Failure(*shared)
     spec = replace(
         _spec_of(job, request, uploader),
-        slots=placement.slots,
+        slots=_and_spares(request, cluster, slots),
         nodes=placement.nodes,
         folders={member.name: staged[member.name]["folder"] for member in members},
     )
@@ -129,6 +131,16 @@ def launch(
         message = "It is not alive in Ray, so the job can't use it."
         findings.append(warning("host-not-joined", dead, message, "Run `raybootstrap up`."))
     return JobResult(job=job, details=details, findings=merged(overridden(findings, fleet.inventory.ignore)))
+
+
+def _and_spares(request: JobRequest, cluster: running.RunningCluster, slots: list[SlotRecord]) -> list[SlotRecord]:
+    return with_spares(request, cluster.members, slots) if request.recover and not request.is_driver else slots
+
+
+def _without_a_host(cause: Finding, passed_over: set[str]) -> Finding:
+    if passed_over.intersection(cause.hosts):
+        return warning("host-unreachable", cause.hosts, f"The job starts without it. {cause.message}", cause.remedy)
+    return warning("not-recorded", cause.hosts, f"It can keep no copies for the job. {cause.message}", cause.remedy)
 
 
 def _spec_of(job: str, request: JobRequest, uploader: JobUploader | None) -> JobSpec:
