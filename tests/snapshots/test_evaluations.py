@@ -91,14 +91,65 @@ def test_the_last_save_counts_if_no_note_follows_it(cluster, has_optimizer, seco
     assert job.restart("cb", lost="a")[PAIR[0]] == "4"
 
 
-def test_a_save_that_waits_counts_if_the_script_ends_by_itself_at_stop(cluster):
+@pytest.mark.parametrize(("seconds", "resumed"), [(20, 3), (0.3, 4)], ids=["evaluating", "saves-at-stop"])
+def test_at_stop_only_a_save_that_is_made_for_it_counts_without_its_note(cluster, seconds, resumed):
     job = cluster("abc")
     job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3)
-    train(job), save(job, 4), evaluate(job, 20), job.fail(was_stopped=True, has_exited=True), job.resubmit()
-    assert job.start("ab")[PAIR[0]] == "4"
+    train(job), save(job, 4), job.idle(seconds, meets=seconds > 1, step=0.2)
+    job.fail(was_stopped=True, has_exited=True), job.resubmit()
+    assert job.start("ab") == {**whole(resumed), NOTES[0]: "3"}
 
 
-@pytest.mark.parametrize("note", ["out/progress.json", "history.json"])
+KNOWN_OR_NOT = pytest.mark.parametrize("note", ["out/progress.json", "history.json"])
+
+
+def assert_one_save(files, note):
+    assert max(files.values()) == files[note], files
+
+
+@KNOWN_OR_NOT
+@pytest.mark.parametrize("lag", [5, 60])
+@pytest.mark.parametrize("names", [PAIR, ["out/ckpt_{}00.pt"]], ids=["in-place", "numbered"])
+def test_a_thread_writes_the_note_while_training_goes_on(cluster, note, lag, names):
+    job = cluster("abc")
+    job.has_a_second_thread = True
+    job.start("ab")
+    for number in (2, 3, 4):
+        train(job), save(job, number, names), job.train(lag, step=lag / 8), save(job, number, [note])
+    train(job), save(job, 5, names), job.train(0.8 * lag, step=lag / 8)
+    assert_one_save(job.restart("cb", lost="a"), note)
+
+
+@KNOWN_OR_NOT
+def test_every_third_evaluation_is_a_long_one(cluster, note):
+    job = cluster("abc")
+    job.start("ab")
+    for number in range(1, 6):
+        save_and_evaluate(job, note, number, seconds=30 if number % 3 else 600)
+    train(job), save(job, 6), evaluate(job, 400)
+    assert_one_save(job.restart("cb", lost="a"), note)
+
+
+@KNOWN_OR_NOT
+@pytest.mark.parametrize("name", ["out/ckpt_{slot}.pt", "out/model_loss0.{loss}.pt", "out/best_model.pt"])
+def test_the_newest_weights_do_not_have_the_highest_number(cluster, note, name):
+    job = cluster("abc")
+    job.start("ab")
+    for number in range(1, 6):
+        save_and_evaluate(job, note, number, names=[name.format(slot=number % 2, loss=90 - number)])
+    train(job), save(job, 6, [name.format(slot=0, loss=84)]), evaluate(job, 30)
+    assert_one_save(job.restart("cb", lost="a"), note)
+
+
+def test_no_save_waits_for_a_note_of_the_best_score(cluster):
+    job = cluster("abc")
+    job.has_optimizer = False
+    job.start("ab"), save_and_evaluate(job, "out/best_metrics.json", 1, 2, 3, seconds=600, trains=3000)
+    train(job, 3000), save(job, 4), evaluate(job, 600), train(job, 500)
+    assert job.restart("cb", lost="a")[PAIR[0]] == "4"
+
+
+@KNOWN_OR_NOT
 @pytest.mark.parametrize(("trains", "seconds"), [(60, 100), (20, 100), (600, 200)])
 @pytest.mark.parametrize("first", [1, 2, 7])
 def test_a_note_before_an_evaluation_is_not_ahead_of_the_weights(cluster, note, trains, seconds, first):
@@ -110,7 +161,7 @@ def test_a_note_before_an_evaluation_is_not_ahead_of_the_weights(cluster, note, 
     assert job.restart("cb", lost="a") == {**whole(6), **({note: "6"} if first < 7 else {})}
 
 
-@pytest.mark.parametrize("note", ["out/progress.json", "history.json"])
+@KNOWN_OR_NOT
 @pytest.mark.parametrize("saves_since", [0, 1, 3])
 def test_a_note_that_moves_from_after_the_weights_to_before_them(cluster, note, saves_since):
     job = cluster("abc")
@@ -118,7 +169,9 @@ def test_a_note_that_moves_from_after_the_weights_to_before_them(cluster, note, 
     for number in range(4, 4 + saves_since):
         train(job), save(job, number, [note]), evaluate(job, 45), save(job, number)
     train(job), save(job, 9, [note]), evaluate(job, 40)
-    assert job.restart("cb", lost="a") == {**whole(3 + saves_since), note: str(3 + saves_since)}
+    # The job's habits demand a note of that name after the weights, until a second save has done without.
+    last = 3 if (note, saves_since) == ("out/progress.json", 1) else 3 + saves_since
+    assert job.restart("cb", lost="a") == {**whole(last), note: str(last)}
 
 
 def test_each_of_a_drivers_trials_waits_for_its_own_note(cluster):

@@ -116,25 +116,36 @@ LEADS_WORK = pytest.mark.parametrize(("name", "text"), [("prep.done", ""), ("don
 
 
 @LEADS_WORK
-@pytest.mark.parametrize("collectives", [{"a": 0, "b": 0}, {"a": 8, "b": 7}], ids=["independent", "at-a-barrier"])
+@pytest.mark.parametrize("collectives", [(0, 0), (7, 7), (7, 8)], ids=["independent", "met-earlier", "at-a-barrier"])
 def test_rank_0s_own_work_is_not_given_to_a_host_that_is_still_at_its_share(cluster, name, text, collectives):
     job = cluster("abc")
-    job.start("ab"), job.idle(20, runs=True, step=1), job.write("a", name, text)
-    job.collectives.update(collectives), job.idle(90, runs=True, step=2)
+    job.start("ab"), job.collectives.update(dict.fromkeys("ab", collectives[0]))
+    job.idle(30, runs=True, step=1), job.write("a", name, text)
+    job.collectives.update(a=collectives[1]), job.idle(90, runs=True, step=2)
     job.restart("ac", lost="b")
     assert [job.read(host) for host in "ac"] == [{name: text}, {}]
-    job.write("c", "status.txt", 1), job.idle(90, runs=True, step=2), job.restart("ac")
+    job.collectives.update(a=0), job.write("c", "status.txt", 1), job.idle(90, runs=True, step=2), job.restart("ac")
     assert job.read("c") == {"status.txt": "1"}
 
 
 @LEADS_WORK
-@pytest.mark.parametrize("how", [{"runs": True}, {"meets": True}], ids=["level", "going-on"])
-def test_what_rank_0_has_made_for_ranks_that_met_it_goes_to_every_host(cluster, name, text, how):
+@pytest.mark.parametrize("meeting", ["a-barrier", "unequal-stages", "after-the-snapshot"])
+def test_what_rank_0_has_made_for_ranks_that_met_it_goes_to_every_host(cluster, name, text, meeting):
     job = cluster("abc")
-    job.start("ab"), job.idle(20, meets=True, step=1), job.write("a", name, text)
-    job.collectives["a"] += 5 * ("meets" in how)
-    job.idle(90, step=2, **how), job.restart("ac", lost="b")
+    job.start("ab"), job.collectives.update(a=7, b=8), job.idle(30, runs=True, step=1), job.write("a", name, text)
+    job.collectives["a"] += {"a-barrier": 1, "unequal-stages": 5, "after-the-snapshot": 0}[meeting]
+    job.idle(90, step=2, runs=True, meets=meeting == "unequal-stages")
+    job.train(30 * (meeting == "after-the-snapshot"), step=2), job.restart("ac", lost="b")
     assert [job.read(host) for host in "ac"] == [{name: text}] * 2
+
+
+def test_rank_0s_later_result_stays_with_it_and_its_marker_does_not(cluster):
+    job = cluster("abc")
+    job.start("ab"), job.write("a", "prep.done", ""), job.idle(90, meets=True, step=2)
+    job.idle(30, runs=True, step=2), job.write("a", "out/embeddings.npy", "a")
+    job.collectives["a"] += 1
+    job.idle(90, runs=True, step=2), job.restart("ac", lost="b")
+    assert job.read("c") == {"prep.done": ""}
 
 
 def test_weights_that_only_another_rank_saves_reach_rank_0(cluster):

@@ -16,7 +16,7 @@ from raybootstrap.core.checkpoints.habits import as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
 from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR, TRAINING_SECONDS
 from raybootstrap.core.checkpoints.samples import Place, Write
-from raybootstrap.core.checkpoints.snapshots import Standing
+from raybootstrap.core.checkpoints.snapshots import Standing, without
 from raybootstrap.core.checkpoints.sorting import Sorter
 
 # The pause after a save is more than so many times the longest within it.
@@ -134,13 +134,28 @@ class Boundaries:
         if not self._may_be_a_piece(write):
             self.first.note_next_save(() if has_begun else save.without_drafts)
         if self._opens_the_next(write, has_begun):
-            if save.proven:
-                self._habits.learn(save.proven)
-            save.begin(list(save.burst.values()), save.is_apart)
+            opening = [note for note in save.late_notes.values() if self._is_of_the_next(note, write)]
+            patterns = {self._files.pattern(note.place[1]) for note in opening}
+            if shape := without(save.proven, patterns.__contains__):
+                self._habits.learn(shape)
+            save.begin([*opening, *save.burst.values()], save.is_apart)
         else:
             self._pass_over_save(write, going_on)
         if had_weights:
             self._pauses.note_next_save()
+
+    def _is_of_the_next(self, note: Write, repeat: Write) -> bool:
+        """Whether it came before these weights, and not after the last. Or each save would wait for the next's note."""
+        lead = repeat.at - note.at
+        lag = self._pauses.before(repeat) - lead
+        saved_at = max((write.step for write in self._save.last_weights.values()), default=0)
+        if not self._weights.include(repeat):
+            return False
+        if 0 < saved_at < note.step == repeat.step:
+            return True
+        if lag <= max(TRAINING_SECONDS, lead):
+            return False
+        return note.step > saved_at if note.step and saved_at else lag > SHORT_FACTOR * lead
 
     def _pass_over_save(self, write: Write, going_on: GoingOn | None) -> None:
         """Ends a save that was never proven. The next takes over those of its latest writes that are rather its own."""

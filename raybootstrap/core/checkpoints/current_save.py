@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Callable, Collection, Iterable, Iterator, Mapping
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import end_markers, names
 from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING
 from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import Habits, as_closing
@@ -49,6 +49,8 @@ class CurrentSave:
         self.burst: dict[Place, Write] = {}
         # The burst's notes that came again after the weights, each with the pause before it.
         self.repeated_notes: dict[Place, float] = {}
+        # The notes of progress that have come since its last weights.
+        self.late_notes: dict[Place, Write] = {}
         # When each file was last written.
         self._written: dict[Place, float] = {}
         # Files that lost their names as soon as they were written. A script may use one such name for all its files.
@@ -70,9 +72,12 @@ class CurrentSave:
         if self._weights.include(write):
             self._of_weights.add(kind.pattern)
             self._unpaused.add(kind.pattern)
+            self.late_notes = {}
             if not names.is_best(write.place[1]):
                 self.last_weights[write.place[0]] = write
                 self.opener = self.opener or as_pieces(kind.pattern)
+        elif self.has_proven_weights and end_markers.may_close_a_save(kind.pattern):
+            self.late_notes[write.place] = write
         self._steps.setdefault(kind.pattern, set()).add(kind.steps)
         self._common.setdefault(kind.pattern, set(enumerate(kind.steps))).intersection_update(enumerate(kind.steps))
 

@@ -8,7 +8,7 @@ from functools import reduce
 from operator import and_, or_
 from typing import Callable, Collection, Mapping, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints import end_markers, names
 from raybootstrap.core.checkpoints.kinds import as_pieces
 from raybootstrap.core.checkpoints.snapshots import Shape, renamed, without
 
@@ -289,7 +289,8 @@ def _from(shape: Shape, start: int, state: Collection[str]) -> Counter[str]:
 
 
 def _closes_a_save(pattern: str, burst: Collection[str]) -> bool:
-    return pattern.startswith(CLOSING) or as_closing(pattern) in burst
+    is_twice = pattern.startswith(CLOSING) or as_closing(pattern) in burst
+    return is_twice or end_markers.may_close_a_save(pattern)
 
 
 def _without_first(shapes: list[Shape], shape: Shape) -> list[Shape]:

@@ -14,7 +14,7 @@ from raybootstrap.core.checkpoints import in_step, last_writes, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.habits import Verdict
-from raybootstrap.core.checkpoints.own_work import Lead
+from raybootstrap.core.checkpoints.own_work import Meetings
 from raybootstrap.core.checkpoints.samples import Listing, Sample
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.checkpoints.trial import Trial
@@ -28,7 +28,7 @@ class JobTracker:
     def __init__(self, listings: Mapping[str, Listing], restored: Manifest | None, ranks: int, is_driver: bool) -> None:
         """`listings` has what each host holds as the attempt begins, in the order of the ranks."""
         self._make_trials = partial(Trials, listings, restored or Manifest((), 0, [], []), ranks, is_driver)
-        self.lead = Lead(list(listings), bool(restored and restored.is_lead_ahead))
+        self.meetings = Meetings([] if is_driver else list(listings), restored.unmet_since_ns if restored else 0)
         # The judges that may still be at work. A sweep may have very many that have ended.
         self._active: list[Trial] = []
         # What may soon be in a snapshot, and the candidates that it is made of.
@@ -87,6 +87,10 @@ class JobTracker:
     def step_patterns(self) -> list[str]:
         return self._trials.rest.tracker.step_patterns
 
+    def needs_counts(self, now: float) -> bool:
+        """Whether `meetings` needs signs, though no save may be under way."""
+        return bool(self._active) and self.meetings.needs_counts(now) and not self._trials.rest.tracker.has_a_checkpoint
+
     def trial_of(self, name: str) -> str:
         return self._trials.key_of(name)
 
@@ -115,9 +119,8 @@ class JobTracker:
         active = [trial for trial in trials.by_key.values() if trial.key in changed or trial.is_active(now)]
         for trial in (trials.rest, *active):
             trial.observe(now, trials.shares.samples_of(trial.key), signs, trial.key in changed, last_save)
-        self.lead.note_signs(signs)
         if trials.rest.tracker.quiet_since == now:
-            self.lead.note_writes(trials.rest.tracker.unproven)
+            self.meetings.note_writes(trials.rest.tracker.unproven)
         # Only a trial that is set apart makes snapshots. The others just learn their habits.
         alone = [trial for trial in active if trial.key not in trials.apart and trial.waiting]
         for trial in alone:
@@ -147,9 +150,9 @@ class JobTracker:
         for trial in (trial for trial in trials.judges if trial.key in keys):
             share = trials.shares.samples_of(trial.key)
             last = trial.tracker.conclude(now, share, has_exited=has_exited, was_stopped=was_stopped)
-            trial.note_proofs([last] if last else [])
-        self.lead.note_writes(trials.rest.tracker.unproven)
-        if not (released := self._release(now, Signs(), was_stopped)):
+            trial.note_proofs([last] if last else [], was_stopped)
+        self.meetings.note_writes(trials.rest.tracker.unproven)
+        if not (released := self._release(now, Signs())):
             return None
         return self._joined(now, released) if trials.apart else replace(released[-1], trials=trials.records)
 
@@ -168,12 +171,12 @@ class JobTracker:
             if last_writes.has_ended(now, trial, trials.shares.samples_of(trial.key)):
                 trial.take_as_it_is(trials.shares.listings_of(trial.key))
 
-    def _release(self, now: float, signs: Signs, was_stopped: bool = False) -> list[Candidate]:
+    def _release(self, now: float, signs: Signs) -> list[Candidate]:
         """The rest of the job comes last, since it waits for the trials."""
         released, judges = [], self._trials.judges
         for trial in (trial for trial in reversed(judges) if trial.waiting):
             others = [other for other in judges if other is not trial]
-            for proof in trial.whole_proofs(now, self._trials.shares.samples_of(trial.key), was_stopped):
+            for proof in trial.whole_proofs(now, self._trials.shares.samples_of(trial.key)):
                 if not others or not in_step.must_wait(now, signs, trial, proof, others):
                     trial.release(proof)
                     released.append(proof.candidate)

@@ -49,7 +49,7 @@ class SaveTracker:
         self.usual_count = files.habits.usual_count
         self._save, self._weights, self._side, self._habits = files.save, files.weights, files.side, files.habits
         self._boundaries = Boundaries(files, standing)
-        self.evaluations = Evaluations(files.kind_of, self._weights.patterns)
+        self.evaluations = Evaluations(files.pattern, self._weights.patterns)
         self._judge = Judge(self.contents, self._habits, self._weights, files.pattern)
         # The latest candidate that was proven, as it was last handed out, and when.
         self._proven: Candidate | None = None
@@ -84,6 +84,10 @@ class SaveTracker:
         if not self._going_on or self._going_on.is_saving:
             return False
         return not self.candidate or bool(self.candidate.verdict.doubt or self.candidate.note_lag)
+
+    @property
+    def has_a_checkpoint(self) -> bool:
+        return self._weights.has_a_checkpoint
 
     @property
     def has_unproven_work(self) -> bool:

@@ -91,8 +91,8 @@ class Manifest:
     own_names: list[str] = field(default_factory=list)
     # In the manifest that a job leaves as it succeeds: the hosts where it has written nothing but logs.
     idle_hosts: list[str] = field(default_factory=list)
-    # Whether rank 0's host has written a marker or a result, and the others have not been seen to meet it since.
-    is_lead_ahead: bool = False
+    # The other hosts have not met rank 0's since it wrote its markers and results of this time or later. 0 for none.
+    unmet_since_ns: int = 0
 
     @property
     def id(self) -> str:
@@ -131,7 +131,7 @@ class Manifest:
             trials = {key: TrialRecord(*row[:5]) for key, row in value.get("trials", {}).items()}
             manifest = replace(manifest, files=files, standing=standing, hazards=hazards)
             manifest = replace(manifest, idle_hosts=value.get("idle_hosts", []))
-            manifest = replace(manifest, is_lead_ahead=value.get("is_lead_ahead", False))
+            manifest = replace(manifest, unmet_since_ns=value.get("unmet_since_ns", 0))
             return replace(manifest, step_patterns=step_patterns, trials=trials, own_names=value.get("own_names", []))
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None

@@ -93,20 +93,22 @@ class Trial:
             self.changed_at, self._logs = now, None
         self.note_proofs(proven)
 
-    def note_proofs(self, proven: Iterable[Candidate]) -> None:
+    def note_proofs(self, proven: Iterable[Candidate], was_stopped: bool = False) -> None:
+        """`was_stopped`: the script has ended by itself after these writes, so they have no other half to come."""
         for candidate in proven:
             self._note_save(candidate)
             waits = self.tracker.evaluations.waits_of(candidate, self._within(self.files))
+            waits = [wait for wait in waits if not (was_stopped and wait.since.place in candidate.writes)]
             proof = Proof(self.in_full(candidate.files), candidate, list(self.saves), GoingOn(False), waits)
             # The oldest stays, or a steady stream of later ones could keep them all waiting.
             self.waiting = [*self.waiting[:1], proof]
 
-    def whole_proofs(self, now: float, samples: Mapping[str, Sample], was_stopped: bool = False) -> Iterator[Proof]:
-        """Yields those that wait for no evaluation, the latest first. A script that is stopped leaves what it needs."""
+    def whole_proofs(self, now: float, samples: Mapping[str, Sample]) -> Iterator[Proof]:
+        """Yields those that wait for no evaluation, the latest first."""
         later = list(self.tracker.unproven) if any(proof.waits for proof in self.waiting) else []
         for proof in reversed(self.waiting):
             since = [(self.tracker.kind_of(write.place[1]).pattern, write) for write in later if proof.waits]
-            if was_stopped or all(wait.is_over(now, samples, since) for wait in proof.waits):
+            if all(wait.is_over(now, samples, since) for wait in proof.waits):
                 yield proof
             later += proof.candidate.writes.values()
 

@@ -66,6 +66,7 @@ class Committer:
         if candidate and candidate is not self._tried and self._is_worth_it(candidate):
             self._freeze(candidate.files, leaves=False)
             self._tried, self._ledger.must_tidy = candidate, True
+        self._note_meeting()
         if self._ledger.must_tidy:
             self._tidy()
         if self._clock() >= self._retry_at and not self._is_finished and not self._tracker.is_in_a_save:
@@ -86,6 +87,11 @@ class Committer:
         counts = self._ledger.count_holders(current.needed)
         self._freeze_again(current, [file for file in current.needed if not (file.sha256 and counts[file.id])])
         self._note_exposed(retry_from_now=True)
+
+    def _note_meeting(self) -> None:
+        current, unmet_since_ns = self._ledger.current, self._tracker.meetings.unmet_since_ns
+        if current and current.unmet_since_ns not in (0, unmet_since_ns) and not self._is_finished:
+            self._publish(replace(current, unmet_since_ns=unmet_since_ns))
 
     def _copy_exposed(self) -> None:
         """Tries again to copy what had no room. Each try may fill a quota for a moment, so they become rare."""
@@ -149,7 +155,7 @@ class Committer:
             manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
             own_names = namesakes.saved_together(candidate.shape, files, current.own_names if current else ())
             manifest = replace(manifest, trials=candidate.trials, own_names=own_names)
-            self._publish(replace(manifest, is_lead_ahead=self._tracker.lead.is_ahead))
+            self._publish(replace(manifest, unmet_since_ns=self._tracker.meetings.unmet_since_ns))
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))

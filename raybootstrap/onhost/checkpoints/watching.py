@@ -45,17 +45,22 @@ class Watcher:
 
     def step(self) -> list[Candidate]:
         """Returns the candidates that this sample proves. Raises Failure if a host does not answer."""
-        samples, processes = self._sample()
-        proven = self.tracker.observe(self._clock(), samples, self._signs()._replace(processes=processes))
+        is_in_a_save = self.tracker.is_in_a_save
+        wants_signs = is_in_a_save or self.tracker.needs_counts(self._clock())
+        samples, processes = self._sample(wants_signs)
+        now, signs = self._clock(), self._signs()._replace(processes=processes)
+        proven = self.tracker.observe(now, samples, signs if is_in_a_save else signs._replace(processes=()))
+        if wants_signs:
+            self.tracker.meetings.note_signs(now, signs)
         self.pause = self._next_pause()
         return proven
 
     def conclude(self, has_exited: bool, was_stopped: bool) -> Candidate | None:
-        samples, _ = self._sample()
+        samples, _ = self._sample(self.tracker.is_in_a_save)
         return self.tracker.conclude(self._clock(), samples, has_exited=has_exited, was_stopped=was_stopped)
 
-    def _sample(self) -> tuple[dict[str, Sample], Sequence[ProcessSigns]]:
-        holders, wants_signs = self._holders, self.tracker.is_in_a_save
+    def _sample(self, wants_signs: bool) -> tuple[dict[str, Sample], Sequence[ProcessSigns]]:
+        holders = self._holders
         answering = set(holders.answering)
         # A driver goes on without a host that it has lost.
         hosts = [host for host in holders.ranks if self._needs_every_host or host in answering]
