@@ -116,6 +116,10 @@ class Timeline:
         last = next((run for run in reversed(self.runs) if run.has_resumed), None)
         return last.resumed_from if last and last.is_unprotected and last.is_unfinished else None
 
+    @property
+    def has_restored(self) -> bool:
+        return len(self.runs) > 1 and bool(self._restored_for)
+
     def run_at(self, moment: float) -> int:
         return max((number for number, run in enumerate(self.runs) if run.begins <= moment), default=BEFORE_THE_JOB)
 
@@ -175,7 +179,7 @@ def _deleted_by_their_writers(listings: Mapping[str, HostFiles], timeline: Timel
     """Finds copies that a restart has spread, of files that the job has then deleted where it had written them."""
     deleted: dict[str, set[str]] = {host: set() for host in listings}
     # A job that has failed may have deleted its last whole save to make way for one that was cut.
-    if len(timeline.runs) < 2 or not (timeline.runs[-1].has_ranks and timeline.runs[-1].has_succeeded):
+    if not timeline.has_restored or not (timeline.runs[-1].has_ranks and timeline.runs[-1].has_succeeded):
         return deleted
     present = {host: {entry.name for entry in files.entries} for host, files in listings.items()}
     latest = {

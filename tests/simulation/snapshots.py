@@ -27,7 +27,7 @@ class Snapshots:
             clock.wait(1)
         self._world.invariants.note_resumption(self._job, choice.manifest.order if choice.manifest else ())
         self._is_paused, self._next_save = False, clock.now + SAVE_SECONDS
-        return Resumption(choice.manifest and choice.manifest.saved, choice.why, is_protected=True)
+        return Resumption(choice.manifest and choice.manifest.saved, choice.why, relies_on_snapshots=True)
 
     def lost_save(self):
         return None

@@ -46,7 +46,7 @@ def test_a_job_that_saves_elsewhere_is_not_said_to_resume_from_its_settings(clus
         job.write(job.ranks[0], "config.json", "{}"), job.train(300, step=5)
         assert not job.safe and not job.log
         assert job.restart(ranks, lost) == {"config.json": "{}"}
-        assert not job.log and not job.resumption.is_protected and job.resumption.saved is None
+        assert not job.log and not job.resumption.relies_on_snapshots and job.resumption.saved is None
 
 
 @pytest.mark.parametrize("name", ["results/config_{}.json", "digits_{}.json"])
@@ -56,4 +56,4 @@ def test_results_that_are_named_like_settings_are_a_snapshot(cluster, name):
     for number in range(6):
         job.write("a", name.format(number), "{}"), job.train(100, step=5)
     assert job.safe and len(job.restart("cb", lost="a")) == 6
-    assert job.resumption.is_protected
+    assert job.resumption.relies_on_snapshots

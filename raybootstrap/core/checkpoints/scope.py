@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Container, Iterator
+from typing import Container
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.samples import Listing
+from raybootstrap.core.checkpoints.save_names import with_parents
 
 TOOLS_ENTRIES = frozenset(
     (
@@ -71,15 +72,9 @@ def without_edits(changed: Listing, claims: Container[str]) -> Listing:
         if is_source(name):
             return False
         if name.startswith("."):
-            return names.is_named_as_save(name.partition("/")[0]) or not hidden_outputs.isdisjoint(_and_parents(name))
+            return names.is_named_as_save(name.partition("/")[0]) or not hidden_outputs.isdisjoint(with_parents(name))
         folder = names.folder_name(name)
         return folder in with_weights if folder else bool(NOTE_OF_A_SAVE.fullmatch(name))
 
     edits = {name for name in doubtful if not is_of_a_save(name)}
     return {name: stamp for name, stamp in changed.items() if name not in edits}
-
-
-def _and_parents(name: str) -> Iterator[str]:
-    while name:
-        yield name
-        name = names.folder_name(name)

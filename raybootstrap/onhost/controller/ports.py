@@ -76,7 +76,7 @@ class Resumption(NamedTuple):
     # What the job does in place of resuming from its newest save, and why.
     setback: str = ""
     # Whether the job is known to resume from its snapshots, and not from storage of its own.
-    is_protected: bool = False
+    relies_on_snapshots: bool = False
     warnings: Sequence[str] = ()
     # As in an attempt's record.
     is_unprotected: bool = False

@@ -40,4 +40,4 @@ def announce(restored: Restored, is_restart: bool, was_warned: bool, say: Callab
         # Its files were not named as a checkpoint's, or lay elsewhere, so it may have no need of one.
         setback = "restarts with no snapshot of its work"
         say(f"the job {setback}")
-    return Resumption(manifest.saved if manifest else None, setback, is_protected=bool(manifest or setback))
+    return Resumption(manifest.saved if manifest else None, setback, relies_on_snapshots=bool(manifest or setback))

@@ -26,7 +26,7 @@ class JobSafety:
         state = self._head.state
         *earlier, last = state.attempts
         # A job that was warned has saved where no restart finds it.
-        if resumption.is_protected or state.warnings:
+        if resumption.relies_on_snapshots or state.warnings:
             earlier = recovery.with_lost_time(earlier, resumption.saved)
         attempts = [*earlier, replace(last, resumed_from=resumption.saved, is_unprotected=resumption.is_unprotected)]
         if attempts != state.attempts or state.state != "running":
