@@ -1,5 +1,7 @@
 """An evaluation between a save's weights and its note looks like training. Any note may be one that a script reads."""
 
+import json
+
 import pytest
 
 from tests.snapshots.histories import EVERYWHERE, PAIR, whole
@@ -139,6 +141,46 @@ def test_the_newest_weights_do_not_have_the_highest_number(cluster, note, name):
         save_and_evaluate(job, note, number, names=[name.format(slot=number % 2, loss=90 - number)])
     train(job), save(job, 6, [name.format(slot=0, loss=84)]), evaluate(job, 30)
     assert_one_save(job.restart("cb", lost="a"), note)
+
+
+@pytest.mark.parametrize("names", [PAIR, ["out/last.ckpt"]], ids=["pair", "last"])
+def test_a_save_that_is_made_in_order_to_exit_does_not_wait(cluster, names):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3, names=names)
+    train(job, 250), save(job, 4, names), job.idle(8, step=0.2)
+    assert job.restart("ab", has_exited=True)[names[0]] == "4"
+
+
+def test_the_final_save_does_not_wait_once_a_marker_follows_it(cluster):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3, seconds=900)
+    train(job), save(job, 4), job.write("a", "train.done", ""), evaluate(job, 200)
+    assert job.restart("cb", lost="a")[PAIR[0]] == "4"
+
+
+@pytest.mark.parametrize(("grows", "resumed"), [(False, "4"), (True, "3")])
+def test_a_report_is_waited_for_only_if_it_grows(cluster, grows, resumed):
+    job = cluster("abc")
+    job.start("ab")
+    for number in (1, 2, 3):
+        scores = [{"epoch": epoch, "loss": 0.5} for epoch in range(0 if grows else number - 1, number)]
+        train(job), save(job, number), evaluate(job, 45), job.write("a", "out/eval_results.json", json.dumps(scores))
+    train(job), save(job, 4), evaluate(job, 40)
+    assert job.restart("cb", lost="a")[PAIR[0]] == resumed
+
+
+@pytest.mark.parametrize("last", [["model.pt"], ["model.pt", "result.json"]], ids=["unmarked", "marked"])
+def test_a_drivers_list_of_finished_trials_is_not_ahead_of_a_save_that_waits(cluster, last):
+    job = cluster("abc", launcher="ray")
+    job.start("abc")
+    for number in (1, 2, 3):
+        for host, trial in (("a", "seed_1"), ("b", "seed_2")):
+            train(job, 1000 + 200 * number), job.write(host, f"{trial}/model.pt", number)
+            evaluate(job, 500), job.write(host, f"{trial}/history.json", number)
+    train(job, 1500), [job.write("b", f"seed_2/{name}", 4) for name in last]
+    job.idle(1), job.write("a", "done.json", "seed_2"), job.idle(700, meets=True, step=10)
+    files = job.restart("ac", lost="b")
+    assert (files["seed_2/model.pt"], "done.json" in files) == (("4", True) if "result.json" in last else ("3", False))
 
 
 def test_no_save_waits_for_a_note_of_the_best_score(cluster):

@@ -120,7 +120,7 @@ LEADS_WORK = pytest.mark.parametrize(("name", "text"), [("prep.done", ""), ("don
 def test_rank_0s_own_work_is_not_given_to_a_host_that_is_still_at_its_share(cluster, name, text, collectives):
     job = cluster("abc")
     job.start("ab"), job.collectives.update(dict.fromkeys("ab", collectives[0]))
-    job.idle(30, runs=True, step=1), job.write("a", name, text)
+    job.idle(120, runs=True, step=2), job.write("a", name, text)
     job.collectives.update(a=collectives[1]), job.idle(90, runs=True, step=2)
     job.restart("ac", lost="b")
     assert [job.read(host) for host in "ac"] == [{name: text}, {}]
@@ -132,11 +132,39 @@ def test_rank_0s_own_work_is_not_given_to_a_host_that_is_still_at_its_share(clus
 @pytest.mark.parametrize("meeting", ["a-barrier", "unequal-stages", "after-the-snapshot"])
 def test_what_rank_0_has_made_for_ranks_that_met_it_goes_to_every_host(cluster, name, text, meeting):
     job = cluster("abc")
-    job.start("ab"), job.collectives.update(a=7, b=8), job.idle(30, runs=True, step=1), job.write("a", name, text)
+    job.start("ab"), job.collectives.update(a=7, b=8), job.idle(120, runs=True, step=2), job.write("a", name, text)
     job.collectives["a"] += {"a-barrier": 1, "unequal-stages": 5, "after-the-snapshot": 0}[meeting]
     job.idle(90, step=2, runs=True, meets=meeting == "unequal-stages")
     job.train(30 * (meeting == "after-the-snapshot"), step=2), job.restart("ac", lost="b")
     assert [job.read(host) for host in "ac"] == [{name: text}] * 2
+
+
+def test_what_rank_0_writes_after_a_gather_goes_to_every_host(cluster):
+    job = cluster("abc")
+    job.start("ab")
+    for task in (2, 3, 4):
+        job.idle(300, runs=True, step=10), job.collectives.update(a=task, b=task)
+        job.idle(15, runs=True, step=1), job.write("a", "results.json", task)
+    job.idle(200, runs=True, step=5), job.restart("ac", lost="b")
+    assert job.read("a") == job.read("c") == {"results.json": "4"}
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "node"])
+def test_rank_0s_marker_goes_to_ranks_whose_collectives_are_not_counted(cluster, launcher):
+    job = cluster("abc", launcher=launcher)
+    job.may_meet_unseen = launcher == "node"
+    job.start("ab"), job.idle(120, runs=True, step=10), job.write("a", "stage1.done", "")
+    job.idle(120, runs=True, step=2), job.restart("ab", has_exited=True)
+    assert job.read("a") == job.read("b") == {"stage1.done": ""}
+
+
+def test_rank_0s_marker_goes_to_all_once_they_have_met_in_a_later_attempt(cluster):
+    job = cluster("abcd")
+    job.start("ab"), job.idle(120, runs=True, step=10), job.write("a", "prep.done", "")
+    job.idle(120, runs=True, step=2), job.restart("ac", lost="b")
+    assert job.read("c") == {}
+    job.train(60, step=5), job.restart("ad", lost="c")
+    assert job.read("d") == {"prep.done": ""}
 
 
 def test_rank_0s_later_result_stays_with_it_and_its_marker_does_not(cluster):

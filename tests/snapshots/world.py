@@ -54,7 +54,7 @@ class World(Hosts):
         self.collectives, self.work = dict.fromkeys(hosts, 0), dict.fromkeys(hosts, 0)
         # Whether training steps a torch optimizer, and when it has. OPTIMIZER=1 gives every test one.
         self.has_optimizer, self.steps = bool(os.environ.get("OPTIMIZER")), []
-        self.has_a_second_thread = False
+        self.has_a_second_thread = self.may_meet_unseen = False
         self.is_saving, self.other_job, self.ranks, self._next_sample = False, None, [], 0
         for host in hosts:
             self.folder(host).mkdir(parents=True, exist_ok=True)
@@ -114,7 +114,8 @@ class World(Hosts):
             def signs(self, savers):
                 host = self._host
                 counts = world.collectives[host], world.work[host]
-                return [ProcessSigns(host, *counts, world.is_saving, len(world.steps), world.has_a_second_thread)]
+                flags = world.has_a_second_thread, world.may_meet_unseen
+                return [ProcessSigns(host, *counts, world.is_saving, len(world.steps), *flags)]
 
             def steps(self):
                 return world.steps

@@ -8,6 +8,7 @@ first waits for the other.
 from __future__ import annotations
 
 import math
+import re
 from itertools import chain
 from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
@@ -22,6 +23,11 @@ from raybootstrap.core.checkpoints.snapshots import SavedFile
 SLOWER_FACTOR, LONGEST_SECONDS = 2, 3600
 # A note that comes later than this, while training goes on, is not from the thread that has saved.
 THREAD_SECONDS = 120
+# A script that saves in order to exit has done so within this time.
+EXIT_SECONDS = 60
+# Such a note is only about the latest evaluation, unless it grows by more than its numbers vary.
+REPORT, VARYING_BYTES = re.compile(r"eval|report|result|score|metric|pred|accuracy|(?<![a-z])(val|test)(?![a-z])"), 8
+KEPT_ON = re.compile(r"history|state")
 
 
 class Wait(NamedTuple):
@@ -41,6 +47,9 @@ class Wait(NamedTuple):
         sample = samples.get(self.since.place[0])
         return self._is_too_late(now, sample.step_at(math.inf) if sample else 0)
 
+    def may_be_before_an_exit(self, now: float) -> bool:
+        return names.is_state(self.since.place[1], self.since.stamp.size) and now - self.since.at < EXIT_SECONDS
+
     def _is_too_late(self, time: float, step: int) -> bool:
         return time - self.since.at >= self.seconds or (self.ends_with_a_step and step not in (0, self.since.step))
 
@@ -53,6 +62,7 @@ class Evaluations:
         self._writes: dict[str, Write] = {}
         # The patterns of the notes that last came after further steps of the optimizer than any weights.
         self._after_training: set[str] = set()
+        self._growing: set[str] = set()
         # By pattern: the longest that a note has taken. Some evaluations may be more thorough than others.
         self._longest_lags: dict[str, float] = {}
 
@@ -69,6 +79,9 @@ class Evaluations:
 
     def _note_writes(self, writes: Iterable[Write]) -> None:
         latest = {self._pattern_of(write.place[1]): write for write in writes}
+        for pattern in latest.keys() & self._writes.keys():
+            if latest[pattern].stamp.size > self._writes[pattern].stamp.size + VARYING_BYTES:
+                self._growing.add(pattern)
         self._writes.update(latest)
         saved_at = self._saved_at
         self._after_training.difference_update(latest)
@@ -92,10 +105,13 @@ class Evaluations:
         if not (weights := changed.intersection(regular, before)):
             return
         last = max((self._writes[pattern] for pattern in weights), key=lambda write: write.at)
+        new_kinds = (pattern for pattern in changed - before.keys() if self._writes[pattern].at >= last.at)
+        if any(names.OF_AN_END.search(names.base_name(pattern).lower()) for pattern in new_kinds):
+            return
         saved = max(before[pattern] for pattern in weights)
         interval = last.stamp.mtime_ns / 1e9 - saved
         for note in filter(self._is_a_note, before.keys() - changed):
-            if (lag := before[note] - saved) <= 0 or names.is_best(note):
+            if (lag := before[note] - saved) <= 0 or self._is_a_report(note):
                 continue
             has_steps_between = note in self._after_training
             if last.step and not has_steps_between:
@@ -117,6 +133,12 @@ class Evaluations:
     def _patience(self, note: str, lag: float) -> float:
         self._longest_lags[note] = max(lag, self._longest_lags.get(note, 0))
         return min(LONGEST_SECONDS, SLOWER_FACTOR * self._longest_lags[note])
+
+    def _is_a_report(self, note: str) -> bool:
+        base = names.base_name(note).lower()
+        return names.is_best(note) or bool(
+            REPORT.search(base) and not KEPT_ON.search(base) and note not in self._growing
+        )
 
     def _is_a_note(self, pattern: str) -> bool:
         """A numbered file can't be out of date. It is missed only if it lies beside the weights, and is no result."""

@@ -29,6 +29,8 @@ def must_wait(now: float, signs: Signs, trial: Trial, proof: Proof, others: Coll
     # A list of finished trials, or Ray Tune's state, must not be ahead of the saves that it names.
     if not trial.key and any(now - LONGEST_SAVE_SECONDS < other.unreleased_since <= written_at for other in others):
         return True
+    if not trial.key and any(other.waits_for_an_evaluation(written_at) for other in others):
+        return True
     if len(proof.saves) < 2:
         began = (other.unproven_since for other in others if trial.key and other.key and not other.saves)
         return any(abs(time - written_at) < FIRST_TOGETHER_SECONDS and now - time < TOGETHER_SECONDS for time in began)

@@ -25,10 +25,12 @@ FIRST_SECONDS = 60
 
 
 class JobTracker:
-    def __init__(self, listings: Mapping[str, Listing], restored: Manifest | None, ranks: int, is_driver: bool) -> None:
+    def __init__(self, listings: Mapping[str, Listing], restored: Manifest | None, ranks: int, launcher: str) -> None:
         """`listings` has what each host holds as the attempt begins, in the order of the ranks."""
-        self._make_trials = partial(Trials, listings, restored or Manifest((), 0, [], []), ranks, is_driver)
-        self.meetings = Meetings([] if is_driver else list(listings), restored.unmet_since_ns if restored else 0)
+        self._make_trials = partial(Trials, listings, restored or Manifest((), 0, [], []), ranks, launcher == "ray")
+        # A driver has no ranks, and MPI's meet unseen.
+        hosts = [] if launcher in ("ray", "mpi") else list(listings)
+        self.meetings = Meetings(hosts, restored.unmet_since_ns if restored else 0)
         # The judges that may still be at work. A sweep may have very many that have ended.
         self._active: list[Trial] = []
         # What may soon be in a snapshot, and the candidates that it is made of.
@@ -150,7 +152,9 @@ class JobTracker:
         for trial in (trial for trial in trials.judges if trial.key in keys):
             share = trials.shares.samples_of(trial.key)
             last = trial.tracker.conclude(now, share, has_exited=has_exited, was_stopped=was_stopped)
-            trial.note_proofs([last] if last else [], was_stopped)
+            trial.note_proofs([last] if last else [])
+            if has_exited or was_stopped:
+                trial.note_exit(now, last if was_stopped else None)
         self.meetings.note_writes(trials.rest.tracker.unproven)
         if not (released := self._release(now, Signs())):
             return None

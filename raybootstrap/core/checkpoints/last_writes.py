@@ -17,7 +17,6 @@ from raybootstrap.core.checkpoints.samples import Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.trial import Trial
 
-OF_AN_END = re.compile(rf"result|final|summary|{names.OF_FINISHED_WORK.pattern}")
 # What a job may write because it hangs.
 OF_A_FAILURE = re.compile(r"trace|dump|core|error|crash|fail|debug|stack")
 # After a file that says so, and after one that only suggests it.
@@ -60,7 +59,9 @@ def note_drivers_lists(now: float, trial: Trial, rest: Trial) -> None:
 
 
 def _is_a_table(file: SavedFile) -> bool:
-    return bool(OF_AN_END.search(names.base_name(file.name).lower())) and not names.is_checkpoint(file.name, file.size)
+    return bool(names.OF_AN_END.search(names.base_name(file.name).lower())) and not names.is_checkpoint(
+        file.name, file.size
+    )
 
 
 def _is_early(at: float, trial: Trial) -> bool:
@@ -85,7 +86,7 @@ def _lack_pieces(writes: Collection[Write], trial: Trial) -> bool:
 def _says_so(write: Write, trial: Trial) -> bool:
     """Not if it is a file that has come before weights in earlier saves, as the results of an evaluation may."""
     # Results may follow each save of a job, while another rank or a thread has yet to write its part.
-    name, words = write.place[1], OF_AN_END if trial.key else names.OF_FINISHED_WORK
+    name, words = write.place[1], names.OF_AN_END if trial.key else names.OF_FINISHED_WORK
     if write.was_there or names.step_folder(name) or not words.search(names.base_name(name).lower()):
         return False
     own = as_pieces(trial.tracker.kind_of(name).pattern)

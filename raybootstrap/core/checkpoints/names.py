@@ -26,6 +26,7 @@ DONE = re.compile(r"done|processed|completed|finished")
 OF_FINISHED_WORK = re.compile(
     r"done|finish|complet|succe|ready|processed|prepared|trained|converted|downloaded|extracted|(?<![a-z])ok(?![a-z])"
 )
+OF_AN_END = re.compile(rf"result|final|summary|{OF_FINISHED_WORK.pattern}")
 # Ends the name that Ray Tune gives to a trial's folder, but for its settings and its time.
 TUNES_TRIAL = r"_([\da-f]{5}_\d{5}|[\da-f]{8}_\d+)_"
 # Stands for such a folder in the names by which a trial is judged.

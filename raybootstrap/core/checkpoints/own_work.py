@@ -20,6 +20,8 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 MARKER_BYTES = 1024
 # Between saves, the ranks' collectives are counted this often.
 COUNT_SECONDS = 10
+# Rank 0 may write what it has gathered for so long after the collective.
+GATHER_SECONDS = 60
 
 
 class Meetings:
@@ -30,11 +32,11 @@ class Meetings:
         # The time of the first such file since the last meeting, or 0 if there is none.
         self.unmet_since_ns = unmet_since_ns
         self._written_at = self._counted_at = -math.inf
-        # By host: the collectives as they were last counted, and just before and after the latest such file.
-        self._counts: Counter[str] = Counter()
-        self._counts_before: Counter[str] = Counter()
+        # How many collectives rank 0 had begun, and barriers all had passed, and when each of these last rose.
+        self._collectives = self._barriers = 0
+        self._collective_at = self._barrier_at = -math.inf
+        # By host: the collectives just after the latest such file.
         self._counts_after: Counter[str] = Counter()
-        self._barriers = self._barriers_before = 0
 
     def needs_counts(self, now: float) -> bool:
         return len(self._hosts) > 1 and now - self._counted_at >= COUNT_SECONDS
@@ -45,7 +47,6 @@ class Meetings:
             if write.place[0] == self._hosts[0] and write.at > since and _is_work(write.place[1], write.stamp.size):
                 self._written_at = max(self._written_at, write.at)
                 self.unmet_since_ns = min(self.unmet_since_ns or write.stamp.mtime_ns, write.stamp.mtime_ns)
-                self._counts_before, self._barriers_before = self._counts, self._barriers
                 self._counts_after = Counter()
 
     def note_signs(self, now: float, signs: Signs) -> None:
@@ -54,14 +55,17 @@ class Meetings:
         counts: Counter[str] = Counter()
         for process in signs.processes:
             counts[process.host] = max(counts[process.host], process.collectives)
-        self._counts, self._barriers, self._counted_at = counts, signs.barriers, now
+        lead, since = counts[self._hosts[0]], self._written_at - GATHER_SECONDS
+        self._collective_at = now if lead > self._collectives else self._collective_at
+        self._barrier_at = now if signs.barriers > self._barriers else self._barrier_at
+        self._collectives, self._barriers, self._counted_at = max(lead, self._collectives), signs.barriers, now
         self._counts_after = self._counts_after or +counts
-        lead = self._hosts[0]
         # One that waits for the others has begun a collective more than they have.
-        have_met = all(counts[host] >= counts[lead] > self._counts_before[lead] for host in self._hosts)
+        have_met = self._collective_at > since and all(counts[host] >= self._collectives for host in self._hosts)
         # The stages of a pipeline do not make equally many.
         have_gone_on = all(counts[host] > self._counts_after[host] > 0 for host in self._hosts)
-        if have_met or have_gone_on or signs.barriers > self._barriers_before:
+        may_have_met = any(process.may_meet_unseen for process in signs.processes)
+        if have_met or have_gone_on or may_have_met or self._barrier_at > since:
             self.unmet_since_ns = 0
 
 
@@ -75,6 +79,17 @@ def kept_to_its_host(manifest: Manifest) -> Manifest:
         return file.role == "save" and _is_work(file.name, file.size) and not is_for_all
 
     return replace(manifest, files=[file._replace(role="older") if is_own(file) else file for file in manifest.files])
+
+
+def after_a_meeting(manifest: Manifest, unmet_since_ns: int) -> Manifest:
+    """Makes the work of rank 0's that a restore had kept to its host a part of the save again."""
+
+    def was_kept(file: SavedFile) -> bool:
+        is_leads = file.role == "older" and file.writer == manifest.hosts[0]
+        return is_leads and file.mtime_ns >= manifest.unmet_since_ns and _is_work(file.name, file.size)
+
+    files = [file._replace(role="save") if was_kept(file) else file for file in manifest.files]
+    return replace(manifest, files=files, unmet_since_ns=unmet_since_ns)
 
 
 def _is_work(name: str, size: int) -> bool:

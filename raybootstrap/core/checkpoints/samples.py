@@ -79,6 +79,8 @@ class ProcessSigns(NamedTuple):
     # Whether a thread is at work in the script's own code, or saves, beside the one that trains.
     # A fork that has saved counts as such a thread.
     has_a_second_thread: bool = False
+    # Whether it has a library whose collectives are not counted, and has made none of torch's.
+    may_meet_unseen: bool = False
 
     @property
     def host(self) -> str:

@@ -8,7 +8,7 @@ from collections import deque
 from typing import Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names, trial_names
-from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.candidates import SIGNS_OF_TRAINING, Candidate
 from raybootstrap.core.checkpoints.evaluations import Wait
 from raybootstrap.core.checkpoints.going_on import GoingOn, Signs
 from raybootstrap.core.checkpoints.habits import Verdict
@@ -33,7 +33,9 @@ class Proof(NamedTuple):
     # What the job has done since the saves that it waits for became overdue.
     going_on: GoingOn
     # For the files that an evaluation parts from its own.
-    waits: Sequence[Wait]
+    waits: list[Wait]
+    # What the job has done since the proof, while it has such waits.
+    evaluating: GoingOn
 
 
 class Trial:
@@ -67,6 +69,9 @@ class Trial:
         writes = (write for proof in self.waiting for write in proof.candidate.writes.values())
         return min([self.unproven_since, *(write.at for write in writes)])
 
+    def waits_for_an_evaluation(self, written_by: float) -> bool:
+        return any(wait.since.at <= written_by for proof in self.waiting for wait in proof.waits)
+
     @property
     def has_weights(self) -> bool:
         return any(file.role == "save" and names.is_state(file.name, file.size) for file in self.files)
@@ -92,16 +97,28 @@ class Trial:
         if has_changed:
             self.changed_at, self._logs = now, None
         self.note_proofs(proven)
+        for proof in (proof for proof in self.waiting if proof.waits):
+            proof.evaluating.observe(signs)
 
-    def note_proofs(self, proven: Iterable[Candidate], was_stopped: bool = False) -> None:
-        """`was_stopped`: the script has ended by itself after these writes, so they have no other half to come."""
+    def note_proofs(self, proven: Iterable[Candidate]) -> None:
         for candidate in proven:
             self._note_save(candidate)
             waits = self.tracker.evaluations.waits_of(candidate, self._within(self.files))
-            waits = [wait for wait in waits if not (was_stopped and wait.since.place in candidate.writes)]
-            proof = Proof(self.in_full(candidate.files), candidate, list(self.saves), GoingOn(False), waits)
+            files = self.in_full(candidate.files)
+            proof = Proof(files, candidate, list(self.saves), GoingOn(False), waits, GoingOn(False))
             # The oldest stays, or a steady stream of later ones could keep them all waiting.
             self.waiting = [*self.waiting[:1], proof]
+
+    def note_exit(self, now: float, made_at_stop: Candidate | None) -> None:
+        """The script has ended by itself. What it wrote in order to end has no other half to come."""
+        for proof in self.waiting:
+            has_evaluated = any(other.evaluating.trained >= SIGNS_OF_TRAINING for other in self.waiting)
+            proof.waits[:] = [
+                wait
+                for wait in proof.waits
+                if not (made_at_stop and wait.since in made_at_stop.writes.values())
+                and (has_evaluated or not wait.may_be_before_an_exit(now))
+            ]
 
     def whole_proofs(self, now: float, samples: Mapping[str, Sample]) -> Iterator[Proof]:
         """Yields those that wait for no evaluation, the latest first."""

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 from typing import Callable, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import namesakes, news
+from raybootstrap.core.checkpoints import namesakes, news, own_work
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
@@ -91,7 +91,7 @@ class Committer:
     def _note_meeting(self) -> None:
         current, unmet_since_ns = self._ledger.current, self._tracker.meetings.unmet_since_ns
         if current and current.unmet_since_ns not in (0, unmet_since_ns) and not self._is_finished:
-            self._publish(replace(current, unmet_since_ns=unmet_since_ns))
+            self._publish(own_work.after_a_meeting(current, unmet_since_ns))
 
     def _copy_exposed(self) -> None:
         """Tries again to copy what had no room. Each try may fill a quota for a moment, so they become rare."""

@@ -47,7 +47,7 @@ class Guard:
         self.order = order
         ranks = sum(slot["processes"] for slot in spec.slots if slot["host"] in holders.ranks)
         tracker = JobTracker(
-            {host: restored.listings[host] for host in holders.writers}, manifest, ranks, spec.is_driver
+            {host: restored.listings[host] for host in holders.writers}, manifest, ranks, spec.launcher
         )
         self.ledger = Ledger(holders, restored.whole, manifest, safe)
         self.watcher = Watcher(holders, tracker, restored.listings, signs, clock, needs_every_host=not spec.is_driver)

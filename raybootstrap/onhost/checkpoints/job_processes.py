@@ -168,7 +168,8 @@ class JobProcesses:
         # A fork has no thread that could answer.
         has_a_second_thread = sum(map(_may_train_or_save, at_work)) > 1 or (has_saved and _is_a_fork(pid))
         rank, steps = self._known[pid][1], self._step_logs.count(pid)
-        return ProcessSigns(rank, collectives, work, is_saving, steps, has_a_second_thread)
+        may_meet_unseen = bool(answer and answer["uses_other_collectives"] and not collectives)
+        return ProcessSigns(rank, collectives, work, is_saving, steps, has_a_second_thread, may_meet_unseen)
 
 
 def _may_train_or_save(frames: list[RawFrame]) -> bool:

@@ -38,6 +38,7 @@ class Brief(TypedDict):
     env: dict[str, str]
     uses_gpu: bool
     uses_mpi: bool
+    uses_other_collectives: bool
     # By the kernel's id of a thread: the traceback of the error that it has in hand.
     errors: dict[str, list[str]]
 

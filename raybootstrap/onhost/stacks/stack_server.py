@@ -18,6 +18,8 @@ BRIEF = b"b"
 OFF_VARIABLE = "RAYBOOTSTRAP_NO_WITNESS"
 # A process of one of our jobs has the first, and one of a job that Ray started has another.
 OF_A_JOB = ("RAYBOOTSTRAP_JOB", "RAY_JOB_ID", "RAY_JOB_CONFIG_JSON_ENV_VAR")
+# Their collectives are not counted.
+OTHER_COLLECTIVES = ("mpi4py.MPI", "jax", "horovod", "tensorflow", "paddle")
 TELLING = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RAYBOOTSTRAP_HOSTS")
 # A healthy program may stay in the handler of these.
 HARMLESS_ERRORS = ("StopIteration", "Empty", "TimeoutError", "BlockingIOError", "CancelledError")
@@ -84,6 +86,7 @@ def _answer_briefly(connection: "Any", flags: int, main: int) -> None:
         "env": _variables((*TELLING[:-1], "LOCAL_RANK", "CUDA_VISIBLE_DEVICES")),
         "uses_gpu": getattr(sys.modules.get("torch.cuda"), "_initialized", False) is True,
         "uses_mpi": "mpi4py.MPI" in sys.modules,
+        "uses_other_collectives": any(name in sys.modules for name in OTHER_COLLECTIVES),
         "errors": {ids[ident]: lines for ident, lines in _errors(main).items() if ids.get(ident)},
     }
     connection.sendall(json.dumps(brief).encode(), flags)
