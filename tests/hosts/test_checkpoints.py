@@ -72,6 +72,37 @@ def cut_the_power(site, savers, moment, rank, shares_cwd=False):
     return jobs
 
 
+EVALUATES = """
+import json, os, pathlib, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model, history = torch.nn.Linear(8, 8), pathlib.Path("history.json")
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+scores = json.loads(history.read_text()) if history.exists() else []
+steps = torch.load("model.pt")["steps"] if os.path.exists("model.pt") else 0
+for epoch in range(len(scores), 4):
+    for _ in range(50):
+        model(torch.ones(8)).sum().backward(), dist.all_reduce(model.weight.grad), optimizer.step(), time.sleep(0.1)
+    steps += 50
+    if dist.get_rank() == 0:
+        torch.save({"steps": steps, **model.state_dict()}, "model.pt")
+    is_cut = epoch == 2 and os.environ["RAYBOOTSTRAP_ATTEMPT"] == "0"
+    for batch in range(200 if is_cut else 40):
+        dist.all_reduce(torch.ones(1)), time.sleep(0.1)
+    assert not is_cut
+    scores.append(0.5)
+    if dist.get_rank() == 0:
+        history.write_text(json.dumps(scores))
+print("trained for", steps, "steps")
+"""
+
+
+def test_a_crash_in_an_evaluation_does_not_part_the_weights_from_their_history(site):
+    site.add_host(), site.add_host()
+    site.cli("up", "--no-check", site.inventory())
+    done = site.submit(EVALUATES, "--launcher=torch", "--max-restarts=1", "--env=OMP_NUM_THREADS=1")
+    assert done.stdout.count("trained for 200 steps") == 2, done.stdout
+
+
 def test_the_trainer_and_loose_shards_outlive_a_power_cut_in_the_middle_of_a_save(site):
     jobs = cut_the_power(site, ["trainer", "loose-shards"], "during", rank=1)
     aside = f".raybootstrap/clusters/lab/jobs/{jobs['loose-shards']}/set-aside/*/runs/shard0.pth.tar"

@@ -42,7 +42,8 @@ def test_every_rank_goes_on_from_the_last_whole_save_and_fetch_brings_no_deleted
     cut = site.detach(IS_CUT, "--launcher=node", "--nodes=1")
     only = site.detach(CUTS_ITS_ONLY_SAVE, "--launcher=node", "--nodes=2")
     site.cli("logs", "-f", only), site.cli("resubmit", "--in-place", only, expect=1)
-    assert "the save that the job began with" in str(site.cli("fetch", only, "ckpt.bin", "--to", f"{HOME}/only"))
+    said = str(site.cli("fetch", only, "ckpt.bin", "--to", f"{HOME}/only"))
+    assert "the save that the job began with" in said and "outputs-unconfirmed" in said
     fetched = {path.name: path.read_text() for path in (site.control.home / "only").iterdir()}
     assert fetched == {"ckpt.bin": "cut", "ckpt.bin.safe": "whole"}
     site.cli("logs", "-f", job), site.cli("logs", "-f", cut, expect=None)

@@ -54,6 +54,19 @@ def test_the_weights_and_the_note_become_safe_at_once(cluster, seconds):
     assert saves == {"2"} if seconds > 4 else len(saves) == 1
 
 
+@pytest.mark.parametrize("trains", [1, 2, 5])
+@pytest.mark.parametrize("steps_at_once", [False, True])
+def test_quick_epochs_keep_their_notes(cluster, trains, steps_at_once):
+    job = cluster("abc")
+    job.start("ab"), job.train(3, step=0.1)
+    for number in (1, 2, 3, 4):
+        job.train(trains, step=0.1), save(job, number), job.idle(4, meets=True, step=0.1)
+        if number < 4:
+            save(job, number, NOTES[:1]), steps_at_once and job.step_the_optimizer()
+    job.idle(10, meets=True, step=0.1)
+    assert len(set(job.restart("cb", lost="a").values())) == 1
+
+
 def test_a_long_evaluation_is_waited_for_without_a_warning(cluster):
     job = cluster("abc")
     job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2, 3, seconds=1500, trains=100)

@@ -123,7 +123,8 @@ def test_rank_0s_own_work_is_not_given_to_a_host_that_is_still_at_its_share(clus
     job.idle(120, runs=True, step=2), job.write("a", name, text)
     job.collectives.update(a=collectives[1]), job.idle(90, runs=True, step=2)
     job.restart("ac", lost="b")
-    assert [job.read(host) for host in "ac"] == [{name: text}, {}]
+    # Ranks that make collectives must all do a stage again, or none.
+    assert [job.read(host) for host in "ac"] == [{name: text} if text or not collectives[0] else {}, {}]
     job.collectives.update(a=0), job.write("c", "status.txt", 1), job.idle(90, runs=True, step=2), job.restart("ac")
     assert job.read("c") == {"status.txt": "1"}
 
@@ -132,11 +133,18 @@ def test_rank_0s_own_work_is_not_given_to_a_host_that_is_still_at_its_share(clus
 @pytest.mark.parametrize("meeting", ["a-barrier", "unequal-stages", "after-the-snapshot"])
 def test_what_rank_0_has_made_for_ranks_that_met_it_goes_to_every_host(cluster, name, text, meeting):
     job = cluster("abc")
-    job.start("ab"), job.collectives.update(a=7, b=8), job.idle(120, runs=True, step=2), job.write("a", name, text)
+    job.start("ab"), job.collectives.update(a=7, b=8), job.idle(400, runs=True, step=4), job.write("a", name, text)
     job.collectives["a"] += {"a-barrier": 1, "unequal-stages": 5, "after-the-snapshot": 0}[meeting]
     job.idle(90, step=2, runs=True, meets=meeting == "unequal-stages")
     job.train(30 * (meeting == "after-the-snapshot"), step=2), job.restart("ac", lost="b")
     assert [job.read(host) for host in "ac"] == [{name: text}] * 2
+
+
+def test_a_collective_just_before_an_early_marker_is_no_meeting(cluster):
+    job = cluster("abc")
+    job.start("ab"), job.idle(12, runs=True, step=1), job.collectives.update(a=1, b=1), job.idle(2, runs=True)
+    job.write("a", "prep.done", ""), job.idle(90, runs=True, step=2), job.restart("ab", has_exited=True)
+    assert job.read("a") == job.read("b") == {} and job.set_aside("a") == {"prep.done": ""}
 
 
 def test_what_rank_0_writes_after_a_gather_goes_to_every_host(cluster):

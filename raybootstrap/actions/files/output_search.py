@@ -109,7 +109,7 @@ class OutputSearch:
         if hosts.away:
             substitution = output_copies.substitute(hosts.away, hosts.files, copies, self._timeline, _last_name(path))
             self.findings += output_findings.of_absences(path, hosts.away, substitution, hosts.files)
-        if self._may_be_cut and copies.manifests and substitution.saved is None:
+        if (self._may_be_cut or self._timeline.fallback_saved) and copies.manifests and substitution.saved is None:
             self.findings += output_findings.of_writes_after(copies.manifests[0], hosts.files, self._timeline)
         return substitution
 

@@ -75,17 +75,21 @@ class Evaluations:
             return []
         before, now = self._times(released), self._times(proven.files)
         changed = {pattern for pattern, time in now.items() if time != before.get(pattern)}.intersection(self._writes)
-        return [*self._for_notes(changed, before), *self._for_weights(changed, before)]
+        return [*self._for_notes(changed, before, now), *self._for_weights(changed, before)]
 
     def _note_writes(self, writes: Iterable[Write]) -> None:
         latest = {self._pattern_of(write.place[1]): write for write in writes}
+        saved_before = self._saved_at
         for pattern in latest.keys() & self._writes.keys():
             if latest[pattern].stamp.size > self._writes[pattern].stamp.size + VARYING_BYTES:
                 self._growing.add(pattern)
         self._writes.update(latest)
         saved_at = self._saved_at
         self._after_training.difference_update(latest)
-        self._after_training.update(pattern for pattern, write in latest.items() if write.step > saved_at)
+        for pattern, write in latest.items():
+            # The clock of files is coarse, so the next step may seem to have come first.
+            if write.step > (saved_at if write.step >= saved_at else saved_before) + 1:
+                self._after_training.add(pattern)
 
     @property
     def _saved_at(self) -> int:
@@ -99,7 +103,7 @@ class Evaluations:
             times[pattern] = max(times.get(pattern, 0), file.mtime_ns / 1e9)
         return times
 
-    def _for_notes(self, changed: set[str], before: Mapping[str, float]) -> Iterator[Wait]:
+    def _for_notes(self, changed: set[str], before: Mapping[str, float], now: Mapping[str, float]) -> Iterator[Wait]:
         """New weights wait for the notes that followed the last ones like them."""
         regular = [pattern for pattern in self._weights if not names.is_best(pattern)] or self._weights
         if not (weights := changed.intersection(regular, before)):
@@ -110,8 +114,11 @@ class Evaluations:
             return
         saved = max(before[pattern] for pattern in weights)
         interval = last.stamp.mtime_ns / 1e9 - saved
-        for note in filter(self._is_a_note, before.keys() - changed):
-            if (lag := before[note] - saved) <= 0 or self._is_a_report(note):
+        for note in filter(self._is_a_note, {*before, *now}):
+            lag = now.get(note, before.get(note, 0)) - saved
+            # One that is new may still be the last save's, if there was no time to prove it in between.
+            is_of_this_save = note in changed and not 0 < self._writes[note].step < last.step
+            if lag <= 0 or lag >= interval or is_of_this_save or self._is_a_report(note):
                 continue
             has_steps_between = note in self._after_training
             if last.step and not has_steps_between:

@@ -22,6 +22,10 @@ MARKER_BYTES = 1024
 COUNT_SECONDS = 10
 # Rank 0 may write what it has gathered for so long after the collective.
 GATHER_SECONDS = 60
+# The work of a marker that comes this early is cheaper to do again than to guess about.
+EARLY_SECONDS = 300
+# So many markers are each of one item, and not of a stage.
+LEAST_ITEMS = 3
 
 
 class Meetings:
@@ -32,11 +36,16 @@ class Meetings:
         # The time of the first such file since the last meeting, or 0 if there is none.
         self.unmet_since_ns = unmet_since_ns
         self._written_at = self._counted_at = -math.inf
+        self._started, self._is_early_marker = math.inf, False
         # How many collectives rank 0 had begun, and barriers all had passed, and when each of these last rose.
         self._collectives = self._barriers = 0
         self._collective_at = self._barrier_at = -math.inf
         # By host: the collectives just after the latest such file.
         self._counts_after: Counter[str] = Counter()
+
+    @property
+    def has_collectives(self) -> bool:
+        return bool(self._collectives)
 
     def needs_counts(self, now: float) -> bool:
         return len(self._hosts) > 1 and now - self._counted_at >= COUNT_SECONDS
@@ -48,6 +57,8 @@ class Meetings:
                 self._written_at = max(self._written_at, write.at)
                 self.unmet_since_ns = min(self.unmet_since_ns or write.stamp.mtime_ns, write.stamp.mtime_ns)
                 self._counts_after = Counter()
+                is_early = write.at - self._started < EARLY_SECONDS
+                self._is_early_marker = is_early and _is_a_marker(write.place[1], write.stamp.size)
 
     def note_signs(self, now: float, signs: Signs) -> None:
         if len(self._hosts) < 2:
@@ -59,13 +70,13 @@ class Meetings:
         self._collective_at = now if lead > self._collectives else self._collective_at
         self._barrier_at = now if signs.barriers > self._barriers else self._barrier_at
         self._collectives, self._barriers, self._counted_at = max(lead, self._collectives), signs.barriers, now
-        self._counts_after = self._counts_after or +counts
+        self._started, self._counts_after = min(now, self._started), Counter({**+counts, **self._counts_after})
         # One that waits for the others has begun a collective more than they have.
         have_met = self._collective_at > since and all(counts[host] >= self._collectives for host in self._hosts)
         # The stages of a pipeline do not make equally many.
         have_gone_on = all(counts[host] > self._counts_after[host] > 0 for host in self._hosts)
         may_have_met = any(process.may_meet_unseen for process in signs.processes)
-        if have_met or have_gone_on or may_have_met or self._barrier_at > since:
+        if (have_met and not self._is_early_marker) or have_gone_on or may_have_met or self._barrier_at > since:
             self.unmet_since_ns = 0
 
 
@@ -78,7 +89,12 @@ def kept_to_its_host(manifest: Manifest) -> Manifest:
         is_for_all = file.writer == manifest.hosts[0] and file.mtime_ns < (manifest.unmet_since_ns or math.inf)
         return file.role == "save" and _is_work(file.name, file.size) and not is_for_all
 
-    return replace(manifest, files=[file._replace(role="older") if is_own(file) else file for file in manifest.files])
+    markers = [file for file in manifest.files if is_own(file) and _is_a_marker(file.name, file.size)]
+    # Ranks that make collectives must agree on a stage. Without its marker they all do it again, which is never wrong.
+    is_of_a_stage = len(markers) < LEAST_ITEMS and {file.writer for file in markers} == set(manifest.hosts[:1])
+    in_doubt = markers if manifest.has_collectives and is_of_a_stage else ()
+    files = [file._replace(role="older") if is_own(file) else file for file in manifest.files if file not in in_doubt]
+    return replace(manifest, files=files)
 
 
 def after_a_meeting(manifest: Manifest, unmet_since_ns: int) -> Manifest:
@@ -93,5 +109,8 @@ def after_a_meeting(manifest: Manifest, unmet_since_ns: int) -> Manifest:
 
 
 def _is_work(name: str, size: int) -> bool:
-    is_a_marker = size < MARKER_BYTES and names.OF_FINISHED_WORK.search(names.base_name(name).lower())
-    return bool(is_a_marker) or is_data(name) or is_of_an_evaluation(name)
+    return _is_a_marker(name, size) or is_data(name) or is_of_an_evaluation(name)
+
+
+def _is_a_marker(name: str, size: int) -> bool:
+    return size < MARKER_BYTES and bool(names.OF_FINISHED_WORK.search(names.base_name(name).lower()))

@@ -93,6 +93,8 @@ class Manifest:
     idle_hosts: list[str] = field(default_factory=list)
     # The other hosts have not met rank 0's since it wrote its markers and results of this time or later. 0 for none.
     unmet_since_ns: int = 0
+    # Whether its ranks have made any of torch's.
+    has_collectives: bool = False
 
     @property
     def id(self) -> str:
@@ -132,6 +134,7 @@ class Manifest:
             manifest = replace(manifest, files=files, standing=standing, hazards=hazards)
             manifest = replace(manifest, idle_hosts=value.get("idle_hosts", []))
             manifest = replace(manifest, unmet_since_ns=value.get("unmet_since_ns", 0))
+            manifest = replace(manifest, has_collectives=value.get("has_collectives", False))
             return replace(manifest, step_patterns=step_patterns, trials=trials, own_names=value.get("own_names", []))
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None

@@ -155,7 +155,10 @@ class Committer:
             manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
             own_names = namesakes.saved_together(candidate.shape, files, current.own_names if current else ())
             manifest = replace(manifest, trials=candidate.trials, own_names=own_names)
-            self._publish(replace(manifest, unmet_since_ns=self._tracker.meetings.unmet_since_ns))
+            meetings = self._tracker.meetings
+            self._publish(
+                replace(manifest, unmet_since_ns=meetings.unmet_since_ns, has_collectives=meetings.has_collectives)
+            )
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))

@@ -67,9 +67,10 @@ class Checkpoints:
                 return resumption
             except HoldersAway as away:
                 # Only a job that recovers is staged again on a host that comes back.
-                if not self._spec.recover and set(away.hosts) <= set(hosts.unstaged):
-                    why = f"its newest snapshot is only on {away}, where it is not staged. Run `resubmit --in-place`"
-                    raise Unresumable(f"it can't resume: {why}") from None
+                staged = {*self._spec.folders, *state.joined}.difference(hosts.unstaged)
+                if not self._spec.recover and staged.isdisjoint(away.hosts):
+                    why = f"its newest snapshot is only on {away}, where it is not staged"
+                    raise Unresumable(f"it can't resume: {why}. Once that is up, run `resubmit --in-place`") from None
                 hosts.await_change(partial(on_wait, Wait("snapshot", str(away))))
             except CannotResume as problem:
                 raise Unresumable(f"it can't resume: {problem}") from None
