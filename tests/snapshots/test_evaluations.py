@@ -47,9 +47,11 @@ def test_the_first_save_after_a_restart_waits_too(cluster, options, end):
 
 
 @pytest.mark.parametrize("seconds", [0.2, 0.6, 1.5, 4, 10])
-def test_the_weights_and_the_note_become_safe_at_once(cluster, seconds):
+@pytest.mark.parametrize("steps_at_once", [False, True])
+def test_the_weights_and_the_note_become_safe_at_once(cluster, seconds, steps_at_once):
     job = cluster("abc")
-    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2), job.train(seconds)
+    job.start("ab"), save_and_evaluate(job, NOTES[0], 1, 2), steps_at_once and job.step_the_optimizer()
+    job.train(seconds)
     saves = set(job.restart("cb", lost="a").values())
     assert saves == {"2"} if seconds > 4 else len(saves) == 1
 

@@ -23,6 +23,8 @@ from raybootstrap.core.checkpoints.snapshots import SavedFile
 SLOWER_FACTOR, LONGEST_SECONDS = 2, 3600
 # A note that comes later than this, while training goes on, is not from the thread that has saved.
 THREAD_SECONDS = 120
+# The clock of files is coarse, so the step that follows a write may seem to have come before it.
+TIED_STEPS = 1
 # A script that saves in order to exit has done so within this time.
 EXIT_SECONDS = 60
 # Such a note is only about the latest evaluation, unless it grows by more than its numbers vary.
@@ -42,7 +44,8 @@ class Wait(NamedTuple):
     def is_over(self, now: float, samples: Mapping[str, Sample], later: Iterable[tuple[str, Write]]) -> bool:
         """`later` has the writes since, by pattern. If the other half is among them, it needs its own proof."""
         for pattern, write in later:
-            if pattern in self.patterns and not self._is_too_late(write.at, write.step):
+            step = self.since.step if write.step == self.since.step + TIED_STEPS else write.step
+            if pattern in self.patterns and not self._is_too_late(write.at, step):
                 return False
         sample = samples.get(self.since.place[0])
         return self._is_too_late(now, sample.step_at(math.inf) if sample else 0)
@@ -87,8 +90,7 @@ class Evaluations:
         saved_at = self._saved_at
         self._after_training.difference_update(latest)
         for pattern, write in latest.items():
-            # The clock of files is coarse, so the next step may seem to have come first.
-            if write.step > (saved_at if write.step >= saved_at else saved_before) + 1:
+            if write.step > (saved_at if write.step >= saved_at else saved_before) + TIED_STEPS:
                 self._after_training.add(pattern)
 
     @property
@@ -117,7 +119,7 @@ class Evaluations:
         for note in filter(self._is_a_note, {*before, *now}):
             lag = now.get(note, before.get(note, 0)) - saved
             # One that is new may still be the last save's, if there was no time to prove it in between.
-            is_of_this_save = note in changed and not 0 < self._writes[note].step < last.step
+            is_of_this_save = note in changed and not 0 < self._writes[note].step < last.step - TIED_STEPS
             if lag <= 0 or lag >= interval or is_of_this_save or self._is_a_report(note):
                 continue
             has_steps_between = note in self._after_training
