@@ -198,6 +198,36 @@ def test_a_drivers_list_of_finished_trials_is_not_ahead_of_a_save_that_waits(clu
     assert (files["seed_2/model.pt"], "done.json" in files) == (("4", True) if "result.json" in last else ("3", False))
 
 
+def test_no_save_waits_for_samples(cluster):
+    job = cluster("abc")
+    job.start("ab"), save_and_evaluate(job, "out/samples.txt", 1), train(job), save(job, 2), evaluate(job, 30)
+    assert job.restart("ab", has_exited=True)[PAIR[0]] == "2"
+
+
+def test_scores_are_waited_for_after_a_restart_until_they_are_seen_not_to_grow(cluster):
+    job, note = cluster("abc"), "out/metrics.json"
+    job.start("ab"), save_and_evaluate(job, note, 1, 2, 3), train(job), job.restart("ab")
+    train(job), save(job, 4), evaluate(job, 40)
+    assert_one_save(job.restart("cb", lost="a"), note)
+
+
+def test_a_last_note_does_not_hold_back_the_marker_of_the_end(cluster):
+    job = cluster("abc")
+    job.start("ab"), train(job), save(job, 1), train(job), save(job, 2, ["status.json"])
+    job.write("a", "train.done", ""), evaluate(job, 100)
+    assert job.restart("cb", lost="a") == {**whole(1), "status.json": "2", "train.done": ""}
+
+
+@KNOWN_OR_NOT
+def test_a_step_that_ties_with_the_note_after_a_long_evaluation(cluster, note):
+    job = cluster("abc")
+    job.start("ab")
+    for number in range(1, 7):
+        save_and_evaluate(job, note, number, seconds=100, trains=30), job.step_the_optimizer()
+    job.train(10, step=1)
+    assert job.restart("cb", lost="a") == {**whole(6), note: "6"}
+
+
 def test_no_save_waits_for_a_note_of_the_best_score(cluster):
     job = cluster("abc")
     job.has_optimizer = False
@@ -231,13 +261,15 @@ def test_a_note_that_moves_from_after_the_weights_to_before_them(cluster, note, 
     assert job.restart("cb", lost="a") == {**whole(last), note: str(last)}
 
 
-def test_each_of_a_drivers_trials_waits_for_its_own_note(cluster):
+@pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.parametrize("seconds", [30, 300])
+def test_each_of_a_drivers_trials_waits_for_its_own_note(cluster, has_optimizer, seconds):
     job = cluster("abc", launcher="ray")
-    job.has_optimizer = False
+    job.has_optimizer = has_optimizer
     job.start("abc")
     for number in (1, 2, 3):
         for host, trial in (("a", "seed_1"), ("b", "seed_2")):
-            train(job, 150 + 40 * number), job.write(host, f"{trial}/model.pt", number), evaluate(job, 30)
+            train(job, 150 + 40 * number), job.write(host, f"{trial}/model.pt", number), evaluate(job, seconds)
             if (number, host) != (3, "b"):
                 job.write(host, f"{trial}/history.json", number)
     files = job.restart("ac", lost="b")

@@ -147,12 +147,21 @@ def test_a_collective_just_before_an_early_marker_is_no_meeting(cluster):
     assert job.read("a") == job.read("b") == {} and job.set_aside("a") == {"prep.done": ""}
 
 
-def test_what_rank_0_writes_after_a_gather_goes_to_every_host(cluster):
+def test_a_barrier_at_the_start_of_a_later_attempt_is_no_meeting(cluster):
+    job, own = cluster("abcd"), {"out/embeddings.npy": "a"}
+    job.start("ab"), job.idle(300, runs=True, step=10), job.write("a", *own, "a"), job.idle(120, runs=True, step=2)
+    job.restart("ac", lost="b"), job.idle(30, meets=True, step=5), job.idle(300, runs=True, step=10)
+    job.restart("ad", lost="c")
+    assert [job.read(host) for host in "ad"] == [own, {}]
+
+
+@pytest.mark.parametrize("seconds", [15, 300])
+def test_what_rank_0_writes_after_a_gather_goes_to_every_host(cluster, seconds):
     job = cluster("abc")
     job.start("ab")
     for task in (2, 3, 4):
         job.idle(300, runs=True, step=10), job.collectives.update(a=task, b=task)
-        job.idle(15, runs=True, step=1), job.write("a", "results.json", task)
+        job.idle(seconds, runs=True, step=5), job.write("a", "results.json", task)
     job.idle(200, runs=True, step=5), job.restart("ac", lost="b")
     assert job.read("a") == job.read("c") == {"results.json": "4"}
 
@@ -171,7 +180,7 @@ def test_rank_0s_marker_goes_to_all_once_they_have_met_in_a_later_attempt(cluste
     job.start("ab"), job.idle(120, runs=True, step=10), job.write("a", "prep.done", "")
     job.idle(120, runs=True, step=2), job.restart("ac", lost="b")
     assert job.read("c") == {}
-    job.train(60, step=5), job.restart("ad", lost="c")
+    job.train(240, step=5), job.restart("ad", lost="c")
     assert job.read("d") == {"prep.done": ""}
 
 

@@ -15,7 +15,7 @@ from raybootstrap.core.checkpoints.going_on import GoingOn
 from raybootstrap.core.checkpoints.habits import as_closing
 from raybootstrap.core.checkpoints.kinds import PIECE_SECONDS
 from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR, TRAINING_SECONDS
-from raybootstrap.core.checkpoints.samples import Place, Write
+from raybootstrap.core.checkpoints.samples import TIED_STEPS, Place, Write
 from raybootstrap.core.checkpoints.snapshots import Standing, without
 from raybootstrap.core.checkpoints.sorting import Sorter
 
@@ -151,11 +151,11 @@ class Boundaries:
         saved_at = max((write.step for write in self._save.last_weights.values()), default=0)
         if not self._weights.include(repeat):
             return False
-        if 0 < saved_at < note.step == repeat.step:
+        if saved_at and saved_at + TIED_STEPS < note.step == repeat.step:
             return True
         if lag <= max(TRAINING_SECONDS, lead):
             return False
-        return note.step > saved_at if note.step and saved_at else lag > SHORT_FACTOR * lead
+        return note.step > saved_at + TIED_STEPS if note.step and saved_at else lag > SHORT_FACTOR * lead
 
     def _pass_over_save(self, write: Write, going_on: GoingOn | None) -> None:
         """Ends a save that was never proven. The next takes over those of its latest writes that are rather its own."""

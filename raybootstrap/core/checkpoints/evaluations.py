@@ -14,21 +14,21 @@ from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import STILL_SAVING_SECONDS, Candidate
-from raybootstrap.core.checkpoints.pauses import SHORT_FACTOR
 from raybootstrap.core.checkpoints.result_names import is_of_an_evaluation
-from raybootstrap.core.checkpoints.samples import Sample, Write
+from raybootstrap.core.checkpoints.samples import TIED_STEPS, Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
 # An evaluation may take so many times as long as any before. Training may also be over, so no wait is endless.
 SLOWER_FACTOR, LONGEST_SECONDS = 2, 3600
 # A note that comes later than this, while training goes on, is not from the thread that has saved.
 THREAD_SECONDS = 120
-# The clock of files is coarse, so the step that follows a write may seem to have come before it.
-TIED_STEPS = 1
 # A script that saves in order to exit has done so within this time.
 EXIT_SECONDS = 60
 # Such a note is only about the latest evaluation, unless it grows by more than its numbers vary.
-REPORT, VARYING_BYTES = re.compile(r"eval|report|result|score|metric|pred|accuracy|(?<![a-z])(val|test)(?![a-z])"), 8
+REPORT = re.compile(r"eval|report|pred|accuracy|sample|generat|caption|translation|(?<![a-z])(val|test)(?![a-z])")
+VARYING_BYTES = 8
+# Such a one often has every epoch's, so it must first be seen not to grow.
+SCORES = re.compile(r"result|score|metric")
 KEPT_ON = re.compile(r"history|state")
 
 
@@ -58,14 +58,17 @@ class Wait(NamedTuple):
 
 
 class Evaluations:
-    def __init__(self, pattern_of: Callable[[str], str], weights: Collection[str]) -> None:
+    def __init__(self, pattern_of: Callable[[str], str], weights: Collection[str], is_driver: bool) -> None:
         """`weights` keeps the patterns of the job's weights."""
         self._pattern_of, self._weights = pattern_of, weights
+        # A driver's steps may be those of another trial.
+        self._thread_seconds = math.inf if is_driver else THREAD_SECONDS
         # By pattern, the latest that is proven.
         self._writes: dict[str, Write] = {}
         # The patterns of the notes that last came after further steps of the optimizer than any weights.
         self._after_training: set[str] = set()
-        self._growing: set[str] = set()
+        # By pattern, for those that have been written again.
+        self._has_grown: dict[str, bool] = {}
         # By pattern: the longest that a note has taken. Some evaluations may be more thorough than others.
         self._longest_lags: dict[str, float] = {}
 
@@ -84,8 +87,8 @@ class Evaluations:
         latest = {self._pattern_of(write.place[1]): write for write in writes}
         saved_before = self._saved_at
         for pattern in latest.keys() & self._writes.keys():
-            if latest[pattern].stamp.size > self._writes[pattern].stamp.size + VARYING_BYTES:
-                self._growing.add(pattern)
+            is_larger = latest[pattern].stamp.size > self._writes[pattern].stamp.size + VARYING_BYTES
+            self._has_grown[pattern] = is_larger or self._has_grown.get(pattern, False)
         self._writes.update(latest)
         saved_at = self._saved_at
         self._after_training.difference_update(latest)
@@ -111,8 +114,7 @@ class Evaluations:
         if not (weights := changed.intersection(regular, before)):
             return
         last = max((self._writes[pattern] for pattern in weights), key=lambda write: write.at)
-        new_kinds = (pattern for pattern in changed - before.keys() if self._writes[pattern].at >= last.at)
-        if any(names.OF_AN_END.search(names.base_name(pattern).lower()) for pattern in new_kinds):
+        if self._has_ended(changed, before, last):
             return
         saved = max(before[pattern] for pattern in weights)
         interval = last.stamp.mtime_ns / 1e9 - saved
@@ -125,8 +127,8 @@ class Evaluations:
             has_steps_between = note in self._after_training
             if last.step and not has_steps_between:
                 yield Wait([note], last, max(STILL_SAVING_SECONDS, self._patience(note, lag)), True)
-            # No step ends this wait, and a note that comes deep in the interval has its own pace.
-            elif SHORT_FACTOR * lag < interval and (lag < THREAD_SECONDS or not has_steps_between):
+            # No step ends this wait, and a note that comes nearer to the next save has its own pace.
+            elif lag < interval / 2 and (lag < self._thread_seconds or not has_steps_between):
                 yield Wait([note], last, self._patience(note, lag), False)
 
     def _for_weights(self, changed: set[str], before: Mapping[str, float]) -> Iterator[Wait]:
@@ -134,7 +136,7 @@ class Evaluations:
         saved = max((time for pattern, time in before.items() if pattern in self._weights), default=None)
         saved_at = self._saved_at
         for note in filter(self._is_a_note, changed):
-            if (write := self._writes[note]).step > saved_at:
+            if (write := self._writes[note]).step > saved_at and not self._has_ended(changed - {note}, before, write):
                 gap = abs(before[note] - saved) if saved and note in before else 0
                 seconds = min(LONGEST_SECONDS, max(STILL_SAVING_SECONDS, SLOWER_FACTOR * gap))
                 yield Wait(self._weights, write, seconds, True)
@@ -144,10 +146,14 @@ class Evaluations:
         return min(LONGEST_SECONDS, SLOWER_FACTOR * self._longest_lags[note])
 
     def _is_a_report(self, note: str) -> bool:
-        base = names.base_name(note).lower()
-        return names.is_best(note) or bool(
-            REPORT.search(base) and not KEPT_ON.search(base) and note not in self._growing
-        )
+        base, has_grown = names.base_name(note).lower(), self._has_grown.get(note)
+        is_named_so = REPORT.search(base) or (SCORES.search(base) and has_grown is False)
+        return names.is_best(note) or bool(is_named_so and not has_grown and not KEPT_ON.search(base))
+
+    def _has_ended(self, changed: set[str], before: Mapping[str, float], since: Write) -> bool:
+        """Whether a new kind of file, like `train.done`, has followed this write."""
+        new_kinds = (pattern for pattern in changed - before.keys() if self._writes[pattern].at >= since.at)
+        return any(names.OF_AN_END.search(names.base_name(pattern).lower()) for pattern in new_kinds)
 
     def _is_a_note(self, pattern: str) -> bool:
         """A numbered file can't be out of date. It is missed only if it lies beside the weights, and is no result."""

@@ -21,9 +21,9 @@ MARKER_BYTES = 1024
 # Between saves, the ranks' collectives are counted this often.
 COUNT_SECONDS = 10
 # Rank 0 may write what it has gathered for so long after the collective.
-GATHER_SECONDS = 60
-# The work of a marker that comes this early is cheaper to do again than to guess about.
-EARLY_SECONDS = 300
+GATHER_SECONDS = 600
+# Ranks that work apart still meet as they start.
+START_SECONDS = 180
 # So many markers are each of one item, and not of a stage.
 LEAST_ITEMS = 3
 
@@ -36,7 +36,7 @@ class Meetings:
         # The time of the first such file since the last meeting, or 0 if there is none.
         self.unmet_since_ns = unmet_since_ns
         self._written_at = self._counted_at = -math.inf
-        self._started, self._is_early_marker = math.inf, False
+        self._started = math.inf
         # How many collectives rank 0 had begun, and barriers all had passed, and when each of these last rose.
         self._collectives = self._barriers = 0
         self._collective_at = self._barrier_at = -math.inf
@@ -57,8 +57,6 @@ class Meetings:
                 self._written_at = max(self._written_at, write.at)
                 self.unmet_since_ns = min(self.unmet_since_ns or write.stamp.mtime_ns, write.stamp.mtime_ns)
                 self._counts_after = Counter()
-                is_early = write.at - self._started < EARLY_SECONDS
-                self._is_early_marker = is_early and _is_a_marker(write.place[1], write.stamp.size)
 
     def note_signs(self, now: float, signs: Signs) -> None:
         if len(self._hosts) < 2:
@@ -66,17 +64,20 @@ class Meetings:
         counts: Counter[str] = Counter()
         for process in signs.processes:
             counts[process.host] = max(counts[process.host], process.collectives)
-        lead, since = counts[self._hosts[0]], self._written_at - GATHER_SECONDS
+        lead = counts[self._hosts[0]]
         self._collective_at = now if lead > self._collectives else self._collective_at
         self._barrier_at = now if signs.barriers > self._barriers else self._barrier_at
         self._collectives, self._barriers, self._counted_at = max(lead, self._collectives), signs.barriers, now
         self._started, self._counts_after = min(now, self._started), Counter({**+counts, **self._counts_after})
+        since = max(self._written_at - GATHER_SECONDS, self._started + START_SECONDS)
         # One that waits for the others has begun a collective more than they have.
         have_met = self._collective_at > since and all(counts[host] >= self._collectives for host in self._hosts)
         # The stages of a pipeline do not make equally many.
         have_gone_on = all(counts[host] > self._counts_after[host] > 0 for host in self._hosts)
+        is_of_an_earlier_attempt = self._written_at == -math.inf
+        have_gone_on &= self._collective_at > since or not is_of_an_earlier_attempt
         may_have_met = any(process.may_meet_unseen for process in signs.processes)
-        if (have_met and not self._is_early_marker) or have_gone_on or may_have_met or self._barrier_at > since:
+        if have_met or have_gone_on or may_have_met or self._barrier_at > since:
             self.unmet_since_ns = 0
 
 
@@ -90,7 +91,7 @@ def kept_to_its_host(manifest: Manifest) -> Manifest:
         return file.role == "save" and _is_work(file.name, file.size) and not is_for_all
 
     markers = [file for file in manifest.files if is_own(file) and _is_a_marker(file.name, file.size)]
-    # Ranks that make collectives must agree on a stage. Without its marker they all do it again, which is never wrong.
+    # Ranks that make collectives must agree on a stage. Without its marker they all do it again.
     is_of_a_stage = len(markers) < LEAST_ITEMS and {file.writer for file in markers} == set(manifest.hosts[:1])
     in_doubt = markers if manifest.has_collectives and is_of_a_stage else ()
     files = [file._replace(role="older") if is_own(file) else file for file in manifest.files if file not in in_doubt]

@@ -12,6 +12,8 @@ from typing import Any, Collection, Dict, Mapping, NamedTuple, Sequence, Tuple
 FOLDER_SIZE = -1
 # A script that replays a CUDA graph makes up to so many steps as it records it, and none that can be seen after that.
 WARM_UP_STEPS = 12
+# The clock of files is coarse, so the step that follows a write may seem to have come before it.
+TIED_STEPS = 1
 # A host, and a file's name there.
 Place = Tuple[str, str]
 # When an optimizer stepped, in nanoseconds by its host's clock, and how often its process then had.

@@ -49,7 +49,7 @@ class SaveTracker:
         self.usual_count = files.habits.usual_count
         self._save, self._weights, self._side, self._habits = files.save, files.weights, files.side, files.habits
         self._boundaries = Boundaries(files, standing)
-        self.evaluations = Evaluations(files.pattern, self._weights.patterns)
+        self.evaluations = Evaluations(files.pattern, self._weights.patterns, is_driver)
         self._judge = Judge(self.contents, self._habits, self._weights, files.pattern)
         # The latest candidate that was proven, as it was last handed out, and when.
         self._proven: Candidate | None = None
