@@ -85,6 +85,8 @@ class Evaluations:
 
     def _note_writes(self, writes: Iterable[Write]) -> None:
         latest = {self._pattern_of(write.place[1]): write for write in writes}
+        # A proof is handed out again when its standing changes.
+        latest = {pattern: write for pattern, write in latest.items() if write != self._writes.get(pattern)}
         saved_before = self._saved_at
         for pattern in latest.keys() & self._writes.keys():
             is_larger = latest[pattern].stamp.size > self._writes[pattern].stamp.size + VARYING_BYTES
