@@ -63,6 +63,8 @@ class Evaluations:
         self._pattern_of, self._weights = pattern_of, weights
         # A driver's steps may be those of another trial.
         self._thread_seconds = math.inf if is_driver else THREAD_SECONDS
+        # Of the time between two saves. Trials are often short beside their evaluations.
+        self._share = 0.5 if is_driver else 0.25
         # By pattern, the latest that is proven.
         self._writes: dict[str, Write] = {}
         # The patterns of the notes that last came after further steps of the optimizer than any weights.
@@ -129,8 +131,8 @@ class Evaluations:
             has_steps_between = note in self._after_training
             if last.step and not has_steps_between:
                 yield Wait([note], last, max(STILL_SAVING_SECONDS, self._patience(note, lag)), True)
-            # No step ends this wait, and a note that comes nearer to the next save has its own pace.
-            elif lag < interval / 2 and (lag < self._thread_seconds or not has_steps_between):
+            # No step ends this wait, and a note that comes deep in the interval has its own pace.
+            elif lag < self._share * interval and (lag < self._thread_seconds or not has_steps_between):
                 yield Wait([note], last, self._patience(note, lag), False)
 
     def _for_weights(self, changed: set[str], before: Mapping[str, float]) -> Iterator[Wait]:
