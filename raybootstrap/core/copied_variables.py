@@ -23,6 +23,7 @@ NEVER_COPIED = (
     names.HOST_VARIABLE,
     names.CLAIMS_VARIABLE,
     names.STEPS_VARIABLE,
+    names.READS_VARIABLE,
     names.RELAY_VARIABLE,
     names.RAY_JOB_VARIABLE,
     names.RAY_JOB_CONFIG_VARIABLE,

@@ -22,6 +22,8 @@ LEASE_VARIABLE = "RAYBOOTSTRAP_LEASE"
 CLAIMS_VARIABLE = "RAYBOOTSTRAP_CLAIMS"
 # Tells the Pythons of a job with snapshots to record when their optimizers step.
 STEPS_VARIABLE = "RAYBOOTSTRAP_RECORD_STEPS"
+# Tells them where to find the notes that a restore may have parted from their save.
+READS_VARIABLE = "RAYBOOTSTRAP_WATCHED_NOTES"
 # Marks a process that needs what Ray's daemons need. It is not passed on.
 DAEMON_VARIABLE = "RAYBOOTSTRAP_AS_RAY_DAEMON"
 # Set under a scheduler that sends SIGTERM to every process of a job. Ours outlive it, to give ranks time.

@@ -126,7 +126,7 @@ class World(Hosts):
         patch.setenv("HOME", str(self.root))
         # Each session listens to the debug log, and would go on doing so in later tests.
         patch.setattr(debug, "listen", lambda listener: None)
-        patch.setattr(node_state, "require", lambda session: {"name": session.host, "address": "127.0.0.1"})
+        patch.setattr(node_state, "require", lambda session: self.node(session.host))
         patch.setattr(node_state, "key", lambda node: KEY)
         patch.setattr(job_files, "staged", lambda node, job: SimpleNamespace(folder=str(self.folder(node["name"]))))
         patch.setattr(sampling, "JobProcesses", Processes)
@@ -155,6 +155,9 @@ class World(Hosts):
         patch.setattr(
             folder.ProtectedFolder, "store_ownership", lambda *args: (store_ownership(*args), note_presence(args[0]))
         )
+
+    def node(self, host):
+        return {"name": host, "address": "127.0.0.1", "temp_dir": str(self.root / "temp" / host)}
 
     def now_ns(self):
         return round(self.now * 1e6) * 1000

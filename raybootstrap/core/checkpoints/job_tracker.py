@@ -12,6 +12,7 @@ from typing import Mapping, Sequence
 
 from raybootstrap.core.checkpoints import in_step, last_writes, trial_names
 from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.epoch_notes import EpochNotes
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.habits import Verdict
 from raybootstrap.core.checkpoints.own_work import Meetings
@@ -31,6 +32,7 @@ class JobTracker:
         # A driver has no ranks, and MPI's meet unseen.
         hosts = [] if launcher in ("ray", "mpi") else list(listings)
         self.meetings = Meetings(hosts, restored.unmet_since_ns if restored else 0)
+        self.notes = EpochNotes(restored)
         # The judges that may still be at work. A sweep may have very many that have ended.
         self._active: list[Trial] = []
         # What may soon be in a snapshot, and the candidates that it is made of.
@@ -90,7 +92,9 @@ class JobTracker:
         return self._trials.rest.tracker.step_patterns
 
     def needs_counts(self, now: float) -> bool:
-        """Whether `meetings` needs signs, though no save may be under way."""
+        """Whether `meetings` or `notes` needs signs, though no save may be under way."""
+        if self.notes.awaits_a_step:
+            return True
         return bool(self._active) and self.meetings.needs_counts(now) and not self._trials.rest.tracker.has_a_checkpoint
 
     def trial_of(self, name: str) -> str:
@@ -121,6 +125,7 @@ class JobTracker:
         active = [trial for trial in trials.by_key.values() if trial.key in changed or trial.is_active(now)]
         for trial in (trials.rest, *active):
             trial.observe(now, trials.shares.samples_of(trial.key), signs, trial.key in changed, last_save)
+        self.notes.observe(now, samples, trials.rest.tracker.latest_writes)
         if trials.rest.tracker.quiet_since == now:
             self.meetings.note_writes(trials.rest.tracker.unproven)
         # Only a trial that is set apart makes snapshots. The others just learn their habits.
@@ -155,6 +160,7 @@ class JobTracker:
             trial.note_proofs([last] if last else [])
             if has_exited or was_stopped:
                 trial.note_exit(now, last if was_stopped else None)
+        self.notes.observe(now, samples, trials.rest.tracker.latest_writes)
         self.meetings.note_writes(trials.rest.tracker.unproven)
         if not (released := self._release(now, Signs())):
             return None

@@ -27,6 +27,8 @@ class Choice(NamedTuple):
     why: str = ""
     waits_for: Sequence[str] = ()
     is_hopeless: bool = False
+    # The orders of later snapshots that are of no use to the job, and must not push this one out.
+    passed_over: Collection[tuple[int, ...]] = ()
 
 
 def choose(

@@ -52,6 +52,8 @@ class Sample(NamedTuple):
     # Some formats say where they end, so a file of theirs is known to be cut short, or known to be whole.
     torn: Collection[str] = ()
     whole: Collection[str] = ()
+    # New notes that say nothing yet, like a table with only its heading.
+    blank: Collection[str] = ()
     # How often each file of weights was written to its end since the last sample.
     times_written: Mapping[str, int] = {}
     # Whether some of those counts were lost, with a reply or with the host's helper.

@@ -79,6 +79,10 @@ class SaveTracker:
         return self._save.burst.values()
 
     @property
+    def latest_writes(self) -> Iterable[Write]:
+        return self._files.latest_writes
+
+    @property
     def is_in_doubt(self) -> bool:
         """Whether the burst has stopped, and is unlike the job's saves."""
         if not self._going_on or self._going_on.is_saving:

@@ -70,6 +70,16 @@ class TrialRecord(NamedTuple):
         return {pattern for shape in self.habits for burst in shape for pattern in burst}
 
 
+class NoteRecord(NamedTuple):
+    """Of a note or a log that keeps pace with the saves."""
+
+    # Whether the job writes it after each save's weights, and before them.
+    follows: bool
+    precedes: bool
+    # Whether the snapshot lacks the version that belongs with its save.
+    is_due: bool
+
+
 @dataclass(frozen=True)
 class Manifest:
     # Of two snapshots the later has the greater order: the job's own `order`, the attempt, and a counter.
@@ -95,6 +105,7 @@ class Manifest:
     unmet_since_ns: int = 0
     # Whether its ranks have made any of torch's.
     has_collectives: bool = False
+    notes: dict[str, NoteRecord] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -135,6 +146,8 @@ class Manifest:
             manifest = replace(manifest, idle_hosts=value.get("idle_hosts", []))
             manifest = replace(manifest, unmet_since_ns=value.get("unmet_since_ns", 0))
             manifest = replace(manifest, has_collectives=value.get("has_collectives", False))
+            notes = {name: NoteRecord(*row[:3]) for name, row in value.get("notes", {}).items()}
+            manifest = replace(manifest, notes=notes)
             return replace(manifest, step_patterns=step_patterns, trials=trials, own_names=value.get("own_names", []))
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None

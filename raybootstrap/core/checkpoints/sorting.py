@@ -61,6 +61,8 @@ class Sorter:
         self.steps = StepTable(self)
         self.gapless = GaplessSaves(self.kind_of, self.habits.usual_count, needs_every_rank)
         self._has_found_side_files = False
+        # All that the latest sample found, whether or not they are part of a save.
+        self.latest_writes: list[Write] = []
 
     def pattern(self, name: str) -> str:
         return self.kind_of(name).pattern
@@ -68,7 +70,7 @@ class Sorter:
     def take(self, now: float, samples: Mapping[str, Sample]) -> Changes:
         """Applies the hosts' deletions, and the writes that are no part of a save."""
         seconds = 0 if self.sampled_at is None else now - self.sampled_at
-        writes = [
+        writes = self.latest_writes = [
             write
             for host, new in samples.items()
             for write in writes_between(host, self.samples[host], new, now, seconds)

@@ -77,6 +77,8 @@ def of_error(failure: FailureRecord) -> Judgement:
         return Judgement("hang", evidence)
     if failure.kind == "out-of-memory":
         return Judgement("program", " ".join(["The host ran out of memory.", *found]))
+    if failure.notes_read:
+        return Judgement("program", "It resumes from more files than its checkpoint.")
     if failure.kind not in ("exit", "hang"):
         return Judgement("unknown", evidence, is_ours=True)
     return Judgement("unknown" if _may_be_the_hosts(failure) else "program", evidence)

@@ -33,6 +33,10 @@ FailureKind = Literal[
     "head-lost",
     # One of raybootstrap's or Ray's own processes ended, or could not start.
     "helper-ended",
+    # The resumed script read a note that did not belong with its save.
+    "stale-note",
+    # It looked for one that would have followed its first save, so its saves since then do not count.
+    "cut-first-save",
     "bug",
     # The record is older than these kinds.
     "unknown",
@@ -162,6 +166,8 @@ class FailureRecord:
     signal: Optional[str] = None
     last_lines: Tuple[str, ...] = ()
     troubles: Tuple[HostTrouble, ...] = ()
+    # From then on these are part of the job's saves.
+    notes_read: Tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -195,6 +201,11 @@ class AttemptRecord:
     worker_hosts: List[str] = field(default_factory=list)
     # Whether it went on from a restore and took no snapshots, so that all earlier ones are out of date.
     is_unprotected: bool = False
+
+    @property
+    def notes_read(self) -> Tuple[str, ...]:
+        """Is empty unless the attempt was ended over its restore, and so says nothing of the job."""
+        return self.failure.notes_read if self.failure else ()
 
 
 @dataclass(frozen=True)

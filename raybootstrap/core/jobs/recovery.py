@@ -24,6 +24,9 @@ class Step(NamedTuple):
 
 
 def next_step(attempts: Sequence[AttemptRecord], spec: JobSpec) -> Step:
+    if attempts[-1].notes_read:
+        return Step(True, "restarting, at no cost to --max-restarts")
+    attempts = [attempt for attempt in attempts if not attempt.notes_read]
     if not spec.recover:
         used, most = len(attempts), spec.max_restarts
         return Step(True, f"restart {used} of {most}") if used <= most else Step(False, "")

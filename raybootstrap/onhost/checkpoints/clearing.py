@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Collection, Mapping
 
 from raybootstrap.core.checkpoints import ahead, footprint, names
+from raybootstrap.core.checkpoints.epoch_notes import series_of
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
 from raybootstrap.onhost.checkpoints import done_lists, signs
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
@@ -47,12 +48,18 @@ class Clearing:
         self.set_aside: list[str] = []
         self.ruined: list[str] = []
 
-    def clear(self, written: Listing, staying: Collection[str], notes_ahead: Mapping[str, int]) -> None:
-        """`notes_ahead` came after work that goes back. Each has its size in the snapshot, or 0."""
+    def clear(
+        self, written: Listing, staying: Collection[str], notes_ahead: Mapping[str, int], read: Collection[str]
+    ) -> None:
+        """`notes_ahead` came after work that goes back. Each has its size in the snapshot, or 0.
+
+        `read` has the series of the logs that the script resumes from.
+        """
         leftovers = {
             name: stamp for name, stamp in written.items() if name not in staying and self._is_own(name, stamp)
         }
         files = {name: stamp for name, stamp in leftovers.items() if not stamp.is_folder}
+        stale = {name: stamp for name, stamp in files.items() if read and series_of(name) in read}
         if self._folder.is_shared_cwd:
             torn = [name for name in files if name not in self._before and signs.is_cut(self._folder.path(name))]
             files = footprint.of_a_cut_save(files, staying, set(torn), notes_ahead)
@@ -65,6 +72,7 @@ class Clearing:
             for name, stamp in files.items()
             if names.step_folder(name) in cut or not _is_harmless(name, stamp, name in notes_ahead)
         }
+        files.update(stale)
         for name, stamp in files.items():
             if name not in self._before:
                 self.make_way(name)

@@ -16,6 +16,7 @@ from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger, batches
 from raybootstrap.onhost.checkpoints.methods import Methods
+from raybootstrap.onhost.checkpoints.note_versions import NoteVersions
 
 # Files that are not weights make a snapshot at most once in this share of the attempt's time, up to a limit.
 SMALL_FILES_SHARE, SMALL_FILES_SECONDS = 0.05, 60
@@ -39,6 +40,7 @@ class Committer:
         # By id, for the files of the latest candidates and snapshots.
         self._frozen = {file.id: file for file in (ledger.current.files if ledger.current else ())}
         self._methods = Methods(holders, ledger, tracker, ranks)
+        self._note_versions = NoteVersions(tracker.notes)
         # The latest candidate that is proven and not yet committed, and the latest that is not proven.
         self._due: tuple[Candidate | None, Candidate | None] = (None, None)
         self._tried: Candidate | None = None
@@ -67,6 +69,8 @@ class Committer:
             self._freeze(candidate.files, leaves=False)
             self._tried, self._ledger.must_tidy = candidate, True
         self._note_meeting()
+        if not self._is_finished:
+            self._take_late_logs()
         if self._ledger.must_tidy:
             self._tidy()
         if self._clock() >= self._retry_at and not self._is_finished and not self._tracker.is_in_a_save:
@@ -79,6 +83,7 @@ class Committer:
         for candidate in filter(None, [uncommitted, last]):
             files = self._freeze(self._without_spoiled_trials(candidate), leaves=True)
             self._publish_candidate(candidate, files, self._next_order())
+        self._take_late_logs()
 
     def freeze_restored(self) -> None:
         """Freezes what has no copy yet, before the job can write over it."""
@@ -92,6 +97,17 @@ class Committer:
         current, unmet_since_ns = self._ledger.current, self._tracker.meetings.unmet_since_ns
         if current and current.unmet_since_ns not in (0, unmet_since_ns) and not self._is_finished:
             self._publish(own_work.after_a_meeting(current, unmet_since_ns))
+
+    def _take_late_logs(self) -> None:
+        """A log holds no snapshot up, so the row that follows an evaluation joins it later."""
+        current = self._ledger.current
+        if not current or (late := self._note_versions.late_logs(current)) is None:
+            return
+        fresh = {(file.writer, file.name): file for file in self._freeze(late, leaves=False) or ()}
+        files = [*(file for file in current.files if (file.writer, file.name) not in fresh), *fresh.values()]
+        manifest = self._note_versions.settled(replace(current, files=files), current)
+        if fresh or manifest.notes != current.notes:
+            self._publish(manifest)
 
     def _copy_exposed(self) -> None:
         """Tries again to copy what had no room. Each try may fill a quota for a moment, so they become rare."""
@@ -155,7 +171,7 @@ class Committer:
             manifest = replace(manifest, hazards=self._methods.hazards, step_patterns=self._tracker.step_patterns)
             own_names = namesakes.saved_together(candidate.shape, files, current.own_names if current else ())
             manifest = replace(manifest, trials=candidate.trials, own_names=own_names)
-            meetings = self._tracker.meetings
+            manifest, meetings = self._note_versions.settled(manifest, current), self._tracker.meetings
             self._publish(
                 replace(manifest, unmet_since_ns=meetings.unmet_since_ns, has_collectives=meetings.has_collectives)
             )

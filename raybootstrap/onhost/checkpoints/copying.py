@@ -53,6 +53,9 @@ class Copier:
         ledger = self._ledger
         counts = ledger.count_holders(manifest.files)
         single = [file for file in manifest.files if counts[file.id] == 1 and not self._holders.is_alone]
+        if self._holders.is_on_shared_storage:
+            # Other logs never have to be taken back.
+            single = [file for file in single if file.is_needed or file.name in manifest.notes]
         needed = [file for file in single if file.is_needed]
         has_copied = bool(needed) and self._copy(needed)
         is_news = ledger.check(manifest)
@@ -60,9 +63,9 @@ class Copier:
             self._say(f"{resuming.headline(manifest)} is copied, and would outlive the loss of a host")
         if ledger.is_safe(manifest):
             self.trouble, self.lacks_room = "", False
-        if not single or (self._holders.is_on_shared_storage and not needed):
+        if not single:
             self._finished = manifest
-        if needed or is_news or self._holders.is_on_shared_storage:
+        if needed or is_news:
             return has_copied or is_news
         return self._copy(_first_batch(single), is_needed=False)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from typing import Callable, Collection, Sequence
 
-from raybootstrap.core.checkpoints import drivers, names, streams
+from raybootstrap.core.checkpoints import drivers, names, note_reads, streams
 from raybootstrap.core.checkpoints.going_on import Signs
 from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
-from raybootstrap.core.jobs.records import JobSpec, SafeSnapshot
+from raybootstrap.core.jobs.records import FailureRecord, JobSpec, SafeSnapshot
 from raybootstrap.onhost.checkpoints import claiming, copies, disk_room, elsewhere, joining, sampling
 from raybootstrap.onhost.checkpoints.committing import Committer
 from raybootstrap.onhost.checkpoints.copying import Copier
@@ -68,6 +68,7 @@ class Guard:
         self._last_safe = safe
         self._elsewhere = self._behind = self._trial_behind = self._contested = ""
         self.last_trouble = ""
+        self._first_save = manifest if manifest and manifest.standing == "first" else None
         # Whether the job goes on saving weights, and no snapshot can be taken of them.
         self.has_missed_saves = False
         # Whether Ray Train or Ray Tune has stored a checkpoint, so that the workers' own files are only drafts.
@@ -98,6 +99,19 @@ class Guard:
         self.has_missed_saves |= any(report["has_unclaimed_weights"] for report in self.watcher.reports.values())
         self.committer.offer(proven, self.watcher.tracker.candidate)
         self._check_room()
+
+    def misread(self) -> FailureRecord | None:
+        """Returns why the attempt must begin again, if the script has resumed from a note of another save."""
+        reports, current = dict(self.watcher.reports), self.ledger.current
+        if read := sorted({name for report in reports.values() for name in report["notes"]["read"]}):
+            summary = f"the script reads {read[0]} as it resumes, so that must be restored with its weights"
+            return FailureRecord(summary, "stale-note", notes_read=tuple(read))
+        looked_for = {name for report in reports.values() for name in report["notes"]["looked_for"]}
+        first = self._first_save if looked_for else None
+        if first and current and (lacked := note_reads.first_save_lacked(first, current, looked_for)):
+            summary = f"the script has resumed from its first save without {lacked[0]}, which belongs with it"
+            return FailureRecord(summary, "cut-first-save", notes_read=tuple(lacked))
+        return None
 
     def stranded_on(self, away: Collection[str]) -> list[SavedFile]:
         """Lists the newest snapshot's files that are in the job's folder only on these hosts."""

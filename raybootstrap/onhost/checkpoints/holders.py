@@ -189,7 +189,8 @@ class Ledger:
         with self.lock:
             newest = [manifest for manifest in (self.current, self.being_copied, *self._kept[-1:]) if manifest]
             first = {file.id for manifest in newest for file in manifest.needed}
-            fallback = {file.id for manifest in self._kept[:-1] for file in manifest.needed}
+            earlier = ((file, manifest.notes) for manifest in self._kept[:-1] for file in manifest.files)
+            fallback = {file.id for file, notes in earlier if file.is_needed or file.name in notes}
             rest = {file.id for manifest in newest for file in manifest.files}
             for ids in self._held.values():
                 ids &= first | fallback | rest

@@ -112,4 +112,4 @@ def clear_earlier(
     written = folder.written(before, folder.scan(before))
     changed = [name for name, stamp in written.items() if name not in old or not is_same(old[name], stamp)]
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
-    clearing.clear(written, {*staying, *changed}, notes_ahead={})
+    clearing.clear(written, {*staying, *changed}, notes_ahead={}, read=())

@@ -50,6 +50,8 @@ class KnownSnapshots:
         touched = {name for survey in last.values() for name in survey["changes"]["touched"]}
         edited = (user_changes.with_edits(manifest, self._surveys) for manifest in self.stored)
         self.edited = [user_changes.with_logs(one, self._surveys, touched, is_shared_cwd) for one in edited]
+        # The user's version of a note is the one that counts.
+        self.edited = [_without_notes(manifest, touched) for manifest in self.edited]
         if not touched or not self.edited:
             return ""
         newest = (
@@ -90,6 +92,11 @@ class KnownSnapshots:
                 if manifest := self._holders.read_manifest(host, snapshot):
                     found[snapshot] = replace(manifest, files=[known.setdefault(file, file) for file in manifest.files])
         return [found[snapshot] for snapshot in sorted(found, key=order_of, reverse=True)]
+
+
+def _without_notes(manifest: Manifest, touched: Collection[str]) -> Manifest:
+    notes = {name: note for name, note in manifest.notes.items() if name not in touched}
+    return manifest if notes == manifest.notes else replace(manifest, notes=notes)
 
 
 def _by_last_hosts(

@@ -50,7 +50,7 @@ class Methods:
         shared = {host for group in self._holders.groups if self._holders.is_shared(group[0]) for host in group}
         for file in files:
             is_shared = file.writer in shared
-            if self._tracker.source_of(file) or file.role == "report":
+            if self._tracker.source_of(file) or file.role == "report" or self._is_a_table_of_epochs(file):
                 methods[file.id] = "copy"
             elif leaves or (is_shared and self._lasts_where_it_lies(file)):
                 methods[file.id] = "leave"
@@ -90,6 +90,10 @@ class Methods:
     def _still_kept(self, files: Sequence[SavedFile]) -> list[SavedFile]:
         ids = self._holders.select(files[0].writer, copies.kept, files) if files else set()
         return [file for file in files if file.id in ids]
+
+    def _is_a_table_of_epochs(self, file: SavedFile) -> bool:
+        """A restore may have to take such a log back, if the script reads it."""
+        return file.role == "log" and self._tracker.notes.may_keep_pace((file.writer, file.name))
 
     def _lasts_where_it_lies(self, file: SavedFile) -> bool:
         """Whether a file on shared storage needs no copy. A restore knows other logs only by their copies."""

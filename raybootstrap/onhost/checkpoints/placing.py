@@ -93,12 +93,18 @@ def notes_and_work(session: Session, *, protected: Protected, before: dict[str, 
 
 @operation(ENDLESS_SECONDS, is_long=True)
 def clear(
-    session: Session, *, protected: Protected, staying: list[str], ownership: Ownership, notes_ahead: dict[str, int]
+    session: Session,
+    *,
+    protected: Protected,
+    staying: list[str],
+    ownership: Ownership,
+    notes_ahead: dict[str, int],
+    read: list[str],
 ) -> Placed:
     """Takes the job's files out of the folder, but for those of these names. Nothing is given yet."""
     folder, before = ProtectedFolder(session, protected), listing_of(ownership["before"])
     clearing = Clearing(session, protected, folder, before, listing_of(ownership["given"]))
-    clearing.clear(folder.written(before, folder.scan(before)), set(staying), notes_ahead)
+    clearing.clear(folder.written(before, folder.scan(before)), set(staying), notes_ahead, read)
     return Placed(set_aside=clearing.set_aside, set_aside_in=str(clearing.aside), ruined=clearing.ruined, given={})
 
 

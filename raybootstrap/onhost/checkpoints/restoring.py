@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import ahead, authors, drivers, namesakes, own_work, resuming
+from raybootstrap.core.checkpoints import ahead, authors, drivers, names, namesakes, note_reads, own_work, resuming
 from raybootstrap.core.checkpoints.left_saves import CutSave
+from raybootstrap.core.checkpoints.note_reads import NotesRead
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.checkpoints.snapshots import Manifest
 from raybootstrap.core.findings import Failure, error
@@ -48,6 +49,19 @@ class Restored(NamedTuple):
     has_set_aside: bool
     # By host: the ids of its copies.
     copies: dict[str, set[str]]
+    # Why it may not be as the script needs it.
+    doubt: str = ""
+    # Whether later snapshots have been given up, for want of a note that the script reads.
+    has_passed_over: bool = False
+
+
+class _Plan(NamedTuple):
+    choice: resuming.Choice
+    # As the hosts are to get it.
+    manifest: Manifest | None
+    notes_ahead: set[str]
+    # The ids of the files that some host can supply.
+    available: set[str]
 
 
 class Restorer:
@@ -94,53 +108,82 @@ class Restorer:
         self._holders.is_over_quota = any(past.had_no_room for past in history)
         if predecessor and not recorded and taking_over.is_due(predecessor, self._surveys):
             self._take_over(predecessor, is_driver)
-        known = KnownSnapshots(
-            self._holders, self._surveys, recorded, predecessor.last_void_order if predecessor else ()
-        )
+        read = NotesRead(attempts)
+        since = max(predecessor.last_void_order if predecessor else (), read.void_until(order))
+        known = KnownSnapshots(self._holders, self._surveys, recorded, since)
         if obstacle := known.follow_the_user(order, history, is_driver, self._is_shared_cwd):
             raise CannotResume(obstacle)
-        manifests, stored, recorded = known.edited, known.stored, known.recorded
         if self._is_shared_cwd:
             self._pool_claims()
-        self._gatherer.ask_what_is_held([*manifests, *stored])
+        plan = self._gather(known, read, attempts, is_driver)
+        manifest, choice = plan.manifest, plan.choice
+        self._adopt_changes(known)
+        place = partial(
+            self._placer.place, manifest=manifest, notes_ahead=plan.notes_ahead, read=read.to_clear(manifest)
+        )
+        placed = self._hosts.each(self._holders.writers, place).or_raise()
+        self._report(placed)
+        if attempts:
+            self._note_left_behind(order, attempts[-1], choice.manifest, plan.available)
+        if manifest and (remembered := namesakes.to_remember(manifest.files)):
+            self._keep_record(Manifest((*order, 0), manifest.saved, [], remembered))
+        # Only the snapshot that the job resumes from is stored anew, with the edits.
+        kept = [edited if edited is choice.manifest else found for edited, found in zip(known.edited, known.stored)]
+        whole = [found for found in kept if all(file.id in plan.available for file in found.needed)]
+        set_aside = [name for outcome in placed.values() for name in outcome["set_aside"]]
+        listings = self._placer.begin(order, known.since, placed, manifest.files if manifest else [])
+        self._watch_reads(plan, read, listings, bool(choice.why) or any(map(names.is_checkpoint, set_aside)))
+        return Restored(
+            manifest=manifest and choice.manifest and read.as_before(manifest, choice.manifest),
+            whole=[found for found in whole[::-1] if found.order not in choice.passed_over],
+            listings=listings,
+            setback=choice.why,
+            has_set_aside=bool(set_aside),
+            copies=self._gatherer.copies(),
+            doubt=read.doubt(choice.manifest, plan.available),
+            has_passed_over=bool(choice.passed_over),
+        )
+
+    def _gather(
+        self, known: KnownSnapshots, read: NotesRead, attempts: Sequence[AttemptRecord], is_driver: bool
+    ) -> _Plan:
+        """Chooses a snapshot, and brings its files to the hosts."""
+        manifests, attempts = known.edited, [attempt for attempt in attempts if not attempt.notes_read]
+        self._gatherer.ask_what_is_held([*manifests, *known.stored])
         # Each round that does not end it leaves out a copy, which was damaged or has made room.
         while True:
             available = {file.id for manifest in manifests for file in manifest.files if file.target}.union(
                 *self._gatherer.held.values()
             )
-            choice = resuming.choose(manifests, available, self._surveys, recorded, attempts)
+            choice = resuming.choose(manifests, available, self._surveys, known.recorded, attempts)
             if choice.waits_for:
                 raise HoldersAway(choice.waits_for)
             if choice.is_hopeless:
                 raise CannotResume(choice.why)
+            choice = read.heeded(choice, manifests, available)
             self._refuse_if_in_doubt(choice.manifest)
             notes_ahead = self._placer.notes_ahead_of(choice.manifest) if self.has_history else set()
             if self._is_shared_cwd and not is_driver:
                 notes_ahead = {name for name in notes_ahead if not ahead.is_a_table_of_results(name)}
             chosen = choice.manifest and known.with_notes_back(choice.manifest, notes_ahead, available)
-            manifest = self._as_inherited(chosen, manifests, available, is_driver)
+            manifest = self._as_inherited(chosen and read.as_needed(chosen, available), manifests, available, is_driver)
             try:
                 gathered = self._hosts.each(self._holders.writers, partial(self._gatherer.gather, manifest=manifest))
             except Damaged:
                 continue
             if manifest and self._make_room(gathered.failures, manifests, manifest):
-                self._gatherer.ask_what_is_held([*manifests, *stored])
+                self._gatherer.ask_what_is_held([*manifests, *known.stored])
                 continue
             gathered.or_raise()
-            self._adopt_changes(known)
-            place = partial(self._placer.place, manifest=manifest, notes_ahead=notes_ahead)
-            placed = self._hosts.each(self._holders.writers, place).or_raise()
-            self._report(placed)
-            if attempts:
-                self._note_left_behind(order, attempts[-1], choice.manifest, available)
-            if manifest and (remembered := namesakes.to_remember(manifest.files)):
-                self._keep_record(Manifest((*order, 0), manifest.saved, [], remembered))
-            # Only the snapshot that the job resumes from is stored anew, with the edits.
-            kept = [edited if edited is choice.manifest else found for edited, found in zip(manifests, stored)]
-            whole = [found for found in kept if all(file.id in available for file in found.needed)]
-            has_set_aside = any(outcome["set_aside"] for outcome in placed.values())
-            listings = self._placer.begin(order, known.since, placed, manifest.files if manifest else [])
-            return Restored(manifest, whole[::-1], listings, choice.why, has_set_aside, self._gatherer.copies())
+            return _Plan(choice, manifest, notes_ahead, available)
+
+    def _watch_reads(self, plan: _Plan, read: NotesRead, listings: dict[str, Listing], has_lost_weights: bool) -> None:
+        doubtful = note_reads.to_watch(plan.choice.manifest, listings, has_lost_weights)
+        doubtful.difference_update(read.among(doubtful))
+        if self._is_shared_cwd:
+            # Other jobs may add their rows.
+            doubtful = {name for name in doubtful if not ahead.is_a_table_of_results(name)}
+        self._placer.watch_reads(doubtful, listings, plan.manifest)
 
     def _take_over(self, predecessor: Predecessor, is_driver: bool) -> None:
         away = taking_over.absences(self._holders, self._surveys, predecessor, is_driver)

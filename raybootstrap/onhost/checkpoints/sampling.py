@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Collection, Literal, TypedDict
 
-from raybootstrap.core.checkpoints import drivers, names, scope
+from raybootstrap.core.checkpoints import drivers, epoch_notes, names, scope
 from raybootstrap.core.checkpoints.ownership import unchanged_replicas
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Stamp, Step, listing_of, step_before
 from raybootstrap.core.debug import ignoring
@@ -19,6 +19,7 @@ from raybootstrap.onhost.checkpoints.claiming import Claimer
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.neighbours import Neighbours
+from raybootstrap.onhost.checkpoints.read_watch import Reads, ReadWatch
 from raybootstrap.onhost.checkpoints.rewrites import Rewrites
 from raybootstrap.onhost.checkpoints.scanning import CROWDED
 from raybootstrap.onhost.rpc.session import Session, operation
@@ -44,9 +45,11 @@ class Report(TypedDict):
     growing: list[str]
     torn: list[str]
     whole: list[str]
+    blank: list[str]
     times_written: dict[str, int]
     steps: list[Step]
     pointers: dict[str, str]
+    notes: Reads
     # By pid: a checkpoint that each process has saved.
     savers: dict[str, str]
     # Those of them that have ended.
@@ -77,12 +80,15 @@ class Sampler:
         if protected["is_borrowed"] and not self.folder.is_shared_cwd:
             written = self.folder.written(self._before, listing)
             self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
+        self._notes_to_examine = epoch_notes.MOST_FILES
+        self._read_watch = ReadWatch(session, protected, self.folder)
         # Files outside the protected folder that the job has been seen to write.
         self.written_elsewhere: set[str] = set()
         self._state = ""
         self._listing: Listing = {}
         self._open: set[str] = set()
         self._torn: set[str] = set()
+        self._changed_logs: set[str] = set()
         self._latest_whole: list[str] = []
         self._pointers: dict[str, str] = {}
         self._savers: dict[str, str] = {}
@@ -133,7 +139,10 @@ class Sampler:
         self._examine([name for name in files if not listing[name].target], listing, old)
         pointers = {**self._pointers, **signs.read_pointers(self.folder.path, changed)}
         self._pointers = {name: text for name, text in pointers.items() if name in listing}
+        # The steps are slow to read, and say nothing of a log that gains a line in each.
+        busy_logs, self._changed_logs = self._changed_logs, set(filter(names.is_log, changed))
         is_everything = since != self._state
+        notes = self._read_watch.reads(changed if self._state else {}, self.processes.steps)
         self._listing, self._state = listing, os.urandom(6).hex() if changed or gone or not self._state else self._state
         self._torn.intersection_update(listing)
         self._note_presence()
@@ -148,9 +157,11 @@ class Sampler:
             growing=[name for name, (_, _, times) in self._tails.items() if times > 1 and name in listing],
             torn=sorted(self._torn),
             whole=self._latest_whole,
+            blank=self._blank_among({name: stamp for name, stamp in changed.items() if name not in old}),
             times_written=rewritten,
-            steps=self._steps_before(changed) if wants_signs or not all(map(names.is_log, changed)) else [],
+            steps=self._steps_before(changed) if wants_signs or not changed.keys() <= busy_logs else [],
             pointers=self._pointers,
+            notes=notes,
             savers=self._find_savers({} if is_everything else changed),
             ended_savers=[pid for pid in self._savers if self.processes.has_ended(int(pid))],
             claims=list(itertools.islice(self.folder.claims.read(), known_claims, None)) if self._claimer else [],
@@ -161,6 +172,14 @@ class Sampler:
             has_unclaimed_weights=bool(doubt),
             seconds=max(seconds, time.thread_time() - start),
         )
+
+    def _blank_among(self, new: Listing) -> list[str]:
+        """Only a job's first few notes matter."""
+        small = (name for name, stamp in new.items() if 0 <= stamp.size <= signs.MOST_BLANK_BYTES and not stamp.target)
+        notes = (name for name in small if epoch_notes.may_be_resumed_from(name, 0))
+        first = list(itertools.islice(notes, self._notes_to_examine))
+        self._notes_to_examine -= len(first)
+        return [name for name in first if signs.is_blank(self.folder.path(name))]
 
     def _find_savers(self, changed: Listing) -> dict[str, str]:
         """Linux does not say who wrote a file. It is a process that has written as much since the last save."""

@@ -11,6 +11,7 @@ from raybootstrap.core.checkpoints.authors import Authors
 from raybootstrap.core.checkpoints.ownership import Ownership, unowned
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.debug import ignoring
+from raybootstrap.onhost.checkpoints import read_watch
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.scanning import written_since
@@ -172,6 +173,7 @@ def begin(
         replicas=replicas,
     )
     folder.store_ownership(record)
+    read_watch.forget(session, protected)
     if is_shared:
         folder.store.shared_copies.place_in(folder.beside, protected["owner"])
     if folder.is_shared_cwd:

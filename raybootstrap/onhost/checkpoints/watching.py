@@ -105,6 +105,7 @@ class Watcher:
             growing=set(report["growing"]),
             torn=set(report["torn"]),
             whole=set(report["whole"]),
+            blank=set(report["blank"]),
             times_written=report["times_written"],
             has_gap=has_gap,
             steps=[(time_ns, count) for time_ns, count in report["steps"]],

@@ -89,7 +89,8 @@ class Checkpoints:
         return Safety(guard.ledger.safe, warnings, guard.has_missed_saves, guard.joined, worker_hosts)
 
     def lost_save(self) -> FailureRecord | None:
-        return self._losses.failure() if self._losses else None
+        misread = self._guard.misread() if self._guard else None
+        return misread or (self._losses.failure() if self._losses else None)
 
     def note_output(self, records: list[LogRecord]) -> None:
         self._printed.update(
@@ -175,9 +176,8 @@ class Checkpoints:
         if not spec.has_snapshots:
             self._restored_habits = restored.manifest and replace(restored.manifest, hosts=[], files=[])
             return announce(restored, is_restart=False, was_warned=False, say=self._say)._replace(is_unprotected=True)
-        guard = Guard(
-            holders, spec, order, restored, state.checkpoint if restored.manifest else None, self._signs, self._say
-        )
+        safe = state.checkpoint if restored.manifest and not restored.has_passed_over else None
+        guard = Guard(holders, spec, order, restored, safe, self._signs, self._say)
         # With no snapshot, a job on shared storage still has its files.
         if past and not restored.setback and (restored.manifest or not holders.is_on_shared_storage):
             restored = restored._replace(setback=why_unheard_of(restored.manifest, past[-1], holders.answering))

@@ -112,7 +112,10 @@ class Snapshots(Protocol):
         """None while no snapshots are being taken."""
 
     def lost_save(self) -> FailureRecord | None:
-        """Returns the loss of a driver's host or worker that has saved. Only a restart brings that save back."""
+        """Returns what has parted the job from its save, which only a restart brings back.
+
+        That is the loss of a driver's host or worker that has saved, or the read of a note of another save.
+        """
 
     def note_output(self, records: list[LogRecord]) -> None: ...
 

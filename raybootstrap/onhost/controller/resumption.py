@@ -27,7 +27,9 @@ def announce(restored: Restored, is_restart: bool, was_warned: bool, say: Callab
         manifest = None
     if manifest:
         saved = time.strftime("%b %d %H:%M:%S", time.localtime(manifest.saved))
-        if restored.setback:
+        if restored.doubt:
+            setback = f"resumes from {headline(manifest)}, saved {saved}. {restored.doubt}"
+        elif restored.setback:
             setback = f"falls back to {headline(manifest)}, saved {saved}, since {restored.setback}"
         elif manifest.standing == "first":
             doubt = "That is its first save, so no other shows that it has all its files"

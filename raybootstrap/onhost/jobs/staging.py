@@ -10,7 +10,7 @@ from typing import TypedDict
 
 from raybootstrap.core.cluster.lease import Lease
 from raybootstrap.core.jobs.records import JobSpec, Restaging, Staged
-from raybootstrap.core.names import CLAIMS_VARIABLE, JOB_VARIABLE, LEASE_VARIABLE, STEPS_VARIABLE
+from raybootstrap.core.names import CLAIMS_VARIABLE, JOB_VARIABLE, LEASE_VARIABLE, READS_VARIABLE, STEPS_VARIABLE
 from raybootstrap.core.records import NodeRecord
 from raybootstrap.onhost.facts import network, shell
 from raybootstrap.onhost.jobs import job_inputs, job_status
@@ -74,6 +74,8 @@ def stage(session: Session, *, recipe: Recipe) -> StageResult:
         # For `clean`, which goes by when they were last used.
         os.utime(python_path[-1])
     env = {name: value for name, value in recipe["env"].items() if name != CLAIMS_VARIABLE}
+    if STEPS_VARIABLE in env:
+        env[READS_VARIABLE] = str(job_files.watched_notes(node, job))
     if recipe["claims_for"]:
         claims = Claims(SnapshotStore(session.cluster, recipe["claims_for"]), session.host, str(folder))
         env[CLAIMS_VARIABLE] = claims.for_the_hook()

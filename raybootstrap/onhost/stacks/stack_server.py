@@ -262,6 +262,8 @@ if __name__ == "sitecustomize":
         _run_our_module("checkpoints", "write_hook")
     if "RAYBOOTSTRAP_RECORD_STEPS" in os.environ and not os.environ.get(OFF_VARIABLE) and sys.version_info >= (3, 8):
         _run_our_module("checkpoints", "step_hook")
+        if os.path.exists(os.environ.get("RAYBOOTSTRAP_WATCHED_NOTES", "")):
+            _run_our_module("checkpoints", "read_hook")
     try:
         if not os.environ.get(OFF_VARIABLE) and any(name in os.environ for name in OF_A_JOB):
             _listen()

@@ -28,6 +28,11 @@ def private_dir(node: NodeRecord, job: str) -> Path:
     return Path(node["temp_dir"], "jobs", job)
 
 
+def watched_notes(node: NodeRecord, job: str) -> Path:
+    """Returns the file that tells a resumed job's Pythons which of their reads to report."""
+    return private_dir(node, job) / "watched-notes.json"
+
+
 def submitted_dir(cluster: str, job: str) -> Path:
     """Returns the folder that has the job's files as they were submitted."""
     return job_dir(cluster, job) / "files"

@@ -1,0 +1,222 @@
+"""Follows the notes and logs that keep pace with the saves, like a `history.csv` that gains a row in each epoch.
+
+A script may resume from any of them. This says which version of each belongs with a save. It holds no save back:
+`note_reads` acts on it only if the resumed script turns out to read such a file.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from operator import attrgetter
+from typing import Iterable, Literal, Mapping, NamedTuple, Sequence
+
+from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.samples import TIED_STEPS, Place, Sample, Stamp, Write
+from raybootstrap.core.checkpoints.snapshots import Manifest, NoteRecord, SavedFile
+
+# Without a torch optimizer's steps, writes that are closer than this are one turn.
+TURN_SECONDS = 1
+# A file with more turns between two saves has a pace of its own.
+MOST_TURNS = 2
+REMEMBERED_TURNS, MOST_FILES = 12, 2000
+# Shares of the way from one save to the next. Within the first a turn is that save's, whatever came first in the job.
+NEAR, ADJACENT = 0.25, 0.05
+
+Side = Literal["follows", "precedes", "apart"]
+
+
+class Turn(NamedTuple):
+    """The writes of one file, or of one kind of weights, with no training between them."""
+
+    began: float
+    ended: float
+    # 0 if the steps are not known.
+    step: int
+    first_ns: int
+    last: Stamp
+
+
+class Version(NamedTuple):
+    # Of the file as it belongs with a save. None while that is yet to be written.
+    stamp: Stamp | None
+    follows: bool
+    precedes: bool
+
+
+def may_be_resumed_from(name: str, size: int) -> bool:
+    is_table = name.endswith((*names.LIST_SUFFIXES, ".log")) and size < names.LARGE_BYTES
+    is_of_a_tool = names.TRACKERS_FOLDER.search(name) or names.is_cached(name) or names.is_temporary(name)
+    is_judged_elsewhere = names.is_best(name) or names.is_pointer(name)
+    return (is_table or names.may_be_a_note(name, size)) and not is_of_a_tool and not is_judged_elsewhere
+
+
+def is_regular_weights(name: str, size: int) -> bool:
+    return names.is_checkpoint(name, size) and not names.is_text(name, size) and not names.is_best(name)
+
+
+def lead_of(files: Iterable[SavedFile]) -> SavedFile | None:
+    """Picks the file by which a snapshot's latest save is known."""
+    saved = sorted((file for file in files if file.role == "save"), key=lambda file: (-file.save, -file.size))
+    return next((file for file in saved if is_regular_weights(file.name, file.size)), None)
+
+
+def series_of(name: str) -> str:
+    return re.sub(r"\d+", "0", names.without_slot(names.without_temporary_mark(name)))
+
+
+class EpochNotes:
+    """One thread observes and another asks, so each history is replaced whole."""
+
+    def __init__(self, restored: Manifest | None) -> None:
+        self._known = restored.notes if restored else {}
+        self._restored = [file for file in restored.files if file.name in self._known] if restored else []
+        self._saves: dict[Place, tuple[Turn, ...]] = {}
+        self._notes: dict[Place, tuple[Turn, ...]] = {}
+        self._started, self._step = math.inf, 0
+        # Whether a note is yet to come that would be too late after the optimizer's next step.
+        self.awaits_a_step = False
+
+    def observe(self, now: float, samples: Mapping[str, Sample], writes: Iterable[Write]) -> None:
+        self._started = min(self._started, now)
+        for write in sorted(writes, key=attrgetter("at")):
+            host, name = write.place
+            if is_regular_weights(name, write.stamp.size):
+                _add(self._saves, (host, series_of(name)), write)
+            elif (
+                may_be_resumed_from(name, write.stamp.size)
+                and not write.stamp.target
+                and name not in samples[host].blank
+            ):
+                _add(self._notes, write.place, write)
+        self._step = max([self._step, *(sample.step_at(math.inf) for sample in samples.values())])
+
+    def may_keep_pace(self, place: Place) -> bool:
+        turns, saves = self._notes.get(place, ()), list(self._saves.values())
+        since = max((history[-2].ended if len(history) > 1 else -math.inf for history in saves), default=math.inf)
+        return 0 < len(_between(turns, since, math.inf)) <= 2 * MOST_TURNS
+
+    def versions_for(self, lead: SavedFile) -> dict[Place, Version]:
+        """Maps each file that keeps pace with the saves to the version that belongs with the save of `lead`."""
+        saves, notes = self._saves.get((lead.writer, series_of(lead.name)), ()), dict(self._notes)
+        place = next((at for at, save in enumerate(saves) if save.first_ns <= lead.mtime_ns <= save.last.mtime_ns), -1)
+        if place < 0:
+            return self._for_the_restored_save(notes, saves[0].began if saves else math.inf)
+        notes = {**{(file.writer, file.name): () for file in self._restored}, **notes}
+        found = {where: self._version(where[1], turns, saves, place) for where, turns in notes.items()}
+        versions = {where: version for where, version in found.items() if version}
+        is_due = any(not version.stamp for version in versions.values())
+        self.awaits_a_step = is_due and 0 < self._step <= saves[place].step + TIED_STEPS
+        return versions
+
+    def _for_the_restored_save(self, notes: Mapping[Place, Sequence[Turn]], until: float) -> dict[Place, Version]:
+        versions = {}
+        for file in self._restored:
+            known, place = self._known[file.name], (file.writer, file.name)
+            if sum(turn.began < until for turn in notes.get(place, ())) <= known.precedes:
+                stamp = None if known.is_due else Stamp(file.size, file.mtime_ns, file.mode)
+                versions[place] = Version(stamp, known.follows, known.precedes)
+        return versions
+
+    def _version(self, name: str, turns: Sequence[Turn], saves: Sequence[Turn], place: int) -> Version | None:
+        """Returns None for a file that does not keep pace with the saves."""
+        save, previous = saves[place], saves[place - 1] if place else None
+        until = saves[place + 1].began if place + 1 < len(saves) else math.inf
+        before = _between(turns, previous.ended if previous else -math.inf, save.ended)
+        after = _between(turns, save.ended, until)
+        has_skipped_one = place > 1 and not _between(turns, saves[place - 2].ended, saves[place - 1].ended)
+        if len(before) > MOST_TURNS or len(after) > MOST_TURNS or has_skipped_one:
+            return None
+        if previous:
+            sides = [self._side(name, turn, turns, saves, place) for turn in before]
+            if not sides or "apart" in sides:
+                return None
+            following, preceding = sides.count("follows"), sides.count("precedes")
+        else:
+            following, preceding = self._first_habit(name, before, after, save)
+        interval = save.step - (previous.step if previous else 0)
+        own = [turn for at, turn in enumerate(after) if _is_of(save, turn, interval, is_expected=at < following)]
+        if len(after) - len(own) > preceding or not (following or preceding or own):
+            return None
+        # A thread may write it while training goes on.
+        comes_late = previous and before[0].step > previous.step + TIED_STEPS
+        has_gone_on = until < math.inf or (not comes_late and 0 < save.step < self._step - TIED_STEPS)
+        if len(own) < following and not has_gone_on:
+            return Version(None, True, bool(preceding))
+        written = [*before, *own]
+        return Version(written[-1].last, bool(following or own), bool(preceding)) if written else None
+
+    def _first_habit(self, name: str, before: Sequence[Turn], after: Sequence[Turn], save: Turn) -> tuple[int, int]:
+        """Counts the turns that follow and precede a save, where this attempt has made none before it."""
+        if known := self._known.get(name):
+            return int(known.follows), int(known.precedes and bool(before))
+        if save.step:
+            return 0, sum(turn.step >= (1 - NEAR) * save.step for turn in before)
+        preceding = sum(save.began - turn.ended <= ADJACENT * (save.began - self._started) for turn in before)
+        came_second = bool(after) and (not before or self._is_a_heading(before[0], after[0].began - save.ended))
+        # Which side it is on shows only at the next save.
+        return int(came_second and not preceding), preceding
+
+    def _side(self, name: str, turn: Turn, turns: Sequence[Turn], saves: Sequence[Turn], place: int) -> Side:
+        """Judges a turn that came between two saves."""
+        previous, save = saves[place - 1], saves[place]
+        if previous.step and turn.step and save.step > previous.step:
+            share = (turn.step - previous.step) / (save.step - previous.step)
+            return "follows" if share <= NEAR else "precedes" if share >= 1 - NEAR else "apart"
+        # Only the order in which the two first came tells an evaluation from training.
+        share = (turn.began - previous.ended) / max(save.began - previous.ended, TURN_SECONDS)
+        known = self._known.get(name)
+        came_second = turns[0].began > saves[0].ended or self._is_a_heading(turns[0], turn.began - previous.ended)
+        is_alone = len(_between(turns, previous.ended, save.ended)) == 1
+        if is_alone and ADJACENT < share < 1 - ADJACENT:
+            if known.follows if known else came_second:
+                return "follows"
+            # Or its first turn was a greeting, after a slow start.
+            return "precedes" if known or share > NEAR else "apart"
+        return "follows" if share <= NEAR else "precedes" if share >= 1 - NEAR else "apart"
+
+    def _is_a_heading(self, first: Turn, lag: float) -> bool:
+        """Whether a file's first turn came before any training, which would have taken as long as `lag`."""
+        return first.began - self._started < lag / 2
+
+
+def _is_of(save: Turn, turn: Turn, interval: int, is_expected: bool) -> bool:
+    """Whether a turn that came after the save belongs with it. `interval` is the steps since the save before."""
+    if not (save.step and turn.step):
+        return is_expected
+    return turn.step - save.step <= (NEAR * interval if is_expected else TIED_STEPS)
+
+
+def _between(turns: Sequence[Turn], start: float, end: float) -> list[Turn]:
+    return [turn for turn in turns if start < turn.ended and turn.began <= end]
+
+
+def _add(histories: dict[Place, tuple[Turn, ...]], place: Place, write: Write) -> None:
+    turns, stamp = histories.pop(place, ()), write.stamp
+    if turns and _goes_on(turns[-1], write):
+        last = max(stamp, turns[-1].last, key=attrgetter("mtime_ns"))
+        turn = turns[-1]._replace(ended=max(turns[-1].ended, write.at), last=last)
+        turns = turns[:-1]
+    else:
+        turn = Turn(write.at, write.at, write.step, stamp.mtime_ns, stamp)
+    histories[place] = (*turns[1 - REMEMBERED_TURNS :], turn)
+    if len(histories) > MOST_FILES:
+        del histories[next(iter(histories))]
+
+
+def _goes_on(turn: Turn, write: Write) -> bool:
+    if write.stamp.mtime_ns <= turn.last.mtime_ns:
+        # It has only been renamed.
+        return True
+    if write.was_there and not write.was_finished and is_regular_weights(write.place[1], write.stamp.size):
+        return True
+    if turn.step and write.step:
+        return write.step <= turn.step + TIED_STEPS
+    return write.at - turn.ended < TURN_SECONDS
+
+
+def records_of(versions: Mapping[Place, Version], files: Iterable[SavedFile]) -> dict[str, NoteRecord]:
+    """Says of each note whether a snapshot of these files lacks the version that belongs with its save."""
+    stamps = {(file.writer, file.name): file[1:3] for file in files if (file.writer, file.name) in versions}
+    due = {name for (host, name), one in versions.items() if not one.stamp or stamps.get((host, name)) != one.stamp[:2]}
+    return {name: NoteRecord(one.follows, one.precedes, name in due) for (_, name), one in versions.items()}

@@ -1,0 +1,113 @@
+"""Makes a note or a log a part of the job's saves, once the resumed script is seen to read it.
+
+Nothing else shows whether `history.csv` is only for people, or is where the script finds its epoch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Collection, Iterable, Mapping, Sequence
+
+from raybootstrap.core.checkpoints import names, resuming
+from raybootstrap.core.checkpoints.epoch_notes import lead_of, may_be_resumed_from, series_of
+from raybootstrap.core.checkpoints.resuming import Choice
+from raybootstrap.core.checkpoints.samples import Listing
+from raybootstrap.core.checkpoints.snapshots import Manifest
+from raybootstrap.core.jobs.records import AttemptRecord
+
+SECOND_NS = 10**9
+# A save and its notes may be proven one by one, and each proof raises the number.
+PROOFS_OF_A_SAVE = 3
+
+
+class NotesRead:
+    """Those that the job's attempts have read. One rank's stands for every rank's."""
+
+    def __init__(self, attempts: Sequence[AttemptRecord]) -> None:
+        self._series = {series_of(name) for attempt in attempts for name in attempt.notes_read}
+        # The attempt that went wrong from its start, for want of a note of the first save.
+        self._spoiled = next(
+            (one for one in attempts[::-1] if one.failure and one.failure.kind == "cut-first-save"), None
+        )
+
+    def void_until(self, order: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the order before which no snapshot counts. `order` is that of any attempt of the job."""
+        return (*order[:-1], self._spoiled.number + 1) if self._spoiled else ()
+
+    def among(self, found: Iterable[str]) -> list[str]:
+        return [name for name in found if series_of(name) in self._series] if self._series else []
+
+    def heeded(self, choice: Choice, manifests: Sequence[Manifest], available: Collection[str]) -> Choice:
+        """Goes back to the newest snapshot that has these notes as they belong with its save."""
+        chosen = choice.manifest
+        if not chosen and not choice.why and self._spoiled:
+            return choice._replace(why=f"its first save was cut short before {self._spoiled.notes_read[0]}")
+        if not chosen or not (name := self._lacking(chosen, available)):
+            return choice
+        for earlier in (manifest for manifest in manifests if manifest.order < chosen.order):
+            is_whole = earlier.standing != "part" and all(file.id in available for file in earlier.needed)
+            if is_whole and self.among(earlier.notes) and not self._lacking(earlier, available):
+                why = f"its newest save lacks {name}, which it reads" if earlier.saved != chosen.saved else choice.why
+                return Choice(earlier, why, passed_over=[one.order for one in manifests if one.order > earlier.order])
+        return choice
+
+    def doubt(self, manifest: Manifest | None, available: Collection[str]) -> str:
+        """Says so if no snapshot was left to go back to."""
+        name = manifest and self._lacking(manifest, available)
+        return f"It reads {name}, which may be of another save, and no earlier save is left" if name else ""
+
+    def as_needed(self, manifest: Manifest, available: Collection[str]) -> Manifest:
+        """Has a restore give each host these notes exactly, where a log would keep its newer lines on one."""
+        read = set(self.among(manifest.notes))
+        if not read:
+            return manifest
+        files = [
+            file._replace(role="report") if file.role == "log" and file.name in read and file.id in available else file
+            for file in manifest.files
+        ]
+        return replace(manifest, files=files)
+
+    def to_clear(self, manifest: Manifest | None) -> set[str]:
+        """Returns the series of the logs that must not stay, since the job starts with no weights."""
+        return set() if manifest and lead_of(manifest.files) else self._series
+
+    def as_before(self, restored: Manifest, stored: Manifest) -> Manifest:
+        """Undoes `as_needed`, since a log must not hold later snapshots up."""
+        return resuming.as_logs(restored, set(self.among(file.name for file in stored.files if file.role == "log")))
+
+    def _lacking(self, manifest: Manifest, available: Collection[str]) -> str:
+        read = self.among(manifest.notes)
+        lost = {file.name for file in manifest.files if file.name in read and file.id not in available}
+        return next((name for name in read if manifest.notes[name].is_due or name in lost), "")
+
+
+def to_watch(manifest: Manifest | None, listings: Mapping[str, Listing], has_lost_weights: bool) -> set[str]:
+    """Names the notes that some host does not have as they belong with the save. `listings` are of the restored hosts.
+
+    `has_lost_weights`: whether the job had written any that it does not get back.
+    """
+    if not manifest or not lead_of(manifest.files):
+        known = {file.name for file in manifest.files} if manifest else set()
+        found = ((name, stamp) for listing in listings.values() for name, stamp in listing.items())
+        logs = ((name, stamp) for name, stamp in found if has_lost_weights and names.is_log(name))
+        return {name for name, stamp in logs if may_be_resumed_from(name, stamp.size) and name not in known}
+    files = [file for file in manifest.files if file.name in manifest.notes]
+    watched = {name for name, note in manifest.notes.items() if note.is_due}
+    for name in manifest.notes.keys() - watched:
+        versions = {(file.size, file.mtime_ns // SECOND_NS) for file in files if file.name == name}
+        stamps = (listing.get(name) for listing in listings.values())
+        if not all(stamp and (stamp.size, stamp.mtime_ns // SECOND_NS) in versions for stamp in stamps):
+            watched.add(name)
+    return watched
+
+
+def first_save_lacked(restored: Manifest, current: Manifest, looked_for: Collection[str]) -> list[str]:
+    """Names the notes that the script has looked for in vain, and that turn out to follow each of its saves.
+
+    The first save was then cut short before them. A script that goes on under a later name has found its place anyway.
+    """
+    was, now = lead_of(restored.files), lead_of(current.files)
+    if not was or not now or now.name != was.name or now.save > was.save + PROOFS_OF_A_SAVE:
+        return []
+    followers = (name for name, note in current.notes.items() if note.follows and not note.is_due)
+    return [name for name in followers if now.id != was.id and name in looked_for and name not in restored.notes]

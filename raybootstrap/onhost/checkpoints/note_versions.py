@@ -1,0 +1,60 @@
+"""In a commit: gives a snapshot the version of each note and log that belongs with its save."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from raybootstrap.core.checkpoints import epoch_notes, names
+from raybootstrap.core.checkpoints.epoch_notes import EpochNotes, Version
+from raybootstrap.core.checkpoints.samples import Place
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
+
+
+class NoteVersions:
+    def __init__(self, notes: EpochNotes) -> None:
+        self._notes = notes
+        # The snapshot that was last looked at, and the file by which its save is known.
+        self._manifest: Manifest | None = None
+        self._lead: SavedFile | None = None
+        self._versions: dict[Place, Version] = {}
+
+    def settled(self, manifest: Manifest, earlier: Manifest | None) -> Manifest:
+        """Keeps the earlier snapshot's version of a note that is already the next save's, and says which are due."""
+        versions = self._versions = self._versions_for(manifest)
+        if not versions:
+            return replace(manifest, notes={})
+        belonging = {
+            (file.writer, file.name): file
+            for file in (earlier.files if earlier else ())
+            if _belongs(file, versions.get((file.writer, file.name)))
+        }
+        files = [belonging.get((file.writer, file.name), file) for file in manifest.files]
+        self._manifest = replace(manifest, files=files, notes=epoch_notes.records_of(versions, files))
+        return self._manifest
+
+    def late_logs(self, manifest: Manifest) -> list[SavedFile] | None:
+        """Lists the logs that have had their turn since this snapshot. Returns None if there is no news of any note."""
+        if (versions := self._versions_for(manifest)) == self._versions:
+            return None
+        self._versions = versions
+        kept = {(file.writer, file.name): file for file in manifest.files if (file.writer, file.name) in versions}
+        late = []
+        for (host, name), version in versions.items():
+            file, stamp = kept.get((host, name)), version.stamp
+            if stamp and not _belongs(file, version) and (file.has_its_own_pace if file else names.is_log(name)):
+                identity = file_id(host, name, stamp.size, stamp.mtime_ns)
+                late.append(
+                    SavedFile(name, *stamp, host, identity, file.save if file else 0, file.role if file else "log")
+                )
+        return late
+
+    def _versions_for(self, manifest: Manifest) -> dict[Place, Version]:
+        if manifest is not self._manifest:
+            # One trial's notes could not take the others back with it.
+            has_trials = any(record.has_its_own_pace for record in manifest.trials.values())
+            self._manifest, self._lead = manifest, None if has_trials else epoch_notes.lead_of(manifest.files)
+        return self._notes.versions_for(self._lead) if self._lead else {}
+
+
+def _belongs(file: SavedFile | None, version: Version | None) -> bool:
+    return bool(file and version and version.stamp and version.stamp[:2] == (file.size, file.mtime_ns))

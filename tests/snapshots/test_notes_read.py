@@ -1,0 +1,207 @@
+"""A script may find its epoch in any note or log. Which one shows only as it reads that file to resume.
+
+SEEDS=N tries more.
+"""
+
+import os
+import random
+from dataclasses import replace
+
+import pytest
+
+from raybootstrap.onhost.checkpoints.read_hook import ReadHook
+from raybootstrap.onhost.store import job_files
+from tests.snapshots.histories import EVERYWHERE, PLACES
+
+TABLE, WEIGHTS = "out/history.csv", "out/model.pt"
+
+
+class Script:
+    """Each epoch trains (T), and then saves its weights (W), evaluates (E) and notes the epoch (N) in some order."""
+
+    def __init__(self, job, order="WEN", note=TABLE, weights=WEIGHTS, trains=300, evaluates=45, has_heading=False):
+        self.job, self.order, self.note, self.weights = job, order, note, weights
+        self.seconds, self.has_heading = {"T": trains, "E": evaluates}, has_heading
+        self.is_a_table = not note.endswith(".json")
+        # How many epochs its weights have had, and how many it believes them to have had.
+        self.trained = self.noted = self.restarts = 0
+
+    def epochs(self, count, until=""):
+        """Ends in the middle of that part of a further epoch."""
+        job, parts = self.job, f"T{self.order}" * count
+        if self.has_heading and self.note not in job.read(job.ranks[0]):
+            job.idle(5, runs=True), job.write(job.ranks[0], self.note, "epoch\n" if self.is_a_table else "[]")
+        for part in parts + f"T{self.order}".partition(until)[0] if until else parts:
+            self._do(part, 1)
+        if until:
+            self._do(until, 0.7)
+
+    def _do(self, part, share):
+        job, host = self.job, self.job.ranks[0]
+        seconds = self.seconds.get(part, 0) * share
+        if part == "T":
+            job.train(3, step=0.2), job.train(seconds, step=seconds / 20)
+        elif part == "E":
+            job.idle(seconds, meets=True, step=seconds / 10)
+        elif part == "W":
+            self.trained += 1
+            job.write(host, self.weights.format(self.trained), self.trained)
+        else:
+            self.noted += 1
+            job.write(host, self.note, f"{self.noted}\n" if self.is_a_table else self.noted, appends=self.is_a_table)
+
+    def resume(self, ranks="ab", reads=True, **how):
+        """Restarts until the script gets past its start. Returns the epochs in its weights and in its note."""
+        job = self.job
+        job.restart(ranks, **how)
+        while reads and self._read():
+            assert self.restart_if_told()
+        files = job.read(ranks[0])
+        self.trained = max([int(text) for name, text in files.items() if name.endswith(".pt")], default=0)
+        self.noted = self.epochs_on(ranks[0])
+        return self.trained, self.noted
+
+    def epochs_on(self, host):
+        text = self.job.read(host).get(self.note, "")
+        return len(text.replace("epoch", "").split()) if self.is_a_table else int(text.strip("[]") or 0)
+
+    def restart_if_told(self):
+        job = self.job
+        job.idle(1.1)
+        if failure := job.controller.lost_save():
+            self.restarts += 1
+            job.fail()
+            job.attempts[-1] = replace(job.attempts[-1], failure=failure)
+            job.start(job.ranks)
+        return bool(failure)
+
+    def _read(self):
+        job, must_wait = self.job, False
+        for host in job.ranks:
+            path, hook = (
+                job.folder(host) / self.note,
+                ReadHook(str(job_files.watched_notes(job.node(host), job.spec.id))),
+            )
+            must_wait |= (path.exists() or hook.needs_lookups) and hook.note(os.path.realpath(path), path.exists())
+        return must_wait
+
+
+@pytest.fixture
+def script(cluster):
+    def start(options=None, has_optimizer=True, **how):
+        job = cluster("abc", **options or {})
+        job.has_optimizer = has_optimizer
+        job.start("ab")
+        return Script(job, **how)
+
+    return start
+
+
+ENDS = pytest.mark.parametrize("end", [{"ranks": "cb", "lost": "a"}, {"has_exited": True}], ids=["power-cut", "crash"])
+
+
+@EVERYWHERE
+@ENDS
+def test_a_script_that_counts_its_rows_goes_back_with_its_weights_after_a_cut_evaluation(script, options, end):
+    run = script(options)
+    run.epochs(3, until="E")
+    assert run.resume(**end) == (3, 3)
+    assert run.epochs_on("b") == 3
+    assert f"since its newest save lacks {TABLE}, which it reads" in run.job.resumption.setback
+
+
+@EVERYWHERE
+@ENDS
+def test_a_script_that_does_not_read_its_rows_loses_nothing_by_them(script, options, end):
+    run = script(options)
+    run.epochs(3, until="E")
+    assert run.resume(reads=False, **end) == (4, 3)
+    assert not run.restart_if_told()
+
+
+@EVERYWHERE
+@ENDS
+def test_a_row_that_has_followed_the_save_comes_back_with_it(script, options, end):
+    run = script(options)
+    run.epochs(3, until="T")
+    assert run.resume(**end) == (3, 3)
+    assert run.epochs_on("b") == 3 and not run.job.resumption.setback
+
+
+@EVERYWHERE
+@pytest.mark.parametrize("epochs", [0, 1, 3])
+def test_a_row_that_is_ahead_of_the_weights_is_taken_back(script, options, epochs):
+    run = script(options, order="NEW")
+    run.epochs(epochs, until="E")
+    if not epochs:
+        run.job.write("a", WEIGHTS, "PK\3\4")
+    assert run.resume(has_exited=True) == (epochs, epochs)
+
+
+def test_the_same_note_costs_only_one_restart_however_often_the_job_falls_back(script):
+    run = script()
+    run.epochs(2, until="E")
+    for _ in range(3):
+        assert run.resume(has_exited=True) == (2, 2)
+        run.epochs(0, until="E")
+    assert run.restarts == 1
+
+
+def test_a_table_that_every_host_has_as_it_was_costs_no_restart(script):
+    run = script(PLACES["shared-cwd"])
+    run.epochs(3, until="T")
+    assert run.resume() == (3, 3) and not run.restarts
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_a_read_after_training_has_gone_on_restarts_nothing(script, has_optimizer):
+    run = script(has_optimizer=has_optimizer)
+    run.epochs(3, until="E"), run.resume(reads=False), run.epochs(0, until="E")
+    assert not run._read() and not run.restart_if_told()
+
+
+@pytest.mark.parametrize("note", [TABLE, "out/history.json"])
+@pytest.mark.parametrize("has_heading", [True, False])
+@EVERYWHERE
+def test_a_first_save_that_lacked_its_note_is_given_up_once_that_shows(script, options, note, has_heading):
+    run = script(options, note=note, has_heading=has_heading)
+    run.epochs(0, until="E")
+    assert run.resume(has_exited=True) == (1, 0)
+    run.epochs(1, until="T")
+    assert run.restart_if_told()
+    assert "starts from nothing, since its first save was cut short before" in run.job.resumption.setback
+    assert WEIGHTS not in run.job.read("a") and not run.epochs_on("a")
+    assert run.resume() == (0, 0)
+
+
+@pytest.mark.parametrize("how", [{"reads": False}, {"weights": "out/ckpt_{}00.pt"}], ids=["unread", "counts-on"])
+def test_a_first_save_stands_if_the_script_has_found_its_place_without_the_note(script, how):
+    run = script(weights=how.get("weights", WEIGHTS))
+    run.epochs(0, until="E"), run.resume(reads=how.get("reads", True)), run.epochs(1, until="T")
+    assert not run.restart_if_told()
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "30"))))
+def test_weights_and_what_the_script_reads_are_of_one_epoch(script, seed):
+    chance = random.Random(seed)
+    how = {
+        "options": chance.choice(list(PLACES.values())),
+        "has_optimizer": chance.random() < 0.5,
+        "order": chance.choice(["WEN", "WEN", "EWN", "ENW", "NEW", "WNE"]),
+        "note": chance.choice([TABLE, "out/history.json", "out/log.txt", "out/scores.jsonl"]),
+        "weights": chance.choice([WEIGHTS, "out/ckpt_{}00.pt", "out/step_{}00/model.pt"]),
+        "trains": chance.choice([40, 300, 1500]),
+        "evaluates": chance.choice([2, 20, 100, 400]),
+        "has_heading": chance.random() < 0.3,
+    }
+    if how["order"] == "NEW" and not how["has_optimizer"]:
+        # A far longer evaluation would pass for the training.
+        how["evaluates"] = min(how["evaluates"], 2 * how["trains"])
+    print(how)
+    run = script(**how)
+    for end in ({"has_exited": True}, chance.choice([{}, {"ranks": "cb", "lost": "a"}])):
+        until = chance.choice("TE")
+        run.epochs(chance.randint(0 if run.trained else 3, 4), until=until)
+        whole = min(run.trained, run.noted)
+        trained, noted = run.resume(**end)
+        assert trained == noted and trained >= whole - 1, until
