@@ -103,6 +103,23 @@ def test_a_crash_in_an_evaluation_does_not_part_the_weights_from_their_history(s
     assert done.stdout.count("trained for 200 steps") == 2, done.stdout
 
 
+IN_A_TABLE = (
+    EVALUATES.replace("history.json", "history.csv")
+    .replace("json.loads(history.read_text())", "history.read_text().split()")
+    .replace("history.write_text(json.dumps(scores))", "print(epoch, file=history.open('a'), flush=True)")
+)
+
+
+@pytest.mark.parametrize("cut_epoch", [2, pytest.param(0, marks=pytest.mark.long)])
+def test_nor_from_the_rows_by_which_the_script_counts_its_epochs(site, cut_epoch):
+    site.add_host(), site.add_host()
+    site.cli("up", "--no-check", site.inventory())
+    script = IN_A_TABLE.replace("epoch == 2", f"epoch == {cut_epoch}")
+    done = site.submit(script, "--launcher=torch", "--max-restarts=1", "--env=OMP_NUM_THREADS=1")
+    assert done.stdout.count("trained for 200 steps") == 2, done.stdout
+    assert "history.csv" in done.stdout + done.stderr
+
+
 def test_the_trainer_and_loose_shards_outlive_a_power_cut_in_the_middle_of_a_save(site):
     jobs = cut_the_power(site, ["trainer", "loose-shards"], "during", rank=1)
     aside = f".raybootstrap/clusters/lab/jobs/{jobs['loose-shards']}/set-aside/*/runs/shard0.pth.tar"

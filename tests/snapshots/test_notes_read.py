@@ -40,7 +40,9 @@ class Script:
         job, host = self.job, self.job.ranks[0]
         seconds = self.seconds.get(part, 0) * share
         if part == "T":
-            job.train(3, step=0.2), job.train(seconds, step=seconds / 20)
+            for _ in range(round(40 * share)):
+                job.step_the_optimizer() if job.has_optimizer else None
+                job.idle(self.seconds["T"] / 40, meets=True, step=self.seconds["T"] / 40)
         elif part == "E":
             job.idle(seconds, meets=True, step=seconds / 10)
         elif part == "W":
@@ -138,6 +140,18 @@ def test_a_row_that_is_ahead_of_the_weights_is_taken_back(script, options, epoch
     assert run.resume(has_exited=True) == (epochs, epochs)
 
 
+@pytest.mark.parametrize("how", [{"was_stopped": True}, {"has_exited": True}], ids=["stop", "exit"])
+@pytest.mark.parametrize("has_optimizer", [True, False])
+@pytest.mark.parametrize("has_restarted", [True, False])
+def test_a_save_in_the_middle_of_an_epoch_needs_no_row(script, how, has_optimizer, has_restarted):
+    run = script(has_optimizer=has_optimizer)
+    run.epochs(3, until="T")
+    if has_restarted:
+        run.resume(), run.epochs(0, until="T")
+    run.job.write("a", WEIGHTS, 4), run.job.idle(0.5 if "was_stopped" in how else 8)
+    assert run.resume(**how) == (4, 3)
+
+
 def test_the_same_note_costs_only_one_restart_however_often_the_job_falls_back(script):
     run = script()
     run.epochs(2, until="E")
@@ -194,7 +208,7 @@ def test_weights_and_what_the_script_reads_are_of_one_epoch(script, seed):
         "evaluates": chance.choice([2, 20, 100, 400]),
         "has_heading": chance.random() < 0.3,
     }
-    if how["order"] == "NEW" and not how["has_optimizer"]:
+    if not how["has_optimizer"]:
         # A far longer evaluation would pass for the training.
         how["evaluates"] = min(how["evaluates"], 2 * how["trains"])
     print(how)

@@ -12,8 +12,10 @@ from operator import attrgetter
 from typing import Iterable, Literal, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.candidates import Candidate
+from raybootstrap.core.checkpoints.evaluations import EXIT_SECONDS, VARYING_BYTES
 from raybootstrap.core.checkpoints.samples import TIED_STEPS, Place, Sample, Stamp, Write
-from raybootstrap.core.checkpoints.snapshots import Manifest, NoteRecord, SavedFile
+from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 
 # Without a torch optimizer's steps, writes that are closer than this are one turn.
 TURN_SECONDS = 1
@@ -42,6 +44,7 @@ class Version(NamedTuple):
     stamp: Stamp | None
     follows: bool
     precedes: bool
+    steps: int
 
 
 def may_be_resumed_from(name: str, size: int) -> bool:
@@ -73,7 +76,11 @@ class EpochNotes:
         self._restored = [file for file in restored.files if file.name in self._known] if restored else []
         self._saves: dict[Place, tuple[Turn, ...]] = {}
         self._notes: dict[Place, tuple[Turn, ...]] = {}
-        self._started, self._step = math.inf, 0
+        self._started = self._exited_at = self._stop_save_at = math.inf
+        self._step = 0
+        # When the job last saved a best model, and the notes that have never come without one.
+        self._best_at = -math.inf
+        self._is_of_the_best: dict[Place, bool] = {}
         # Whether a note is yet to come that would be too late after the optimizer's next step.
         self.awaits_a_step = False
 
@@ -88,8 +95,17 @@ class EpochNotes:
                 and not write.stamp.target
                 and name not in samples[host].blank
             ):
-                _add(self._notes, write.place, write)
+                self._add_note(write)
+            elif names.is_best(name):
+                self._best_at = write.at
         self._step = max([self._step, *(sample.step_at(math.inf) for sample in samples.values())])
+
+    def note_exit(self, now: float, made_at_stop: Candidate | None) -> None:
+        """The script has ended by itself."""
+        self._exited_at = now
+        self._stop_save_at = (
+            min((write.at for write in made_at_stop.writes.values()), default=now) if made_at_stop else now
+        )
 
     def may_keep_pace(self, place: Place) -> bool:
         turns, saves = self._notes.get(place, ()), list(self._saves.values())
@@ -102,6 +118,7 @@ class EpochNotes:
         place = next((at for at, save in enumerate(saves) if save.first_ns <= lead.mtime_ns <= save.last.mtime_ns), -1)
         if place < 0:
             return self._for_the_restored_save(notes, saves[0].began if saves else math.inf)
+        notes = {where: turns for where, turns in notes.items() if not self._is_of_the_best.get(where)}
         notes = {**{(file.writer, file.name): () for file in self._restored}, **notes}
         found = {where: self._version(where[1], turns, saves, place) for where, turns in notes.items()}
         versions = {where: version for where, version in found.items() if version}
@@ -109,13 +126,21 @@ class EpochNotes:
         self.awaits_a_step = is_due and 0 < self._step <= saves[place].step + TIED_STEPS
         return versions
 
+    def _add_note(self, write: Write) -> None:
+        earlier = self._notes.get(write.place, ())
+        has_grown = bool(earlier) and write.stamp.size > earlier[-1].last.size + VARYING_BYTES
+        may_be = write.at - self._best_at < TURN_SECONDS and not has_grown and not names.is_log(write.place[1])
+        if may_be or write.place in self._is_of_the_best:
+            self._is_of_the_best[write.place] = may_be and self._is_of_the_best.get(write.place, not earlier)
+        _add(self._notes, write.place, write)
+
     def _for_the_restored_save(self, notes: Mapping[Place, Sequence[Turn]], until: float) -> dict[Place, Version]:
         versions = {}
         for file in self._restored:
             known, place = self._known[file.name], (file.writer, file.name)
             if sum(turn.began < until for turn in notes.get(place, ())) <= known.precedes:
                 stamp = None if known.is_due else Stamp(file.size, file.mtime_ns, file.mode)
-                versions[place] = Version(stamp, known.follows, known.precedes)
+                versions[place] = Version(stamp, known.follows, known.precedes, known.steps)
         return versions
 
     def _version(self, name: str, turns: Sequence[Turn], saves: Sequence[Turn], place: int) -> Version | None:
@@ -134,17 +159,35 @@ class EpochNotes:
             following, preceding = sides.count("follows"), sides.count("precedes")
         else:
             following, preceding = self._first_habit(name, before, after, save)
-        interval = save.step - (previous.step if previous else 0)
+        interval = _steps_for(saves, place)
         own = [turn for at, turn in enumerate(after) if _is_of(save, turn, interval, is_expected=at < following)]
         if len(after) - len(own) > preceding or not (following or preceding or own):
             return None
         # A thread may write it while training goes on.
         comes_late = previous and before[0].step > previous.step + TIED_STEPS
         has_gone_on = until < math.inf or (not comes_late and 0 < save.step < self._step - TIED_STEPS)
-        if len(own) < following and not has_gone_on:
-            return Version(None, True, bool(preceding))
+        if len(own) < following and not has_gone_on and not self._is_out_of_turn(name, saves, place):
+            return Version(None, True, bool(preceding), interval)
         written = [*before, *own]
-        return Version(written[-1].last, bool(following or own), bool(preceding)) if written else None
+        # A save at `stop` says nothing of how long an epoch is.
+        steps = max(interval, self._usual_steps(name, saves, place))
+        return Version(written[-1].last, bool(following or own), bool(preceding), steps) if written else None
+
+    def _is_out_of_turn(self, name: str, saves: Sequence[Turn], place: int) -> bool:
+        """Whether the save was made in order to stop, so that no evaluation was to follow."""
+        save = saves[place]
+        if save.ended >= self._stop_save_at:
+            return True
+        if not 0 <= self._exited_at - save.ended < EXIT_SECONDS:
+            return False
+        if save.step and (usual := self._usual_steps(name, saves, place)):
+            return _steps_for(saves, place) < (1 - ADJACENT) * usual
+        usual_seconds = saves[place - 1].began - saves[place - 2].began if place > 1 else math.inf
+        return save.began - saves[place - 1].began < (1 - NEAR) * usual_seconds
+
+    def _usual_steps(self, name: str, saves: Sequence[Turn], place: int) -> int:
+        """Says how many steps the save before this one took."""
+        return _steps_for(saves, place - 1) if place else self._known[name].steps if name in self._known else 0
 
     def _first_habit(self, name: str, before: Sequence[Turn], after: Sequence[Turn], save: Turn) -> tuple[int, int]:
         """Counts the turns that follow and precede a save, where this attempt has made none before it."""
@@ -160,24 +203,35 @@ class EpochNotes:
     def _side(self, name: str, turn: Turn, turns: Sequence[Turn], saves: Sequence[Turn], place: int) -> Side:
         """Judges a turn that came between two saves."""
         previous, save = saves[place - 1], saves[place]
+        if save.began - previous.ended < TURN_SECONDS:
+            return "apart"
         if previous.step and turn.step and save.step > previous.step:
-            share = (turn.step - previous.step) / (save.step - previous.step)
-            return "follows" if share <= NEAR else "precedes" if share >= 1 - NEAR else "apart"
+            return _nearer((turn.step - previous.step) / (save.step - previous.step))
+        share = (turn.began - previous.ended) / (save.began - previous.ended)
+        if share <= ADJACENT or len(_between(turns, previous.ended, save.ended)) > 1:
+            return _nearer(share)
         # Only the order in which the two first came tells an evaluation from training.
-        share = (turn.began - previous.ended) / max(save.began - previous.ended, TURN_SECONDS)
-        known = self._known.get(name)
-        came_second = turns[0].began > saves[0].ended or self._is_a_heading(turns[0], turn.began - previous.ended)
-        is_alone = len(_between(turns, previous.ended, save.ended)) == 1
-        if is_alone and ADJACENT < share < 1 - ADJACENT:
-            if known.follows if known else came_second:
-                return "follows"
-            # Or its first turn was a greeting, after a slow start.
-            return "precedes" if known or share > NEAR else "apart"
-        return "follows" if share <= NEAR else "precedes" if share >= 1 - NEAR else "apart"
+        if known := self._known.get(name):
+            return "follows" if known.follows else "precedes"
+        if turns[0].began > saves[0].ended:
+            # The first save may have come before any training.
+            return "follows" if share < 1 - NEAR else "apart"
+        if share < 1 / 2 and self._is_a_heading(turns[0], turn.began - previous.ended):
+            return "follows"
+        # Its first turn may have been a greeting, after a slow start.
+        return "precedes" if share > NEAR else "apart"
 
     def _is_a_heading(self, first: Turn, lag: float) -> bool:
         """Whether a file's first turn came before any training, which would have taken as long as `lag`."""
         return first.began - self._started < lag / 2
+
+
+def _steps_for(saves: Sequence[Turn], place: int) -> int:
+    return max(0, saves[place].step - (saves[place - 1].step if place else 0))
+
+
+def _nearer(share: float) -> Side:
+    return "follows" if share <= NEAR else "precedes" if share >= 1 - NEAR else "apart"
 
 
 def _is_of(save: Turn, turn: Turn, interval: int, is_expected: bool) -> bool:
@@ -213,10 +267,3 @@ def _goes_on(turn: Turn, write: Write) -> bool:
     if turn.step and write.step:
         return write.step <= turn.step + TIED_STEPS
     return write.at - turn.ended < TURN_SECONDS
-
-
-def records_of(versions: Mapping[Place, Version], files: Iterable[SavedFile]) -> dict[str, NoteRecord]:
-    """Says of each note whether a snapshot of these files lacks the version that belongs with its save."""
-    stamps = {(file.writer, file.name): file[1:3] for file in files if (file.writer, file.name) in versions}
-    due = {name for (host, name), one in versions.items() if not one.stamp or stamps.get((host, name)) != one.stamp[:2]}
-    return {name: NoteRecord(one.follows, one.precedes, name in due) for (_, name), one in versions.items()}

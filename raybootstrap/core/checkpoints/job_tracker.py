@@ -160,6 +160,8 @@ class JobTracker:
             trial.note_proofs([last] if last else [])
             if has_exited or was_stopped:
                 trial.note_exit(now, last if was_stopped else None)
+                if trial is trials.rest:
+                    self.notes.note_exit(now, last if was_stopped else None)
         self.notes.observe(now, samples, trials.rest.tracker.latest_writes)
         self.meetings.note_writes(trials.rest.tracker.unproven)
         if not (released := self._release(now, Signs())):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Iterable, Mapping
 
 from raybootstrap.core.checkpoints import epoch_notes, names
 from raybootstrap.core.checkpoints.epoch_notes import EpochNotes, Version
 from raybootstrap.core.checkpoints.samples import Place
-from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile, file_id
+from raybootstrap.core.checkpoints.snapshots import Manifest, NoteRecord, SavedFile, file_id
 
 
 class NoteVersions:
@@ -23,13 +24,15 @@ class NoteVersions:
         versions = self._versions = self._versions_for(manifest)
         if not versions:
             return replace(manifest, notes={})
+        earlier_files = earlier.files if earlier else []
+        is_the_same_save = any(self._lead and file.id == self._lead.id for file in earlier_files)
         belonging = {
             (file.writer, file.name): file
-            for file in (earlier.files if earlier else ())
-            if _belongs(file, versions.get((file.writer, file.name)))
+            for file in earlier_files
+            if _belongs(file, versions.get((file.writer, file.name))) and (is_the_same_save or file.has_its_own_pace)
         }
         files = [belonging.get((file.writer, file.name), file) for file in manifest.files]
-        self._manifest = replace(manifest, files=files, notes=epoch_notes.records_of(versions, files))
+        self._manifest = replace(manifest, files=files, notes=_records(versions, files))
         return self._manifest
 
     def late_logs(self, manifest: Manifest) -> list[SavedFile] | None:
@@ -54,6 +57,21 @@ class NoteVersions:
             has_trials = any(record.has_its_own_pace for record in manifest.trials.values())
             self._manifest, self._lead = manifest, None if has_trials else epoch_notes.lead_of(manifest.files)
         return self._notes.versions_for(self._lead) if self._lead else {}
+
+
+def _records(versions: Mapping[Place, Version], files: Iterable[SavedFile]) -> dict[str, NoteRecord]:
+    kept = {(file.writer, file.name): file for file in files if (file.writer, file.name) in versions}
+    records: dict[str, NoteRecord] = {}
+    for (host, name), version in versions.items():
+        file = kept.get((host, name))
+        if file and version.stamp and file.role == "save" and file.mtime_ns > version.stamp.mtime_ns:
+            # It was proven with these weights, on more evidence than its times.
+            continue
+        if file and file.role == "older":
+            continue
+        is_due = not _belongs(file, version) or (name in records and records[name].is_due)
+        records[name] = NoteRecord(version.follows, version.precedes, is_due, version.steps)
+    return records
 
 
 def _belongs(file: SavedFile | None, version: Version | None) -> bool:
