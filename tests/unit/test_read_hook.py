@@ -101,7 +101,7 @@ def test_a_checkpoint_that_has_its_epoch_needs_no_note(tmp_path, key, counts):
 
 @pytest.mark.parametrize(
     ("text", "is_blank"),
-    [("", True), ("[]", True), ('{"epoch": 0.0}', True), ("epoch,top1,mAP@50,top-5\n", True), ("0,0.25\n", False)],
+    [("", True), ("[]", True), ('{"epoch": 0}', False), ("epoch,top1,mAP@50,top-5\n", True), ("0,0.25\n", False)],
 )
 def test_a_heading_is_no_epochs_row(tmp_path, text, is_blank):
     (tmp_path / "note").write_text(text)

@@ -16,27 +16,14 @@ from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.evaluations import EXIT_SECONDS, VARYING_BYTES
 from raybootstrap.core.checkpoints.samples import TIED_STEPS, Place, Sample, Stamp, Write
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
+from raybootstrap.core.checkpoints.turns import TURN_SECONDS, Turn, Turns, between
 
-# Without a torch optimizer's steps, writes that are closer than this are one turn.
-TURN_SECONDS = 1
 # A file with more turns between two saves has a pace of its own.
 MOST_TURNS = 2
-REMEMBERED_TURNS, MOST_FILES = 12, 2000
 # Shares of the way from one save to the next. Within the first a turn is that save's, whatever came first in the job.
 NEAR, ADJACENT = 0.25, 0.05
 
 Side = Literal["follows", "precedes", "apart"]
-
-
-class Turn(NamedTuple):
-    """The writes of one file, or of one kind of weights, with no training between them."""
-
-    began: float
-    ended: float
-    # 0 if the steps are not known.
-    step: int
-    first_ns: int
-    last: Stamp
 
 
 class Version(NamedTuple):
@@ -69,13 +56,12 @@ def series_of(name: str) -> str:
 
 
 class EpochNotes:
-    """One thread observes and another asks, so each history is replaced whole."""
-
     def __init__(self, restored: Manifest | None) -> None:
         self._known = restored.notes if restored else {}
         self._restored = [file for file in restored.files if file.name in self._known] if restored else []
-        self._saves: dict[Place, tuple[Turn, ...]] = {}
-        self._notes: dict[Place, tuple[Turn, ...]] = {}
+        self._saves, self._notes = Turns(), Turns()
+        # Rises whenever an answer may have changed.
+        self.changes = 0
         self._started = self._exited_at = self._stop_save_at = math.inf
         self._step = 0
         # When the job last saved a best model, and the notes that have never come without one.
@@ -84,12 +70,12 @@ class EpochNotes:
         # Whether a note is yet to come that would be too late after the optimizer's next step.
         self.awaits_a_step = False
 
-    def observe(self, now: float, samples: Mapping[str, Sample], writes: Iterable[Write]) -> None:
+    def observe(self, now: float, samples: Mapping[str, Sample], writes: Sequence[Write]) -> None:
         self._started = min(self._started, now)
         for write in sorted(writes, key=attrgetter("at")):
             host, name = write.place
             if is_regular_weights(name, write.stamp.size):
-                _add(self._saves, (host, series_of(name)), write)
+                self._saves.add((host, series_of(name)), write, is_weights=True)
             elif (
                 may_be_resumed_from(name, write.stamp.size)
                 and not write.stamp.target
@@ -99,22 +85,22 @@ class EpochNotes:
             elif names.is_best(name):
                 self._best_at = write.at
         self._step = max([self._step, *(sample.step_at(math.inf) for sample in samples.values())])
+        self.changes += bool(writes) or self.awaits_a_step
 
     def note_exit(self, now: float, made_at_stop: Candidate | None) -> None:
         """The script has ended by itself."""
-        self._exited_at = now
-        self._stop_save_at = (
-            min((write.at for write in made_at_stop.writes.values()), default=now) if made_at_stop else now
-        )
+        writes = made_at_stop.writes.values() if made_at_stop else ()
+        self._exited_at, self._stop_save_at = now, min((write.at for write in writes), default=now)
+        self.changes += 1
 
     def may_keep_pace(self, place: Place) -> bool:
-        turns, saves = self._notes.get(place, ()), list(self._saves.values())
+        turns, saves = self._notes.of(place), self._saves.copy().values()
         since = max((history[-2].ended if len(history) > 1 else -math.inf for history in saves), default=math.inf)
-        return 0 < len(_between(turns, since, math.inf)) <= 2 * MOST_TURNS
+        return 0 < len(between(turns, since, math.inf)) <= 2 * MOST_TURNS
 
     def versions_for(self, lead: SavedFile) -> dict[Place, Version]:
         """Maps each file that keeps pace with the saves to the version that belongs with the save of `lead`."""
-        saves, notes = self._saves.get((lead.writer, series_of(lead.name)), ()), dict(self._notes)
+        saves, notes = self._saves.of((lead.writer, series_of(lead.name))), self._notes.copy()
         place = next((at for at, save in enumerate(saves) if save.first_ns <= lead.mtime_ns <= save.last.mtime_ns), -1)
         if place < 0:
             return self._for_the_restored_save(notes, saves[0].began if saves else math.inf)
@@ -127,12 +113,12 @@ class EpochNotes:
         return versions
 
     def _add_note(self, write: Write) -> None:
-        earlier = self._notes.get(write.place, ())
+        earlier = self._notes.of(write.place)
         has_grown = bool(earlier) and write.stamp.size > earlier[-1].last.size + VARYING_BYTES
         may_be = write.at - self._best_at < TURN_SECONDS and not has_grown and not names.is_log(write.place[1])
         if may_be or write.place in self._is_of_the_best:
             self._is_of_the_best[write.place] = may_be and self._is_of_the_best.get(write.place, not earlier)
-        _add(self._notes, write.place, write)
+        self._notes.add(write.place, write, is_weights=False)
 
     def _for_the_restored_save(self, notes: Mapping[Place, Sequence[Turn]], until: float) -> dict[Place, Version]:
         versions = {}
@@ -147,9 +133,9 @@ class EpochNotes:
         """Returns None for a file that does not keep pace with the saves."""
         save, previous = saves[place], saves[place - 1] if place else None
         until = saves[place + 1].began if place + 1 < len(saves) else math.inf
-        before = _between(turns, previous.ended if previous else -math.inf, save.ended)
-        after = _between(turns, save.ended, until)
-        has_skipped_one = place > 1 and not _between(turns, saves[place - 2].ended, saves[place - 1].ended)
+        before = between(turns, previous.ended if previous else -math.inf, save.ended)
+        after = between(turns, save.ended, until)
+        has_skipped_one = place > 1 and not between(turns, saves[place - 2].ended, saves[place - 1].ended)
         if len(before) > MOST_TURNS or len(after) > MOST_TURNS or has_skipped_one:
             return None
         if previous:
@@ -208,7 +194,7 @@ class EpochNotes:
         if previous.step and turn.step and save.step > previous.step:
             return _nearer((turn.step - previous.step) / (save.step - previous.step))
         share = (turn.began - previous.ended) / (save.began - previous.ended)
-        if share <= ADJACENT or len(_between(turns, previous.ended, save.ended)) > 1:
+        if share <= ADJACENT or len(between(turns, previous.ended, save.ended)) > 1:
             return _nearer(share)
         # Only the order in which the two first came tells an evaluation from training.
         if known := self._known.get(name):
@@ -239,31 +225,3 @@ def _is_of(save: Turn, turn: Turn, interval: int, is_expected: bool) -> bool:
     if not (save.step and turn.step):
         return is_expected
     return turn.step - save.step <= (NEAR * interval if is_expected else TIED_STEPS)
-
-
-def _between(turns: Sequence[Turn], start: float, end: float) -> list[Turn]:
-    return [turn for turn in turns if start < turn.ended and turn.began <= end]
-
-
-def _add(histories: dict[Place, tuple[Turn, ...]], place: Place, write: Write) -> None:
-    turns, stamp = histories.pop(place, ()), write.stamp
-    if turns and _goes_on(turns[-1], write):
-        last = max(stamp, turns[-1].last, key=attrgetter("mtime_ns"))
-        turn = turns[-1]._replace(ended=max(turns[-1].ended, write.at), last=last)
-        turns = turns[:-1]
-    else:
-        turn = Turn(write.at, write.at, write.step, stamp.mtime_ns, stamp)
-    histories[place] = (*turns[1 - REMEMBERED_TURNS :], turn)
-    if len(histories) > MOST_FILES:
-        del histories[next(iter(histories))]
-
-
-def _goes_on(turn: Turn, write: Write) -> bool:
-    if write.stamp.mtime_ns <= turn.last.mtime_ns:
-        # It has only been renamed.
-        return True
-    if write.was_there and not write.was_finished and is_regular_weights(write.place[1], write.stamp.size):
-        return True
-    if turn.step and write.step:
-        return write.step <= turn.step + TIED_STEPS
-    return write.at - turn.ended < TURN_SECONDS

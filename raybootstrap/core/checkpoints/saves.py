@@ -79,7 +79,7 @@ class SaveTracker:
         return self._save.burst.values()
 
     @property
-    def latest_writes(self) -> Iterable[Write]:
+    def latest_writes(self) -> Sequence[Write]:
         return self._files.latest_writes
 
     @property

@@ -18,6 +18,7 @@ class NoteVersions:
         self._manifest: Manifest | None = None
         self._lead: SavedFile | None = None
         self._versions: dict[Place, Version] = {}
+        self._changes = 0
 
     def settled(self, manifest: Manifest, earlier: Manifest | None) -> Manifest:
         """Keeps the earlier snapshot's version of a note that is already the next save's, and says which are due."""
@@ -37,7 +38,8 @@ class NoteVersions:
 
     def late_logs(self, manifest: Manifest) -> list[SavedFile] | None:
         """Lists the logs that have had their turn since this snapshot. Returns None if there is no news of any note."""
-        if (versions := self._versions_for(manifest)) == self._versions:
+        seen, self._changes = self._changes, self._notes.changes
+        if seen == self._changes or (versions := self._versions_for(manifest)) == self._versions:
             return None
         self._versions = versions
         kept = {(file.writer, file.name): file for file in manifest.files if (file.writer, file.name) in versions}

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Collection, Literal, TypedDict
 
-from raybootstrap.core.checkpoints import drivers, epoch_notes, names, scope
+from raybootstrap.core.checkpoints import drivers, epoch_notes, names, scope, turns
 from raybootstrap.core.checkpoints.ownership import unchanged_replicas
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Stamp, Step, listing_of, step_before
 from raybootstrap.core.debug import ignoring
@@ -80,7 +80,7 @@ class Sampler:
         if protected["is_borrowed"] and not self.folder.is_shared_cwd:
             written = self.folder.written(self._before, listing)
             self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
-        self._notes_to_examine = epoch_notes.MOST_FILES
+        self._notes_to_examine = turns.MOST_FILES
         self._read_watch = ReadWatch(session, protected, self.folder)
         # Files outside the protected folder that the job has been seen to write.
         self.written_elsewhere: set[str] = set()

@@ -67,9 +67,9 @@ def is_cut(path: str) -> bool:
 
 
 def is_blank(path: str) -> bool:
-    """Whether a note has no number but 0, like a table's heading or `[]`."""
+    """Whether a note has no number, like a table's heading or `[]`."""
     with ignoring(OSError, because="it has been deleted"), open(path, "rb") as file:
-        return not re.search(rb"(?<![\w@-])[0.]*[1-9]", file.read(MOST_BLANK_BYTES))
+        return not re.search(rb"(?<![\w@-])\d", file.read(MOST_BLANK_BYTES))
     return False
 
 
