@@ -142,3 +142,11 @@ def test_a_job_that_does_not_recover_says_so_if_it_is_not_staged_on_its_holders(
     job.reboot("a"), job.reboot("b"), job.unheard.update("ab")
     with pytest.raises(Unresumable, match="only on a,b, where it is not staged"):
         job.start("cd")
+
+
+def test_a_job_that_can_never_reach_its_snapshot_fails_at_once(cluster):
+    job = cluster("abc")
+    job.start("ab"), saves(job, 1, 2), job.fail("ab"), job.resubmit()
+    job.spec = replace(job.spec, recover=False, max_restarts=1)
+    with pytest.raises(Unresumable, match="where it is not staged"):
+        job.start("c")

@@ -150,6 +150,12 @@ def test_an_error_is_seen_in_a_rank_that_hangs_as_it_cleans_up(watch, script):
     assert (process.rank, process.error[-1]) == (0, "ValueError: bad shape")
 
 
+@pytest.mark.parametrize(("script", "expected"), [("import json", False), ("import paddle", True)])
+def test_a_rank_says_if_it_has_a_library_whose_collectives_are_not_counted(watch, tmp_path, script, expected):
+    (tmp_path / "paddle.py").touch()
+    assert watch(f"{script}; ready(); time.sleep(60)").ask()["uses_other_collectives"] == expected
+
+
 def test_looks_never_deadlock_a_rank_that_has_garbage_and_starts_threads(watch):
     sample = watch("""
         import gc

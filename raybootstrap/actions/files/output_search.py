@@ -99,6 +99,11 @@ class OutputSearch:
     def _may_be_cut(self) -> bool:
         return self._has_snapshots and self._job.state != "succeeded" and bool(self._timeline.runs)
 
+    @property
+    def _may_have_a_cut_save(self) -> bool:
+        """Its own, or that of a job with no snapshots which went on in its folder."""
+        return self._may_be_cut or self._timeline.fallback_saved is not None
+
     def _consult_copies(self) -> Substitution:
         hosts, path, substitution = self._hosts, self.query["path"], Substitution()
         if not hosts.away and not self._may_be_cut and len(self._timeline.runs) < 2:
@@ -109,15 +114,14 @@ class OutputSearch:
         if hosts.away:
             substitution = output_copies.substitute(hosts.away, hosts.files, copies, self._timeline, _last_name(path))
             self.findings += output_findings.of_absences(path, hosts.away, substitution, hosts.files)
-        if (self._may_be_cut or self._timeline.fallback_saved) and copies.manifests and substitution.saved is None:
+        if self._may_have_a_cut_save and copies.manifests and substitution.saved is None:
             self.findings += output_findings.of_writes_after(copies.manifests[0], hosts.files, self._timeline)
         return substitution
 
     def _last_whole_versions(self, newest: dict[str, list[Entry]], found: list[Output]) -> list[Output]:
         """A job that still runs may be about to finish the save that has replaced them."""
-        may_be_cut = self._may_be_cut or self._timeline.fallback_saved is not None
         savers = [self._job, *(job for job in self._jobs if job.continues and job.attempts)]
-        if not may_be_cut or any(job.exit_status is None for job in savers):
+        if not self._may_have_a_cut_save or any(job.exit_status is None for job in savers):
             return []
         lost = last_whole_save.lost_files(self._copies, self._timeline, newest)
         added = last_whole_save.as_outputs(lost, self._copies, self._hosts.files, found)

@@ -92,9 +92,8 @@ def launch(
     is_everywhere = is_driver or request.is_restored
     wanted = cluster.alive if is_everywhere else {slot["host"] for slot in placement.slots}
     members = [member for member in cluster.members if member.name in wanted]
-    eligible = {slot["host"] for slot in _and_spares(request, cluster, placement.slots)} or wanted - set(
-        request.exclude
-    )
+    with_its_spares = _and_spares(request, cluster, placement.slots)
+    eligible = {slot["host"] for slot in with_its_spares} or wanted.difference(request.exclude)
     subnets = {member.name: member.subnet for member in cluster.members if member.name in eligible}
     outcomes = _stage(fleet, job, request, members, subnets, uploader)
     # Ray takes minutes to notice that a host is lost, and the job may fit on the others.

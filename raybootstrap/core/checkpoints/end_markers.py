@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from typing import Collection
+from typing import Collection, Iterator, Mapping
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.samples import Place
 
 # A file that shows whose checkpoint a folder is, and the one that is written there last.
 END_MARKERS = (
@@ -35,8 +36,13 @@ def missing_end_marker(written: Collection[str]) -> str | None:
     return None
 
 
-def first_shard_beside(metadata: str) -> str:
-    return f"{metadata[: -len('.metadata')]}__0_0.distcp"
+def stale_markers(times: Mapping[Place, int]) -> Iterator[tuple[Place, Place]]:
+    """Yields each `.metadata` that is older than rank 0's shard, with that. One clock has given both times."""
+    for (host, name), time in times.items():
+        if names.base_name(name) == ".metadata":
+            shard = (host, f"{name[: -len('.metadata')]}__0_0.distcp")
+            if times.get(shard, time) > time:
+                yield (host, name), shard
 
 
 def may_close_a_save(pattern: str) -> bool:

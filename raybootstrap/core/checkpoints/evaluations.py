@@ -157,7 +157,7 @@ class Evaluations:
     def _has_ended(self, changed: set[str], before: Mapping[str, float], since: Write) -> bool:
         """Whether a new kind of file, like `train.done`, has followed this write."""
         new_kinds = (pattern for pattern in changed - before.keys() if self._writes[pattern].at >= since.at)
-        return any(names.OF_AN_END.search(names.base_name(pattern).lower()) for pattern in new_kinds)
+        return any(map(names.is_named_as_an_end, new_kinds))
 
     def _is_a_note(self, pattern: str) -> bool:
         """A numbered file can't be out of date. It is missed only if it lies beside the weights, and is no result."""

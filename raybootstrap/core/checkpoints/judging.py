@@ -8,9 +8,9 @@ from typing import Callable, Collection, Iterable, Mapping
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.contents import final_names
 from raybootstrap.core.checkpoints.current_save import CurrentSave
-from raybootstrap.core.checkpoints.end_markers import first_shard_beside, is_sure_marker, missing_end_marker
+from raybootstrap.core.checkpoints.end_markers import is_sure_marker, missing_end_marker, stale_markers
 from raybootstrap.core.checkpoints.habits import Doubt, Habits, Verdict, as_closing
-from raybootstrap.core.checkpoints.samples import Place, Sample, Write
+from raybootstrap.core.checkpoints.samples import Sample, Write
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 from raybootstrap.core.checkpoints.weights import Weights
 
@@ -45,7 +45,8 @@ class Judge:
         marker = missing_end_marker(written)
         if marker and (is_sure_marker(marker) or self._habits.knows(self._pattern_of(marker))):
             return Verdict(Doubt.CUT, f"{marker} has not been written")
-        if stale := _stale_end_marker(burst):
+        # Two saves may have fallen between two samples.
+        for (_, stale), _ in stale_markers({place: write.stamp.mtime_ns for place, write in burst.items()}):
             return Verdict(Doubt.CUT, f"{stale} is older than the files that it vouches for")
         if self._weights.are_unproven and not save.state_names:
             return Verdict(Doubt.CUT, "its weights were written at another time, or have been deleted")
@@ -111,16 +112,3 @@ class Judge:
     def _knows_folder(self, folder: str, written: Iterable[str]) -> bool:
         in_folder = (name for name in written if names.folder_name(name) == folder)
         return any(self._habits.knows(self._pattern_of(name)) for name in in_folder)
-
-
-def _stale_end_marker(burst: Mapping[Place, Write]) -> str | None:
-    """Finds a `.metadata` that is older than its shards, as when two saves fall between two samples.
-
-    Only rank 0's times are compared, since clocks differ.
-    """
-    for (host, name), marker in burst.items():
-        if names.base_name(name) == ".metadata":
-            own_shard = burst.get((host, first_shard_beside(name)))
-            if own_shard and own_shard.stamp.mtime_ns > marker.stamp.mtime_ns:
-                return name
-    return None

@@ -59,9 +59,7 @@ def note_drivers_lists(now: float, trial: Trial, rest: Trial) -> None:
 
 
 def _is_a_table(file: SavedFile) -> bool:
-    return bool(names.OF_AN_END.search(names.base_name(file.name).lower())) and not names.is_checkpoint(
-        file.name, file.size
-    )
+    return names.is_named_as_an_end(file.name) and not names.is_checkpoint(file.name, file.size)
 
 
 def _is_early(at: float, trial: Trial) -> bool:

@@ -99,9 +99,6 @@ def _words(pattern: str) -> set[str]:
 
 
 def _stale_markers(files: Sequence[SavedFile]) -> Iterator[tuple[SavedFile, SavedFile]]:
-    """Rank 0 writes `.metadata` after its own shard, so one clock has given both times."""
-    shards = {(file.writer, file.name): file for file in files if file.name.endswith(".distcp")}
-    for marker in (file for file in files if names.base_name(file.name) == ".metadata"):
-        shard = shards.get((marker.writer, end_markers.first_shard_beside(marker.name)))
-        if shard and shard.mtime_ns > marker.mtime_ns:
-            yield marker, shard
+    by_place = {(file.writer, file.name): file for file in files}
+    for marker, shard in end_markers.stale_markers({place: file.mtime_ns for place, file in by_place.items()}):
+        yield by_place[marker], by_place[shard]

@@ -236,6 +236,10 @@ def is_named_as_done(name: str) -> bool:
     return bool(DONE.search(base_name(name).lower()))
 
 
+def is_named_as_an_end(name: str) -> bool:
+    return bool(OF_AN_END.search(base_name(name).lower()))
+
+
 def may_be_a_list(name: str) -> bool:
     """Whether a script might read it back, to skip the work that its lines name."""
     base = base_name(name).lower()

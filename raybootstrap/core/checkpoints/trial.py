@@ -111,8 +111,8 @@ class Trial:
 
     def note_exit(self, now: float, made_at_stop: Candidate | None) -> None:
         """The script has ended by itself. What it wrote in order to end has no other half to come."""
+        has_evaluated = any(proof.evaluating.trained >= SIGNS_OF_TRAINING for proof in self.waiting)
         for proof in self.waiting:
-            has_evaluated = any(other.evaluating.trained >= SIGNS_OF_TRAINING for other in self.waiting)
             proof.waits[:] = [
                 wait
                 for wait in proof.waits
