@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import pytest
 
+from raybootstrap.onhost.checkpoints import positions
 from raybootstrap.onhost.checkpoints.read_hook import ReadHook
 from raybootstrap.onhost.store import job_files
-from tests.snapshots.histories import EVERYWHERE, PLACES
+from tests.snapshots.histories import EVERYWHERE, PLACES, stop
 
 TABLE, WEIGHTS = "out/history.csv", "out/model.pt"
 
@@ -89,8 +90,10 @@ class Script:
 
 
 @pytest.fixture
-def script(cluster):
-    def start(options=None, has_optimizer=True, **how):
+def script(cluster, monkeypatch):
+    def start(options=None, has_optimizer=True, has_a_position=False, **how):
+        # These hosts' weights are text.
+        monkeypatch.setattr(positions, "has_a_position", lambda path: has_a_position)
         job = cluster("abc", **options or {})
         job.has_optimizer = has_optimizer
         job.start("ab")
@@ -193,6 +196,81 @@ def test_a_first_save_stands_if_the_script_has_found_its_place_without_the_note(
     run = script(weights=how.get("weights", WEIGHTS))
     run.epochs(0, until="E"), run.resume(reads=how.get("reads", True)), run.epochs(1, until="T")
     assert not run.restart_if_told()
+
+
+@pytest.mark.parametrize("epochs", [0, 3])
+@pytest.mark.parametrize("place", ["in-the-weights", "out/epoch.txt"])
+def test_a_save_that_says_how_far_it_is_never_goes_back_for_a_log(script, epochs, place):
+    run = script(has_a_position=place == "in-the-weights")
+    if not place.endswith("weights"):
+        write = run.job.write
+        run.job.write = lambda host, name, text, **how: [
+            write(host, one, text, **how) for one in [place] * (name == WEIGHTS) + [name]
+        ]
+    run.epochs(epochs, until="E")
+    assert run.resume() == (epochs + 1, epochs)
+    run.epochs(1, until="T")
+    assert not run.restart_if_told() and not run.restarts
+
+
+@pytest.mark.parametrize("why", ["trained-on", "prepared", "has-started-over"])
+def test_a_first_save_stands_where_giving_it_up_would_cost_more(script, why):
+    run = script()
+    job = run.job
+    if why == "prepared":
+        (
+            job.idle(100, meets=True, step=10),
+            job.write("a", "data/part-1.parquet", "x"),
+            job.idle(100, meets=True, step=10),
+        )
+    elif why == "has-started-over":
+        run.epochs(0, until="E"), run.resume(), run.epochs(1, until="T")
+        assert run.restart_if_told() and run.resume() == (0, 0)
+    run.epochs(0, until="E")
+    if why == "trained-on":
+        run.epochs(0, until="T")
+    run.resume(), run.epochs(1, until="T")
+    assert not run.restart_if_told()
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_a_save_before_a_preemption_needs_no_row(script, has_optimizer):
+    run = script(has_optimizer=has_optimizer)
+    run.epochs(3, until="T"), run.job.write("a", WEIGHTS, 4), run.job.idle(25)
+    assert run.resume("cb", lost="a") == (4, 3)
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_results_that_follow_the_last_save_stay(script, has_optimizer):
+    run = script(has_optimizer=has_optimizer)
+    job = run.job
+    run.epochs(3, until="E")
+    for part in range(10, 20):
+        job.idle(300, meets=True, step=30), job.write("a", f"preds/part-{part}.parquet", "x")
+    job.idle(100, meets=True, step=10)
+    assert run.resume() == (4, 3) and len(job.read("a")) == 12
+
+
+def test_a_finished_folds_table_is_not_due_for_the_next_folds_save(script):
+    run = script(has_optimizer=False, note="fold3/history.csv", weights="fold3/model.pt")
+    run.epochs(3), (later := Script(run.job, note="fold4/history.csv", weights="fold4/model.pt")).epochs(1, until="T")
+    run.resume()
+    assert run.job.read("a")[later.weights] == "1" and not run.job.resumption.setback
+
+
+def test_prepared_data_is_no_log_of_a_cut_first_save(script):
+    run = script(PLACES["shared-cwd"], order="NEW", note="data/train.csv")
+    run.epochs(0, until="E"), run.job.write("a", WEIGHTS, "PK\3\4")
+    assert run.resume(has_exited=True) == (0, 1) and not run.restarts
+
+
+@EVERYWHERE
+def test_a_row_that_the_user_has_added_counts(script, options):
+    run = script(options)
+    job = run.job
+    run.epochs(3, until="E"), stop(job), job.write("a", TABLE, "4\n", appends=True, by="user")
+    job.now += 60
+    assert job.start("ab")[WEIGHTS] == "4" and not run._read()
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "30"))))

@@ -1,16 +1,18 @@
 """What a real Python says it reads as it resumes."""
 
 import os
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 
 from raybootstrap.core.checkpoints.samples import Stamp
 from raybootstrap.core.names import READS_VARIABLE, STEPS_VARIABLE
-from raybootstrap.onhost.checkpoints import read_watch, signs
+from raybootstrap.onhost.checkpoints import positions, read_watch, signs
 from raybootstrap.onhost.system import code_cache
 from raybootstrap.transport import bootstrap
 from tests.bed.site import eventually
@@ -23,14 +25,13 @@ def resumed(tmp_path, monkeypatch):
     (tmp_path / "real").mkdir()
     project.symlink_to("real")
     (project / "history.csv").write_text("1\n")
-    (project / "model.pt").write_text("1")
     folder = SimpleNamespace(top=".", path=lambda name: str(project / name))
     monkeypatch.setattr(read_watch, "ProtectedFolder", lambda session, protected: folder)
     monkeypatch.setattr(read_watch, "_path", lambda session, protected: watch)
     started = []
 
-    def start(script, notes=("history.csv",), missing=(), first_save=()):
-        read_watch.begin(None, protected={}, notes=[*notes, *missing], missing=missing, first_save=first_save)
+    def start(script, notes=("history.csv",), notes_lookups=False):
+        read_watch.begin(None, protected={}, notes=notes, notes_lookups=notes_lookups)
         env = {**os.environ, "PYTHONPATH": str(code), STEPS_VARIABLE: "1", READS_VARIABLE: str(watch)}
         command = [sys.executable, "-c", f"import os, pathlib\n{script}\nopen('went-on', 'w')"]
         started.append(subprocess.Popen(command, cwd=project, env=env))
@@ -43,7 +44,7 @@ def resumed(tmp_path, monkeypatch):
 
 READS = [
     "open('history.csv').read()",
-    "open(b'./history.csv', 'a+')",
+    "open(b'./history.csv', 'r+')",
     "pathlib.Path('../real/history.csv').read_text()",
     "import numpy; numpy.loadtxt('history.csv')",
 ]
@@ -52,29 +53,29 @@ READS = [
 @pytest.mark.parametrize("script", READS)
 def test_a_script_that_reads_a_watched_note_goes_no_further(resumed, tmp_path, script):
     process, watch = resumed(script)
-    eventually(lambda: watch.reads({}, list)["read"] == ["history.csv"], 60)
+    eventually(lambda: watch.reads({}, list, False)["read"] == ["history.csv"], 60)
     assert process.poll() is None and not (tmp_path / "real/went-on").exists()
 
 
 @pytest.mark.parametrize("script", ["os.path.exists('log.txt')", "pathlib.Path('log.txt').is_file()"])
 def test_so_does_one_that_looks_for_a_note_that_was_lost(resumed, script):
-    _, watch = resumed(script, missing=["log.txt"])
-    eventually(lambda: watch.reads({}, list)["read"] == ["log.txt"], 60)
+    _, watch = resumed(script, notes=["log.txt"])
+    eventually(lambda: watch.reads({}, list, False)["read"] == ["log.txt"], 60)
 
 
-@pytest.mark.parametrize("script", ["open('history.csv', 'a')", "open('history.csv', 'w+')", "os.stat('history.csv')"])
+@pytest.mark.parametrize("script", ["open('history.csv', 'a+')", "open('history.csv', 'w+')", "os.stat('history.csv')"])
 def test_writing_is_no_read(resumed, script):
     process, watch = resumed(script)
-    assert process.wait(60) == 0 and watch.reads({}, list) == {"read": [], "looked_for": []}
+    assert process.wait(60) == 0 and watch.reads({}, list, False) == {"read": [], "looked_for": []}
 
 
 @pytest.mark.parametrize(
-    ("changed", "steps"), [({"history.csv": Stamp(4)}, []), ({"model.pt": Stamp(1)}, []), ({}, [(1, 50)])]
+    ("changed", "steps", "has_saved"), [({"history.csv": Stamp(4)}, [], False), ({}, [], True), ({}, [(1, 50)], False)]
 )
-def test_a_read_after_training_goes_on(resumed, tmp_path, changed, steps):
+def test_a_read_after_training_goes_on(resumed, tmp_path, changed, steps, has_saved):
     process, watch = resumed(READS[0])
     eventually((tmp_path / "watch.json.seen").exists, 60)
-    assert watch.reads(changed, lambda: steps)["read"] == []
+    assert watch.reads(changed, lambda: steps, has_saved)["read"] == []
     assert process.wait(60) == 0
 
 
@@ -85,18 +86,24 @@ assert not os.path.exists('a.json') and not pathlib.Path('out/b.csv').exists() a
 assert os.path.exists('history.csv') and os.path.exists(1) and not os.path.exists('\\0') and not os.path.exists('d.pt')
 assert pickle.loads(pickle.dumps(os.path.exists)) is os.path.exists
 """
-    process, watch = resumed(script, notes=[], first_save=["model.pt"])
+    process, watch = resumed(script, notes=[], notes_lookups=True)
     assert process.wait(60) == 0
-    assert watch.reads({}, list) == {"read": [], "looked_for": ["a.json", "out/b.csv"]}
+    assert watch.reads({}, list, False) == {"read": [], "looked_for": ["a.json", "out/b.csv"]}
 
 
-@pytest.mark.parametrize(("key", "counts"), [("epoch", True), ("global_step", True), ("epoch_embedding", False)])
+@pytest.mark.parametrize(
+    ("key", "counts"), [("epoch", True), ("step", True), ("epochs", False), ("epoch_embedding", False)]
+)
 def test_a_checkpoint_that_has_its_epoch_needs_no_note(tmp_path, key, counts):
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.ones(2)).sum().backward(), optimizer.step()
     torch.save({"optimizer": optimizer.state_dict(), key: 3}, tmp_path / "last.pt")
-    assert signs.counts_its_epochs(str(tmp_path / "last.pt")) == counts
+    numpy.savez(tmp_path / "last.npz", **{"weights": [1], key: 3})
+    (tmp_path / "last.pkl").write_bytes(pickle.dumps({"a": [key], "weights": [1], key: 3}))
+    (tmp_path / "last.h5").write_bytes(b"\x89HDF epoch")
+    found = [positions.has_a_position(str(tmp_path / f"last.{suffix}")) for suffix in ("pt", "npz", "pkl", "h5")]
+    assert found == [counts, counts, counts or None, None]
 
 
 @pytest.mark.parametrize(

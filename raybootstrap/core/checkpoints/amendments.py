@@ -131,7 +131,8 @@ class Amendment:
             return replace(self._manifest, order=order, files=self._files)
         saved = with_roles([file for file in self._files if not file.has_its_own_pace], self.saves.kind_of)
         others = (file for file in self._files if file.has_its_own_pace)
-        amended = replace(self._manifest, order=order, files=[*saved, *others], standing="whole", notes={})
+        amended = replace(self._manifest, order=order, files=[*saved, *others], standing="whole")
+        amended = replace(amended, notes={}, may_lack_a_note=False)
         main = resuming.main_file(amended)
         written_at = main.mtime_ns / 1e9 if main else amended.saved
         has_new_weights = any(map(self.saves.is_weights, self.written))

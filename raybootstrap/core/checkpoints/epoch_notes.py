@@ -13,7 +13,7 @@ from typing import Iterable, Literal, Mapping, NamedTuple, Sequence
 
 from raybootstrap.core.checkpoints import names
 from raybootstrap.core.checkpoints.candidates import Candidate
-from raybootstrap.core.checkpoints.evaluations import EXIT_SECONDS, VARYING_BYTES
+from raybootstrap.core.checkpoints.evaluations import EXIT_SECONDS, LONGEST_SECONDS, SLOWER_FACTOR, VARYING_BYTES
 from raybootstrap.core.checkpoints.samples import TIED_STEPS, Place, Sample, Stamp, Write
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.checkpoints.turns import TURN_SECONDS, Turn, Turns, between
@@ -59,7 +59,11 @@ class EpochNotes:
     def __init__(self, restored: Manifest | None) -> None:
         self._known = restored.notes if restored else {}
         self._restored = [file for file in restored.files if file.name in self._known] if restored else []
+        self._restored_lead = lead_of(restored.files) if restored else None
+        self._may_lack_a_note = bool(restored and restored.may_lack_a_note)
         self._saves, self._notes = Turns(), Turns()
+        # When the job last wrote a file that is neither a note nor weights.
+        self._result_at = -math.inf
         # Rises whenever an answer may have changed.
         self.changes = 0
         self._started = self._exited_at = self._stop_save_at = math.inf
@@ -84,8 +88,15 @@ class EpochNotes:
                 self._add_note(write)
             elif names.is_best(name):
                 self._best_at = write.at
+            elif not names.is_log(name):
+                self._result_at = write.at
         self._step = max([self._step, *(sample.step_at(math.inf) for sample in samples.values())])
         self.changes += bool(writes) or self.awaits_a_step
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether this attempt has written any weights."""
+        return bool(self._saves.copy())
 
     def note_exit(self, now: float, made_at_stop: Candidate | None) -> None:
         """The script has ended by itself."""
@@ -100,17 +111,35 @@ class EpochNotes:
 
     def versions_for(self, lead: SavedFile) -> dict[Place, Version]:
         """Maps each file that keeps pace with the saves to the version that belongs with the save of `lead`."""
-        saves, notes = self._saves.of((lead.writer, series_of(lead.name))), self._notes.copy()
-        place = next((at for at, save in enumerate(saves) if save.first_ns <= lead.mtime_ns <= save.last.mtime_ns), -1)
+        (saves, place), notes = self._find(lead), self._notes.copy()
         if place < 0:
             return self._for_the_restored_save(notes, saves[0].began if saves else math.inf)
         notes = {where: turns for where, turns in notes.items() if not self._is_of_the_best.get(where)}
-        notes = {**{(file.writer, file.name): () for file in self._restored}, **notes}
-        found = {where: self._version(where[1], turns, saves, place) for where, turns in notes.items()}
+        goes_on_from_the_restored = self._restored_lead and series_of(self._restored_lead.name) == series_of(lead.name)
+        if goes_on_from_the_restored:
+            notes = {**{(file.writer, file.name): () for file in self._restored}, **notes}
+        elif not place:
+            # Weights like `final_model.pt` need not have the notes that the others had.
+            notes = {where: turns for where, turns in notes.items() if where[1] not in self._known}
+        ours = ((where, turns) for where, turns in notes.items() if not _is_of_another_run(where[1], lead.name))
+        found = {where: self._version(where[1], turns, saves, place) for where, turns in ours}
         versions = {where: version for where, version in found.items() if version}
-        is_due = any(not version.stamp for version in versions.values())
+        is_due = any(not version.stamp for version in versions.values()) or self.is_unfollowed_first(lead)
         self.awaits_a_step = is_due and 0 < self._step <= saves[place].step + TIED_STEPS
         return versions
+
+    def is_unfollowed_first(self, lead: SavedFile) -> bool:
+        """Whether it is the job's first save, and a note that nobody has seen yet may still be to come."""
+        saves, place = self._find(lead)
+        if self._restored_lead or place:
+            return self._may_lack_a_note and place < 0
+        return saves[0].ended < self._stop_save_at and not 0 < saves[0].step < self._step - TIED_STEPS
+
+    def _find(self, lead: SavedFile) -> tuple[Sequence[Turn], int]:
+        """Returns this attempt's saves like it, and its place among them or -1."""
+        saves = self._saves.of((lead.writer, series_of(lead.name)))
+        places = (place for place, save in enumerate(saves) if save.first_ns <= lead.mtime_ns <= save.last.mtime_ns)
+        return saves, next(places, -1)
 
     def _add_note(self, write: Write) -> None:
         earlier = self._notes.of(write.place)
@@ -152,6 +181,9 @@ class EpochNotes:
         # A thread may write it while training goes on.
         comes_late = previous and before[0].step > previous.step + TIED_STEPS
         has_gone_on = until < math.inf or (not comes_late and 0 < save.step < self._step - TIED_STEPS)
+        # Or training is over, and the job has turned to other work.
+        lag = before[0].began - previous.ended if previous else LONGEST_SECONDS / SLOWER_FACTOR
+        has_gone_on |= self._result_at > save.ended + max(EXIT_SECONDS, SLOWER_FACTOR * lag)
         if len(own) < following and not has_gone_on and not self._is_out_of_turn(name, saves, place):
             return Version(None, True, bool(preceding), interval)
         written = [*before, *own]
@@ -160,15 +192,16 @@ class EpochNotes:
         return Version(written[-1].last, bool(following or own), bool(preceding), steps) if written else None
 
     def _is_out_of_turn(self, name: str, saves: Sequence[Turn], place: int) -> bool:
-        """Whether the save was made in order to stop, so that no evaluation was to follow."""
+        """Whether the save was made in mid-epoch or in order to stop, so that no evaluation was to follow."""
         save = saves[place]
         if save.ended >= self._stop_save_at:
             return True
-        if not 0 <= self._exited_at - save.ended < EXIT_SECONDS:
-            return False
+        is_before_an_exit = 0 <= self._exited_at - save.ended < EXIT_SECONDS
         if save.step and (usual := self._usual_steps(name, saves, place)):
-            return _steps_for(saves, place) < (1 - ADJACENT) * usual
-        usual_seconds = saves[place - 1].began - saves[place - 2].began if place > 1 else math.inf
+            return _steps_for(saves, place) < (1 - (ADJACENT if is_before_an_exit else NEAR)) * usual
+        if place < 2:
+            return is_before_an_exit
+        usual_seconds = saves[place - 1].began - saves[place - 2].began
         return save.began - saves[place - 1].began < (1 - NEAR) * usual_seconds
 
     def _usual_steps(self, name: str, saves: Sequence[Turn], place: int) -> int:
@@ -210,6 +243,12 @@ class EpochNotes:
     def _is_a_heading(self, first: Turn, lag: float) -> bool:
         """Whether a file's first turn came before any training, which would have taken as long as `lag`."""
         return first.began - self._started < lag / 2
+
+
+def _is_of_another_run(note: str, weights: str) -> bool:
+    """Whether they are like `fold3/history.csv` and `fold4/model.pt`."""
+    numbers = {label: number for label, number in names.NUMBER.findall(weights) if not names.RANK_LABEL.search(label)}
+    return any(label and numbers.get(label, number) != number for label, number in names.NUMBER.findall(note))
 
 
 def _steps_for(saves: Sequence[Turn], place: int) -> int:

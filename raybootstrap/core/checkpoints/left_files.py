@@ -73,7 +73,9 @@ def manifest_of(left: Mapping[str, LeftOnHost], known: Manifest, ranks: int, lea
         named = pointers.named_files(files, pointer, text, kind_of)
         files = pointers.with_named_as_newest(files, pointer, named) or files
     times = [file.mtime_ns for file in files if file.is_needed] or [file.mtime_ns for file in files]
-    return replace(known, files=files, saved=max(times, default=0) / 1e9, standing="whole", notes={})
+    return replace(
+        known, files=files, saved=max(times, default=0) / 1e9, standing="whole", notes={}, may_lack_a_note=False
+    )
 
 
 def _is_a_checkpoint(file: SavedFile) -> bool:

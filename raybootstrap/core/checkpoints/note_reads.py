@@ -5,17 +5,20 @@ Nothing else shows whether `history.csv` is only for people, or is where the scr
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
-from typing import Collection, Iterable, Mapping, Sequence
+from typing import Collection, Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names, resuming
 from raybootstrap.core.checkpoints.epoch_notes import lead_of, may_be_resumed_from, series_of
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing
 from raybootstrap.core.checkpoints.snapshots import Manifest
-from raybootstrap.core.jobs.records import AttemptRecord
+from raybootstrap.core.jobs.records import AttemptRecord, FailureRecord
 
 SECOND_NS = 10**9
+OF_EPOCHS = re.compile(r"metric|history|progress|epoch|(?<![a-z])(log|loss|stat|score|result)")
+FIRST_EPOCHS_BYTES = 1 << 14
 # A save and its notes may be proven one by one, and each proof raises the number.
 PROOFS_OF_A_SAVE = 3
 
@@ -33,6 +36,15 @@ class NotesRead:
     def void_until(self, order: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the order before which no snapshot counts. `order` is that of any attempt of the job."""
         return (*order[:-1], self._spoiled.number + 1) if self._spoiled else ()
+
+    def may_start_over(self, manifest: Manifest) -> bool:
+        """Whether it is a first save that may lack a note, and the job would lose nothing else by giving it up."""
+        is_of_the_save = (
+            names.is_checkpoint(file.name, file.size) or names.may_be_a_note(file.name, file.size)
+            for file in manifest.files
+            if file.role != "log"
+        )
+        return manifest.may_lack_a_note and not self._spoiled and all(is_of_the_save)
 
     def among(self, found: Iterable[str]) -> list[str]:
         return [name for name in found if series_of(name) in self._series] if self._series else []
@@ -81,27 +93,47 @@ class NotesRead:
         return next((name for name in read if manifest.notes[name].is_due or name in lost), "")
 
 
-def to_watch(manifest: Manifest | None, listings: Mapping[str, Listing], has_lost_weights: bool) -> set[str]:
-    """Names the notes that some host does not have as they belong with the save. `listings` are of the restored hosts.
+def in_doubt(manifest: Manifest | None, listing: Listing, has_lost_weights: bool) -> set[str]:
+    """Names the notes that a restored host does not have as they belong with the save.
 
     `has_lost_weights`: whether the job had written any that it does not get back.
     """
     if not manifest or not lead_of(manifest.files):
         known = {file.name for file in manifest.files} if manifest else set()
-        found = ((name, stamp) for listing in listings.values() for name, stamp in listing.items())
-        logs = ((name, stamp) for name, stamp in found if has_lost_weights and names.is_log(name))
-        return {name for name, stamp in logs if may_be_resumed_from(name, stamp.size) and name not in known}
-    files = [file for file in manifest.files if file.name in manifest.notes]
-    watched = {name for name, note in manifest.notes.items() if note.is_due}
-    for name in manifest.notes.keys() - watched:
-        versions = {(file.size, file.mtime_ns // SECOND_NS) for file in files if file.name == name}
-        stamps = (listing.get(name) for listing in listings.values())
-        if not all(stamp and (stamp.size, stamp.mtime_ns // SECOND_NS) in versions for stamp in stamps):
-            watched.add(name)
-    return watched
+        tables = (name for name, stamp in listing.items() if has_lost_weights and _has_first_epochs(name, stamp.size))
+        return {name for name in tables if name not in known}
+    kept = {_version(file.name, file.size, file.mtime_ns) for file in manifest.files if file.name in manifest.notes}
+
+    def is_as_saved(name: str) -> bool:
+        return name in listing and _version(name, *listing[name][:2]) in kept
+
+    return {name for name, note in manifest.notes.items() if note.is_due or not is_as_saved(name)}
 
 
-def first_save_lacked(restored: Manifest, current: Manifest, looked_for: Collection[str]) -> list[str]:
+def _version(name: str, size: int, mtime_ns: int) -> tuple[str, int, int]:
+    return name, size, mtime_ns // SECOND_NS
+
+
+def _has_first_epochs(name: str, size: int) -> bool:
+    """Nobody has seen it keep pace with saves, so only its name and size tell it from data."""
+    is_named_so = names.is_log(name) and OF_EPOCHS.search(names.base_name(name).lower())
+    return bool(is_named_so) and 0 < size <= FIRST_EPOCHS_BYTES and may_be_resumed_from(name, size)
+
+
+def as_failure(
+    read: Collection[str], looked_for: Collection[str], first: Manifest | None, current: Manifest | None
+) -> FailureRecord | None:
+    """`first` is the snapshot that the attempt has resumed from, if that may lack a note."""
+    if read:
+        summary = f"the script reads {min(read)} as it resumes, so that must be restored with its weights"
+        return FailureRecord(summary, "stale-note", notes_read=tuple(sorted(read)))
+    if looked_for and first and current and (lacked := _lacked_by(first, current, looked_for)):
+        summary = f"the script has resumed from its first save without {lacked[0]}, which belongs with it"
+        return FailureRecord(summary, "cut-first-save", notes_read=tuple(lacked))
+    return None
+
+
+def _lacked_by(restored: Manifest, current: Manifest, looked_for: Collection[str]) -> list[str]:
     """Names the notes that the script has looked for in vain, and that turn out to follow each of its saves.
 
     The first save was then cut short before them. A script that goes on under a later name has found its place anyway.

@@ -108,6 +108,8 @@ class Manifest:
     # Whether its ranks have made any of torch's.
     has_collectives: bool = False
     notes: dict[str, NoteRecord] = field(default_factory=dict)
+    # Whether it is the job's first save, and training was not seen to go on after it.
+    may_lack_a_note: bool = False
 
     @property
     def id(self) -> str:
@@ -149,7 +151,7 @@ class Manifest:
             manifest = replace(manifest, unmet_since_ns=value.get("unmet_since_ns", 0))
             manifest = replace(manifest, has_collectives=value.get("has_collectives", False))
             notes = {name: NoteRecord(*row[:4]) for name, row in value.get("notes", {}).items()}
-            manifest = replace(manifest, notes=notes)
+            manifest = replace(manifest, notes=notes, may_lack_a_note=value.get("may_lack_a_note", False))
             return replace(manifest, step_patterns=step_patterns, trials=trials, own_names=value.get("own_names", []))
         except (KeyError, TypeError) as error:
             raise WrongShape(f"a manifest lacks {error}") from None

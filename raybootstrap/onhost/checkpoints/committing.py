@@ -106,7 +106,7 @@ class Committer:
         fresh = {(file.writer, file.name): file for file in self._freeze(late, leaves=False) or ()}
         files = [*(file for file in current.files if (file.writer, file.name) not in fresh), *fresh.values()]
         manifest = self._note_versions.settled(replace(current, files=files), current)
-        if fresh or manifest.notes != current.notes:
+        if manifest != current:
             self._publish(manifest)
 
     def _copy_exposed(self) -> None:

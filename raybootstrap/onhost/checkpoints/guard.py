@@ -68,7 +68,9 @@ class Guard:
         self._last_safe = safe
         self._elsewhere = self._behind = self._trial_behind = self._contested = ""
         self.last_trouble = ""
-        self._first_save = manifest if manifest and manifest.standing == "first" else None
+        self._first_save = manifest if manifest and manifest.may_lack_a_note else None
+        # Why the attempt must begin again, if the script has resumed from a note of another save.
+        self.misread: FailureRecord | None = None
         # Whether the job goes on saving weights, and no snapshot can be taken of them.
         self.has_missed_saves = False
         # Whether Ray Train or Ray Tune has stored a checkpoint, so that the workers' own files are only drafts.
@@ -94,24 +96,12 @@ class Guard:
         finally:
             self._behind = self._why_behind()
         self._note_trials_behind()
+        self.misread = self.misread or self._find_misread()
         doubt = next(filter(None, (report["contested"] for report in self.watcher.reports.values())), "")
         self._contested = doubt and (self._contested or f"it may not be able to resume, since {doubt}")
         self.has_missed_saves |= any(report["has_unclaimed_weights"] for report in self.watcher.reports.values())
         self.committer.offer(proven, self.watcher.tracker.candidate)
         self._check_room()
-
-    def misread(self) -> FailureRecord | None:
-        """Returns why the attempt must begin again, if the script has resumed from a note of another save."""
-        reports, current = dict(self.watcher.reports), self.ledger.current
-        if read := sorted({name for report in reports.values() for name in report["notes"]["read"]}):
-            summary = f"the script reads {read[0]} as it resumes, so that must be restored with its weights"
-            return FailureRecord(summary, "stale-note", notes_read=tuple(read))
-        looked_for = {name for report in reports.values() for name in report["notes"]["looked_for"]}
-        first = self._first_save if looked_for else None
-        if first and current and (lacked := note_reads.first_save_lacked(first, current, looked_for)):
-            summary = f"the script has resumed from its first save without {lacked[0]}, which belongs with it"
-            return FailureRecord(summary, "cut-first-save", notes_read=tuple(lacked))
-        return None
 
     def stranded_on(self, away: Collection[str]) -> list[SavedFile]:
         """Lists the newest snapshot's files that are in the job's folder only on these hosts."""
@@ -230,6 +220,12 @@ class Guard:
             ended = {host for host, has_ended in answers.values.items() if has_ended}
         still_writing = set(holders.ranks) - ended
         return [host for host in holders.ranks if still_writing.isdisjoint(holders.group_of(host))]
+
+    def _find_misread(self) -> FailureRecord | None:
+        reads = [report["notes"] for report in self.watcher.reports.values()]
+        read = {name for one in reads for name in one["read"] if not self.watcher.tracker.notes.has_saved}
+        looked_for = {name for one in reads for name in one["looked_for"]}
+        return note_reads.as_failure(read, looked_for, self._first_save, self.ledger.current)
 
     def _check_room(self) -> None:
         """Has copies dropped if a disk is short of room, so that they give way between saves too."""

@@ -51,7 +51,8 @@ class KnownSnapshots:
         edited = (user_changes.with_edits(manifest, self._surveys) for manifest in self.stored)
         self.edited = [user_changes.with_logs(one, self._surveys, touched, is_shared_cwd) for one in edited]
         # The user's version of a note is the one that counts.
-        self.edited = [_without_notes(manifest, touched) for manifest in self.edited]
+        changed = touched.union(*(survey["changes"]["edits"] for survey in last.values()))
+        self.edited = [_without_notes(manifest, changed) for manifest in self.edited]
         if not touched or not self.edited:
             return ""
         newest = (

@@ -23,6 +23,7 @@ class NoteVersions:
     def settled(self, manifest: Manifest, earlier: Manifest | None) -> Manifest:
         """Keeps the earlier snapshot's version of a note that is already the next save's, and says which are due."""
         versions = self._versions = self._versions_for(manifest)
+        manifest = replace(manifest, may_lack_a_note=self._may_lack_a_note())
         if not versions:
             return replace(manifest, notes={})
         earlier_files = earlier.files if earlier else []
@@ -39,7 +40,10 @@ class NoteVersions:
     def late_logs(self, manifest: Manifest) -> list[SavedFile] | None:
         """Lists the logs that have had their turn since this snapshot. Returns None if there is no news of any note."""
         seen, self._changes = self._changes, self._notes.changes
-        if seen == self._changes or (versions := self._versions_for(manifest)) == self._versions:
+        if seen == self._changes:
+            return None
+        versions = self._versions_for(manifest)
+        if versions == self._versions and manifest.may_lack_a_note == self._may_lack_a_note():
             return None
         self._versions = versions
         kept = {(file.writer, file.name): file for file in manifest.files if (file.writer, file.name) in versions}
@@ -52,6 +56,9 @@ class NoteVersions:
                     SavedFile(name, *stamp, host, identity, file.save if file else 0, file.role if file else "log")
                 )
         return late
+
+    def _may_lack_a_note(self) -> bool:
+        return bool(self._lead and self._notes.is_unfollowed_first(self._lead))
 
     def _versions_for(self, manifest: Manifest) -> dict[Place, Version]:
         if manifest is not self._manifest:

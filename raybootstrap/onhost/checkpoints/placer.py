@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Collection, Iterable, Mapping, Sequence
 
-from raybootstrap.core.checkpoints import ahead, epoch_notes, resuming
+from raybootstrap.core.checkpoints import ahead, resuming
 from raybootstrap.core.checkpoints.ownership import Ownership, latest
 from raybootstrap.core.checkpoints.samples import Listing, Stamp, listing_of
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
-from raybootstrap.onhost.checkpoints import over_quota, placing, read_watch, surveying
+from raybootstrap.onhost.checkpoints import over_quota, placing, surveying
 from raybootstrap.onhost.checkpoints.holders import Holders, batches
 from raybootstrap.onhost.checkpoints.placing import Placed
 from raybootstrap.onhost.checkpoints.surveying import Survey
@@ -107,22 +107,6 @@ class Placer:
             return _as_listing(rows, files)
 
         return self._hosts.each(writer_of, ask).or_raise()
-
-    def watch_reads(self, notes: Collection[str], listings: Mapping[str, Listing], manifest: Manifest | None) -> None:
-        """Has the job's Pythons say if they read one of these notes, or look for one that a first save may lack."""
-        saved = manifest.saved_files if manifest and manifest.standing == "first" else []
-        weights = [file.name for file in saved if epoch_notes.is_regular_weights(file.name, file.size)]
-        # A save that has replaced one from before the job can't be taken back.
-        has_replaced = any(name in self.ownership(host)["before"] for host in self._holders.writers for name in weights)
-        if notes or (weights and not has_replaced):
-            self._hosts.call_each(
-                self._holders.ranks,
-                read_watch.begin,
-                protected=self._protected,
-                notes=sorted(notes),
-                missing=[name for name in notes if not any(name in listing for listing in listings.values())],
-                first_save=[] if has_replaced else weights,
-            ).or_raise()
 
 
 def _only(rows: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:

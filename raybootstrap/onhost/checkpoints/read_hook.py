@@ -27,7 +27,7 @@ class ReadHook:
         self.needs_lookups = bool(self._endings or watch.get("missing"))
 
     def on_open(self, path: object, flags: int) -> None:
-        if not flags & (os.O_WRONLY | os.O_TRUNC):
+        if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_APPEND):
             self._on_use(path, is_opened=True)
 
     def on_lookup(self, path: object) -> None:

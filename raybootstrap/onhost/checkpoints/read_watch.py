@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Callable, Sequence, TypedDict
 
 from raybootstrap.core.checkpoints import names
-from raybootstrap.core.checkpoints.epoch_notes import is_regular_weights
 from raybootstrap.core.checkpoints.samples import WARM_UP_STEPS, Listing, Step
-from raybootstrap.onhost.checkpoints import read_hook, signs
+from raybootstrap.onhost.checkpoints import positions, read_hook
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.store import job_files, node_state
@@ -21,7 +20,7 @@ LOOKUP_ENDINGS = (*names.NOTE_SUFFIXES, *names.LIST_SUFFIXES, ".log")
 
 
 class Watch(TypedDict):
-    # Maps the real path of each note to its name. For those that no host has, it counts as a read to look for them.
+    # Maps the real path of each note to its name. For those that this host lacks, it counts as a read to look for them.
     files: dict[str, str]
     missing: list[str]
     # After a first save: the files to note when the script looks for them.
@@ -35,21 +34,25 @@ class Reads(TypedDict):
 
 
 @operation(300)
-def begin(
-    session: Session, *, protected: Protected, notes: list[str], missing: list[str], first_save: list[str]
-) -> None:
-    """`first_save` has the weights of a save that may lack a note which nobody has seen yet."""
+def find_position(session: Session, *, protected: Protected, weights: list[str]) -> bool | None:
+    """Whether any of these files says how far training has come, or None if that is not known."""
+    folder = ProtectedFolder(session, protected)
+    answers = [positions.has_a_position(folder.path(name)) for name in weights]
+    return any(answers) or (None if None in answers else False)
+
+
+@operation(300)
+def begin(session: Session, *, protected: Protected, notes: list[str], notes_lookups: bool) -> None:
+    """With `notes_lookups`, it also notes which other notes the script looks for."""
     folder = ProtectedFolder(session, protected)
     files = {os.path.realpath(folder.path(name)): name for name in notes}
-    may_lose_its_place = first_save and not any(signs.counts_its_epochs(folder.path(name)) for name in first_save)
     watch = Watch(
         files=files,
-        missing=[path for path, name in files.items() if name in missing],
+        missing=[path for path in files if not os.path.exists(path)],
         top=os.path.join(os.path.realpath(folder.path(folder.top)), ""),
-        endings=LOOKUP_ENDINGS if may_lose_its_place else (),
+        endings=LOOKUP_ENDINGS if notes_lookups else (),
     )
-    if files or may_lose_its_place:
-        write_private(_path(session, protected), json.dumps(watch), sync=False)
+    write_private(_path(session, protected), json.dumps(watch), sync=False)
 
 
 def forget(session: Session, protected: Protected) -> None:
@@ -66,11 +69,10 @@ class ReadWatch:
             self._watch = json.loads(self._path.read_bytes())
         self._reads = Reads(read=[], looked_for=[])
 
-    def reads(self, changed: Listing, steps: Callable[[], Sequence[Step]]) -> Reads:
+    def reads(self, changed: Listing, steps: Callable[[], Sequence[Step]], has_saved: bool) -> Reads:
         """A script that reads a note once it has trained, or has written it anew, does not resume from it."""
         if not (watch := self._watch):
             return self._reads
-        has_saved = any(is_regular_weights(name, stamp.size) for name, stamp in changed.items() if not stamp.is_folder)
         has_trained = has_saved or any(count > WARM_UP_STEPS for _, count in steps())
         files = {path: name for path, name in watch["files"].items() if name not in changed and not has_trained}
         self._take_in({**watch, "files": files})

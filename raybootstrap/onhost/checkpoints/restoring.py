@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Callable, NamedTuple, Sequence
 
-from raybootstrap.core.checkpoints import ahead, authors, drivers, names, namesakes, note_reads, own_work, resuming
+from raybootstrap.core.checkpoints import ahead, authors, drivers, names, namesakes, own_work, resuming
 from raybootstrap.core.checkpoints.left_saves import CutSave
 from raybootstrap.core.checkpoints.note_reads import NotesRead
 from raybootstrap.core.checkpoints.samples import Listing
@@ -25,6 +25,7 @@ from raybootstrap.onhost.checkpoints.placer import Placer
 from raybootstrap.onhost.checkpoints.placing import Placed
 from raybootstrap.onhost.checkpoints.surveying import Survey
 from raybootstrap.onhost.checkpoints.taking_over import Predecessor
+from raybootstrap.onhost.checkpoints.watched_notes import WatchedNotes
 from raybootstrap.onhost.transfer import sharing
 
 
@@ -132,7 +133,9 @@ class Restorer:
         whole = [found for found in kept if all(file.id in plan.available for file in found.needed)]
         set_aside = [name for outcome in placed.values() for name in outcome["set_aside"]]
         listings = self._placer.begin(order, known.since, placed, manifest.files if manifest else [])
-        self._watch_reads(plan, read, listings, bool(choice.why) or any(map(names.is_checkpoint, set_aside)))
+        has_lost_weights = bool(choice.why) or any(map(names.is_checkpoint, set_aside))
+        watched = WatchedNotes(self._holders, read, self._is_shared_cwd, self._was_there)
+        watched.begin(choice.manifest, listings, has_lost_weights)
         return Restored(
             manifest=manifest and choice.manifest and read.as_before(manifest, choice.manifest),
             whole=[found for found in whole[::-1] if found.order not in choice.passed_over],
@@ -177,13 +180,8 @@ class Restorer:
             gathered.or_raise()
             return _Plan(choice, manifest, notes_ahead, available)
 
-    def _watch_reads(self, plan: _Plan, read: NotesRead, listings: dict[str, Listing], has_lost_weights: bool) -> None:
-        doubtful = note_reads.to_watch(plan.choice.manifest, listings, has_lost_weights)
-        doubtful.difference_update(read.among(doubtful))
-        if self._is_shared_cwd:
-            # Other jobs may add their rows.
-            doubtful = {name for name in doubtful if not ahead.is_a_table_of_results(name)}
-        self._placer.watch_reads(doubtful, listings, plan.manifest)
+    def _was_there(self, name: str) -> bool:
+        return any(name in self._placer.ownership(host)["before"] for host in self._holders.writers)
 
     def _take_over(self, predecessor: Predecessor, is_driver: bool) -> None:
         away = taking_over.absences(self._holders, self._surveys, predecessor, is_driver)

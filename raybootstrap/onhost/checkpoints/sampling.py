@@ -111,7 +111,7 @@ class Sampler:
         is_left_out = any(scope.is_tools_own(part) or self._before.get(part) == CROWDED for part in parts)
         return not is_left_out or name in self._listing
 
-    def report(self, since: str, wants_signs: bool, known_claims: int) -> Report:
+    def report(self, since: str, wants_signs: bool, has_saved: bool, known_claims: int) -> Report:
         start, old = time.thread_time(), self._listing
         # Before the scan, so that no write is counted before it is seen.
         events = self.rewrites.take()
@@ -142,7 +142,7 @@ class Sampler:
         # The steps are slow to read, and say nothing of a log that gains a line in each.
         busy_logs, self._changed_logs = self._changed_logs, set(filter(names.is_log, changed))
         is_everything = since != self._state
-        notes = self._read_watch.reads(changed if self._state else {}, self.processes.steps)
+        notes = self._read_watch.reads(changed if self._state else {}, self.processes.steps, has_saved)
         self._listing, self._state = listing, os.urandom(6).hex() if changed or gone or not self._state else self._state
         self._torn.intersection_update(listing)
         self._note_presence()
@@ -262,13 +262,20 @@ def sampler_of(session: Session, protected: Protected) -> Sampler:
 
 @operation(300)
 def sample(
-    session: Session, *, protected: Protected, since: str, wants_signs: bool, known_claims: int, claims: list[str]
+    session: Session,
+    *,
+    protected: Protected,
+    since: str,
+    wants_signs: bool,
+    has_saved: bool,
+    known_claims: int,
+    claims: list[str],
 ) -> Report:
-    """`claims` are from other hosts that share the folder."""
+    """`claims` are from other hosts that share the folder. `has_saved`: whether any host has, in this attempt."""
     sampler = sampler_of(session, protected)
     if claims:
         sampler.folder.claims.add(claims)
-    return sampler.report(since, wants_signs, known_claims)
+    return sampler.report(since, wants_signs, has_saved, known_claims)
 
 
 @operation(300)

@@ -24,8 +24,6 @@ TORCHS_OWN = {"version", "byteorder", ".data/version", ".data/serialization_id"}
 # The bytes of one number, and the shape.
 NUMPY_HEADER = re.compile(rb"'descr': '.[biufc](\d+)', 'fortran_order': \w+, 'shape': \(([\d, ]*)\), \} *\n")
 MOST_NUMPY_HEADER_BYTES = MOST_BLANK_BYTES = 1024
-# As torch pickles a string: after its length, and before the code that remembers it.
-POSITION_KEY = re.compile(rb"\0\0\0((start_|next_|current_)?epochs?|global_step|iter|iteration|iter_num)[qr]")
 ZIP_MAGIC, PARQUET_MAGIC = b"PK\3\4", b"PAR1"
 TAR_MAGIC_AT, TAR_END = 257, bytes(1024)
 NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".npz", ".npy", ".pkl", ".parquet")
@@ -70,15 +68,6 @@ def is_blank(path: str) -> bool:
     """Whether a note has no number, like a table's heading or `[]`."""
     with ignoring(OSError, because="it has been deleted"), open(path, "rb") as file:
         return not re.search(rb"(?<![\w@-])\d", file.read(MOST_BLANK_BYTES))
-    return False
-
-
-def counts_its_epochs(path: str) -> bool:
-    """Whether it is one of torch's archives, and has a key like `epoch`. Adam's own `step` says nothing."""
-    with ignoring(Exception, because="no other format is read"), zipfile.ZipFile(path) as archive:
-        pickled = next(member for member in archive.namelist() if member.endswith("/data.pkl"))
-        with archive.open(pickled) as file:
-            return bool(POSITION_KEY.search(file.read(MOST_PICKLE_BYTES)))
     return False
 
 

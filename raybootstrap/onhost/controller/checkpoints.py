@@ -89,7 +89,7 @@ class Checkpoints:
         return Safety(guard.ledger.safe, warnings, guard.has_missed_saves, guard.joined, worker_hosts)
 
     def lost_save(self) -> FailureRecord | None:
-        misread = self._guard.misread() if self._guard else None
+        misread = self._guard.misread if self._guard else None
         return misread or (self._losses.failure() if self._losses else None)
 
     def note_output(self, records: list[LogRecord]) -> None:
