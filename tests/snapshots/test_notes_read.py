@@ -12,7 +12,7 @@ import pytest
 from raybootstrap.onhost.checkpoints import positions
 from raybootstrap.onhost.checkpoints.read_hook import ReadHook
 from raybootstrap.onhost.store import job_files
-from tests.snapshots.histories import EVERYWHERE, PLACES, stop
+from tests.snapshots.histories import EVERYWHERE, PLACES, stop, succeed
 
 TABLE, WEIGHTS = "out/history.csv", "out/model.pt"
 
@@ -271,6 +271,46 @@ def test_a_row_that_the_user_has_added_counts(script, options):
     run.epochs(3, until="E"), stop(job), job.write("a", TABLE, "4\n", appends=True, by="user")
     job.now += 60
     assert job.start("ab")[WEIGHTS] == "4" and not run._read()
+
+
+@pytest.mark.parametrize("how", [{}, {"has_exited": True}])
+def test_what_a_script_saves_as_it_is_ended_over_a_note_does_not_count(script, how):
+    run = script()
+    job = run.job
+    run.epochs(3, until="E"), job.restart("ab")
+    assert run._read()
+    job.idle(1.1), job.write("a", WEIGHTS, "untrained"), job.idle(8, meets=True)
+    assert job.restart("ab", **how)[WEIGHTS] == "4"
+
+
+@pytest.mark.parametrize("seconds", [0.5, 1, 3, 7])
+def test_a_row_joins_a_save_that_is_proven_only_after_it(script, seconds):
+    run = script()
+    job = run.job
+    for _ in range(3):
+        run._do("T", 1), run._do("W", 1), job.idle(seconds), run._do("N", 1)
+    run._do("T", 0.5)
+    assert run.resume("cb", lost="a") == (3, 3)
+
+
+def test_a_greeting_does_not_hide_the_read_of_a_log(script):
+    run = script(note="out/train.log")
+    run.epochs(3, until="E"), run.job.restart("ab")
+    run.job.write("a", run.note, "\n", appends=True), run.job.idle(2)
+    assert run._read() and run.restart_if_told() and run.job.read("a")[WEIGHTS] == "3"
+
+
+def test_a_table_of_results_in_a_shared_folder_counts_too(script):
+    run = script(PLACES["shared-cwd"], note="results.csv")
+    run.epochs(3, until="E")
+    assert run.resume() == (3, 3)
+
+
+def test_every_host_gets_the_table_to_train_on_after_a_success(script):
+    run = script()
+    run.epochs(3), run.job.idle(10), succeed(run.job), run.job.start("ab")
+    assert run._read() and run.restart_if_told()
+    assert run.epochs_on("b") == 3 and not run._read()
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "30"))))

@@ -70,12 +70,13 @@ def test_writing_is_no_read(resumed, script):
 
 
 @pytest.mark.parametrize(
-    ("changed", "steps", "has_saved"), [({"history.csv": Stamp(4)}, [], False), ({}, [], True), ({}, [(1, 50)], False)]
+    ("changed", "steps", "has_trained"),
+    [({"history.csv": Stamp(4)}, [], False), ({}, [], True), ({}, [(1, 50)], False)],
 )
-def test_a_read_after_training_goes_on(resumed, tmp_path, changed, steps, has_saved):
+def test_a_read_after_training_goes_on(resumed, tmp_path, changed, steps, has_trained):
     process, watch = resumed(READS[0])
     eventually((tmp_path / "watch.json.seen").exists, 60)
-    assert watch.reads(changed, lambda: steps, has_saved)["read"] == []
+    assert watch.reads(changed, lambda: steps, has_trained)["read"] == []
     assert process.wait(60) == 0
 
 

@@ -94,9 +94,9 @@ class EpochNotes:
         self.changes += bool(writes) or self.awaits_a_step
 
     @property
-    def has_saved(self) -> bool:
-        """Whether this attempt has written any weights."""
-        return bool(self._saves.copy())
+    def has_trained(self) -> bool:
+        """Whether this attempt is known to have made steps or written weights."""
+        return bool(self._step or self._saves.copy())
 
     def note_exit(self, now: float, made_at_stop: Candidate | None) -> None:
         """The script has ended by itself."""
@@ -153,7 +153,8 @@ class EpochNotes:
         versions = {}
         for file in self._restored:
             known, place = self._known[file.name], (file.writer, file.name)
-            if sum(turn.began < until for turn in notes.get(place, ())) <= known.precedes:
+            # A log may also get a greeting.
+            if sum(turn.began < until for turn in notes.get(place, ())) <= known.precedes + (file.role == "log"):
                 stamp = None if known.is_due else Stamp(file.size, file.mtime_ns, file.mode)
                 versions[place] = Version(stamp, known.follows, known.precedes, known.steps)
         return versions

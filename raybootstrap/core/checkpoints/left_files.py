@@ -72,9 +72,11 @@ def manifest_of(left: Mapping[str, LeftOnHost], known: Manifest, ranks: int, lea
     for (_, pointer), text in texts.items():
         named = pointers.named_files(files, pointer, text, kind_of)
         files = pointers.with_named_as_newest(files, pointer, named) or files
+    found = {file.name for file in files} if known.notes else set()
+    notes = {name: note._replace(is_due=False) for name, note in known.notes.items() if name in found}
     times = [file.mtime_ns for file in files if file.is_needed] or [file.mtime_ns for file in files]
     return replace(
-        known, files=files, saved=max(times, default=0) / 1e9, standing="whole", notes={}, may_lack_a_note=False
+        known, files=files, saved=max(times, default=0) / 1e9, standing="whole", notes=notes, may_lack_a_note=False
     )
 
 

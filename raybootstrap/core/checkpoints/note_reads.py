@@ -70,7 +70,8 @@ class NotesRead:
 
     def as_needed(self, manifest: Manifest, available: Collection[str]) -> Manifest:
         """Has a restore give each host these notes exactly, where a log would keep its newer lines on one."""
-        read = set(self.among(manifest.notes))
+        # The log on the disk is no worse than a version that is known to lack its row.
+        read = {name for name in self.among(manifest.notes) if not manifest.notes[name].is_due}
         if not read:
             return manifest
         files = [

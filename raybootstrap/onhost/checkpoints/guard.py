@@ -91,6 +91,9 @@ class Guard:
         return name and f"its copies have fallen behind, so a save that is cut short would set it back: {why}"
 
     def watch_step(self) -> None:
+        if self.misread:
+            # A script that is ended halfway through its resume may save weights that it has not loaded yet.
+            return
         try:
             proven = self.watcher.step()
         finally:
@@ -195,7 +198,7 @@ class Guard:
 
     def finish(self, has_exited: bool, was_stopped: bool, lost: Sequence[str], trusts_the_rest: bool = True) -> None:
         """Once the ranks have gone: commits what is proven, with no copying, so that a stop is not held up."""
-        last = None if lost or not trusts_the_rest else self.watcher.conclude(has_exited, was_stopped)
+        last = None if lost or self.misread or not trusts_the_rest else self.watcher.conclude(has_exited, was_stopped)
         self.committer.finish(last)
         holders, quiet = self._holders, self._quiet_hosts(lost)
         if not lost:
@@ -223,7 +226,7 @@ class Guard:
 
     def _find_misread(self) -> FailureRecord | None:
         reads = [report["notes"] for report in self.watcher.reports.values()]
-        read = {name for one in reads for name in one["read"] if not self.watcher.tracker.notes.has_saved}
+        read = {name for one in reads for name in one["read"] if not self.watcher.tracker.notes.has_trained}
         looked_for = {name for one in reads for name in one["looked_for"]}
         return note_reads.as_failure(read, looked_for, self._first_save, self.ledger.current)
 

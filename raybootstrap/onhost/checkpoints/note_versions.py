@@ -17,12 +17,13 @@ class NoteVersions:
         # The snapshot that was last looked at, and the file by which its save is known.
         self._manifest: Manifest | None = None
         self._lead: SavedFile | None = None
-        self._versions: dict[Place, Version] = {}
-        self._changes = 0
+        # What `late_logs` last went by: first what is quick to compare, and then the rest.
+        self._asked: tuple[tuple[int, ...], int] = ((), 0)
+        self._answered: tuple[tuple[int, ...], dict[Place, Version], bool] = ((), {}, False)
 
     def settled(self, manifest: Manifest, earlier: Manifest | None) -> Manifest:
         """Keeps the earlier snapshot's version of a note that is already the next save's, and says which are due."""
-        versions = self._versions = self._versions_for(manifest)
+        versions = self._versions_for(manifest)
         manifest = replace(manifest, may_lack_a_note=self._may_lack_a_note())
         if not versions:
             return replace(manifest, notes={})
@@ -39,13 +40,13 @@ class NoteVersions:
 
     def late_logs(self, manifest: Manifest) -> list[SavedFile] | None:
         """Lists the logs that have had their turn since this snapshot. Returns None if there is no news of any note."""
-        seen, self._changes = self._changes, self._notes.changes
-        if seen == self._changes:
+        asked, self._asked = self._asked, (manifest.order, self._notes.changes)
+        if asked == self._asked:
             return None
         versions = self._versions_for(manifest)
-        if versions == self._versions and manifest.may_lack_a_note == self._may_lack_a_note():
+        answered, self._answered = self._answered, (manifest.order, versions, self._may_lack_a_note())
+        if answered == self._answered:
             return None
-        self._versions = versions
         kept = {(file.writer, file.name): file for file in manifest.files if (file.writer, file.name) in versions}
         late = []
         for (host, name), version in versions.items():

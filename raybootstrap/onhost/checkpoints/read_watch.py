@@ -69,11 +69,11 @@ class ReadWatch:
             self._watch = json.loads(self._path.read_bytes())
         self._reads = Reads(read=[], looked_for=[])
 
-    def reads(self, changed: Listing, steps: Callable[[], Sequence[Step]], has_saved: bool) -> Reads:
+    def reads(self, changed: Listing, steps: Callable[[], Sequence[Step]], has_trained: bool) -> Reads:
         """A script that reads a note once it has trained, or has written it anew, does not resume from it."""
         if not (watch := self._watch):
             return self._reads
-        has_trained = has_saved or any(count > WARM_UP_STEPS for _, count in steps())
+        has_trained = has_trained or any(count > WARM_UP_STEPS for _, count in steps())
         files = {path: name for path, name in watch["files"].items() if name not in changed and not has_trained}
         self._take_in({**watch, "files": files})
         if has_trained:

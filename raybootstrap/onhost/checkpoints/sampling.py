@@ -30,6 +30,8 @@ TAIL_BYTES = 64
 # The record's time says until when the job was seen here.
 TOUCH_SECONDS = 30
 ACTORS_SECONDS = 5
+# A script may add a line to its log as it starts, and then read that log to resume.
+GREETING_SECONDS = 120
 # Of a shared `--cwd`, so many folders are watched in case compiled code saves there. The job's own need watches too.
 EARLIER_FOLDERS = 1000
 
@@ -81,7 +83,7 @@ class Sampler:
             written = self.folder.written(self._before, listing)
             self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
         self._notes_to_examine = turns.MOST_FILES
-        self._read_watch = ReadWatch(session, protected, self.folder)
+        self._read_watch, self._began = ReadWatch(session, protected, self.folder), time.monotonic()
         # Files outside the protected folder that the job has been seen to write.
         self.written_elsewhere: set[str] = set()
         self._state = ""
@@ -111,7 +113,7 @@ class Sampler:
         is_left_out = any(scope.is_tools_own(part) or self._before.get(part) == CROWDED for part in parts)
         return not is_left_out or name in self._listing
 
-    def report(self, since: str, wants_signs: bool, has_saved: bool, known_claims: int) -> Report:
+    def report(self, since: str, wants_signs: bool, has_trained: bool, known_claims: int) -> Report:
         start, old = time.thread_time(), self._listing
         # Before the scan, so that no write is counted before it is seen.
         events = self.rewrites.take()
@@ -142,7 +144,8 @@ class Sampler:
         # The steps are slow to read, and say nothing of a log that gains a line in each.
         busy_logs, self._changed_logs = self._changed_logs, set(filter(names.is_log, changed))
         is_everything = since != self._state
-        notes = self._read_watch.reads(changed if self._state else {}, self.processes.steps, has_saved)
+        is_starting = time.monotonic() - self._began < GREETING_SECONDS
+        notes = self._read_watch.reads({} if is_starting else changed, self.processes.steps, has_trained)
         self._listing, self._state = listing, os.urandom(6).hex() if changed or gone or not self._state else self._state
         self._torn.intersection_update(listing)
         self._note_presence()
@@ -267,15 +270,15 @@ def sample(
     protected: Protected,
     since: str,
     wants_signs: bool,
-    has_saved: bool,
+    has_trained: bool,
     known_claims: int,
     claims: list[str],
 ) -> Report:
-    """`claims` are from other hosts that share the folder. `has_saved`: whether any host has, in this attempt."""
+    """`claims` are from other hosts that share the folder. `has_trained`: whether any host has, in this attempt."""
     sampler = sampler_of(session, protected)
     if claims:
         sampler.folder.claims.add(claims)
-    return sampler.report(since, wants_signs, has_saved, known_claims)
+    return sampler.report(since, wants_signs, has_trained, known_claims)
 
 
 @operation(300)

@@ -47,8 +47,9 @@ class WatchedNotes:
     def _in_doubt(self, manifest: Manifest | None, listing: Listing, has_lost_weights: bool) -> list[str]:
         notes = note_reads.in_doubt(manifest, listing, has_lost_weights)
         notes.difference_update(self._read.among(notes))
-        # Other jobs may add their rows.
-        return sorted(name for name in notes if not (self._is_shared_cwd and ahead.is_a_table_of_results(name)))
+        # Other jobs may add their rows, unless it has been seen to keep pace with this one's saves.
+        may_be_shared = self._is_shared_cwd and not (manifest and manifest.notes)
+        return sorted(name for name in notes if not (may_be_shared and ahead.is_a_table_of_results(name)))
 
     def _has_a_position(self, manifest: Manifest, weights: list[str]) -> bool | None:
         due = {name for name, note in manifest.notes.items() if note.is_due}

@@ -75,7 +75,7 @@ class Watcher:
                 protected=holders.protected,
                 since=self._states[host],
                 wants_signs=wants_signs,
-                has_saved=self.tracker.notes.has_saved,
+                has_trained=self.tracker.notes.has_trained,
                 known_claims=len(known),
                 claims=list({name for claims in others for name in claims - known}),
             )
