@@ -78,13 +78,13 @@ dist.init_process_group("gloo")
 model, history = torch.nn.Linear(8, 8), pathlib.Path("history.json")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 scores = json.loads(history.read_text()) if history.exists() else []
-steps = torch.load("model.pt")["steps"] if os.path.exists("model.pt") else 0
+steps = torch.load("model.pt")["seen"] if os.path.exists("model.pt") else 0
 for epoch in range(len(scores), 4):
     for _ in range(50):
         model(torch.ones(8)).sum().backward(), dist.all_reduce(model.weight.grad), optimizer.step(), time.sleep(0.1)
     steps += 50
     if dist.get_rank() == 0:
-        torch.save({"steps": steps, **model.state_dict()}, "model.pt")
+        torch.save({"seen": steps, **model.state_dict()}, "model.pt")
     is_cut = epoch == 2 and os.environ["RAYBOOTSTRAP_ATTEMPT"] == "0"
     for batch in range(200 if is_cut else 40):
         dist.all_reduce(torch.ones(1)), time.sleep(0.1)

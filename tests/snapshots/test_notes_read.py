@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import pytest
 
+from raybootstrap.core.findings import Failure, error
 from raybootstrap.onhost.checkpoints import positions
+from raybootstrap.onhost.checkpoints.committing import Committer
 from raybootstrap.onhost.checkpoints.read_hook import ReadHook
 from raybootstrap.onhost.store import job_files
 from tests.snapshots.histories import EVERYWHERE, PLACES, stop, succeed
@@ -313,6 +315,58 @@ def test_every_host_gets_the_table_to_train_on_after_a_success(script):
     assert run.epochs_on("b") == 3 and not run._read()
 
 
+@pytest.mark.parametrize("note", ["out/metrics.json", "out/train.log"])
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_a_final_score_comes_back_with_the_marker_that_followed_it(script, note, has_optimizer):
+    run = script(order="ENW", note=note, has_optimizer=has_optimizer)
+    job = run.job
+    run.epochs(4), run._do("T", 1), run._do("E", 1), run._do("N", 1), job.write("a", "out/test.done", "ok")
+    job.idle(400, meets=True, step=10)
+    assert run.resume("cb", reads=False, lost="a") == (4, 5) and "out/test.done" in job.read("c")
+
+
+def test_a_row_joins_its_save_after_a_call_that_failed(script, monkeypatch):
+    run = script()
+    run.epochs(3, until="E"), run._do("N", 1)
+    freeze, failures = Committer._freeze, [Failure(error("host-unreachable", ["a"], "It is silent.", "Wait."))]
+
+    def fail_once(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return freeze(*arguments, **options)
+
+    run.job.step_the_optimizer(), run.job.step_the_optimizer(), monkeypatch.setattr(Committer, "_freeze", fail_once)
+    run.job.idle(200, step=10)
+    assert not failures and run.resume("cb", lost="a") == (4, 4)
+
+
+def test_a_pickle_that_each_start_writes_does_not_end_the_watch(script):
+    run = script()
+    run.epochs(3, until="E"), run.job.restart("ab"), run.job.write("a", "checkpoints/vocab.pkl", "x"), run.job.idle(3)
+    assert run._read() and run.restart_if_told()
+
+
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_a_crash_just_after_an_attempts_first_saves_is_no_planned_exit(script, epochs):
+    run = script(has_optimizer=False)
+    run.epochs(3, until="T"), run.resume(), run.epochs(epochs, until="E")
+    assert run.resume(has_exited=True) == (3 + epochs, 3 + epochs)
+
+
+def test_a_note_is_safe_at_the_first_steps_after_it(script):
+    run = script(note="out/history.json", has_heading=True, trains=120, evaluates=10)
+    run.epochs(2), run._do("T", 0.1)
+    assert run.resume(reads=False, has_exited=True) == (2, 2)
+
+
+def test_a_first_evaluation_that_is_cut_twice_still_shows(script):
+    run = script()
+    for _ in range(2):
+        run.epochs(0, until="E"), run.resume(has_exited=True)
+    run.epochs(1, until="T")
+    assert run.restart_if_told() and run.resume() == (0, 0)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "30"))))
 def test_weights_and_what_the_script_reads_are_of_one_epoch(script, seed):
     chance = random.Random(seed)
@@ -321,7 +375,7 @@ def test_weights_and_what_the_script_reads_are_of_one_epoch(script, seed):
         "has_optimizer": chance.random() < 0.5,
         "order": chance.choice(["WEN", "WEN", "EWN", "ENW", "NEW", "WNE"]),
         "note": chance.choice([TABLE, "out/history.json", "out/log.txt", "out/scores.jsonl"]),
-        "weights": chance.choice([WEIGHTS, "out/ckpt_{}00.pt", "out/step_{}00/model.pt"]),
+        "weights": chance.choice([WEIGHTS, "out/ckpt_{}00.pt", "out/{}00/model.pt"]),
         "trains": chance.choice([40, 300, 1500]),
         "evaluates": chance.choice([2, 20, 100, 400]),
         "has_heading": chance.random() < 0.3,

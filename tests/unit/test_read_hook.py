@@ -93,7 +93,7 @@ assert pickle.loads(pickle.dumps(os.path.exists)) is os.path.exists
 
 
 @pytest.mark.parametrize(
-    ("key", "counts"), [("epoch", True), ("step", True), ("epochs", False), ("epoch_embedding", False)]
+    ("key", "counts"), [("epoch", True), ("step", True), ("EPOCHS_RUN", True), ("max_steps", None), ("seed", False)]
 )
 def test_a_checkpoint_that_has_its_epoch_needs_no_note(tmp_path, key, counts):
     model = torch.nn.Linear(2, 2)
@@ -105,6 +105,20 @@ def test_a_checkpoint_that_has_its_epoch_needs_no_note(tmp_path, key, counts):
     (tmp_path / "last.h5").write_bytes(b"\x89HDF epoch")
     found = [positions.has_a_position(str(tmp_path / f"last.{suffix}")) for suffix in ("pt", "npz", "pkl", "h5")]
     assert found == [counts, counts, counts or None, None]
+
+
+@pytest.mark.parametrize(
+    ("saved", "counts"),
+    [
+        ({"epoch": 1}, True),
+        ({"args": {"start_epoch": 0}, "w": 1}, None),
+        ({"a": {"b": 1, "step": 2}, "w": 1}, None),
+        ({"a": {}, "epoch": 1}, True),
+    ],
+)
+def test_only_a_key_at_the_top_is_surely_the_scripts_own(tmp_path, saved, counts):
+    torch.save(saved, tmp_path / "last.pt")
+    assert positions.has_a_position(str(tmp_path / "last.pt")) is counts
 
 
 @pytest.mark.parametrize(

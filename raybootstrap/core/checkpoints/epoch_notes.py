@@ -19,11 +19,18 @@ from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
 from raybootstrap.core.checkpoints.turns import TURN_SECONDS, Turn, Turns, between
 
 # A file with more turns between two saves has a pace of its own.
-MOST_TURNS = 2
+MOST_TURNS = 3
 # Shares of the way from one save to the next. Within the first a turn is that save's, whatever came first in the job.
 NEAR, ADJACENT = 0.25, 0.05
 
 Side = Literal["follows", "precedes", "apart"]
+
+
+class Way(NamedTuple):
+    """The training between two saves. Either is 0 if it is not known."""
+
+    steps: int
+    seconds: float
 
 
 class Version(NamedTuple):
@@ -31,7 +38,9 @@ class Version(NamedTuple):
     stamp: Stamp | None
     follows: bool
     precedes: bool
-    steps: int
+    usual_way: Way
+    # Whether the optimizer has stepped since the save.
+    is_followed: bool = False
 
 
 def may_be_resumed_from(name: str, size: int) -> bool:
@@ -71,7 +80,7 @@ class EpochNotes:
         # When the job last saved a best model, and the notes that have never come without one.
         self._best_at = -math.inf
         self._is_of_the_best: dict[Place, bool] = {}
-        # Whether a note is yet to come that would be too late after the optimizer's next step.
+        # Whether the optimizer's next step would show that the latest save has all its notes.
         self.awaits_a_step = False
 
     def observe(self, now: float, samples: Mapping[str, Sample], writes: Sequence[Write]) -> None:
@@ -96,7 +105,9 @@ class EpochNotes:
     @property
     def has_trained(self) -> bool:
         """Whether this attempt is known to have made steps or written weights."""
-        return bool(self._step or self._saves.copy())
+        # A file like `checkpoints/vocab.pkl` may be written at each start.
+        series = {series for _, series in self._saves.copy()}
+        return bool(self._step or (series_of(self._restored_lead.name) in series if self._restored_lead else series))
 
     def note_exit(self, now: float, made_at_stop: Candidate | None) -> None:
         """The script has ended by itself."""
@@ -124,14 +135,14 @@ class EpochNotes:
         ours = ((where, turns) for where, turns in notes.items() if not _is_of_another_run(where[1], lead.name))
         found = {where: self._version(where[1], turns, saves, place) for where, turns in ours}
         versions = {where: version for where, version in found.items() if version}
-        is_due = any(not version.stamp for version in versions.values()) or self.is_unfollowed_first(lead)
-        self.awaits_a_step = is_due and 0 < self._step <= saves[place].step + TIED_STEPS
+        is_open = bool(versions) or self.is_unfollowed_first(lead)
+        self.awaits_a_step = is_open and 0 < self._step <= saves[place].step + TIED_STEPS
         return versions
 
     def is_unfollowed_first(self, lead: SavedFile) -> bool:
-        """Whether it is the job's first save, and a note that nobody has seen yet may still be to come."""
+        """Whether no save has had training after it, so that a note that nobody has seen yet may still be to come."""
         saves, place = self._find(lead)
-        if self._restored_lead or place:
+        if place or (self._restored_lead and not self._may_lack_a_note):
             return self._may_lack_a_note and place < 0
         return saves[0].ended < self._stop_save_at and not 0 < saves[0].step < self._step - TIED_STEPS
 
@@ -156,7 +167,7 @@ class EpochNotes:
             # A log may also get a greeting.
             if sum(turn.began < until for turn in notes.get(place, ())) <= known.precedes + (file.role == "log"):
                 stamp = None if known.is_due else Stamp(file.size, file.mtime_ns, file.mode)
-                versions[place] = Version(stamp, known.follows, known.precedes, known.steps)
+                versions[place] = Version(stamp, known.follows, known.precedes, Way(known.steps, known.seconds))
         return versions
 
     def _version(self, name: str, turns: Sequence[Turn], saves: Sequence[Turn], place: int) -> Version | None:
@@ -185,29 +196,36 @@ class EpochNotes:
         # Or training is over, and the job has turned to other work.
         lag = before[0].began - previous.ended if previous else LONGEST_SECONDS / SLOWER_FACTOR
         has_gone_on |= self._result_at > save.ended + max(EXIT_SECONDS, SLOWER_FACTOR * lag)
-        if len(own) < following and not has_gone_on and not self._is_out_of_turn(name, saves, place):
-            return Version(None, True, bool(preceding), interval)
-        written = [*before, *own]
-        # A save at `stop` says nothing of how long an epoch is.
-        steps = max(interval, self._usual_steps(name, saves, place))
-        return Version(written[-1].last, bool(following or own), bool(preceding), steps) if written else None
+        ways = [self._way_to(saves, at, turns if following else ()) for at in range(max(0, place - 2), place + 1)]
+        usual = self._usual_way(name, ways[:-1], place)
+        is_out_of_turn = self._is_out_of_turn(save, ways[-1], usual)
+        # A save at `stop` says nothing of how long an epoch is, and an attempt may begin in the middle of one.
+        way = usual if is_out_of_turn or (not place and any(usual)) else ways[-1]
+        if len(own) < following and not has_gone_on and not is_out_of_turn:
+            return Version(None, True, bool(preceding), way)
+        written, is_followed = [*before, *own], 0 < save.step < self._step - TIED_STEPS
+        return Version(written[-1].last, bool(following or own), bool(preceding), way, is_followed) if written else None
 
-    def _is_out_of_turn(self, name: str, saves: Sequence[Turn], place: int) -> bool:
+    def _is_out_of_turn(self, save: Turn, way: Way, usual: Way) -> bool:
         """Whether the save was made in mid-epoch or in order to stop, so that no evaluation was to follow."""
-        save = saves[place]
         if save.ended >= self._stop_save_at:
             return True
         is_before_an_exit = 0 <= self._exited_at - save.ended < EXIT_SECONDS
-        if save.step and (usual := self._usual_steps(name, saves, place)):
-            return _steps_for(saves, place) < (1 - (ADJACENT if is_before_an_exit else NEAR)) * usual
-        if place < 2:
-            return is_before_an_exit
-        usual_seconds = saves[place - 1].began - saves[place - 2].began
-        return save.began - saves[place - 1].began < (1 - NEAR) * usual_seconds
+        if save.step and usual.steps:
+            return way.steps < (1 - (ADJACENT if is_before_an_exit else NEAR)) * usual.steps
+        return way.seconds < (1 - NEAR) * usual.seconds
 
-    def _usual_steps(self, name: str, saves: Sequence[Turn], place: int) -> int:
-        """Says how many steps the save before this one took."""
-        return _steps_for(saves, place - 1) if place else self._known[name].steps if name in self._known else 0
+    def _usual_way(self, name: str, earlier: Sequence[Way], place: int) -> Way:
+        """One epoch may have been slow, and an attempt's first has its start too."""
+        if (known := self._known.get(name)) and place < 2:
+            return Way(known.steps, known.seconds)
+        return min(earlier, default=Way(0, 0))
+
+    def _way_to(self, saves: Sequence[Turn], place: int, turns: Sequence[Turn]) -> Way:
+        """Measures the training before a save. It begins at the first of these turns, if one has come in between."""
+        start = saves[place - 1].ended if place else self._started
+        start = next((turn.ended for turn in between(turns, start, saves[place].began) if place), start)
+        return Way(_steps_for(saves, place), saves[place].began - start)
 
     def _first_habit(self, name: str, before: Sequence[Turn], after: Sequence[Turn], save: Turn) -> tuple[int, int]:
         """Counts the turns that follow and precede a save, where this attempt has made none before it."""

@@ -78,8 +78,9 @@ class NoteRecord(NamedTuple):
     precedes: bool
     # Whether the snapshot lacks the version that belongs with its save.
     is_due: bool
-    # How many of the optimizer's lie between two saves, or 0 if that is not known.
+    # From one save to the next, or 0 if that is not known.
     steps: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class Manifest:
             manifest = replace(manifest, idle_hosts=value.get("idle_hosts", []))
             manifest = replace(manifest, unmet_since_ns=value.get("unmet_since_ns", 0))
             manifest = replace(manifest, has_collectives=value.get("has_collectives", False))
-            notes = {name: NoteRecord(*row[:4]) for name, row in value.get("notes", {}).items()}
+            notes = {name: NoteRecord(*row[:5]) for name, row in value.get("notes", {}).items()}
             manifest = replace(manifest, notes=notes, may_lack_a_note=value.get("may_lack_a_note", False))
             return replace(manifest, step_patterns=step_patterns, trials=trials, own_names=value.get("own_names", []))
         except (KeyError, TypeError) as error:

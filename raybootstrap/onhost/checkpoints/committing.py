@@ -12,6 +12,7 @@ from raybootstrap.core.checkpoints import namesakes, news, own_work
 from raybootstrap.core.checkpoints.candidates import Candidate
 from raybootstrap.core.checkpoints.job_tracker import JobTracker
 from raybootstrap.core.checkpoints.snapshots import Manifest, SavedFile
+from raybootstrap.core.findings import Failure
 from raybootstrap.onhost.checkpoints import copies, freezing
 from raybootstrap.onhost.checkpoints.freezing import Method
 from raybootstrap.onhost.checkpoints.holders import Holders, Ledger, batches
@@ -103,6 +104,13 @@ class Committer:
         current = self._ledger.current
         if not current or (late := self._note_versions.late_logs(current)) is None:
             return
+        try:
+            self._add_late_logs(current, late)
+        except Failure:
+            self._note_versions.look_again()
+            raise
+
+    def _add_late_logs(self, current: Manifest, late: Sequence[SavedFile]) -> None:
         fresh = {(file.writer, file.name): file for file in self._freeze(late, leaves=False) or ()}
         files = [*(file for file in current.files if (file.writer, file.name) not in fresh), *fresh.values()]
         manifest = self._note_versions.settled(replace(current, files=files), current)

@@ -9,6 +9,7 @@ from raybootstrap.core.checkpoints import epoch_notes, names
 from raybootstrap.core.checkpoints.epoch_notes import EpochNotes, Version
 from raybootstrap.core.checkpoints.samples import Place
 from raybootstrap.core.checkpoints.snapshots import Manifest, NoteRecord, SavedFile, file_id
+from raybootstrap.core.checkpoints.streams import MEDIA
 
 
 class NoteVersions:
@@ -29,10 +30,15 @@ class NoteVersions:
             return replace(manifest, notes={})
         earlier_files = earlier.files if earlier else []
         is_the_same_save = any(self._lead and file.id == self._lead.id for file in earlier_files)
+        work_ns = _latest_new_work(manifest.files, earlier_files) if is_the_same_save else 0
+        # No next save will come for a final score, and the marker that follows it must not come back without it.
+        final = {(file.writer, file.name) for file in manifest.files if file.mtime_ns <= work_ns}
         belonging = {
-            (file.writer, file.name): file
+            place: file
             for file in earlier_files
-            if _belongs(file, versions.get((file.writer, file.name))) and (is_the_same_save or file.has_its_own_pace)
+            if _belongs(file, versions.get(place := (file.writer, file.name)))
+            and (is_the_same_save or file.has_its_own_pace)
+            and place not in final
         }
         files = [belonging.get((file.writer, file.name), file) for file in manifest.files]
         self._manifest = replace(manifest, files=files, notes=_records(versions, files))
@@ -51,12 +57,19 @@ class NoteVersions:
         late = []
         for (host, name), version in versions.items():
             file, stamp = kept.get((host, name)), version.stamp
-            if stamp and not _belongs(file, version) and (file.has_its_own_pace if file else names.is_log(name)):
+            is_behind = stamp and not _belongs(file, version) and (not file or file.mtime_ns < stamp.mtime_ns)
+            # A note that is written anew may be half there, until training has gone on.
+            may_join = (file.has_its_own_pace or version.is_followed) if file else names.is_log(name)
+            if stamp and is_behind and may_join:
                 identity = file_id(host, name, stamp.size, stamp.mtime_ns)
                 late.append(
                     SavedFile(name, *stamp, host, identity, file.save if file else 0, file.role if file else "log")
                 )
         return late
+
+    def look_again(self) -> None:
+        """Makes `late_logs` answer once more, since its last answer was not acted on."""
+        self._asked, self._answered = ((), 0), ((), {}, False)
 
     def _may_lack_a_note(self) -> bool:
         return bool(self._lead and self._notes.is_unfollowed_first(self._lead))
@@ -69,18 +82,27 @@ class NoteVersions:
         return self._notes.versions_for(self._lead) if self._lead else {}
 
 
+def _latest_new_work(files: Iterable[SavedFile], earlier: Iterable[SavedFile]) -> int:
+    """Says when the last file was written that has a new name, and is no by-product of an evaluation."""
+    known = {file.name for file in earlier}
+    new = (file for file in files if file.name not in known and file.role != "log")
+    return max(
+        (file.mtime_ns for file in new if not names.is_best(file.name) and not file.name.endswith(MEDIA)), default=0
+    )
+
+
 def _records(versions: Mapping[Place, Version], files: Iterable[SavedFile]) -> dict[str, NoteRecord]:
     kept = {(file.writer, file.name): file for file in files if (file.writer, file.name) in versions}
     records: dict[str, NoteRecord] = {}
     for (host, name), version in versions.items():
         file = kept.get((host, name))
-        if file and version.stamp and file.role == "save" and file.mtime_ns > version.stamp.mtime_ns:
-            # It was proven with these weights, on more evidence than its times.
+        if file and version.stamp and file.mtime_ns > version.stamp.mtime_ns:
+            # It was proven with these weights, or with later work, on more evidence than its times.
             continue
         if file and file.role == "older":
             continue
         is_due = not _belongs(file, version) or (name in records and records[name].is_due)
-        records[name] = NoteRecord(version.follows, version.precedes, is_due, version.steps)
+        records[name] = NoteRecord(version.follows, version.precedes, is_due, *version.usual_way)
     return records
 
 

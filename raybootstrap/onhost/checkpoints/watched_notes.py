@@ -54,7 +54,9 @@ class WatchedNotes:
     def _has_a_position(self, manifest: Manifest, weights: list[str]) -> bool | None:
         due = {name for name, note in manifest.notes.items() if note.is_due}
         saved = (file.name for file in manifest.saved_files if file.name not in due and file.name not in weights)
-        if any(may_close_a_save(name) or names.is_pointer(name) for name in saved):
+        if any(may_close_a_save(name) or names.is_pointer(name) for name in saved) or any(
+            map(names.labelled_steps, weights)
+        ):
             return True
         holders = self._holders
         return holders.hosts.call(
