@@ -367,6 +367,44 @@ def test_a_first_evaluation_that_is_cut_twice_still_shows(script):
     assert run.restart_if_told() and run.resume() == (0, 0)
 
 
+def test_results_that_follow_a_download_are_no_notes_of_it(script):
+    name = "results/item_{}.json"
+    run = script(has_optimizer=False, note=name.format(159))
+    job = run.job
+    job.idle(30, runs=True, step=5), job.write("a", "pytorch_model.bin", 1), job.idle(90, meets=True, step=5)
+    for item in range(100, 160):
+        job.idle(3, meets=True, step=1), job.write("a", name.format(item), item)
+    assert len(job.restart("cb", lost="a")) > 45 and not run._read()
+
+
+def test_answers_that_follow_a_download_are_protected_after_a_restart_too(script):
+    job = script(has_optimizer=False).job
+    job.idle(30, runs=True, step=5), job.write("a", "pytorch_model.bin", 1), job.idle(90, meets=True, step=5)
+    for end in ({"ranks": "ab", "has_exited": True}, {"ranks": "cb", "lost": "a"}):
+        for _ in range(50):
+            job.idle(3, meets=True, step=1), job.write("a", "answers.jsonl", "{}\n", appends=True)
+        files = job.restart(**end)
+    assert len(files["answers.jsonl"].split()) > 85
+
+
+def test_a_marker_that_each_save_deletes_again_is_not_missed(script):
+    run = script(order="NW", note="out/saving.txt")
+    for _ in range(4):
+        run.epochs(1), (run.job.folder("a") / run.note).unlink()
+    run.epochs(0, until="T")
+    assert run.resume()[0] == 4 and not run.restarts
+
+
+@EVERYWHERE
+def test_a_list_of_stages_is_not_ahead_of_a_final_score_that_goes_back(script, options):
+    run = script(options, order="ENW", note="out/metrics.json")
+    job = run.job
+    job.write("a", "out/stages.txt", "prepared\n"), run.epochs(4), job.idle(200, meets=True, step=5), run._do("N", 1)
+    job.write("a", "out/stages.txt", "tested\n", appends=True), job.idle(400, meets=True, step=10)
+    files = job.restart("ab", has_exited=True)
+    assert ("tested" in files["out/stages.txt"]) == (files[run.note] == "5")
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "30"))))
 def test_weights_and_what_the_script_reads_are_of_one_epoch(script, seed):
     chance = random.Random(seed)

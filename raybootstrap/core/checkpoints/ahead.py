@@ -10,6 +10,7 @@ import re
 from typing import Iterable
 
 from raybootstrap.core.checkpoints import names
+from raybootstrap.core.checkpoints.evaluations import SCORES
 from raybootstrap.core.checkpoints.samples import Listing, Stamp
 from raybootstrap.core.checkpoints.snapshots import SavedFile
 
@@ -33,7 +34,11 @@ def is_work(name: str, stamp: Stamp, do_results_stay: bool) -> bool:
 
 def notes_ahead(notes: Iterable[Listing], work: Iterable[Listing], restored: Iterable[SavedFile]) -> set[str]:
     """`notes` and `work` have what the job has written on each host."""
+    notes, restored = list(notes), list(restored)
+    scores = {file.name for file in restored if file.role == "save" and _is_of_scores(file)}
     written = [item for listing in work for item in listing.items()]
+    # A final score that has replaced the last epoch's is work too.
+    written += ((name, listing[name]) for listing in notes for name in scores.intersection(listing))
     saved: dict[str, int] = {}
     for file in restored if written else ():
         saved[file.name] = max(saved.get(file.name, 0), file.mtime_ns)
@@ -42,6 +47,10 @@ def notes_ahead(notes: Iterable[Listing], work: Iterable[Listing], restored: Ite
     lost = (stamp for name, stamp in written if stamp.mtime_ns > saved.get(name, newest.get(_series(name), 0)))
     since = min((stamp.mtime_ns for stamp in lost), default=math.inf) - SLACK_NS
     return {name for listing in notes for name, stamp in listing.items() if stamp.mtime_ns >= since}
+
+
+def _is_of_scores(file: SavedFile) -> bool:
+    return names.is_text(file.name, file.size) and bool(SCORES.search(names.base_name(file.name).lower()))
 
 
 def lists_stages(name: str) -> bool:

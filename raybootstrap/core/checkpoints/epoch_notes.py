@@ -47,7 +47,10 @@ def may_be_resumed_from(name: str, size: int) -> bool:
     is_table = name.endswith((*names.LIST_SUFFIXES, ".log")) and size < names.LARGE_BYTES
     is_of_a_tool = names.TRACKERS_FOLDER.search(name) or names.is_cached(name) or names.is_temporary(name)
     is_judged_elsewhere = names.is_best(name) or names.is_pointer(name)
-    return (is_table or names.may_be_a_note(name, size)) and not is_of_a_tool and not is_judged_elsewhere
+    if not (is_table or names.may_be_a_note(name, size)) or is_of_a_tool or is_judged_elsewhere:
+        return False
+    # A file like `item_7.json` is written only once.
+    return not re.search(r"(?<![a-z])(?<!rank[-_])(?<!fold[-_])\d+\.\w+$", name.lower()) or names.is_log(name)
 
 
 def is_regular_weights(name: str, size: int) -> bool:

@@ -48,6 +48,8 @@ class SaveTracker:
         self.contents, self.endless, self.kind_of = files.contents, files.endless, files.kind_of
         self.usual_count = files.habits.usual_count
         self._save, self._weights, self._side, self._habits = files.save, files.weights, files.side, files.habits
+        # A restored first save is among the habits already, and may still be only a download.
+        self._first_shapes = int(len(habits) == 1)
         self._boundaries = Boundaries(files, standing)
         self.evaluations = Evaluations(files.pattern, self._weights.patterns, is_driver)
         self._judge = Judge(self.contents, self._habits, self._weights, files.pattern)
@@ -210,7 +212,7 @@ class SaveTracker:
         is_busy = self._weights.are_unproven or self._weights.are_gone or now - self._proven_at < RESULTS_SECONDS
         # With no regular checkpoint, a file that looked like a report may be all that the job resumes from.
         has_news = self._side.has_new_reports and not self._weights.has_a_checkpoint
-        has_news |= self._side.has_lists_due(now - self._proven_at, has_saved_again=bool(self._habits.shapes))
+        has_news |= self._side.has_lists_due(now - self._proven_at, len(self._habits.shapes) > self._first_shapes)
         return not is_busy and (has_news or any(map(self._side.is_finished, self.endless.new_results)))
 
     def _has_gone_on(self, candidate: Candidate, quiet: float, going_on: GoingOn) -> bool:

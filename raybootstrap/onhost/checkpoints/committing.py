@@ -183,6 +183,7 @@ class Committer:
             self._publish(
                 replace(manifest, unmet_since_ns=meetings.unmet_since_ns, has_collectives=meetings.has_collectives)
             )
+            self._committed_at = self._clock()
 
     def _is_worth_it(self, candidate: Candidate) -> bool:
         spacing = min(SMALL_FILES_SECONDS, SMALL_FILES_SHARE * (self._clock() - self._started))
@@ -257,7 +258,7 @@ class Committer:
         with ledger.lock:
             if not ledger.current or ledger.current.order <= manifest.order:
                 ledger.current, ledger.told = manifest, set(told.values)
-        self._committed_at, self._ledger.must_tidy = self._clock(), True
+        self._ledger.must_tidy = True
 
     def _tidy(self) -> None:
         holders, ledger, self._ledger.must_tidy = self._holders, self._ledger, False

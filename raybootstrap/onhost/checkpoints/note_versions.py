@@ -23,24 +23,26 @@ class NoteVersions:
         self._answered: tuple[tuple[int, ...], dict[Place, Version], bool] = ((), {}, False)
 
     def settled(self, manifest: Manifest, earlier: Manifest | None) -> Manifest:
-        """Keeps the earlier snapshot's version of a note that is already the next save's, and says which are due."""
+        """Keeps the earlier snapshot's version of a log that has the next save's row, and says which notes are due."""
         versions = self._versions_for(manifest)
         manifest = replace(manifest, may_lack_a_note=self._may_lack_a_note())
         if not versions:
             return replace(manifest, notes={})
         earlier_files = earlier.files if earlier else []
-        is_the_same_save = any(self._lead and file.id == self._lead.id for file in earlier_files)
-        work_ns = _latest_new_work(manifest.files, earlier_files) if is_the_same_save else 0
-        # No next save will come for a final score, and the marker that follows it must not come back without it.
-        final = {(file.writer, file.name) for file in manifest.files if file.mtime_ns <= work_ns}
         belonging = {
-            place: file
+            (file.writer, file.name): file
             for file in earlier_files
-            if _belongs(file, versions.get(place := (file.writer, file.name)))
-            and (is_the_same_save or file.has_its_own_pace)
-            and place not in final
+            if _belongs(file, versions.get((file.writer, file.name)))
         }
-        files = [belonging.get((file.writer, file.name), file) for file in manifest.files]
+        work_ns = _latest_new_work(manifest.files, earlier_files)
+
+        def chosen(file: SavedFile) -> SavedFile:
+            other = belonging.get((file.writer, file.name), file)
+            # No next save will come for a log's last row, if other work has followed that.
+            is_ahead = file.role == "log" and file.mtime_ns > work_ns
+            return other if is_ahead or file.mtime_ns < other.mtime_ns else file
+
+        files = list(map(chosen, manifest.files))
         self._manifest = replace(manifest, files=files, notes=_records(versions, files))
         return self._manifest
 
@@ -83,9 +85,9 @@ class NoteVersions:
 
 
 def _latest_new_work(files: Iterable[SavedFile], earlier: Iterable[SavedFile]) -> int:
-    """Says when the last file was written that has a new name, and is no by-product of an evaluation."""
-    known = {file.name for file in earlier}
-    new = (file for file in files if file.name not in known and file.role != "log")
+    """Says when the last new file of the save was written that is no by-product of an evaluation."""
+    known = {file.id for file in earlier}
+    new = (file for file in files if file.id not in known and file.role == "save")
     return max(
         (file.mtime_ns for file in new if not names.is_best(file.name) and not file.name.endswith(MEDIA)), default=0
     )
@@ -99,7 +101,8 @@ def _records(versions: Mapping[Place, Version], files: Iterable[SavedFile]) -> d
         if file and version.stamp and file.mtime_ns > version.stamp.mtime_ns:
             # It was proven with these weights, or with later work, on more evidence than its times.
             continue
-        if file and file.role == "older":
+        if file.role == "older" if file else version.stamp and not names.is_log(name):
+            # It is a result, or a marker that the script has deleted again.
             continue
         is_due = not _belongs(file, version) or (name in records and records[name].is_due)
         records[name] = NoteRecord(version.follows, version.precedes, is_due, *version.usual_way)
