@@ -405,6 +405,22 @@ def test_a_list_of_stages_is_not_ahead_of_a_final_score_that_goes_back(script, o
     assert ("tested" in files["out/stages.txt"]) == (files[run.note] == "5")
 
 
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_a_job_that_saves_only_once_is_not_started_over_at_its_end(script, has_optimizer):
+    run = script(has_optimizer=has_optimizer)
+    run.epochs(0, until="E"), run.resume(), run.epochs(1), run.job.idle(100, meets=True, step=5)
+    assert not run.restart_if_told()
+
+
+@pytest.mark.parametrize("earlier_saves", [1, 3])
+def test_a_later_stages_first_save_is_not_the_jobs_first(script, earlier_saves):
+    first = script(order="W", weights="out/pretrained.pt", trains=600)
+    first.epochs(earlier_saves)
+    run = Script(first.job, trains=600)
+    run.epochs(0, until="E"), run.resume(), run.epochs(1, until="T")
+    assert not run.restart_if_told()
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "30"))))
 def test_weights_and_what_the_script_reads_are_of_one_epoch(script, seed):
     chance = random.Random(seed)

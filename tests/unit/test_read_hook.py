@@ -12,7 +12,7 @@ import torch
 
 from raybootstrap.core.checkpoints.samples import Stamp
 from raybootstrap.core.names import READS_VARIABLE, STEPS_VARIABLE
-from raybootstrap.onhost.checkpoints import positions, read_watch, signs
+from raybootstrap.onhost.checkpoints import note_contents, positions, read_watch
 from raybootstrap.onhost.system import code_cache
 from raybootstrap.transport import bootstrap
 from tests.bed.site import eventually
@@ -127,4 +127,4 @@ def test_only_a_key_at_the_top_is_surely_the_scripts_own(tmp_path, saved, counts
 )
 def test_a_heading_is_no_epochs_row(tmp_path, text, is_blank):
     (tmp_path / "note").write_text(text)
-    assert signs.is_blank(str(tmp_path / "note")) == is_blank
+    assert note_contents.is_blank(str(tmp_path / "note")) == is_blank

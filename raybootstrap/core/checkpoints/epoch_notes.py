@@ -147,7 +147,9 @@ class EpochNotes:
         saves, place = self._find(lead)
         if place or (self._restored_lead and not self._may_lack_a_note):
             return self._may_lack_a_note and place < 0
-        return saves[0].ended < self._stop_save_at and not 0 < saves[0].step < self._step - TIED_STEPS
+        # `final_model.pt` is the first of its name, and may come after a week.
+        has_saved_before = any(len(others) > 1 for others in self._saves.copy().values())
+        return not has_saved_before and saves[0].ended < self._stop_save_at and not self._has_stepped_since(saves[0])
 
     def _find(self, lead: SavedFile) -> tuple[Sequence[Turn], int]:
         """Returns this attempt's saves like it, and its place among them or -1."""
@@ -193,21 +195,27 @@ class EpochNotes:
         own = [turn for at, turn in enumerate(after) if _is_of(save, turn, interval, is_expected=at < following)]
         if len(after) - len(own) > preceding or not (following or preceding or own):
             return None
-        # A thread may write it while training goes on.
-        comes_late = previous and before[0].step > previous.step + TIED_STEPS
-        has_gone_on = until < math.inf or (not comes_late and 0 < save.step < self._step - TIED_STEPS)
-        # Or training is over, and the job has turned to other work.
-        lag = before[0].began - previous.ended if previous else LONGEST_SECONDS / SLOWER_FACTOR
-        has_gone_on |= self._result_at > save.ended + max(EXIT_SECONDS, SLOWER_FACTOR * lag)
         ways = [self._way_to(saves, at, turns if following else ()) for at in range(max(0, place - 2), place + 1)]
         usual = self._usual_way(name, ways[:-1], place)
         is_out_of_turn = self._is_out_of_turn(save, ways[-1], usual)
         # A save at `stop` says nothing of how long an epoch is, and an attempt may begin in the middle of one.
         way = usual if is_out_of_turn or (not place and any(usual)) else ways[-1]
-        if len(own) < following and not has_gone_on and not is_out_of_turn:
+        is_awaited = len(own) < following and until == math.inf and not is_out_of_turn
+        if is_awaited and not self._has_gone_on(save, previous, before):
             return Version(None, True, bool(preceding), way)
-        written, is_followed = [*before, *own], 0 < save.step < self._step - TIED_STEPS
+        written, is_followed = [*before, *own], self._has_stepped_since(save)
         return Version(written[-1].last, bool(following or own), bool(preceding), way, is_followed) if written else None
+
+    def _has_gone_on(self, save: Turn, previous: Turn | None, before: Sequence[Turn]) -> bool:
+        """Whether the job trains on without the note, or has turned to other work. `before` has the note's turns."""
+        lag = before[0].began - previous.ended if previous else LONGEST_SECONDS / SLOWER_FACTOR
+        # A thread may write it while training goes on.
+        comes_late = previous and before[0].step > previous.step + TIED_STEPS
+        has_results = self._result_at > save.ended + max(EXIT_SECONDS, SLOWER_FACTOR * lag)
+        return has_results or (not comes_late and self._has_stepped_since(save))
+
+    def _has_stepped_since(self, save: Turn) -> bool:
+        return 0 < save.step < self._step - TIED_STEPS
 
     def _is_out_of_turn(self, save: Turn, way: Way, usual: Way) -> bool:
         """Whether the save was made in mid-epoch or in order to stop, so that no evaluation was to follow."""

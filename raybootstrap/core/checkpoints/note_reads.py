@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Collection, Iterable, Sequence
 
 from raybootstrap.core.checkpoints import names, resuming
+from raybootstrap.core.checkpoints.candidates import STILL_SAVING_SECONDS
 from raybootstrap.core.checkpoints.epoch_notes import lead_of, may_be_resumed_from, series_of
 from raybootstrap.core.checkpoints.resuming import Choice
 from raybootstrap.core.checkpoints.samples import Listing
@@ -20,7 +21,7 @@ SECOND_NS = 10**9
 OF_EPOCHS = re.compile(r"metric|history|progress|epoch|(?<![a-z])(log|loss|stat|score|result)")
 FIRST_EPOCHS_BYTES = 1 << 14
 # A save and its notes may be proven one by one, and each proof raises the number.
-PROOFS_OF_A_SAVE = 3
+PROOFS_OF_TWO_SAVES = 5
 
 
 class NotesRead:
@@ -39,12 +40,12 @@ class NotesRead:
 
     def may_start_over(self, manifest: Manifest) -> bool:
         """Whether it is a first save that may lack a note, and the job would lose nothing else by giving it up."""
-        is_of_the_save = (
-            names.is_checkpoint(file.name, file.size) or names.may_be_a_note(file.name, file.size)
-            for file in manifest.files
-            if file.role != "log"
-        )
-        return manifest.may_lack_a_note and not self._spoiled and all(is_of_the_save)
+        if not manifest.may_lack_a_note or self._spoiled:
+            return False
+        work = [file for file in manifest.files if file.role != "log" and not names.may_be_a_note(file.name, file.size)]
+        times = [file.mtime_ns / SECOND_NS for file in work] or [0]
+        is_one_save = max(times) - min(times) < STILL_SAVING_SECONDS
+        return is_one_save and all(names.is_checkpoint(file.name, file.size) for file in work)
 
     def among(self, found: Iterable[str]) -> list[str]:
         return [name for name in found if series_of(name) in self._series] if self._series else []
@@ -140,7 +141,10 @@ def _lacked_by(restored: Manifest, current: Manifest, looked_for: Collection[str
     The first save was then cut short before them. A script that goes on under a later name has found its place anyway.
     """
     was, now = lead_of(restored.files), lead_of(current.files)
-    if not was or not now or now.name != was.name or now.save > was.save + PROOFS_OF_A_SAVE:
+    if not was or not now or now.name != was.name or now.save > was.save + PROOFS_OF_TWO_SAVES:
+        return []
+    if current.may_lack_a_note:
+        # No training has followed, so this may be the end of a job that saves only once.
         return []
     followers = (name for name, note in current.notes.items() if note.follows and not note.is_due)
     return [name for name in followers if now.id != was.id and name in looked_for and name not in restored.notes]

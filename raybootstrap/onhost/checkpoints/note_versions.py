@@ -101,7 +101,9 @@ def _records(versions: Mapping[Place, Version], files: Iterable[SavedFile]) -> d
         if file and version.stamp and file.mtime_ns > version.stamp.mtime_ns:
             # It was proven with these weights, or with later work, on more evidence than its times.
             continue
-        if file.role == "older" if file else version.stamp and not names.is_log(name):
+        is_superseded = file and file.role == "older"
+        is_left_out = not file and version.stamp and not names.is_log(name)
+        if is_superseded or is_left_out:
             # It is a result, or a marker that the script has deleted again.
             continue
         is_due = not _belongs(file, version) or (name in records and records[name].is_due)

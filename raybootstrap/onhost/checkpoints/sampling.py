@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Collection, Literal, TypedDict
 
-from raybootstrap.core.checkpoints import drivers, epoch_notes, names, scope, turns
+from raybootstrap.core.checkpoints import drivers, names, scope
 from raybootstrap.core.checkpoints.ownership import unchanged_replicas
 from raybootstrap.core.checkpoints.samples import Listing, ProcessSigns, Stamp, Step, listing_of, step_before
 from raybootstrap.core.debug import ignoring
@@ -19,6 +19,7 @@ from raybootstrap.onhost.checkpoints.claiming import Claimer
 from raybootstrap.onhost.checkpoints.folder import Protected, ProtectedFolder
 from raybootstrap.onhost.checkpoints.job_processes import JobProcesses
 from raybootstrap.onhost.checkpoints.neighbours import Neighbours
+from raybootstrap.onhost.checkpoints.note_contents import NoteContents
 from raybootstrap.onhost.checkpoints.read_watch import Reads, ReadWatch
 from raybootstrap.onhost.checkpoints.rewrites import Rewrites
 from raybootstrap.onhost.checkpoints.scanning import CROWDED
@@ -26,7 +27,6 @@ from raybootstrap.onhost.rpc.session import Session, operation
 from raybootstrap.onhost.system.files import make_private_dir
 from raybootstrap.onhost.system.refusal import Refusal
 
-TAIL_BYTES = 64
 # The record's time says until when the job was seen here.
 TOUCH_SECONDS = 30
 ACTORS_SECONDS = 5
@@ -82,7 +82,6 @@ class Sampler:
         if protected["is_borrowed"] and not self.folder.is_shared_cwd:
             written = self.folder.written(self._before, listing)
             self._neighbours = Neighbours(self.folder, self.processes, written, ownership["given"])
-        self._notes_to_examine = turns.MOST_FILES
         self._read_watch, self._began = ReadWatch(session, protected, self.folder), time.monotonic()
         # Files outside the protected folder that the job has been seen to write.
         self.written_elsewhere: set[str] = set()
@@ -96,8 +95,7 @@ class Sampler:
         self._savers: dict[str, str] = {}
         # By pid, as of the last save.
         self._bytes_written: dict[int, float] = {}
-        # For each small file: its size and last bytes at its last change, and how often in a row it has only grown.
-        self._tails: dict[str, tuple[int, bytes, int]] = {}
+        self._notes = NoteContents(self.folder.path)
         self._next_touch, self._deletion_mark = 0.0, self.folder.deletion_mark(ownership)
         if not self._deletion_mark.exists():
             self._mark_deletion((0, 0))
@@ -157,10 +155,10 @@ class Sampler:
             gone=gone,
             now_ns=time.time_ns(),
             being_written=sorted(self._open),
-            growing=[name for name, (_, _, times) in self._tails.items() if times > 1 and name in listing],
+            growing=[name for name in self._notes.growing if name in listing],
             torn=sorted(self._torn),
             whole=self._latest_whole,
-            blank=self._blank_among({name: stamp for name, stamp in changed.items() if name not in old}),
+            blank=self._notes.blank_among({name: stamp for name, stamp in changed.items() if name not in old}),
             times_written=rewritten,
             steps=self._steps_before(changed) if wants_signs or not changed.keys() <= busy_logs else [],
             pointers=self._pointers,
@@ -175,14 +173,6 @@ class Sampler:
             has_unclaimed_weights=bool(doubt),
             seconds=max(seconds, time.thread_time() - start),
         )
-
-    def _blank_among(self, new: Listing) -> list[str]:
-        """Only a job's first few notes matter."""
-        small = (name for name, stamp in new.items() if 0 <= stamp.size <= signs.MOST_BLANK_BYTES and not stamp.target)
-        notes = (name for name in small if epoch_notes.may_be_resumed_from(name, 0))
-        first = list(itertools.islice(notes, self._notes_to_examine))
-        self._notes_to_examine -= len(first)
-        return [name for name in first if signs.is_blank(self.folder.path(name))]
 
     def _find_savers(self, changed: Listing) -> dict[str, str]:
         """Linux does not say who wrote a file. It is a process that has written as much since the last save."""
@@ -228,18 +218,7 @@ class Sampler:
             self._latest_whole = [name for name, is_whole in verdicts.items() if is_whole][:1]
         for name in saved:
             if name in old and listing[name] != old[name] and not names.is_state(name, listing[name].size):
-                self._note_growth(name, listing[name].size)
-
-    def _note_growth(self, name: str, size: int) -> None:
-        old_size, tail, times = self._tails.get(name, (0, b"", 0))
-        with ignoring(OSError, because="it has been deleted"), open(self.folder.path(name), "rb") as file:
-            has_grown = (
-                bool(tail) and size > old_size and os.pread(file.fileno(), len(tail), old_size - len(tail)) == tail
-            )
-            # A file that one long write makes longer is still open, and its pieces do not end with a line.
-            is_line = has_grown and tail.endswith(b"\n")
-            times = times + 2 if is_line else times + (name not in self._open) if has_grown else 0
-            self._tails[name] = (size, os.pread(file.fileno(), min(size, TAIL_BYTES), max(0, size - TAIL_BYTES)), times)
+                self._notes.note_change(name, listing[name].size, is_open=name in self._open)
 
     def _note_presence(self) -> None:
         if time.monotonic() > self._next_touch:

@@ -23,7 +23,7 @@ MOST_PICKLE_BYTES = 4 << 20
 TORCHS_OWN = {"version", "byteorder", ".data/version", ".data/serialization_id"}
 # The bytes of one number, and the shape.
 NUMPY_HEADER = re.compile(rb"'descr': '.[biufc](\d+)', 'fortran_order': \w+, 'shape': \(([\d, ]*)\), \} *\n")
-MOST_NUMPY_HEADER_BYTES = MOST_BLANK_BYTES = 1024
+MOST_NUMPY_HEADER_BYTES = 1024
 ZIP_MAGIC, PARQUET_MAGIC = b"PK\3\4", b"PAR1"
 TAR_MAGIC_AT, TAR_END = 257, bytes(1024)
 NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".tar", ".safetensors", ".npz", ".npy", ".pkl", ".parquet")
@@ -61,13 +61,6 @@ def is_cut(path: str) -> bool:
         if len(text := file.read(MOST_JSON_BYTES + 1)) <= MOST_JSON_BYTES:
             verdict = _is_whole_json(text)
             return not _has_a_record(text.decode(errors="replace")) if verdict is None else not verdict
-    return False
-
-
-def is_blank(path: str) -> bool:
-    """Whether a note has no number, like a table's heading or `[]`."""
-    with ignoring(OSError, because="it has been deleted"), open(path, "rb") as file:
-        return not re.search(rb"(?<![\w@-])\d", file.read(MOST_BLANK_BYTES))
     return False
 
 
